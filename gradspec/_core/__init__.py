@@ -1,0 +1,1 @@
+"""Foundations: errors, trees of tensors, random state and comparison."""

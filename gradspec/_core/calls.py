@@ -1,0 +1,75 @@
+"""The arguments of one call, and fresh copies of them."""
+
+from __future__ import annotations
+
+import copy
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import attrs
+from torch import Tensor
+
+from gradspec._core import trees
+from gradspec._core.tensors import copy_tensor
+
+
+@attrs.define(init=False, eq=False)
+class FunctionInput:
+    """The arguments of one call: `FunctionInput(3, 4, bias=False)`."""
+
+    args: tuple[Any, ...] = attrs.field(converter=tuple)
+    kwargs: dict[str, Any] = attrs.field(converter=dict)
+
+    def __init__(self, /, *args: Any, **kwargs: Any) -> None:
+        self.args, self.kwargs = args, kwargs
+
+
+def call_tensors(call: FunctionInput) -> list[Tensor]:
+    return trees.tensors((call.args, call.kwargs))
+
+
+def _copy_if_possible(value: Any) -> Any:
+    try:
+        return copy.deepcopy(value)
+    except Exception:  # Locks and files cannot be copied; sharing them is the best there is.
+        return value
+
+
+def map_call(change: Callable[[Tensor], Tensor], call: FunctionInput) -> FunctionInput:
+    """A call with each tensor changed and every other mutable argument, such as a cache, copied."""
+    args, kwargs = trees.map_leaves(
+        lambda leaf: change(leaf) if isinstance(leaf, Tensor) else _copy_if_possible(leaf), (call.args, call.kwargs)
+    )
+    return FunctionInput(*args, **kwargs)
+
+
+def copy_call(call: FunctionInput) -> FunctionInput:
+    return map_call(copy_tensor, call)
+
+
+@functools.lru_cache(maxsize=512)
+def _positional_names(function: Callable[..., Any]) -> tuple[str, ...]:
+    try:
+        parameters = inspect.signature(function).parameters.values()
+    except (TypeError, ValueError):
+        return ()
+    return tuple(each.name for each in parameters if each.kind in (each.POSITIONAL_ONLY, each.POSITIONAL_OR_KEYWORD))
+
+
+def argument_names(function: Callable[..., Any], call: FunctionInput) -> list[str]:
+    """A name for each positional and then each keyword argument."""
+    is_method = inspect.ismethod(function)
+    plain = getattr(function, "__func__", function)
+    known = _positional_names(plain)[is_method:] if inspect.isfunction(plain) else ()
+    return [known[at] if at < len(known) else f"args[{at}]" for at in range(len(call.args))] + list(call.kwargs)
+
+
+def named_tensors(function: Callable[..., Any], call: FunctionInput) -> dict[str, Tensor]:
+    """Each tensor of the call once, under a name such as `extras['shift'][0]`."""
+    found: dict[int, tuple[str, Tensor]] = {}
+    for name, value in zip(argument_names(function, call), (*call.args, *call.kwargs.values()), strict=True):
+        for leaf in trees.tensor_leaves(value, name):
+            found.setdefault(id(leaf.value), (leaf.label, leaf.value))
+    return dict(found.values())

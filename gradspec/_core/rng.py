@@ -1,0 +1,54 @@
+"""Seeds, and the global random state of torch, Python and NumPy."""
+
+from __future__ import annotations
+
+import hashlib
+import random
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import numpy as np
+import torch
+from torch import Tensor
+
+
+def derive_seed(*parts: object) -> int:
+    """A seed that depends on `parts` alone, in any process."""
+    return int.from_bytes(hashlib.blake2b(repr(parts).encode(), digest_size=4).digest(), "big")
+
+
+def generator(*parts: object) -> torch.Generator:
+    return torch.Generator().manual_seed(derive_seed(*parts))
+
+
+def seed_globals(seed: int) -> None:
+    torch.default_generator.manual_seed(seed)
+    random.seed(seed)
+    np.random.seed(seed)
+
+
+def fingerprint() -> tuple[object, ...]:
+    """Changes when anything draws from a global CPU generator."""
+    legacy = np.random.get_state(legacy=False)["state"]
+    return torch.get_rng_state().numpy().tobytes(), random.getstate(), repr(legacy)
+
+
+@contextmanager
+def freeze_rng_state() -> Iterator[None]:
+    """Puts the generators of torch, a started CUDA runtime, Python and NumPy back as they were."""
+    cpu, python, numpy = torch.get_rng_state(), random.getstate(), np.random.get_state()
+    cuda = torch.cuda.get_rng_state_all() if torch.cuda.is_initialized() else None
+    try:
+        yield
+    finally:
+        torch.set_rng_state(cpu)
+        random.setstate(python)
+        np.random.set_state(numpy)
+        if cuda is not None:
+            torch.cuda.set_rng_state_all(cuda)
+
+
+def signed_noise(count: int, source: torch.Generator) -> Tensor:
+    """Random signs with sizes from 0.5 to 1.5, so that no element is too faint to count."""
+    noise = torch.empty(count, dtype=torch.float64).uniform_(-1, 1, generator=source)
+    return noise.add_(noise.sign(), alpha=0.5)

@@ -1,0 +1,109 @@
+"""Copies, layouts and views of single tensors."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+from gradspec._core.dtypes import is_inexact, widest
+
+
+def is_plain(tensor: Tensor) -> bool:
+    """Whether the tensor is an ordinary strided array."""
+    return tensor.layout == torch.strided and not tensor.is_nested and not tensor.is_quantized
+
+
+def overlaps(tensor: Tensor) -> bool:
+    """Whether two elements may share memory, as in an expanded or unfolded tensor."""
+    if not is_plain(tensor) or tensor.is_contiguous():
+        return False
+    reach = 1
+    for stride, size in sorted(zip(tensor.stride(), tensor.shape, strict=True)):
+        if size > 1 and stride < reach:
+            return True
+        reach += stride * (size - 1)
+    return False
+
+
+def in_layout_of(model: Tensor, values: Tensor) -> Tensor:
+    """A differentiable copy of `values` with the strides of `model`, unless those overlap."""
+    if not is_plain(model) or values.device.type != model.device.type:
+        return values.clone()
+    if model.is_contiguous() or overlaps(model):
+        return values.clone(memory_format=torch.contiguous_format)
+    return values.new_empty_strided(model.shape, model.stride()).copy_(values)
+
+
+def copy_tensor(tensor: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+    """A leaf with the same values, strides and `requires_grad`."""
+    source, dtype = tensor.detach(), dtype or tensor.dtype
+    if is_plain(source) and not source.is_contiguous():
+        span = 1 + sum(stride * (size - 1) for stride, size in zip(source.stride(), source.shape, strict=True))
+        twin = source.as_strided((span,), (1,)).to(dtype, copy=True).as_strided(source.shape, source.stride())
+    else:
+        twin = source.to(dtype, copy=True)
+    return twin.detach().requires_grad_(tensor.requires_grad)
+
+
+def writable(leaf: Tensor) -> Tensor:
+    """A differentiable copy that an in-place module may write to, which a leaf forbids."""
+    return leaf if overlaps(leaf) else in_layout_of(leaf, leaf)
+
+
+def dense(tensor: Tensor) -> Tensor:
+    if is_plain(tensor):
+        return tensor
+    if tensor.is_nested:
+        return torch.cat([part.reshape(-1) for part in tensor.unbind()])
+    return tensor.dequantize() if tensor.is_quantized else tensor.to_dense()
+
+
+def as_real_vector(tensor: Tensor) -> Tensor:
+    """The elements in float64, a complex one as two. Autograd's complex gradients are gradients of these."""
+    if tensor.is_complex():
+        tensor = torch.view_as_real(tensor.resolve_conj())
+    return tensor.reshape(-1) if tensor.dtype == torch.float64 else tensor.reshape(-1).double()
+
+
+def from_real_vector(vector: Tensor, like: Tensor) -> Tensor:
+    if like.is_complex():
+        vector = torch.complex(vector[0::2], vector[1::2])
+    shaped = vector.view(like.shape)
+    return shaped if shaped.dtype == like.dtype else shaped.to(like.dtype)
+
+
+def largest(tensor: Tensor) -> float:
+    """The largest finite magnitude."""
+    if tensor.numel() == 0:
+        return 0.0
+    sizes = tensor.detach().to(widest(tensor.dtype) if is_inexact(tensor.dtype) else torch.float64).abs()
+    return sizes.nan_to_num_(0.0, 0.0).max().item()
+
+
+def same_values(first: Tensor, second: Tensor) -> bool:
+    """Exact equality, in which NaN equals NaN."""
+    if first.shape != second.shape or first.dtype != second.dtype:
+        return False
+    first, second = dense(first), dense(second)
+    return torch.equal(first, second) or bool(((first == second) | (first.isnan() & second.isnan())).all())
+
+
+def with_gaps(tensor: Tensor) -> Tensor:
+    """The same values in every second slot of memory. The slots between hold poison."""
+    filler = float("nan") if is_inexact(tensor.dtype) else 0
+    return tensor.new_full((*tensor.shape, 2), filler)[..., 1].copy_(tensor)
+
+
+def transposed(tensor: Tensor) -> Tensor:
+    """The same values with the order of the axes reversed in memory."""
+    reverse = tuple(reversed(range(tensor.dim())))
+    return tensor.permute(reverse).clone(memory_format=torch.contiguous_format).permute(reverse)
+
+
+def index_label(flat_index: int, shape: torch.Size) -> str:
+    """`[1, 2]` for an element of a matrix; empty for a scalar."""
+    indices = []
+    for size in reversed(shape):
+        flat_index, index = divmod(flat_index, size)
+        indices.append(index)
+    return str(indices[::-1]) if indices else ""

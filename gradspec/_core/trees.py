@@ -1,0 +1,118 @@
+"""Nested values that hold tensors: tuples, lists, mappings, dataclasses and plain objects."""
+
+from __future__ import annotations
+
+import copy
+import dataclasses
+import enum
+import types
+from collections.abc import Callable, MutableMapping
+from typing import Any, NamedTuple
+
+import attrs
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import PackedSequence
+
+ATOMS = (type(None), bool, int, float, complex, str, bytes, torch.dtype, torch.device, torch.Size, enum.Enum, type)
+_OPAQUE = (*ATOMS, Tensor, torch.nn.Module, types.ModuleType, types.FunctionType, types.MethodType)
+_SEARCH_DEPTH = 4
+
+
+class Leaf(NamedTuple):
+    """`path` ignores the kind of container, so a tuple and a named tuple agree; `label` is for people."""
+
+    path: tuple[str, ...]
+    label: str
+    value: Any
+
+
+def _fields(node: Any) -> dict[Any, Any]:
+    if isinstance(node, (tuple, list)):
+        return dict(enumerate(node))
+    if isinstance(node, MutableMapping):
+        return dict(node.items())
+    if dataclasses.is_dataclass(node):
+        return {field.name: getattr(node, field.name, None) for field in dataclasses.fields(node)}
+    if attrs.has(type(node)):
+        return attrs.asdict(node, recurse=False)
+    return dict(getattr(node, "__dict__", {}))
+
+
+def _holds_tensor(node: Any, depth: int) -> bool:
+    if isinstance(node, _OPAQUE) or depth == 0:
+        return isinstance(node, Tensor)
+    return any(_holds_tensor(child, depth - 1) for child in _fields(node).values())
+
+
+def _children(node: Any) -> dict[Any, Any] | None:
+    if isinstance(node, _OPAQUE):
+        return None
+    is_container = isinstance(node, (tuple, list, MutableMapping)) or dataclasses.is_dataclass(node)
+    return _fields(node) if is_container or _holds_tensor(node, _SEARCH_DEPTH) else None
+
+
+def _step(node: Any, key: Any) -> str:
+    if isinstance(node, tuple) and hasattr(node, "_fields"):
+        return f".{node._fields[key]}"
+    return f"[{key!r}]" if isinstance(node, (tuple, list, MutableMapping)) else f".{key}"
+
+
+def _rebuild(node: Any, children: dict[Any, Any]) -> Any:
+    if isinstance(node, PackedSequence):  # Its batch sizes must stay dense, and on the CPU.
+        return PackedSequence(children[0], node.batch_sizes, children[2], children[3])
+    if isinstance(node, tuple):
+        make = getattr(node, "_make", type(node))
+        return make(list(children.values()))
+    twin = copy.copy(node)
+    assign = type(twin).__setitem__ if isinstance(node, (list, MutableMapping)) else object.__setattr__
+    for key, child in children.items():
+        assign(twin, key, child)
+    return twin
+
+
+def leaves(tree: Any, root: str = "") -> list[Leaf]:
+    found: list[Leaf] = []
+
+    def visit(node: Any, path: tuple[str, ...], label: str, above: tuple[int, ...]) -> None:
+        children = _children(node)
+        if children is None:
+            found.append(Leaf(path, label, node))
+        elif id(node) not in above:
+            for key, child in children.items():
+                visit(child, (*path, str(key)), label + _step(node, key), (*above, id(node)))
+
+    visit(tree, (), root, ())
+    return found
+
+
+def tensor_leaves(tree: Any, root: str = "") -> list[Leaf]:
+    return [leaf for leaf in leaves(tree, root) if isinstance(leaf.value, Tensor)]
+
+
+def tensors(tree: Any) -> list[Tensor]:
+    """Each tensor once, in the order of first appearance."""
+    return list({id(leaf.value): leaf.value for leaf in tensor_leaves(tree)}.values())
+
+
+def map_leaves(change: Callable[[Any], Any], tree: Any) -> Any:
+    """A new tree. What appears twice in the old one is one object in the new one too."""
+    done: dict[int, tuple[Any, Any]] = {}
+
+    def visit(node: Any) -> Any:
+        if isinstance(node, ATOMS):
+            return node
+        if id(node) not in done:
+            done[id(node)] = node, node  # Ends cycles, and keeps the id taken.
+            children = _children(node)
+            if children is None:
+                done[id(node)] = node, change(node)
+            else:
+                done[id(node)] = node, _rebuild(node, {key: visit(child) for key, child in children.items()})
+        return done[id(node)][1]
+
+    return visit(tree)
+
+
+def map_tensors(change: Callable[[Tensor], Any], tree: Any) -> Any:
+    return map_leaves(lambda leaf: change(leaf) if isinstance(leaf, Tensor) else leaf, tree)
