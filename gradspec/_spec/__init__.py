@@ -1,0 +1,1 @@
+"""What a user declares: entries, samples, tensor specs and rules."""

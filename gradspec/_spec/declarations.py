@@ -1,0 +1,59 @@
+"""What an entry or a sample can say about its gradients and its TorchScript graph."""
+
+from __future__ import annotations
+
+import fnmatch
+from collections.abc import Callable
+from typing import Any
+
+import attrs
+
+from gradspec._spec import validation as v
+
+_selector = v.must_be("a name or a position", lambda value: value is None or isinstance(value, str) or v.is_int(value))
+
+
+@attrs.frozen(kw_only=True)
+class CustomGradient:
+    """A gradient that is not the derivative, on purpose: a straight-through estimator, a padding row.
+
+    `wrt` is an input's name or position, or a parameter's name (`*` is a wildcard). `output` is a position,
+    key or field of the result. What is left out means all of them. `reference(module, cotangent, *args,
+    **kwargs)` returns the gradient that backward must give instead.
+    """
+
+    reason: str = attrs.field(validator=v.explanation)
+    wrt: str | int | None = attrs.field(default=None, validator=_selector)
+    output: str | int | None = attrs.field(default=None, validator=_selector)
+    reference: Callable[..., Any] | None = attrs.field(default=None, validator=v.optional_callable)
+
+    def covers_variable(self, name: str, arguments: list[str]) -> bool:
+        if self.wrt is None:
+            return True
+        if isinstance(self.wrt, int) and not 0 <= self.wrt < len(arguments):
+            return False
+        wanted = arguments[self.wrt] if isinstance(self.wrt, int) else self.wrt
+        return fnmatch.fnmatchcase(name, wanted) or name == wanted or name.startswith((wanted + "[", wanted + "."))
+
+    def covers_output(self, path: tuple[str, ...], label: str) -> bool:
+        if self.output is None:
+            return True
+        return str(self.output) in (path[0] if path else "0", label, label.removeprefix("output."))
+
+
+@attrs.frozen
+class Autodiff:
+    """What TorchScript's symbolic differentiation must do with a module.
+
+    `nonfusible` nodes, such as "aten::linear", must be in a differentiable subgraph and in no fusion
+    group. `fusible` nodes must be in a fusion group inside one. With `differentiated=False`, none of
+    them may be in a differentiable subgraph; if none are listed, no such subgraph may exist.
+    """
+
+    differentiated: bool = attrs.field(default=True, validator=v.boolean)
+    nonfusible: tuple[str, ...] = attrs.field(default=(), converter=v.as_tuple, validator=v.names)
+    fusible: tuple[str, ...] = attrs.field(default=(), converter=v.as_tuple, validator=v.names)
+
+
+custom_gradients = v.each_a(CustomGradient, "CustomGradient records")
+optional_autodiff = v.must_be("an Autodiff record", lambda value: value is None or isinstance(value, Autodiff))

@@ -1,0 +1,96 @@
+"""Decorators that choose the devices, dtypes and tolerances of a test method."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, NamedTuple, TypeVar
+
+import attrs
+import torch
+
+from gradspec._core.compare import Tolerance
+from gradspec._core.dtypes import as_dtypes
+from gradspec._core.errors import UsageError
+from gradspec._spec.rules import Rule
+from gradspec._spec.validation import as_tuple
+
+Test = TypeVar("Test", bound=Callable[..., Any])
+
+
+def marks_of(test: Callable[..., Any]) -> dict[str, Any]:
+    return getattr(test, "_gradspec_marks", {})
+
+
+def mark(test: Test, **marks: Any) -> Test:
+    test._gradspec_marks = {**marks_of(test), **marks}  # type: ignore[attr-defined]
+    return test
+
+
+@attrs.frozen
+class RuleDecorator:
+    """Rules that go on a test method as a decorator, or into an entry's `decorators`."""
+
+    rules: tuple[Rule, ...]
+
+    def __call__(self, test: Test) -> Test:
+        return mark(test, rules=(*marks_of(test).get("rules", ()), *self.rules))
+
+
+class tol(NamedTuple):
+    """A pair of bounds for `toleranceOverride`."""
+
+    atol: float
+    rtol: float
+
+
+def dtypes(*given: torch.dtype) -> Callable[[Test], Test]:
+    """Runs the test once for each dtype."""
+    chosen = as_dtypes([dtype for item in given for dtype in as_tuple(item)])
+    if not chosen:
+        raise UsageError("dtypes() needs at least one dtype")
+    return lambda test: mark(test, dtypes=chosen)
+
+
+def onlyOn(device_types: str | Iterable[str]) -> RuleDecorator:
+    """Skips the test on every other device."""
+    allowed = as_tuple(device_types)
+    reason = f"runs only on {', '.join(allowed)}"
+    elsewhere = Rule(action="skip", reason=reason, active_if=lambda case: case["device"] not in allowed)
+    # Never active: it has the names validated like those of any rule.
+    return RuleDecorator((elsewhere, Rule(action="skip", reason=reason, device=allowed, active_if=False)))
+
+
+def onlyCPU(test: Test) -> Test:
+    """Skips the test on every device but the CPU."""
+    return onlyOn("cpu")(test)
+
+
+def _skip_on(device: str, condition: bool, reason: str) -> RuleDecorator:
+    return RuleDecorator((Rule(action="skip", reason=reason, device=device, active_if=bool(condition)),))
+
+
+def skipCPUIf(condition: bool, reason: str) -> RuleDecorator:
+    """Skips the test on the CPU if the condition holds."""
+    return _skip_on("cpu", condition, reason)
+
+
+def skipCUDAIf(condition: bool, reason: str) -> RuleDecorator:
+    """Skips the test on CUDA if the condition holds."""
+    return _skip_on("cuda", condition, reason)
+
+
+def skipXLAIf(condition: bool, reason: str) -> RuleDecorator:
+    """Skips the test on XLA if the condition holds."""
+    return _skip_on("xla", condition, reason)
+
+
+def toleranceOverride(by_dtype: Mapping[torch.dtype, tol]) -> RuleDecorator:
+    """Allows at least these bounds: `toleranceOverride({torch.float32: tol(atol=1e-4, rtol=0)})`."""
+    if not all(hasattr(bounds, "atol") and hasattr(bounds, "rtol") for bounds in by_dtype.values()):
+        raise UsageError("toleranceOverride takes {dtype: tol(atol=..., rtol=...)}")
+    return RuleDecorator(
+        tuple(
+            Rule(action="tolerance", reason="toleranceOverride", dtype=dtype, bounds=Tolerance(each.atol, each.rtol))
+            for dtype, each in by_dtype.items()
+        )
+    )

@@ -1,0 +1,144 @@
+"""Samples: what to construct a module with, and what to call it with."""
+
+from __future__ import annotations
+
+import enum
+import re
+from collections import Counter
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import attrs
+import torch
+from torch import Tensor
+
+from gradspec._core import trees
+from gradspec._core.calls import FunctionInput, copy_call
+from gradspec._core.errors import UsageError
+from gradspec._spec import declarations
+from gradspec._spec import validation as v
+from gradspec._spec.declarations import Autodiff, CustomGradient
+
+
+@attrs.frozen
+class _Reference:
+    """Calls a user's `fn(module, params, *args, **kwargs)` on copies of the inputs."""
+
+    function: Callable[..., Any]
+
+    def __call__(self, module: torch.nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        call = copy_call(FunctionInput(*args, **kwargs))
+        return self.function(module, list(module.parameters()), *call.args, **call.kwargs)
+
+
+def _as_reference(function: Any) -> Any:
+    return _Reference(function) if callable(function) and not isinstance(function, _Reference) else function
+
+
+@attrs.define(eq=False)
+class ModuleInput:
+    """One sample. `reference_fn` is written `fn(module, params, *args, **kwargs)`; the attribute takes no `params`.
+
+    `batched=False` marks a sample without the entry's batch axis. `autodiff` replaces the entry's
+    declaration, and `custom_gradients` add to the entry's.
+    """
+
+    constructor_input: FunctionInput = attrs.field(
+        validator=v.must_be("a FunctionInput", lambda value: isinstance(value, FunctionInput))
+    )
+    forward_input: FunctionInput | None = attrs.field(
+        default=None, validator=v.must_be("a FunctionInput", lambda value: isinstance(value, FunctionInput | None))
+    )
+    desc: str = attrs.field(default="", validator=v.must_be("text", lambda value: isinstance(value, str)))
+    reference_fn: Callable[..., Any] | None = attrs.field(
+        default=None, converter=_as_reference, validator=v.optional_callable
+    )
+    batched: bool = attrs.field(default=True, kw_only=True, validator=v.boolean)
+    autodiff: Autodiff | None = attrs.field(default=None, kw_only=True, validator=declarations.optional_autodiff)
+    custom_gradients: tuple[CustomGradient, ...] = attrs.field(
+        default=(), kw_only=True, converter=v.as_tuple, validator=declarations.custom_gradients
+    )
+
+
+class ModuleErrorEnum(enum.Enum):
+    """Where an `ErrorModuleInput` must raise."""
+
+    CONSTRUCTION_ERROR = "construction"
+    FORWARD_ERROR = "forward"
+
+
+def _as_stage(given: Any) -> ModuleErrorEnum:
+    for stage in ModuleErrorEnum:
+        if getattr(given, "name", given) in (stage.name, stage.value):
+            return stage
+    raise UsageError(f"error_on must be 'construction' or 'forward', not {given!r}")
+
+
+def is_pattern(value: object) -> bool:
+    try:
+        re.compile(value)  # type: ignore[call-overload]
+    except (re.error, TypeError):
+        return False
+    return True
+
+
+@attrs.frozen(eq=False)
+class ErrorModuleInput:
+    """A bad sample, and the exception that it must raise."""
+
+    module_error_input: ModuleInput = attrs.field(
+        validator=v.must_be("a ModuleInput", lambda value: isinstance(value, ModuleInput))
+    )
+    error_on: ModuleErrorEnum = attrs.field(
+        default=ModuleErrorEnum.CONSTRUCTION_ERROR, kw_only=True, converter=_as_stage
+    )
+    error_type: type[BaseException] = attrs.field(
+        default=RuntimeError, kw_only=True, validator=v.must_be("an exception class", v.is_exception_type)
+    )
+    error_regex: str = attrs.field(default="", kw_only=True, validator=v.must_be("a regular expression", is_pattern))
+
+    @property
+    def desc(self) -> str:
+        return self.module_error_input.desc
+
+
+def sample_names(descriptions: Sequence[str]) -> list[str]:
+    """A distinct name for each sample: its `desc` or "default", with `#2`, `#3` on repeats."""
+    seen: Counter[str] = Counter()
+    names: dict[str, None] = {}
+    for description in descriptions:
+        name = base = description or "default"
+        while name in names:
+            seen[base] += 1
+            name = f"{base}#{seen[base] + 1}"
+        names[name] = None
+    return list(names)
+
+
+def no_batch_dim_reference_fn(
+    module: torch.nn.Module,
+    _params: Sequence[Tensor],
+    /,
+    *args: Any,
+    batch_first: bool = True,
+    kwargs_to_batchify: dict[str, int] | None = None,
+    is_criterion: bool = False,
+    **kwargs: Any,
+) -> Any:
+    """A reference for a sample without a batch axis: the module's own result on a batch of one.
+
+    `kwargs_to_batchify` gives the batch axis of each keyword argument that needs one. With
+    `is_criterion`, a reduced loss stays as it is.
+    """
+    axis = 0 if batch_first else 1
+
+    def batched(value: Any, at: int) -> Any:
+        return trees.map_tensors(lambda tensor: tensor.unsqueeze(at), value)
+
+    axes = kwargs_to_batchify or {}
+    result = module(
+        *batched(args, axis), **{key: batched(value, axes[key]) if key in axes else value for key, value in kwargs.items()}
+    )
+    if is_criterion and getattr(module, "reduction", "mean") != "none":
+        return result
+    return trees.map_tensors(lambda tensor: tensor.squeeze(axis) if tensor.dim() else tensor, result)

@@ -1,0 +1,136 @@
+"""Random tensors: made at once by `make_tensor`, or described now and made for each case."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any, Literal
+
+import attrs
+import torch
+from torch import Tensor
+from torch.utils.weak import WeakTensorKeyDictionary
+
+from gradspec._core.dtypes import is_inexact, widest
+from gradspec._core.errors import UsageError
+from gradspec._core.tensors import with_gaps
+from gradspec._spec.validation import is_int
+
+Shape = int | Sequence[int]
+_RANGES = WeakTensorKeyDictionary()
+
+
+def declared_range(tensor: Tensor) -> tuple[float, float] | None:
+    """The bounds that the tensor was drawn within, if it was made here."""
+    return _RANGES.get(tensor)
+
+
+def _as_shape(given: Sequence[Any]) -> tuple[int, ...]:
+    shape = tuple(given[0]) if len(given) == 1 and isinstance(given[0], (tuple, list)) else tuple(given)
+    if not all(is_int(size) and size >= 0 for size in shape):
+        raise UsageError(f"a shape is made of whole numbers, 0 or more, not {shape!r}")
+    return shape
+
+
+def _require_range(low: float, high: float) -> None:
+    if not (math.isfinite(low) and math.isfinite(high) and low <= high):
+        raise UsageError(f"low and high must be finite and in order, not {low} and {high}")
+
+
+def make_tensor(
+    *sizes: Shape,
+    shape: Shape | None = None,
+    dtype: torch.dtype = torch.float32,
+    device: str | torch.device = "cpu",
+    low: float | None = None,
+    high: float | None = None,
+    requires_grad: bool = False,
+    noncontiguous: bool = False,
+    exclude_zero: bool = False,
+    memory_format: torch.memory_format | None = None,
+) -> Tensor:
+    """Uniform values in [low, high), by default [-9, 9). Drawn on the CPU, so every device gets the same."""
+    if sizes and shape is not None:
+        raise UsageError("make_tensor takes its shape once: by position or as shape=")
+    if requires_grad and not is_inexact(dtype):
+        raise UsageError(f"a tensor of {dtype} cannot require grad")
+    if noncontiguous and memory_format is not None:
+        raise UsageError("make_tensor takes noncontiguous or memory_format, not both")
+    size = _as_shape(sizes if shape is None else [shape])
+    low = (-9 if dtype.is_signed else 0) if low is None else low
+    high = (2 if dtype == torch.bool else 9) if high is None else high
+    _require_range(low, high)
+    if is_inexact(dtype):
+        values = torch.empty(size, dtype=widest(dtype)).uniform_(low, high).to(dtype)
+    else:
+        values = torch.randint(math.ceil(low), max(math.ceil(high), math.ceil(low) + 1), size).to(dtype)
+    if exclude_zero:
+        values[values == 0] = torch.finfo(dtype).tiny if is_inexact(dtype) else 1
+    values = values.to(device)
+    if noncontiguous:
+        values = with_gaps(values)
+    elif memory_format is not None:
+        values = values.contiguous(memory_format=memory_format)
+    values = values.detach().requires_grad_(requires_grad)
+    if not exclude_zero:
+        _RANGES[values] = low, high
+    return values
+
+
+@attrs.frozen(eq=False)
+class TensorSpec:
+    """A tensor that does not exist yet. One spec used twice in a sample is one tensor."""
+
+    kind: Literal["normal", "uniform", "integer", "mask"]
+    shape: tuple[int, ...]
+    low: float = -math.inf
+    high: float = math.inf
+    share: float = 0.5
+    requires_grad: bool = False
+
+    def make(self, device: str | torch.device, dtype: torch.dtype, requires_grad: bool) -> Tensor:
+        if self.kind == "integer":
+            return make_tensor(self.shape, dtype=torch.int64, device=device, low=self.low, high=self.high)
+        if self.kind == "mask":
+            return self._mask().to(device)
+        wanted = requires_grad and self.requires_grad and is_inexact(dtype)
+        if self.kind == "uniform":
+            return make_tensor(
+                self.shape, dtype=dtype, device=device, low=self.low, high=self.high, requires_grad=wanted
+            )
+        values = torch.randn(self.shape, dtype=torch.complex128 if dtype.is_complex else torch.float64)
+        values = values.to(device, dtype).requires_grad_(wanted)
+        _RANGES[values] = self.low, self.high
+        return values
+
+    def _mask(self) -> Tensor:
+        # A row that is all True or all False makes attention and masked means NaN.
+        width = self.shape[-1] if self.shape else 1
+        if width < 2 or self.share in (0, 1):
+            return torch.rand(self.shape) < self.share
+        return torch.rand(self.shape).argsort(-1) < min(max(round(self.share * width), 1), width - 1)
+
+
+def randn(*shape: Shape, requires_grad: bool = True) -> TensorSpec:
+    """Standard normal values in the case's dtype."""
+    return TensorSpec("normal", _as_shape(shape), requires_grad=requires_grad)
+
+
+def rand(*shape: Shape, low: float = 0.0, high: float = 1.0, requires_grad: bool = True) -> TensorSpec:
+    """Uniform values in [low, high), in the case's dtype."""
+    _require_range(low, high)
+    return TensorSpec("uniform", _as_shape(shape), low, high, requires_grad=requires_grad)
+
+
+def randint(*shape: Shape, high: int, low: int = 0) -> TensorSpec:
+    """int64 indices in [low, high)."""
+    if not (is_int(low) and is_int(high) and low < high):
+        raise UsageError(f"low and high must be whole numbers with low < high, not {low} and {high}")
+    return TensorSpec("integer", _as_shape(shape), low, high)
+
+
+def randmask(*shape: Shape, p: float = 0.5) -> TensorSpec:
+    """A boolean mask with a share `p` of each row True. For 0 < p < 1, a row holds both values."""
+    if not 0 <= p <= 1:
+        raise UsageError(f"p must be between 0 and 1, not {p}")
+    return TensorSpec("mask", _as_shape(shape), share=p)

@@ -1,0 +1,109 @@
+"""PyTorch's spellings of rules, and their translation."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import attrs
+import torch
+
+from gradspec._core.errors import UsageError
+from gradspec._spec import validation as v
+from gradspec._spec.decorators import marks_of, tol, toleranceOverride
+from gradspec._spec.rules import Rule
+
+# Tests of PyTorch's suite that go by another name here.
+CHECK_FOR_TEST = {
+    "test_non_contiguous_tensors": "noncontiguous",
+    "test_cpu_gpu_parity": "device_parity",
+    "test_check_inplace": "inplace",
+    "test_if_train_and_eval_modes_differ": "train_eval",
+    "test_save_load": "pickle",
+    "test_device_ctx_init": "meta_init",
+    "test_to": "conversion",
+    "test_to_empty": "meta_init",
+}
+
+
+@attrs.frozen
+class DecorateInfo:
+    """Applies unittest's or gradspec's decorators to the tests that match."""
+
+    decorators: tuple[Callable[..., Any], ...] = attrs.field(
+        converter=v.as_tuple, validator=v.must_be("decorators", lambda items: all(map(callable, items)))
+    )
+    cls_name: str | None = None
+    test_name: str | None = None
+    device_type: str | None = attrs.field(default=None, kw_only=True)
+    dtypes: Iterable[torch.dtype] | None = attrs.field(default=None, kw_only=True)
+    active_if: bool | Callable[[dict[str, Any]], bool] = attrs.field(default=True, kw_only=True)
+
+
+@attrs.frozen
+class SkipInfo:
+    """Skips the tests that match, or expects them to fail."""
+
+    cls_name: str | None = None
+    test_name: str | None = None
+    device_type: str | None = attrs.field(default=None, kw_only=True)
+    dtypes: Iterable[torch.dtype] | None = attrs.field(default=None, kw_only=True)
+    active_if: bool | Callable[[dict[str, Any]], bool] = attrs.field(default=True, kw_only=True)
+    expected_failure: bool = attrs.field(default=False, kw_only=True, validator=v.boolean)
+    reason: str = attrs.field(default="listed in a SkipInfo", kw_only=True, validator=v.explanation)
+
+
+def _meaning_of(decorator: Callable[..., Any]) -> list[Rule]:
+    """Learns what a decorator does from what it leaves on an empty test."""
+
+    def blank(*_args: Any, **_kwargs: Any) -> None:
+        return None
+
+    decorated = decorator(blank)
+    if getattr(decorated, "__unittest_skip__", False):
+        return [Rule(action="skip", reason=decorated.__unittest_skip_why__ or "unittest.skip")]
+    if getattr(decorated, "__unittest_expecting_failure__", False):
+        return [Rule(action="xfail", reason="unittest.expectedFailure")]
+    precisions = {dtype: tol(atol, 0) for dtype, atol in getattr(decorated, "precision_overrides", {}).items()}
+    bounds = toleranceOverride({**precisions, **getattr(decorated, "tolerance_overrides", {})})
+    if found := [*bounds.rules, *marks_of(decorated).get("rules", ())]:
+        return found
+    if decorated is blank and not vars(blank):  # skipIf with a false condition
+        return []
+    return [Rule(action="decorate", reason=getattr(decorator, "__name__", "a decorator"), decorator=decorator)]
+
+
+def _narrowed(rule: Rule, info: Any) -> Iterator[Rule]:
+    """The part of `rule` that the selectors of a DecorateInfo or SkipInfo leave, if any."""
+    devices, dtypes = v.as_tuple(info.device_type), v.as_tuple(info.dtypes)
+    device = [name for name in devices if name in rule.device] if devices and rule.device else devices or rule.device
+    dtype = [each for each in dtypes if each in rule.dtype] if dtypes and rule.dtype else dtypes or rule.dtype
+    if (devices and not device) or (dtypes and not dtype):
+        return
+    conditions = rule.active_if, info.active_if
+    yield attrs.evolve(
+        rule,
+        checks=CHECK_FOR_TEST.get(info.test_name, info.test_name),
+        test_class=info.cls_name,
+        device=device,
+        dtype=dtype,
+        active_if=lambda case: all(each(case) if callable(each) else each for each in conditions),
+    )
+
+
+def as_rules(given: Any) -> tuple[Rule, ...]:
+    """Rules from any mix of rules, `SkipInfo`, `DecorateInfo` (ours or PyTorch's) and bare decorators."""
+    rules: list[Rule] = []
+    for item in v.as_tuple(given):
+        if isinstance(item, Rule):
+            rules.append(item)
+        elif isinstance(item, SkipInfo):
+            rules += _narrowed(Rule(action="xfail" if item.expected_failure else "skip", reason=item.reason), item)
+        elif hasattr(item, "decorators") and hasattr(item, "test_name"):
+            meanings = [rule for decorator in item.decorators for rule in _meaning_of(decorator)]
+            rules += [part for rule in meanings for part in _narrowed(rule, item)]
+        elif callable(item):
+            rules += _meaning_of(item)
+        else:
+            raise UsageError(f"{item!r:.80} is not a rule; use skip(), xfail(), tolerance() or DecorateInfo")
+    return tuple(rules)
