@@ -1,0 +1,1 @@
+"""Finite differences and their error bounds. Knows functions, not modules."""
