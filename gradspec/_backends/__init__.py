@@ -1,0 +1,1 @@
+"""Devices, compilers and autograd internals. Private torch APIs live here only."""

@@ -1,0 +1,112 @@
+"""Autograd's engine and graph."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.function import BackwardCFunction
+
+
+def backward(
+    outputs: Sequence[Tensor],
+    cotangents: Sequence[Tensor | None],
+    leaves: Sequence[Tensor],
+    create_graph: bool = False,
+    retain_graph: bool = True,
+) -> list[Tensor | None]:
+    """A gradient or None for each leaf. Unlike `torch.autograd.grad`, it leaves torch function modes on."""
+    pairs = [(out, each) for out, each in zip(outputs, cotangents, strict=True) if each is not None and out.requires_grad]
+    wanted = tuple(leaf for leaf in leaves if leaf.requires_grad)
+    if not pairs or not wanted:
+        return [None] * len(leaves)
+    roots, seeds = zip(*pairs, strict=True)
+    found = iter(
+        torch.autograd.Variable._execution_engine.run_backward(
+            roots, seeds, retain_graph, create_graph, wanted, allow_unreachable=True, accumulate_grad=False
+        )
+    )
+    return [next(found) if leaf.requires_grad else None for leaf in leaves]
+
+
+def graph_nodes(outputs: Iterable[Tensor]) -> list[Any]:
+    seen = dict.fromkeys(output.grad_fn for output in outputs if output.grad_fn is not None)
+    waiting = list(seen)
+    while waiting:
+        for node, _ in waiting.pop().next_functions:
+            if node is not None and node not in seen:
+                seen[node] = None
+                waiting.append(node)
+    return list(seen)
+
+
+def custom_nodes(outputs: Iterable[Tensor]) -> list[Any]:
+    """The nodes whose backward is a Python `autograd.Function`."""
+    return [node for node in graph_nodes(outputs) if isinstance(node, BackwardCFunction)]
+
+
+def graph_leaves(outputs: Iterable[Tensor]) -> list[Tensor]:
+    return [node.variable for node in graph_nodes(outputs) if node.name().endswith("AccumulateGrad")]
+
+
+def function_of(node: Any) -> Any:
+    return node._forward_cls
+
+
+def expected_dtypes(node: Any) -> set[torch.dtype]:
+    """The dtypes of the inputs of a node. The engine silently casts gradients to them."""
+    return {edge._input_metadata[at].dtype for edge, at in node.next_functions if edge is not None}
+
+
+@contextmanager
+def watching_backward(nodes: Sequence[Any], watch: Callable[[Any, Callable[..., Any], Any], Any]) -> Iterator[None]:
+    """Runs `watch(node, backward, cotangents)` in place of each custom node's backward."""
+
+    def wrap(node: Any, original: Callable[..., Any]) -> Callable[..., Any]:
+        return lambda *cotangents: watch(node, original, cotangents)
+
+    for node in nodes:
+        node.apply = wrap(node, node.apply)
+    try:
+        yield
+    finally:
+        for node in nodes:
+            del node.apply
+
+
+@contextmanager
+def recording_calls(function: Any, record: Callable[[tuple[Any, ...]], None]) -> Iterator[None]:
+    """Passes on the arguments of each call of an `autograd.Function`."""
+    own, original = vars(function).get("forward"), function.forward
+
+    def forward(*args: Any) -> Any:
+        record(args[1:] if args and isinstance(args[0], BackwardCFunction) else args)
+        return original(*args)
+
+    forward.__wrapped__ = original  # type: ignore[attr-defined]
+    function.forward = staticmethod(forward)
+    try:
+        yield
+    finally:
+        if own is None:
+            del function.forward
+        else:
+            function.forward = own
+
+
+class _Undefine(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, tensor: Tensor) -> Tensor:
+        return tensor.clone()
+
+    @staticmethod
+    def backward(ctx: Any, *_cotangents: Any) -> None:
+        return None
+
+
+def with_undefined_cotangent(output: Tensor) -> Tensor:
+    """The same values; backward sends an undefined cotangent, as an unused branch does."""
+    return _Undefine.apply(output) if output.requires_grad else output

@@ -1,0 +1,1 @@
+"""From entries to results: the plan, the runner and worker processes."""
