@@ -19,17 +19,38 @@ def backward(
     retain_graph: bool = True,
 ) -> list[Tensor | None]:
     """A gradient or None for each leaf. Unlike `torch.autograd.grad`, it leaves torch function modes on."""
-    pairs = [(out, each) for out, each in zip(outputs, cotangents, strict=True) if each is not None and out.requires_grad]
+    pairs = [
+        (out, each) for out, each in zip(outputs, cotangents, strict=True) if each is not None and out.requires_grad
+    ]
     wanted = tuple(leaf for leaf in leaves if leaf.requires_grad)
     if not pairs or not wanted:
         return [None] * len(leaves)
     roots, seeds = zip(*pairs, strict=True)
-    found = iter(
-        torch.autograd.Variable._execution_engine.run_backward(
-            roots, seeds, retain_graph, create_graph, wanted, allow_unreachable=True, accumulate_grad=False
-        )
-    )
+    try:
+        found = iter(_run(roots, seeds, retain_graph, create_graph, wanted, accumulate_grad=False))
+    except RuntimeError as error:
+        if "use_reentrant" not in str(error):
+            raise
+        found = iter(_accumulated(roots, seeds, create_graph, wanted))
     return [next(found) if leaf.requires_grad else None for leaf in leaves]
+
+
+def _run(*arguments: Any, accumulate_grad: bool) -> Any:
+    engine = torch.autograd.Variable._execution_engine
+    return engine.run_backward(*arguments, allow_unreachable=True, accumulate_grad=accumulate_grad)
+
+
+def _accumulated(roots: Any, seeds: Any, create_graph: bool, leaves: Sequence[Tensor]) -> list[Tensor | None]:
+    """Reentrant checkpointing gives gradients only by writing them to `.grad`."""
+    before = [leaf.grad for leaf in leaves]
+    try:
+        for leaf in leaves:
+            leaf.grad = None
+        _run(roots, seeds, True, create_graph, (), accumulate_grad=True)
+        return [leaf.grad for leaf in leaves]
+    finally:
+        for leaf, gradient in zip(leaves, before, strict=True):
+            leaf.grad = gradient
 
 
 def graph_nodes(outputs: Iterable[Tensor]) -> list[Any]:

@@ -58,6 +58,13 @@ class Device:
         if module is not None and hasattr(module, "manual_seed"):
             module.manual_seed(seed)
 
+    def rng_state(self) -> Tensor:
+        """Anything that changes when the device draws random numbers."""
+        module = getattr(torch, self.name, None)
+        return (
+            module.get_rng_state() if module is not None and hasattr(module, "get_rng_state") else torch.get_rng_state()
+        )
+
     def fetch(self, tensors: Sequence[Tensor]) -> list[Tensor]:
         """Detached copies on the CPU. A lazy device should compute them all in one graph."""
         return [tensor.detach().to("cpu", copy=True) for tensor in tensors]
@@ -91,6 +98,15 @@ class Cpu(Device):
 
     def torch_device(self, index: int = 0) -> torch.device:
         return torch.device("cpu")
+
+    def seed(self, seed: int) -> None:
+        """The CPU's generator is seeded for every device."""
+
+    def rng_state(self) -> Tensor:
+        return torch.get_rng_state()
+
+    def fetch(self, tensors: Sequence[Tensor]) -> list[Tensor]:
+        return [tensor.detach().clone() for tensor in tensors]
 
 
 class Cuda(Device):

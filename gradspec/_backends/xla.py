@@ -26,7 +26,11 @@ _PATCHED = ((torch.nn, "GRU"), (torch.nn.utils, "clip_grad_norm_"))
 
 def unpatched(thing: Any) -> Any:
     """The original of a class or function that importing torch_xla replaced."""
-    return thing._orig if str(getattr(thing, "__module__", "")).startswith("torch_xla.") and hasattr(thing, "_orig") else thing
+    return (
+        thing._orig
+        if str(getattr(thing, "__module__", "")).startswith("torch_xla.") and hasattr(thing, "_orig")
+        else thing
+    )
 
 
 @contextmanager
@@ -126,7 +130,9 @@ class Xla(Device):
                 torch._sync(tensor)  # A view learns of writes to its base only here.
         done = iter(self._xla._XLAC._xla_get_cpu_tensors(pending))
         return [
-            next(done).clone() if tensor.device.type == "xla" and is_plain(tensor) else super(Xla, self).fetch([tensor])[0]
+            next(done).clone()
+            if tensor.device.type == "xla" and is_plain(tensor)
+            else super(Xla, self).fetch([tensor])[0]
             for tensor in tensors
         ]
 
@@ -169,9 +175,10 @@ def shard_count() -> int:
     return sys.modules["torch_xla"].runtime.global_runtime_device_count()
 
 
-def shard(tensor: Tensor, axis: int) -> None:
+def shard(tensor: Tensor, axis: int) -> Tensor:
     """Splits one axis of an XLA tensor over all devices."""
     import torch_xla.distributed.spmd as spmd
 
     mesh = spmd.Mesh(list(range(shard_count())), (shard_count(),), ("batch",))
     spmd.mark_sharding(tensor, mesh, tuple("batch" if at == axis else None for at in range(tensor.dim())))
+    return tensor

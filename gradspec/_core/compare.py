@@ -91,7 +91,7 @@ def _comparable(value: Any) -> Any:
     return dense(value.detach()).cpu() if isinstance(value, Tensor) else value
 
 
-def _leaf_difference(
+def leaf_difference(
     label: str, actual: Any, expected: Any, allowance: Allowance, sides: Sides, exact_dtype: bool
 ) -> str | None:
     def differs(what: str, first: object, second: object) -> str:
@@ -135,5 +135,5 @@ def differences(
         yield f"{root} differs in structure: {sides[0]} has {first}; {sides[1]} has {second}"
         return
     for path, leaf in wanted.items():
-        if found := _leaf_difference(leaf.label, got[path].value, leaf.value, allowance, sides, exact_dtype):
+        if found := leaf_difference(leaf.label, got[path].value, leaf.value, allowance, sides, exact_dtype):
             yield found

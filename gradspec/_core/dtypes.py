@@ -10,6 +10,8 @@ from gradspec._core.errors import UsageError, unknown
 
 Dtypes = tuple[torch.dtype, ...]
 _BY_NAME = {name: value for name, value in vars(torch).items() if isinstance(value, torch.dtype)}
+_BY_NAME |= {f"{short}{bits}": _BY_NAME[f"float{bits}"] for short in ("fp", "f") for bits in (16, 32, 64)}
+_BY_NAME["bf16"] = torch.bfloat16
 
 
 def floating_types() -> Dtypes:
@@ -52,7 +54,7 @@ def as_dtypes(given: object) -> Dtypes:
         given = sorted(given, key=str)
     found = []
     for item in given if isinstance(given, Iterable) and not isinstance(given, str) else [given]:
-        dtype = _BY_NAME.get(item.removeprefix("torch.")) if isinstance(item, str) else item
+        dtype = _BY_NAME.get(item.strip().lower().removeprefix("torch.")) if isinstance(item, str) else item
         if not isinstance(dtype, torch.dtype):
             raise UsageError(unknown("dtype", item, [name for name in _BY_NAME if name[0] in "bcfhdi"]))
         found.append(dtype)

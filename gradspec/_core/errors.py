@@ -9,6 +9,8 @@ from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 
+from gradspec._core.error_map import ErrorMap
+
 _LIBRARY_FOLDERS = (str(Path(__file__).parents[1]), sysconfig.get_path("stdlib"))
 
 
@@ -18,6 +20,11 @@ class UsageError(ValueError):
 
 class CheckFailed(AssertionError):
     """The module or the back end is wrong."""
+
+    error_map: ErrorMap | None = None
+
+    def add_line(self, line: str) -> None:
+        self.args = (f"{self}\n{line}",)
 
 
 class NoVerdict(Exception):
@@ -30,6 +37,14 @@ class Inconclusive(NoVerdict):
 
 class Unsupported(NoVerdict):
     """A back end declined the module."""
+
+    refutes_claim = True
+
+
+class Unavailable(Unsupported):
+    """The back end does not exist here, which says nothing about the module."""
+
+    refutes_claim = False
 
 
 class NotApplicable(NoVerdict):
@@ -75,7 +90,7 @@ def _raising(kind: type[Exception], action: str) -> Iterator[None]:
         yield
     except (CheckFailed, NoVerdict, UsageError):
         raise
-    except (Exception, SystemExit) as error:
+    except Exception as error:
         raise kind(f"{action} raised {describe(error)}") from error
 
 
@@ -95,12 +110,12 @@ def within(circumstance: str) -> Iterator[None]:
     try:
         yield
     except CheckFailed as failure:
-        failure.args = (f"{circumstance}: {failure}",)
+        failure.args = (f"{circumstance}: {failure}" if circumstance else str(failure),)
         raise
 
 
 @contextmanager
-def may_decline(action: str) -> Iterator[None]:
+def may_decline(action: str, only_if: bool = True) -> Iterator[None]:
     """An exception inside is a refusal. A wrong value is still a failure."""
     try:
         yield
@@ -108,6 +123,6 @@ def may_decline(action: str) -> Iterator[None]:
         raise
     except Exception as error:
         cause = error.__cause__ if isinstance(error, CheckFailed) else error
-        if cause is None:
+        if cause is None or not only_if:
             raise
-        raise Unsupported(f"{action} declined the module: {summarize(cause)}") from cause
+        raise Unsupported(f"{action} declined: {summarize(cause)}") from cause

@@ -6,7 +6,7 @@ import copy
 import dataclasses
 import enum
 import types
-from collections.abc import Callable, MutableMapping
+from collections.abc import Callable, Iterable, MutableMapping
 from typing import Any, NamedTuple
 
 import attrs
@@ -14,9 +14,12 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
+from gradspec._core.errors import UsageError
+
 ATOMS = (type(None), bool, int, float, complex, str, bytes, torch.dtype, torch.device, torch.Size, enum.Enum, type)
 _OPAQUE = (*ATOMS, Tensor, torch.nn.Module, types.ModuleType, types.FunctionType, types.MethodType)
 _SEARCH_DEPTH = 4
+_MOST_DEPTH, _MOST_NODES = 50, 100_000
 
 
 class Leaf(NamedTuple):
@@ -86,6 +89,22 @@ def leaves(tree: Any, root: str = "") -> list[Leaf]:
     return found
 
 
+def require_sane(tree: Any) -> None:
+    """Refuses containers that hold themselves, or that no walk would get through."""
+    waiting: list[tuple[Any, tuple[int, ...]]] = [(tree, ())]
+    for _ in range(_MOST_NODES):
+        if not waiting:
+            return
+        node, above = waiting.pop()
+        if isinstance(node, (tuple, list, dict)):
+            if id(node) in above:
+                raise UsageError(f"an input is cyclic: a {type(node).__name__} holds itself")
+            if len(above) > _MOST_DEPTH:
+                raise UsageError(f"an input is nested more than {_MOST_DEPTH} deep")
+            waiting += [(child, (*above, id(node))) for child in _fields(node).values()]
+    raise UsageError(f"an input has more than {_MOST_NODES:,} parts")
+
+
 def tensor_leaves(tree: Any, root: str = "") -> list[Leaf]:
     return [leaf for leaf in leaves(tree, root) if isinstance(leaf.value, Tensor)]
 
@@ -93,6 +112,19 @@ def tensor_leaves(tree: Any, root: str = "") -> list[Leaf]:
 def tensors(tree: Any) -> list[Tensor]:
     """Each tensor once, in the order of first appearance."""
     return list({id(leaf.value): leaf.value for leaf in tensor_leaves(tree)}.values())
+
+
+def from_paths(items: Iterable[tuple[tuple[str, ...], Any]]) -> Any:
+    """A tree of dicts whose leaves have these paths."""
+    root: dict[Any, Any] = {}
+    for path, value in items:
+        if not path:
+            return value
+        node, keys = root, [int(step) if step.isdecimal() and str(int(step)) == step else step for step in path]
+        for key in keys[:-1]:
+            node = node.setdefault(key, {})
+        node[keys[-1]] = value
+    return root
 
 
 def map_leaves(change: Callable[[Any], Any], tree: Any) -> Any:

@@ -24,6 +24,8 @@ def examine(site: Site) -> list[str]:
     """Returns notes if every gradient is right. Raises CheckFailed or Inconclusive otherwise."""
     if not site.readings:
         raise Inconclusive("no output is finite; choose a sample inside the module's domain")
+    if site.settings.exhaustive:
+        jacobians.require_small(site)
     notes = _Examination(site, range(len(site.values)), _MOST_MOVES).run()
     if site.sets_outputs_aside:
         notes.append("output elements that are not finite were set aside")
@@ -66,7 +68,9 @@ class _Examination:
 
     def _others(self, first: Suspect, rest: Iterator[Suspect]) -> str:
         firm = [each for each in itertools.islice(rest, _MOST_OTHERS_NAMED) if each.firm or self._is_missing(each)]
-        names = dict.fromkeys(str(self.site.program.variables[s.variable]) for s in firm if s.variable != first.variable)
+        names = dict.fromkeys(
+            str(self.site.program.variables[s.variable]) for s in firm if s.variable != first.variable
+        )
         return f"\nalso wrong: {', '.join(names)}" if names else ""
 
     def _is_missing(self, suspect: Suspect) -> bool:
@@ -139,7 +143,7 @@ class _Examination:
         overall = allowed_by_user(site, verdict.direction, size) if asked else negligible * size
         element = max(bounds.atol + bounds.rtol * abs(worst.measured), SIGNIFICANCE * worst.error)
         if verdict.gap > (3 if asked else 1) * overall or abs(worst.claimed - worst.measured) > element:
-            raise CheckFailed(explain.describe_fault(site, reading, variable, verdict, worst))
+            raise explain.fault(site, reading, variable, verdict, worst)
 
     def _judge_at_kink(self, screen: Screen, reading: Reading, variable: int, verdict: Verdict) -> None:
         """Moving off would hide a gradient that is wrong at just this point, so look here first."""
@@ -174,7 +178,9 @@ class _Examination:
         if first is not None and second is not None and all(map(same_values, first, second)):
             return
         for reading in site.readings:
-            drift = math.inf if first is None or second is None else norm(reading.change(first) - reading.change(second))
+            drift = (
+                math.inf if first is None or second is None else norm(reading.change(first) - reading.change(second))
+            )
             if not drift <= 1e3 * site.eps * reading.magnitude:
                 raise Inconclusive(
                     "two calls from the same state and seeds give different outputs; keep state in the module, "

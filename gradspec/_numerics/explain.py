@@ -9,6 +9,8 @@ import torch
 from torch import Tensor
 
 from gradspec._core.compare import number
+from gradspec._core.error_map import error_map
+from gradspec._core.errors import CheckFailed
 from gradspec._core.tensors import as_real_vector, from_real_vector, index_label
 from gradspec._numerics.site import Reading, Site
 from gradspec._numerics.verdict import Verdict
@@ -25,7 +27,8 @@ class Element:
     claimed: float
     measured: float
     error: float
-    wrong: int | None = None
+    wrong: int | None
+    gaps: dict[int, float]
 
 
 def element_label(site: Site, variable: int, element: int) -> str:
@@ -68,7 +71,9 @@ def _bisect(site: Site, reading: Reading, variable: int, verdict: Verdict) -> in
     while stop - start > 1:
         middle = (start + stop) // 2
         first = gap(start, middle)
-        start, stop, whole = (start, middle, first) if abs(first) >= abs(whole - first) else (middle, stop, whole - first)
+        start, stop, whole = (
+            (start, middle, first) if abs(first) >= abs(whole - first) else (middle, stop, whole - first)
+        )
     return start
 
 
@@ -82,8 +87,9 @@ def worst_element(site: Site, reading: Reading, variable: int, verdict: Verdict)
     at = list(measured)[int(gaps.argmax())]
     error = abs(_partial(site, reading, variable, at, verdict.step * 1.7) - measured[at])
     error = max(error, site.eps * reading.magnitude / (verdict.step * site.scales[variable]))
-    wrong = int((gaps > max(10 * error, 1e-4 * gaps.max().item())).sum()) if complete else None
-    return Element(at, claimed[at].item(), measured[at], error, wrong)
+    least = max(10 * error, 1e-4 * gaps.max().item())
+    wrong = {each: gap for each, gap in zip(measured, gaps.tolist(), strict=True) if gap > least}
+    return Element(at, claimed[at].item(), measured[at], error, len(wrong) if complete else None, wrong)
 
 
 def _rearrangements(gradient: Tensor) -> Iterator[tuple[str, Tensor]]:
@@ -133,7 +139,7 @@ def pattern(site: Site, reading: Reading, variable: int, verdict: Verdict) -> st
     return None
 
 
-def describe_fault(site: Site, reading: Reading, variable: int, verdict: Verdict, worst: Element) -> str:
+def fault(site: Site, reading: Reading, variable: int, verdict: Verdict, worst: Element) -> CheckFailed:
     place = "worst found at" if worst.wrong is None else "worst at"
     headline = (
         f"{site.title(reading, variable)} is wrong: {place} {element_label(site, variable, worst.at)}, "
@@ -141,4 +147,13 @@ def describe_fault(site: Site, reading: Reading, variable: int, verdict: Verdict
         f"finite differences {number(worst.measured, worst.claimed)} ± {worst.error:.0e}"
     )
     count = worst.wrong and f"{worst.wrong} of {verdict.direction.numel()} elements are wrong"
-    return "\n".join(line for line in (headline, pattern(site, reading, variable, verdict) or count) if line)
+    failure = CheckFailed(
+        "\n".join(line for line in (headline, pattern(site, reading, variable, verdict) or count) if line)
+    )
+    if worst.wrong:
+        gaps = torch.zeros_like(verdict.direction)
+        gaps[list(worst.gaps)] = gaps.new_tensor(list(worst.gaps.values()))
+        failure.error_map = error_map(
+            site.title(reading, variable), from_real_vector(gaps, site.values[variable]).abs()
+        )
+    return failure

@@ -15,14 +15,22 @@ from gradspec._numerics.explain import element_label
 from gradspec._numerics.site import Reading, Site
 from gradspec._numerics.verdict import SIGNIFICANCE
 
-_MOST_ENTRIES = 4_000_000
+_MOST_ENTRIES, _MOST_LINES = 4_000_000, 20_000
+
+
+def require_small(site: Site) -> None:
+    rows = sum(output.numel() * (1 + output.is_complex()) for output in site.outputs)
+    columns = sum(each.numel() for each in site.vectors)
+    if rows * columns > _MOST_ENTRIES or max(rows, columns) > _MOST_LINES:
+        raise UsageError(
+            f"the full Jacobian is {rows:,} by {columns:,}; the limit is {_MOST_ENTRIES:,} entries "
+            f"and {_MOST_LINES:,} rows or columns"
+        )
 
 
 def _unweighted(site: Site) -> Reading:
+    require_small(site)
     vector = torch.cat([as_real_vector(output) for output in site.outputs])
-    entries = vector.numel() * sum(each.numel() for each in site.vectors)
-    if entries > _MOST_ENTRIES:
-        raise UsageError(f"the full Jacobian has {entries:,} entries; the limit is {_MOST_ENTRIES:,}")
     return site.complete(Reading(list(range(len(site.outputs))), torch.ones_like(vector), vector.isfinite()))
 
 
@@ -36,7 +44,9 @@ def analytical(site: Site) -> list[list[Tensor]]:
         for row in range(count):
             one_hot = torch.zeros(count, dtype=torch.float64)
             one_hot[row] = 1
-            cotangents = [from_real_vector(one_hot, output) if each == at else None for each in range(len(site.outputs))]
+            cotangents = [
+                from_real_vector(one_hot, output) if each == at else None for each in range(len(site.outputs))
+            ]
             for block, gradient in zip(row_of_blocks, forward.pull(cotangents), strict=True):
                 if gradient is not None:
                     block[row] = as_real_vector(gradient)

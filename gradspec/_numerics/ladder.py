@@ -79,7 +79,8 @@ def with_measured_noise(rungs: Sequence[Rung]) -> list[Rung]:
         attrs.evolve(
             rung,
             error=max(
-                rung.error, *(finer.spread * finer.step / rung.step for finer in rungs[at : at + 1 + _FINER_RUNGS_HEARD])
+                rung.error,
+                *(finer.spread * finer.step / rung.step for finer in rungs[at : at + 1 + _FINER_RUNGS_HEARD]),
             ),
         )
         for at, rung in enumerate(rungs)

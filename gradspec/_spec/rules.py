@@ -50,7 +50,7 @@ def _optional_dtypes(given: object) -> Dtypes:
 class Rule:
     """Made by `skip`, `xfail` and `tolerance`. A selector that is empty matches everything."""
 
-    action: Literal["skip", "xfail", "tolerance", "decorate"]
+    action: Literal["skip", "xfail", "tolerance", "only", "decorate"]
     reason: str = attrs.field(validator=v.explanation)
     checks: tuple[str, ...] = attrs.field(default=(), converter=v.as_tuple, validator=v.names)
     entry: tuple[str, ...] = attrs.field(default=(), converter=v.as_tuple, validator=v.names)
@@ -71,24 +71,34 @@ class Rule:
     match: str = attrs.field(default="", validator=v.must_be("a regular expression", is_pattern))
     bounds: Tolerance | None = None
     decorator: Callable[..., Any] | None = None
+    #: The file and the rule's number, if it was read from one. Its names then match in any letter case.
+    source: str = ""
+    #: Taken over from another suite, so it may name tests and devices that do not exist here.
+    borrowed: bool = False
+
+    def _names(self, name: str | None, listed: tuple[str, ...]) -> bool:
+        if self.source and name is not None:
+            return not listed or name.casefold() in map(str.casefold, listed)
+        return not listed or name in listed
 
     def selects(self, at: Address) -> bool:
         """Whether the selectors match. A rule for one sample does not match a whole test."""
         names = {name.removeprefix("test_") for name in self.checks}
         return (
             (not names or at.check in names or at.group in names)
-            and self.test_class in (None, at.test_class)
-            and (not self.entry or at.entry in self.entry)
+            and self.test_class in (None, at.test_class, "TestModule" if at.group else None)
+            and self._names(at.entry, self.entry)
             and (not self.device or at.device in self.device)
             and (not self.dtype or at.dtype in self.dtype)
-            and (not self.sample or at.sample in self.sample)
+            and self._names(at.sample, self.sample)
             and self.mode in (None, "train" if at.training else "eval")
         )
 
+    def fits_release(self) -> bool:
+        return self.torch is None or Version(torch.__version__).base_version in self.torch
+
     def applies(self, at: Address) -> bool:
-        if not self.selects(at):
-            return False
-        if self.torch is not None and Version(torch.__version__).base_version not in self.torch:
+        if not self.selects(at) or not self.fits_release():
             return False
         if callable(self.active_if):
             return bool(self.active_if({"device": at.device, "dtype": at.dtype, "training": at.training}))
@@ -100,7 +110,10 @@ class Rule:
         return is_kind and re.search(self.match, message) is not None
 
     def __str__(self) -> str:
-        return f"{self.action}({', '.join(map(repr, self.checks))}{', ' if self.checks else ''}reason={self.reason!r})"
+        return (
+            self.source
+            or f"{self.action}({', '.join(map(repr, self.checks))}{', ' if self.checks else ''}reason={self.reason!r})"
+        )
 
 
 class Selectors(TypedDict, total=False):
@@ -134,7 +147,9 @@ def xfail(
     return _rule(checks, selectors, action="xfail", reason=reason, raises=raises, match=match)
 
 
-def tolerance(*checks: Names, reason: str, atol: float = 0.0, rtol: float = 0.0, **selectors: Unpack[Selectors]) -> Rule:
+def tolerance(
+    *checks: Names, reason: str, atol: float = 0.0, rtol: float = 0.0, **selectors: Unpack[Selectors]
+) -> Rule:
     """Allows at least `atol + rtol * |expected|` for each element, in the cases that match."""
     if not all(isinstance(bound, (int, float)) and bound >= 0 for bound in (atol, rtol)) or not (atol or rtol):
         raise UsageError(f"tolerance needs a positive atol or rtol, not atol={atol!r} and rtol={rtol!r}")

@@ -59,6 +59,17 @@ class ModuleInput:
         default=(), kw_only=True, converter=v.as_tuple, validator=declarations.custom_gradients
     )
 
+    def __attrs_post_init__(self) -> None:
+        for call in filter(None, (self.constructor_input, self.forward_input)):
+            trees.require_sane((call.args, call.kwargs))
+
+
+def reference_call(sample: ModuleInput, module: torch.nn.Module) -> Callable[..., Any]:
+    """The sample's reference on the very tensors that it is given, so that autograd can follow it."""
+    reference = sample.reference_fn
+    assert isinstance(reference, _Reference)
+    return lambda *args, **kwargs: reference.function(module, list(module.parameters()), *args, **kwargs)
+
 
 class ModuleErrorEnum(enum.Enum):
     """Where an `ErrorModuleInput` must raise."""
@@ -137,7 +148,8 @@ def no_batch_dim_reference_fn(
 
     axes = kwargs_to_batchify or {}
     result = module(
-        *batched(args, axis), **{key: batched(value, axes[key]) if key in axes else value for key, value in kwargs.items()}
+        *batched(args, axis),
+        **{key: batched(value, axes[key]) if key in axes else value for key, value in kwargs.items()},
     )
     if is_criterion and getattr(module, "reduction", "mean") != "none":
         return result

@@ -1,0 +1,204 @@
+"""TorchScript: scripting, tracing, saving, and the graphs behind them."""
+
+from __future__ import annotations
+
+import contextlib
+import io
+import tempfile
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import attrs
+import torch
+from torch import Tensor, nn
+
+from gradspec._core.errors import Unavailable, Unsupported
+
+_C: Any = torch._C
+_JIT: Any = torch.jit
+_SUBGRAPH, _FUSION_GROUPS = "prim::DifferentiableGraph", ("prim::TensorExprGroup", "prim::FusionGroup")
+_FALLBACKS = ("prim::FallbackGraph", "prim::CallFunction")
+
+
+def is_available() -> bool:
+    return hasattr(torch.jit, "script")
+
+
+def require() -> None:
+    if not is_available():
+        raise Unavailable(f"torch {torch.__version__} has no TorchScript")
+
+
+def script(module: Any) -> Any:
+    """With a cache of its own: the shared one remembers failures, and graphs that other cases optimised."""
+    recursive = _JIT._recursive
+    shared, recursive.concrete_type_store = recursive.concrete_type_store, recursive.ConcreteTypeStore()
+    try:
+        return _JIT.script(module)
+    except Exception as error:
+        raise _first_error(error) from None
+    finally:
+        recursive.concrete_type_store = shared
+
+
+_FIRST_ERRORS: dict[str, Exception] = {}
+
+
+def _first_error(error: Exception) -> Exception:
+    """A class that failed to compile stays half defined, and later attempts blame that."""
+    text = str(error)
+    if "Can't redefine" in text:
+        return next((first for seen, first in _FIRST_ERRORS.items() if _class_in(text) in seen), error)
+    _FIRST_ERRORS[text] = error.with_traceback(None)
+    return error
+
+
+def _class_in(text: str) -> str:
+    return text.partition("on class: ")[2].split(" ")[0].rpartition(".")[2].strip()
+
+
+def trace(module: nn.Module, tensors: Sequence[Tensor]) -> Any:
+    return _JIT.trace(module, tuple(tensors), check_trace=False, strict=False)
+
+
+def through_buffer(module: Any) -> Any:
+    _JIT.save(module, buffer := io.BytesIO())
+    return _JIT.load(io.BytesIO(buffer.getvalue()))
+
+
+def through_file(module: Any) -> Any:
+    with tempfile.TemporaryDirectory() as folder:
+        _JIT.save(module, path := str(Path(folder, "module.pt")))
+        return _JIT.load(path)
+
+
+def misfit(declared: Any, value: Any, label: str = "output") -> str | None:
+    """How a real output contradicts the type that the graph declares for it."""
+    kind = declared.kind()
+    if kind == "OptionalType":
+        return None if value is None else misfit(declared.getElementType(), value, label)
+    if kind == "TupleType" and isinstance(value, tuple) and len(value) == len(declared.elements()):
+        pairs = enumerate(zip(declared.elements(), value, strict=True))
+        return next(filter(None, (misfit(each, item, f"{label}[{at}]") for at, (each, item) in pairs)), None)
+    if kind == "ListType" and isinstance(value, list):
+        found = (misfit(declared.getElementType(), item, f"{label}[{at}]") for at, item in enumerate(value))
+        return next(filter(None, found), None)
+    if kind == "TensorType" and isinstance(value, Tensor):
+        fits = declared.dtype() in (None, value.dtype) and declared.sizes() in (None, list(value.shape))
+        claim = f"{declared.dtype()} of shape {declared.sizes()}"
+        return (
+            None
+            if fits
+            else f"the graph declares {label} as {claim}, but it is {value.dtype} of shape {list(value.shape)}"
+        )
+    # The compiler lets a Python function that it does not compile return anything, and assumes a tensor.
+    plain = {"TensorType": Tensor, "TupleType": tuple, "ListType": list, "DictType": dict, "IntType": int}
+    if not isinstance(value, plain.get(kind, object)):
+        return f"the graph declares {label} as {declared}, but it is a {type(value).__name__}"
+    return None
+
+
+def output_type(module: Any) -> Any:
+    return next(module.graph.outputs()).type()
+
+
+@contextlib.contextmanager
+def keeping_subgraphs() -> Iterator[None]:
+    """Keeps small differentiable subgraphs and fusion groups, and fuses on a CPU without LLVM."""
+    settings = [
+        (_C._debug_set_autodiff_subgraph_inlining, True, False),  # It has no getter; True is its default.
+        (_C._debug_set_fusion_group_inlining, _C._debug_get_fusion_group_inlining(), False),
+        (_C._jit_override_can_fuse_on_cpu, _C._jit_can_fuse_on_cpu(), True),
+        (_C._jit_set_te_must_use_llvm_cpu, _C._jit_get_te_must_use_llvm_cpu(), False),
+    ]
+    try:
+        for setter, _, value in settings:
+            setter(value)
+        yield
+    finally:
+        for setter, before, _ in settings:
+            setter(before)
+
+
+@attrs.frozen
+class Placement:
+    """The kinds of node in an optimised graph: differentiated and fused, only differentiated, or neither."""
+
+    subgraphs: int
+    fused: frozenset[str]
+    differentiated: frozenset[str]
+    outside: frozenset[str]
+
+
+def _nodes(block: Any) -> Iterator[Any]:
+    for node in block.nodes():
+        if node.kind() not in _FALLBACKS:
+            yield node
+            for inner in node.blocks():
+                yield from _nodes(inner)
+
+
+def _kinds(nodes: Sequence[Any]) -> frozenset[str]:
+    return frozenset(node.kind() for node in nodes if not node.kind().startswith("prim::"))
+
+
+def _inside(nodes: Sequence[Any], kinds: Sequence[str]) -> list[Any]:
+    return [inner for node in nodes if node.kind() in kinds for inner in _nodes(node.g("Subgraph"))]
+
+
+def placement(graph: Any) -> Placement:
+    nodes = list(_nodes(graph))
+    differentiated = _inside(nodes, (_SUBGRAPH,))
+    outside = _kinds(nodes) | _kinds(_inside(nodes, _FUSION_GROUPS))
+    count = sum(node.kind() == _SUBGRAPH for node in nodes)
+    return Placement(count, _kinds(_inside(differentiated, _FUSION_GROUPS)), _kinds(differentiated), outside)
+
+
+def optimised_graph(scripted: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    return scripted.graph_for(*args, **kwargs)
+
+
+def _function_of(graph: Any) -> Any:
+    graph = graph.copy()
+    graph.makeMultiOutputIntoTuple()
+    function = _C._create_function_from_graph("graph", graph)
+
+    def run(*args: Any) -> list[Any]:
+        with _JIT.optimized_execution(False):
+            result = function(*args)
+        return list(result) if isinstance(result, tuple) else [result]
+
+    return run
+
+
+def differentiated(traced: Any) -> Any:
+    """A function of the traced module's inputs that runs the symbolic forward and backward graphs on their own."""
+    graph = traced.graph.copy()
+    _C._jit_pass_inline(graph)
+    graph, weights = _C._jit_pass_lower_graph(graph, traced._c)
+    _C._jit_pass_lower_all_tuples(graph)
+    _C._jit_pass_dce(graph)
+    pair = _C._jit_differentiate(graph)
+    if not pair.df_output_vjps:
+        raise Unsupported("TorchScript has no symbolic derivative for it")
+    forward_graph, backward_graph = _function_of(pair.f), _function_of(pair.df)
+
+    class Symbolic(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx: Any, *inputs: Any) -> Any:
+            ctx.inputs, ctx.outputs = inputs, forward_graph(*(each.detach() for each in inputs))
+            return tuple(each.clone() for each in ctx.outputs[: pair.f_real_outputs])
+
+        @staticmethod
+        def backward(ctx: Any, *cotangents: Any) -> Any:
+            seeds = [
+                cotangents[at] if at < len(cotangents) else torch.zeros_like(ctx.outputs[at])
+                for at in pair.df_input_vjps
+            ]
+            inputs = [ctx.inputs[at].detach() for at in pair.df_input_captured_inputs]
+            outputs = [ctx.outputs[at] for at in pair.df_input_captured_outputs]
+            found = dict(zip(pair.df_output_vjps, backward_graph(*seeds, *inputs, *outputs), strict=True))
+            return tuple(found.get(at) for at in range(len(ctx.inputs)))
+
+    return lambda *tensors: Symbolic.apply(*tensors, *weights)

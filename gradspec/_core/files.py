@@ -1,0 +1,64 @@
+"""Reading and writing users' files, with errors of one line."""
+
+from __future__ import annotations
+
+import codecs
+import os
+import secrets
+from pathlib import Path
+
+from gradspec._core.errors import UsageError
+
+PathLike = str | os.PathLike[str]
+
+
+def read_text(path: PathLike) -> str:
+    """UTF-8, or UTF-16 with a byte order mark as Windows tools write it. Any line ending."""
+    try:
+        content = Path(path).read_bytes()
+        text = content.decode(
+            "utf-16" if content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
+        )
+    except OSError as error:
+        raise UsageError(f"cannot read {path}: {error.strerror}") from None
+    except UnicodeDecodeError as error:
+        line = content[: error.start].count(b"\n") + 1
+        raise UsageError(f"cannot read {path}: line {line} is not UTF-8; save the file as UTF-8") from None
+    return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def _beside(target: Path) -> Path:
+    return target.with_name(f".{target.name[:100]}.{secrets.token_hex(4)}.tmp")
+
+
+def _is_stream(path: PathLike) -> bool:
+    return Path(path).exists() and not Path(path).is_file() and not Path(path).is_dir()
+
+
+def require_writable(path: PathLike) -> None:
+    target = Path(path).resolve()
+    if target.is_dir():
+        raise UsageError(f"cannot write {path}: it is a folder")
+    if _is_stream(path):
+        return
+    try:
+        (probe := _beside(target)).touch()
+        probe.unlink()
+    except OSError as error:
+        raise UsageError(f"cannot write {path}: {error.strerror}") from None
+
+
+def write_atomically(path: PathLike, text: str) -> None:
+    content, target = text.encode("utf-8", "backslashreplace"), Path(path).resolve()
+    draft = _beside(target)
+    try:
+        if _is_stream(path):  # Such as /dev/stdout, which must not be replaced.
+            Path(path).write_bytes(content)
+            return
+        try:
+            draft.write_bytes(content)
+            draft.replace(target)
+        finally:
+            draft.unlink(missing_ok=True)
+    except OSError as error:
+        raise UsageError(f"cannot write {path}: {error.strerror}") from None

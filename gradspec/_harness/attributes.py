@@ -1,0 +1,72 @@
+"""What a module holds in plain attributes, out of sight of `parameters()` and `buffers()`."""
+
+from __future__ import annotations
+
+import types
+from collections import deque
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from torch import Tensor, nn
+
+from gradspec._core.trees import ATOMS
+
+_BOOKKEEPING = frozenset(vars(nn.Module()))
+_SHARED = (*ATOMS, types.ModuleType, types.FunctionType, types.BuiltinFunctionType, types.MethodType)
+_DEPTH = 4
+
+
+def _parts(value: Any) -> Iterable[tuple[str, Any]]:
+    if isinstance(value, (list, tuple, deque)):
+        return ((f"[{at}]", item) for at, item in enumerate(value))
+    if isinstance(value, dict):
+        return ((f"[{key!r}]", item) for key, item in value.items())
+    # A logger leads to every other logger and to open streams.
+    if isinstance(value, (Tensor, nn.Module)) or type(value).__module__ == "logging":
+        return ()
+    return ((f".{key}", item) for key, item in getattr(value, "__dict__", {}).items())
+
+
+def held(module: nn.Module) -> Iterator[tuple[str, Any]]:
+    """Every object in a plain attribute of the module or its submodules, once, under its path."""
+    seen: set[int] = set()
+
+    def visit(path: str, value: Any, depth: int) -> Iterator[tuple[str, Any]]:
+        seen.add(id(value))
+        yield path, value
+        for step, item in _parts(value) if depth else ():
+            if not isinstance(item, _SHARED) and id(item) not in seen:
+                yield from visit(path + step, item, depth - 1)
+
+    for prefix, owner in module.named_modules():
+        for name, value in vars(owner).items():
+            if name not in _BOOKKEEPING and not isinstance(value, _SHARED) and id(value) not in seen:
+                yield from visit(f"{prefix}.{name}" if prefix else name, value, _DEPTH)
+
+
+def registered_tensors(module: nn.Module) -> dict[str, Tensor]:
+    """Parameters and buffers under all their names."""
+    return dict([*module.named_parameters(remove_duplicate=False), *module.named_buffers(remove_duplicate=False)])
+
+
+def plain_tensors(module: nn.Module) -> dict[str, Tensor]:
+    registered = set(map(id, registered_tensors(module).values()))
+    return {path: value for path, value in held(module) if isinstance(value, Tensor) and id(value) not in registered}
+
+
+def plain_values(module: nn.Module) -> dict[str, Any]:
+    """Numbers, flags and texts in attributes."""
+    return {
+        f"{prefix}.{name}".lstrip("."): value
+        for prefix, owner in module.named_modules()
+        for name, value in vars(owner).items()
+        if isinstance(value, ATOMS) and name not in _BOOKKEEPING
+    }
+
+
+def ties(module: nn.Module) -> list[list[str]]:
+    """The groups of names that stand for one parameter."""
+    groups: dict[int, list[str]] = {}
+    for name, parameter in module.named_parameters(remove_duplicate=False):
+        groups.setdefault(id(parameter), []).append(name)
+    return [names for names in groups.values() if len(names) > 1]

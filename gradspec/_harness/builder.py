@@ -1,0 +1,116 @@
+"""Constructs a sample's module, and gives it a dtype and a mode."""
+
+from __future__ import annotations
+
+import contextlib
+import inspect
+from typing import Any
+
+import attrs
+import torch
+from torch import nn
+
+from gradspec._backends.devices import Device
+from gradspec._backends.xla import unpatched
+from gradspec._core.calls import FunctionInput, copy_call
+from gradspec._core.errors import UsageError, entry_code, must_work
+from gradspec._core.rng import derive_seed, seed_globals
+from gradspec._harness.casting import cast_module, make_complex
+from gradspec._harness.cloning import CopyOf, copy_constructor_call
+from gradspec._harness.snapshot import preserving
+from gradspec._spec.samples import ModuleInput
+
+_VARIADIC = {inspect.Parameter.VAR_KEYWORD, inspect.Parameter.VAR_POSITIONAL}
+
+
+def is_lazy(module: nn.Module) -> bool:
+    return any(map(nn.parameter.is_lazy, (*module.parameters(), *module.buffers())))
+
+
+def move(module: nn.Module, device: Device, replica: int = 0) -> nn.Module:
+    if device.name != "cpu":
+        with must_work(f"moving the module to {device.name}"):
+            module.to(device.torch_device(replica))
+    return module
+
+
+def constructor_parameters(maker: Any) -> dict[str, inspect.Parameter]:
+    """A class that only passes `*args` and `**kwargs` on takes what its base takes."""
+    maker = unpatched(maker)
+    bases = [base for base in maker.__mro__ if issubclass(base, nn.Module)][:-1] if isinstance(maker, type) else [maker]
+    for candidate in bases:
+        with contextlib.suppress(TypeError, ValueError):
+            parameters = inspect.signature(candidate).parameters
+            if not parameters or any(each.kind not in _VARIADIC for each in parameters.values()):
+                return {name: each for name, each in parameters.items() if each.kind not in _VARIADIC}
+    return {}
+
+
+@attrs.frozen
+class Builder:
+    maker: Any
+    sample: ModuleInput
+    dtype: torch.dtype
+    training: bool
+    seed: int
+
+    @property
+    def is_instance(self) -> bool:
+        """Whether there is no constructor, only a module to copy."""
+        return isinstance(self.maker, CopyOf)
+
+    def takes(self, name: str) -> bool:
+        return name in constructor_parameters(self.maker)
+
+    def construct(self, variant: int = 0, call: FunctionInput | None = None, /, **overrides: Any) -> nn.Module:
+        """The constructor's own result: no cast, no mode, no first call."""
+        call = call or copy_constructor_call(self.sample.constructor_input)
+        args = list(call.args)
+        for at, name in enumerate(list(constructor_parameters(self.maker))[: len(args)] if overrides else ()):
+            if name in overrides:
+                args[at] = overrides.pop(name)
+        seed_globals(derive_seed(self.seed, "weights", variant))
+        module = unpatched(self.maker)(*args, **call.kwargs | overrides)
+        if not isinstance(module, nn.Module):
+            raise UsageError(f"the constructor returned a {type(module).__name__}, not an nn.Module")
+        return module
+
+    def prepare(self, module: nn.Module) -> nn.Module:
+        """An instance keeps its modes, and its mix of dtypes unless another dtype is asked for."""
+        with must_work("casting the module"):
+            if not self.is_instance or self.maker.dtype != self.dtype:
+                cast_module(module, self.dtype)
+            return module if self.is_instance else module.train(self.training) or module
+
+    def build(self, variant: int = 0, materialize: bool = True, **overrides: Any) -> nn.Module:
+        """On the CPU."""
+        makes_complex = self.dtype.is_complex and self.takes("dtype")
+        with entry_code("the constructor"):
+            module = self.construct(variant, **({"dtype": self.dtype} if makes_complex else {}) | overrides)
+        self.prepare(module)
+        if self.sample.forward_input is None:
+            return module
+        if materialize and is_lazy(module):
+            with must_work("the first call of a lazy module"):
+                self._call_quietly(module)
+        if self.dtype.is_complex and not makes_complex and not self.is_instance and not self._accepts_call(module):
+            make_complex(module, self.dtype)
+        return module
+
+    def _call_quietly(self, module: nn.Module) -> None:
+        """In eval mode, which leaves running statistics alone."""
+        assert self.sample.forward_input is not None
+        modes, call = [(each, each.training) for each in module.modules()], copy_call(self.sample.forward_input)
+        try:
+            module.eval()
+            with torch.no_grad():
+                module(*call.args, **call.kwargs)
+        finally:
+            for each, training in modes:
+                each.training = training
+
+    def _accepts_call(self, module: nn.Module) -> bool:
+        with contextlib.suppress(Exception), preserving(module):
+            self._call_quietly(module)
+            return True
+        return False

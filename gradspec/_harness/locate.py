@@ -1,0 +1,70 @@
+"""Finds the first submodule that fails a check on its own, given the inputs that it really receives."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator
+
+import attrs
+from torch import nn
+
+from gradspec._backends.registry import CPU
+from gradspec._core.calls import FunctionInput
+from gradspec._core.errors import CheckFailed
+from gradspec._harness.instances import instance_entry, recording_calls_of
+from gradspec._harness.trial import Surroundings, Trial
+
+_MOST_TRIED = 48
+
+
+def _layers(module: nn.Module, prefix: str = "") -> Iterator[tuple[str, nn.Module]]:
+    """The children, and in place of a container that is never called, its own."""
+    for name, child in module.named_children():
+        if type(child).forward is nn.Module.forward:
+            yield from _layers(child, f"{prefix}{name}.")
+        else:
+            yield prefix + name, child
+
+
+def trial_of(trial: Trial, module: nn.Module, call: FunctionInput) -> Trial:
+    """The same case for a part of the module."""
+    whole = trial.entry
+    entry = instance_entry(
+        module,
+        call,
+        supports_gradgrad=whole.supports_gradgrad,
+        gradcheck_nondet_tol=whole.gradcheck_nondet_tol,
+        deterministic_eval=whole.deterministic_eval,
+        fullgraph=whole.fullgraph,
+        allow_cpu_fallback=whole.allow_cpu_fallback,
+    )
+    dtype = entry.dtypes[0]
+    (sample,) = entry.module_inputs_func(entry, dtype=dtype)
+    surroundings = Surroundings(trial.surroundings.tolerance, forbid_fallback=trial.surroundings.forbid_fallback)
+    return attrs.evolve(trial, entry=entry, sample=sample, dtype=dtype, surroundings=surroundings)
+
+
+def fails(trial: Trial, check: Callable[[Trial], None]) -> bool:
+    try:
+        check(trial)
+    except CheckFailed:
+        return True
+    except Exception:  # A part that cannot be checked alone is not to blame.
+        return False
+    return False
+
+
+def first_failing_part(trial: Trial, check: Callable[[Trial], None]) -> tuple[str, Trial]:
+    """The path of the innermost such submodule and its trial; an empty path if there is none."""
+    module = trial.build(device=CPU)
+    layers = dict(_layers(module))
+    if not layers:
+        return "", trial
+    with recording_calls_of(layers) as calls, contextlib.suppress(CheckFailed):
+        trial.observe(module, device=CPU, backward=False)
+    for name, call in calls[:_MOST_TRIED]:
+        part = trial_of(trial, layers[name], call)
+        if fails(part, check):
+            inner, part = first_failing_part(part, check)
+            return f"{name}.{inner}".rstrip("."), part
+    return "", trial

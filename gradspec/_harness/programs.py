@@ -1,0 +1,183 @@
+"""A module and its call as a repeatable function of its differentiable tensors, and the same for its backward."""
+
+from __future__ import annotations
+
+import abc
+import contextlib
+import functools
+from collections.abc import Callable, Collection, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from gradspec._backends.autograd import backward
+from gradspec._backends.devices import Device
+from gradspec._core import trees
+from gradspec._core.calls import FunctionInput, argument_names, map_call, named_tensors
+from gradspec._core.dtypes import is_inexact
+from gradspec._core.errors import must_work
+from gradspec._core.rng import seed_globals
+from gradspec._core.tensors import copy_tensor, dense, in_layout_of, is_plain, overlaps, with_gaps
+from gradspec._harness.snapshot import Snapshot
+from gradspec._numerics.program import Variable
+
+Live = Collection[int] | None
+
+
+class GraphProgram(abc.ABC):
+    variables: list[Variable]
+    output_names: list[str]
+    #: The point that the sample is at.
+    values: list[Tensor]
+    device: Device
+    #: Surrounds forward and backward.
+    context: Callable[[], contextlib.AbstractContextManager[Any]]
+
+    @abc.abstractmethod
+    def trace(self, values: Sequence[Tensor], live: Live) -> tuple[list[Tensor], list[Tensor]]:
+        """The leaves and the outputs of one run, on the device."""
+
+    def forward(self, values: Sequence[Tensor], live: Live = None) -> GraphPass:
+        return GraphPass(self, *self.trace(values, live))
+
+    def evaluate(self, values: Sequence[Tensor]) -> list[Tensor]:
+        return self.forward(values).outputs
+
+    def send(self, tensor: Tensor) -> Tensor:
+        return tensor if self.device.name == "cpu" else tensor.to(self.device.torch_device())
+
+    def fetch(self, tensors: Sequence[Tensor]) -> list[Tensor]:
+        with must_work("computing the results"):
+            return self.device.fetch(tensors)
+
+
+class GraphPass:
+    def __init__(self, program: GraphProgram, leaves: list[Tensor], results: list[Tensor]) -> None:
+        self.program, self.leaves, self.results = program, leaves, results
+
+    @functools.cached_property
+    def outputs(self) -> list[Tensor]:
+        return self.program.fetch(self.results)
+
+    def pull(self, cotangents: Sequence[Tensor | None]) -> list[Tensor | None]:
+        """Backward gets copies, in case it writes to them."""
+        return self.pull_exactly([None if each is None else self.program.send(each.clone()) for each in cotangents])
+
+    def pull_exactly(self, cotangents: Sequence[Tensor | None], roots: Sequence[Tensor] = ()) -> list[Tensor | None]:
+        with must_work("backward"), self.program.context():
+            found = backward(roots or self.results, cotangents, self.leaves)
+        given = [each for each in found if each is not None]
+        fetched = iter(given if self.program.device.name == "cpu" else self.program.fetch(given))
+        return [None if each is None else dense(next(fetched)).detach() for each in found]
+
+
+def _is_variable(tensor: Tensor) -> bool:
+    return tensor.requires_grad and (is_plain(tensor) or tensor.layout == torch.sparse_coo)
+
+
+class ModuleProgram(GraphProgram):
+    """Takes the module over: its parameters end up holding the last values tried."""
+
+    def __init__(self, module: nn.Module, call: FunctionInput, device: Device, seed: int) -> None:
+        self.module, self.call, self.device, self.seed = module, call, device, seed
+        self.context = contextlib.nullcontext
+        self.arguments = argument_names(module.forward, call)
+        self.inputs = {name: each for name, each in named_tensors(module.forward, call).items() if _is_variable(each)}
+        self.parameters = {
+            name: each for name, each in module.named_parameters() if each.requires_grad and is_plain(each)
+        }
+        self.variables = [Variable("input", name) for name in self.inputs]
+        self.variables += [Variable("parameter", name) for name in self.parameters]
+        self.values = [(each if is_plain(each) else each.coalesce().values()).detach() for each in self.inputs.values()]
+        self.output_names, self.output_paths = [], list[tuple[str, ...]]()
+        #: Set once forward is known to leave its parameters alone; until then it gets copies.
+        self.shares_parameters = False
+        self._snapshot = Snapshot(module, trainable=False)
+        self.start_from_here()
+
+    def start_from_here(self) -> None:
+        """Makes the module's present state the one that each evaluation starts from."""
+        weights = [each.detach() for each in self.parameters.values()]
+        self.values[len(self.inputs) :] = weights if self.device.name == "cpu" else self.fetch(weights)
+        if self.output_names:
+            self._snapshot = Snapshot(self.module, trainable=False)
+
+    def restart(self) -> None:
+        self._snapshot.restore()
+        seed_globals(self.seed)
+        self.device.seed(self.seed)
+
+    def _arguments(self, leaves: Sequence[Tensor]) -> FunctionInput:
+        chosen = {id(given): leaf for given, leaf in zip(self.inputs.values(), leaves, strict=False)}
+
+        def argument(given: Tensor) -> Tensor:
+            leaf = chosen.get(id(given))
+            if leaf is None:
+                return self.send(copy_tensor(given).detach())
+            if not is_plain(given):
+                return torch.sparse_coo_tensor(self.send(given.coalesce().indices()), leaf, given.shape)
+            return leaf if overlaps(leaf) else in_layout_of(given, leaf)
+
+        return map_call(argument, self.call)
+
+    def _differentiable_outputs(self, result: Any) -> list[Tensor]:
+        found = [leaf for leaf in trees.tensor_leaves(result, "output") if is_inexact(leaf.value.dtype)]
+        if not self.output_names:
+            self.output_names, self.output_paths = [leaf.label for leaf in found], [leaf.path for leaf in found]
+        return [dense(leaf.value) for leaf in found]
+
+    def trace(self, values: Sequence[Tensor], live: Live) -> tuple[list[Tensor], list[Tensor]]:
+        self.restart()
+        leaves = [self.send(value.detach()) for value in values[: len(self.inputs)]]
+        for parameter, value in zip(self.parameters.values(), values[len(leaves) :], strict=True):
+            parameter.data = self.send(value if self.shares_parameters else value.clone())
+            leaves.append(parameter)
+        for at, leaf in enumerate(leaves):
+            leaf.requires_grad = live is None or at in live
+        call = self._arguments(leaves)
+        with must_work("forward"), self.context():
+            return leaves, self._differentiable_outputs(self.module(*call.args, **call.kwargs))
+
+    def functional(self, *tensors: Tensor) -> tuple[Tensor, ...]:
+        """For forward mode and `torch.func`, which wrap the tensors. Call `restart` first."""
+        chosen = {id(given): each for given, each in zip(self.inputs.values(), tensors, strict=False)}
+        call = map_call(lambda given: chosen.get(id(given), self.send(given.detach())).clone(), self.call)
+        weights = dict(zip(self.parameters, tensors[len(self.inputs) :], strict=True))
+        return tuple(
+            self._differentiable_outputs(torch.func.functional_call(self.module, weights, call.args, call.kwargs))
+        )
+
+
+class BackwardProgram(GraphProgram):
+    """Gradients as a function of the variables and the cotangents. Its first order is the inner one's second."""
+
+    def __init__(
+        self, inner: ModuleProgram, point: list[Tensor], cotangents: dict[int, Tensor], wrt: list[int], gapped: bool
+    ) -> None:
+        self.inner, self.device, self.context = inner, inner.device, inner.context
+        self.gapped, self._outputs, self._wrt = gapped, list(cotangents), list(wrt)
+        self.variables = [inner.variables[at] for at in wrt]
+        self.variables += [Variable("cotangent of", inner.output_names[at]) for at in cotangents]
+        self.output_names = [f"gradient of {inner.variables[at]}" for at in wrt]
+        self.values = [*(point[at] for at in wrt), *cotangents.values()]
+        self.point = point
+
+    def _gradients(self, values: Sequence[Tensor], create_graph: bool) -> tuple[list[Tensor], list[Tensor]]:
+        point = list(self.point)
+        for at, value in zip(self._wrt, values, strict=False):
+            point[at] = value
+        everything, outputs = self.inner.trace(point, self._wrt)
+        leaves = [everything[at] for at in self._wrt]
+        seeds = [self.send(value.detach()).requires_grad_(create_graph) for value in values[len(leaves) :]]
+        arranged = [with_gaps(seed) if self.gapped else seed.clone() for seed in seeds]
+        with must_work("backward with create_graph=True" if create_graph else "backward"), self.context():
+            found = backward([outputs[at] for at in self._outputs], arranged, leaves, create_graph)
+            pairs = zip(found, leaves, strict=True)
+            return leaves + seeds, [torch.zeros_like(leaf) if each is None else dense(each) for each, leaf in pairs]
+
+    def trace(self, values: Sequence[Tensor], live: Live) -> tuple[list[Tensor], list[Tensor]]:
+        return self._gradients(values, create_graph=True)
+
+    def evaluate(self, values: Sequence[Tensor]) -> list[Tensor]:
+        return self.fetch(self._gradients(values, create_graph=False)[1])

@@ -1,0 +1,74 @@
+"""Other values for a call or a module that stay valid for it."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor, nn
+
+from gradspec._core import trees
+from gradspec._core.calls import FunctionInput, call_tensors, map_call
+from gradspec._core.dtypes import is_inexact, widest
+from gradspec._core.rng import generator
+from gradspec._core.tensors import copy_tensor, in_layout_of, is_plain, overlaps, same_values
+
+
+def _is_movable(tensor: Tensor) -> bool:
+    return is_inexact(tensor.dtype) and is_plain(tensor) and not overlaps(tensor)
+
+
+def _with_values(tensor: Tensor, values: Tensor) -> Tensor:
+    return in_layout_of(tensor, values.to(tensor.dtype)).requires_grad_(tensor.requires_grad)
+
+
+def blend(tensor: Tensor, draw: int) -> Tensor:
+    """Each row mixed with its neighbour, which keeps ranges, signs and sums along rows."""
+    if not _is_movable(tensor) or tensor.numel() < 2 or draw == 0:
+        return copy_tensor(tensor)
+    values = tensor.detach()
+    axis = next(at for at, size in enumerate(values.shape) if size > 1)
+    share = 0.1 + 0.3 * (draw * 0.618 % 1)
+    mixed = (1 - share) * values + share * values.roll(1, axis)
+    return _with_values(tensor, torch.where(mixed.isfinite(), mixed, values))
+
+
+def blended(call: FunctionInput, draw: int) -> FunctionInput:
+    """Tensors that need no gradient are often masks or targets, and stay."""
+    return map_call(lambda tensor: blend(tensor, draw if tensor.requires_grad else 0), call)
+
+
+def same_form(first: FunctionInput, second: FunctionInput) -> bool:
+    """Whether two calls differ in the values of their tensors at most."""
+
+    def form(call: FunctionInput) -> list[object]:
+        described: list[object] = []
+        for path, _, value in trees.leaves((call.args, call.kwargs)):
+            if isinstance(value, Tensor):
+                described.append((path, value.dtype, value.shape if is_plain(value) else value.layout))
+            else:
+                described.append((path, value if isinstance(value, trees.ATOMS) else type(value)))
+        return [*described, len(call_tensors(call))]
+
+    return form(first) == form(second)
+
+
+def same_tensors(first: FunctionInput, second: FunctionInput) -> bool:
+    return all(map(same_values, call_tensors(first), call_tensors(second)))
+
+
+def shake(tensor: Tensor, amount: float, source: torch.Generator) -> Tensor:
+    """Each element moved by a relative amount, as rounding would move it."""
+    if not _is_movable(tensor) or not amount:
+        return copy_tensor(tensor)
+    noise = torch.empty(tensor.shape, dtype=torch.float64).uniform_(-amount, amount, generator=source)
+    moved = (tensor.detach().cpu().to(widest(tensor.dtype)) * (1 + noise)).to(tensor.device, tensor.dtype)
+    return _with_values(tensor, torch.where(moved.isfinite(), moved, tensor.detach()))
+
+
+def retrain(module: nn.Module, seed: int) -> None:
+    """Moves the trainable parameters in place, as training would."""
+    source = generator(seed, "retrain")
+    with torch.no_grad():
+        for parameter in module.parameters():
+            if parameter.requires_grad and _is_movable(parameter):
+                noise = torch.empty(parameter.shape).uniform_(0.05, 0.25, generator=source).to(parameter.device)
+                parameter.add_(noise * torch.where(parameter == 0, 1, parameter))
