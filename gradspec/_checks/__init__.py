@@ -1,0 +1,1 @@
+"""The checks: small registered functions, one file for each family."""

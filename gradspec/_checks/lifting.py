@@ -1,0 +1,122 @@
+"""Makes a module fit for finite differences: 64 bits throughout, and no weights that hide a gradient."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import attrs
+import torch
+from torch import Tensor
+
+from gradspec._backends.draws import math_attention
+from gradspec._backends.registry import CPU
+from gradspec._backends.widening import FindNarrowing, Widen
+from gradspec._core.calls import call_tensors
+from gradspec._core.dtypes import dtype_name, is_inexact, widest
+from gradspec._core.errors import CheckFailed, NotApplicable
+from gradspec._core.rng import signed_noise
+from gradspec._core.tensors import as_real_vector, from_real_vector, same_values
+from gradspec._harness.builder import move
+from gradspec._harness.casting import cast_call, cast_module
+from gradspec._harness.programs import GraphPass, ModuleProgram
+from gradspec._harness.trial import Trial
+from gradspec._numerics.site import norm
+
+_TINY_WEIGHT = 5e-3
+_WAKING = 0.3
+
+
+@contextlib.contextmanager
+def _both(first: Callable[[], Any], second: Callable[[], Any]) -> Iterator[None]:
+    with first(), second():
+        yield
+
+
+def _is_wide(tensors: Sequence[Tensor]) -> bool:
+    return all(widest(tensor.dtype) == tensor.dtype for tensor in tensors)
+
+
+def _started(
+    trial: Trial, second_order: bool, wide: bool = True, forced: bool = False
+) -> tuple[ModuleProgram, GraphPass]:
+    module, call = trial.build(device=CPU), trial.call
+    if wide and (widest(trial.dtype) != trial.dtype or trial.builder.is_instance or not _is_wide(call_tensors(call))):
+        module, call = cast_module(module, torch.float64), cast_call(call, torch.float64)
+    program = ModuleProgram(move(module, trial.device), call, trial.device, trial.seed)
+    if not program.variables:
+        raise NotApplicable("no input or parameter requires grad")
+    base: Callable[[], Any] = math_attention if second_order else contextlib.nullcontext
+    if forced:  # It closes over narrow tensors, which no cast of the module reaches.
+        base = functools.partial(_both, base, Widen)
+    narrowing = FindNarrowing(torch.float64)
+    program.context = (lambda: _both(base, lambda: narrowing)) if wide and not forced else base
+    first = program.forward(program.values)
+    program.context = base
+    if not program.output_names:
+        raise NotApplicable("no output is a floating tensor")
+    if _wrote_to_parameters(program):
+        trial.note("forward writes to its parameters; checked from the state after one call")
+        program.start_from_here()
+        first = program.forward(program.values)
+    else:
+        program.shares_parameters = True
+    if narrowing.coarsest != torch.float64:
+        program.context = lambda: _both(base, Widen)
+        try:
+            first = program.forward(program.values)
+            where = ", ".join(list(narrowing.places)[:3]) or "its own tensors"
+            trial.note(f"{dtype_name(narrowing.coarsest)} inside the module was lifted to float64, at {where}")
+        except CheckFailed:
+            program.context = base
+            first = program.forward(program.values)
+    return program, first
+
+
+def _wrote_to_parameters(program: ModuleProgram) -> bool:
+    if program.device.lazy:  # Reading them back would cost a compilation.
+        return False
+    pairs = zip(program.parameters.values(), program.values[len(program.inputs) :], strict=True)
+    return not all(same_values(parameter.detach().cpu(), value) for parameter, value in pairs)
+
+
+def lifted(trial: Trial, second_order: bool = False) -> tuple[ModuleProgram, GraphPass]:
+    """The trial's module as a program, with its first pass. In 64 bits, unless it runs only in its own dtype."""
+    if not is_inexact(trial.dtype):
+        trial = attrs.evolve(trial, dtype=torch.float64)
+    if torch.float64 not in trial.device.missing_dtypes:
+        try:
+            return _started(trial, second_order)
+        except CheckFailed:
+            if widest(trial.dtype) == trial.dtype:
+                raise
+        _started(trial, second_order, wide=False)  # A module that fails in its own dtype is at fault.
+        with contextlib.suppress(CheckFailed):
+            return _started(trial, second_order, forced=True)
+    started = _started(trial, second_order, wide=False)
+    trial.note(f"checked in {dtype_name(trial.dtype)}, since it does not run in float64")
+    return started
+
+
+def _is_bland(vector: Tensor) -> bool:
+    """Zeros, ones and tiny values make wrong formulas agree with right ones."""
+    count = vector.numel()
+    if count == 0:
+        return False
+    head = vector[:4096]
+    constant = bool((head == head[0]).all()) and (count > 1 or head[0].item() in (0.0, 1.0))
+    return constant or norm(head) < _TINY_WEIGHT * head.numel() ** 0.5 or 2 * int(head.count_nonzero()) <= head.numel()
+
+
+def woken(program: ModuleProgram, source: torch.Generator) -> list[Tensor] | None:
+    """The program's point with its bland parameters moved; None if it has none."""
+    values, moved = list(program.values), False
+    for at in range(len(program.inputs), len(values)):
+        vector = as_real_vector(values[at])
+        if _is_bland(vector):
+            fan_in = values[at][0].numel() if values[at].dim() > 1 else 1
+            noise = signed_noise(vector.numel(), source).mul_(_WAKING / fan_in**0.5)
+            values[at], moved = from_real_vector(vector + noise * vector.abs().clamp(min=1), values[at]), True
+    return values if moved else None
