@@ -1,0 +1,102 @@
+"""`run` and `check_module`."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import attrs
+import torch
+from torch import nn
+
+from gradspec._core import trees
+from gradspec._core.calls import FunctionInput
+from gradspec._core.errors import CheckFailed, UsageError
+from gradspec._harness.instances import instance_entry
+from gradspec._report.report import Report, environment
+from gradspec._run.expectations import read_rules
+from gradspec._run.plan import Options, Test, plan
+from gradspec._run.runner import cases_of, run_case
+from gradspec._run.samples import forget_samples, require_sound_entry
+from gradspec._spec.entry import ModuleInfo
+from gradspec._spec.rules import Rule
+
+Names = str | Iterable[str] | None
+DtypeNames = torch.dtype | str | Iterable[torch.dtype | str] | None
+
+
+def _report(tests: Sequence[Test], options: Options) -> Report:
+    try:
+        for entry in dict.fromkeys(test.entry for test in tests):
+            require_sound_entry(entry, options.seed)
+        results = [run_case(case, options) for test in tests for case in cases_of(test, options.seed)]
+    finally:
+        forget_samples()
+    devices = list(dict.fromkeys(test.device for test in tests))
+    return Report(results, environment(options.seed, devices), notes=options.notes())
+
+
+def run(
+    entries: ModuleInfo | Iterable[ModuleInfo],
+    *,
+    checks: Names = None,
+    devices: Names = None,
+    dtypes: DtypeNames = None,
+    seed: int = 0,
+    rules: str | os.PathLike[str] | Iterable[Rule] = (),
+) -> Report:
+    """Runs the checks in this process. A fault in a module or a sample is a result, never an exception.
+
+    `rules` holds further rules for all entries, or is the path of an expectations file.
+    """
+    shared = (
+        read_rules(rules)
+        if isinstance(rules, (str, os.PathLike))
+        else (rules,)
+        if isinstance(rules, Rule)
+        else tuple(rules)
+    )
+    if not all(isinstance(rule, Rule) for rule in shared):
+        raise UsageError("rules must be the path of a file, or be made by skip(), xfail() and tolerance()")
+    options = Options(checks=checks, devices=devices, dtypes=dtypes, seed=seed, rules=shared)
+    return _report(plan(entries, options), options)
+
+
+def as_call(args: Any, kwargs: Mapping[str, Any] | None = None) -> FunctionInput:
+    """Anything but a plain tuple or list is a single argument."""
+    call = FunctionInput(*(args if type(args) in (tuple, list) else (args,)), **(kwargs or {}))
+    trees.require_sane((call.args, call.kwargs))
+    return call
+
+
+def check_module(
+    module: nn.Module,
+    args: Any,
+    kwargs: Mapping[str, Any] | None = None,
+    *,
+    checks: Names = None,
+    devices: Names = None,
+    dtypes: DtypeNames = None,
+    seed: int = 0,
+    raise_exception: bool = True,
+    **options: Any,
+) -> Report:
+    """Checks one instance in the mode that it is in, and leaves it and the inputs as they were.
+
+    It differentiates the inputs that require grad or, if none does, all floating ones. `options` are those
+    of `ModuleInfo`, such as `batch_dim` or `custom_gradients`. A failure raises AssertionError, whose
+    `report` is the report.
+    """
+    if not isinstance(module, nn.Module):
+        raise UsageError(f"check_module takes an nn.Module instance, not {module!r:.80}; for a function, use gradcheck")
+    selection = Options(checks=checks, devices=devices, dtypes=dtypes, seed=seed)
+    chosen = {"dtypes": selection.dtypes} if selection.dtypes else {}
+    entry = instance_entry(module, as_call(args, kwargs), **options | chosen)
+    tests = [attrs.evolve(test, training=module.training) for test in plan(entry, selection) if test.training]
+    report = _report(tests, selection)
+    if raise_exception and not report.ok:
+        failure = CheckFailed(f"\n{report!r}")
+        vars(failure)["report"] = report
+        raise failure
+    return report

@@ -1,0 +1,144 @@
+"""`suite` and `instantiate_device_type_tests`: from a template to one unittest class for each device."""
+
+from __future__ import annotations
+
+import functools
+import os
+import sys
+import unittest
+from collections.abc import Callable, Iterable, MutableMapping
+from typing import Any
+
+import attrs
+
+from gradspec._backends.devices import Device
+from gradspec._backends.registry import device_named, require_device
+from gradspec._checks.registry import known_checks, known_groups, select_checks
+from gradspec._core.errors import UsageError
+from gradspec._frontends.assertions import TestCase
+from gradspec._frontends.outcomes import CaseError, ReportsExpectedFailures, conclude
+from gradspec._frontends.own_tests import expand_method
+from gradspec._run.plan import NO_XLA, Options, Test, as_entries, expand, nothing_selected
+from gradspec._run.rule_validation import USERS_TESTS
+from gradspec._run.runner import cases_of, run_case
+from gradspec._run.samples import require_sound_entry
+from gradspec._run.settings import load_settings
+from gradspec._spec.entry import ModuleInfo
+from gradspec._spec.validation import as_tuple
+
+__unittest = True  # Keeps these frames out of tracebacks.
+Names = str | Iterable[str] | None
+
+
+@attrs.frozen
+class Suite:
+    entries: list[ModuleInfo]
+    checks: tuple[str, ...] | None
+
+
+def suite(entries: ModuleInfo | Iterable[ModuleInfo], checks: Names = None, name: str = "TestModule") -> type[TestCase]:
+    """A template class that holds the built-in checks, for `instantiate_device_type_tests`. It can be subclassed."""
+    chosen = None if checks is None else tuple(check.name for check in select_checks(checks))
+
+    def test_was_instantiated(self: TestCase) -> None:
+        self.fail(f"{type(self).__name__} is a template: pass it to instantiate_device_type_tests")
+
+    members = {"_gradspec_suite": Suite(as_entries(entries), chosen), "test_was_instantiated": test_was_instantiated}
+    return type(name, (TestCase,), members)
+
+
+def _check_method(test: Test, options: Options) -> Callable[[unittest.TestCase], None]:
+    def method(self: unittest.TestCase) -> None:
+        __tracebackhide__ = True
+        try:
+            require_sound_entry(test.entry, options.seed)
+        except UsageError as error:
+            raise CaseError(str(error)) from None
+        conclude(self, [run_case(case, options) for case in cases_of(test, options.seed)])
+
+    return method
+
+
+def _suite_options(held: Suite, options: Options) -> Options:
+    """The suite's checks, narrowed by those of the run."""
+    if options.checks is None:
+        return attrs.evolve(options, checks=held.checks)
+    asked = select_checks([name for name in options.checks if not _is_own_test(name)])
+    return attrs.evolve(
+        options, checks=[check.name for check in asked if held.checks is None or check.name in held.checks]
+    )
+
+
+def _is_own_test(name: str) -> bool:
+    return name.startswith("test_") or (name in USERS_TESTS and name not in (*known_checks(), *known_groups()))
+
+
+def _members(template: type, device: Device, options: Options) -> dict[str, Any]:
+    members: dict[str, Any] = {}
+    if held := getattr(template, "_gradspec_suite", None):
+        for test in expand(held.entries, _suite_options(held, options), [device]):
+            members[test.name] = _check_method(attrs.evolve(test, test_class=template.__name__), options)
+    for name in _test_names(template):
+        is_chosen = options.checks is None or bool({name, name.removeprefix("test_")} & set(options.checks))
+        if is_chosen and not (held and name == "test_was_instantiated"):
+            members.update(expand_method(template, name, device, options))
+    for name, method in members.items():
+        method.__name__ = method.__qualname__ = name
+    return members
+
+
+def _test_names(template: type) -> list[str]:
+    return [name for name in dir(template) if name.startswith("test") and callable(getattr(template, name))]
+
+
+def _devices(options: Options, except_for: Names, only_for: Names) -> list[Device]:
+    unwanted, wanted = ([device_named(name) for name in as_tuple(names)] for names in (except_for, only_for))
+    if wanted and not any(device.is_available() for device in wanted):
+        require_device(wanted[0].name)
+    return [
+        device
+        for device in options.selected_devices()
+        if device not in unwanted and (only_for is None or device in wanted)
+    ]
+
+
+@functools.cache
+def _say_once(note: str) -> None:
+    if not os.environ.get("PYTEST_VERSION") and "unittest" in sys.argv[0]:  # The plugin says it under pytest.
+        print(f"gradspec: {note}", file=sys.stderr)
+
+
+def instantiate_device_type_tests(
+    cls: type, scope: MutableMapping[str, Any], except_for: Names = None, only_for: Names = None
+) -> None:
+    """Puts a class for each device, such as `TestFooCPU`, into `scope` in place of the template."""
+    if not isinstance(cls, type):
+        raise UsageError(f"instantiate_device_type_tests takes a class, such as suite(entries), not {cls!r:.80}")
+    source = scope.get("__file__")
+    settings = attrs.evolve(load_settings(), targets=[os.path.relpath(source)] if source else [])
+    options = settings.options() if source else attrs.evolve(settings.options(), command=())
+    devices, held = _devices(options, except_for, only_for), getattr(cls, "_gradspec_suite", None)
+    members = {device: _members(cls, device, options) for device in devices}
+    # The run's own selection may rightly leave one class of several empty. The plugin refuses it if all are.
+    is_narrowed = os.environ.get("PYTEST_VERSION") and (settings.checks or settings.devices or settings.dtypes)
+    if not any(members.values()) and not is_narrowed:
+        raise (
+            nothing_selected(held.entries, _suite_options(held, options), devices)
+            if held
+            else UsageError(f"{cls.__name__} has no test to run")
+        )
+    if only_for is None and NO_XLA in options.notes():
+        _say_once(NO_XLA)
+    for name in [name for name, value in scope.items() if value is cls]:
+        del scope[name]
+    bases = (ReportsExpectedFailures, cls) if issubclass(cls, TestCase) else (ReportsExpectedFailures, TestCase, cls)
+    for device in filter(members.get, devices):
+        name = cls.__name__ + device.name.upper()
+        if "_gradspec_generated" in vars(scope.get(name, object)):
+            raise UsageError(f"{name} exists already, and its tests would be lost; give each suite its own name=")
+        fixed = {
+            "device_type": device.name,
+            "__module__": scope.get("__name__", cls.__module__),
+            "_gradspec_generated": True,
+        }
+        scope[name] = type(name, bases, dict.fromkeys(_test_names(cls)) | members[device] | fixed)

@@ -1,0 +1,176 @@
+"""The gradient engine and device parity, for plain functions."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from gradspec._backends.autograd import graph_leaves
+from gradspec._backends.registry import CPU, known_devices, require_device, running_on
+from gradspec._checks import gradients
+from gradspec._checks.lifting import lifted
+from gradspec._checks.parity import check_device_parity
+from gradspec._core import trees
+from gradspec._core.calls import FunctionInput, call_tensors
+from gradspec._core.compare import Tolerance
+from gradspec._core.dtypes import is_inexact
+from gradspec._core.errors import CheckFailed, NoVerdict, UsageError
+from gradspec._core.rng import generator
+from gradspec._frontends.api import as_call
+from gradspec._harness.instances import FunctionModule, instance_entry
+from gradspec._harness.trial import Surroundings, Trial
+from gradspec._numerics import jacobians
+from gradspec._numerics.program import Settings
+from gradspec._numerics.site import Site
+
+Function = Callable[..., Any]
+
+
+def function_trial(
+    func: Function, call: FunctionInput, device: str | None = None, bounds: Tolerance | None = None, **options: Any
+) -> Trial:
+    if not callable(func):
+        raise UsageError(f"func must be callable, not {func!r:.80}")
+    module = func if isinstance(func, nn.Module) else FunctionModule(func)
+    entry = instance_entry(module, call, **options)
+    (sample,) = entry.module_inputs_func(entry, dtype=entry.dtypes[0])
+    places = [tensor.device.type for tensor in call_tensors(call) if tensor.device.type != "cpu"]
+    chosen = require_device(device) if device else known_devices().get(places[0], CPU) if places else CPU
+    return Trial(entry, sample, chosen, entry.dtypes[0], module.training, 0, Surroundings(bounds))
+
+
+def _bounds(atol: float | None, rtol: float | None) -> Tolerance | None:
+    if any(each is not None and not (isinstance(each, (int, float)) and each >= 0) for each in (atol, rtol)):
+        raise UsageError(f"atol and rtol must be numbers, 0 or more, not {atol!r} and {rtol!r}")
+    return None if atol is None and rtol is None else Tolerance(atol or 0.0, rtol or 0.0)
+
+
+def _differentiable_trial(func: Function, inputs: Any, eps: float | None = None, **options: Any) -> Trial:
+    call = as_call(inputs)
+    given = [tensor for tensor in call_tensors(call) if tensor.requires_grad]
+    if not given:
+        raise UsageError("no input requires grad, so there is no gradient to check")
+    if eps is not None and not (isinstance(eps, (int, float)) and eps > 0):
+        raise UsageError(f"eps must be a positive number, not {eps!r}")
+
+    @functools.wraps(func, updated=())
+    def guarded(*args: Any) -> Any:
+        result = func(*args)
+        # A function that reads the tensors from elsewhere never sees a step, and would pass whatever it does.
+        if not checked:
+            checked.append(True)
+            leaves = set(map(id, graph_leaves(trees.tensors(result))))
+            if leaves.intersection(map(id, given)):
+                raise UsageError("func uses an input through a closure or an attribute; it must use its arguments")
+        return result
+
+    checked: list[bool] = []
+    return function_trial(func if isinstance(func, nn.Module) else guarded, call, **options)
+
+
+def _holds(trial: Trial, check: Callable[[Trial], None], raise_exception: bool) -> bool:
+    try:
+        with running_on(trial.device), torch.inference_mode(False), torch.enable_grad():
+            check(trial)
+    except (CheckFailed, NoVerdict) as verdict:
+        if raise_exception:
+            if isinstance(verdict, NoVerdict):
+                raise CheckFailed(f"inconclusive: {verdict}") from None
+            raise
+        return False
+    return True
+
+
+def gradcheck(
+    func: Function,
+    inputs: Any,
+    eps: float | None = None,
+    atol: float | None = None,
+    rtol: float | None = None,
+    raise_exception: bool = True,
+    *,
+    nondet_tol: float = 0.0,
+    exhaustive: bool = False,
+) -> bool:
+    """True if the gradients of `func(*inputs)` are proved right, for the inputs that require grad.
+
+    Otherwise it raises AssertionError or returns False; also if the numerics cannot decide. The step and
+    the tolerances are derived unless given. `exhaustive` also compares the full Jacobians.
+    """
+    trial = _differentiable_trial(
+        func, inputs, eps, bounds=_bounds(atol, rtol), gradcheck_nondet_tol=nondet_tol, exhaustive=exhaustive
+    )
+    return _holds(trial, functools.partial(gradients.first_order, step=eps), raise_exception)
+
+
+def gradgradcheck(
+    func: Function,
+    inputs: Any,
+    grad_outputs: Tensor | Sequence[Tensor] | None = None,
+    eps: float | None = None,
+    atol: float | None = None,
+    rtol: float | None = None,
+    raise_exception: bool = True,
+    gen_non_contig_grad_outputs: bool = False,
+    *,
+    nondet_tol: float = 0.0,
+    exhaustive: bool = False,
+) -> bool:
+    """As `gradcheck`, for the gradients of the gradients. `grad_outputs` has a tensor for each floating output."""
+    trial = _differentiable_trial(
+        func, inputs, eps, bounds=_bounds(atol, rtol), gradcheck_nondet_tol=nondet_tol, exhaustive=exhaustive
+    )
+    cotangents = (
+        None
+        if grad_outputs is None
+        else [leaf.value for leaf in trees.tensor_leaves(grad_outputs) if is_inexact(leaf.value.dtype)]
+    )
+    check = functools.partial(
+        gradients.second_order, step=eps, cotangents=cotangents, gapped=gen_non_contig_grad_outputs or None
+    )
+    return _holds(trial, check, raise_exception)
+
+
+def _jacobian(
+    func: Function, inputs: Any, build: Callable[[Site], list[list[Tensor]]]
+) -> tuple[tuple[Tensor, ...], ...]:
+    trial = _differentiable_trial(func, inputs)
+    with running_on(trial.device), torch.enable_grad():
+        try:
+            program, first = lifted(trial)
+        except NoVerdict as reason:
+            raise UsageError(f"there is no Jacobian: {reason}") from None
+        blocks = build(Site(program, program.values, Settings(), generator("jacobian"), first))
+    return tuple(tuple(row[: len(program.inputs)]) for row in blocks)
+
+
+def numerical_jacobian(func: Function, inputs: Any) -> tuple[tuple[Tensor, ...], ...]:
+    """By finite differences: `[output][input]` is a float64 matrix with a row for each output element.
+
+    It covers floating outputs and the inputs that require grad. A complex element counts as two real ones.
+    """
+    return _jacobian(func, inputs, lambda site: jacobians.numerical(site)[0])
+
+
+def analytical_jacobian(func: Function, inputs: Any) -> tuple[tuple[Tensor, ...], ...]:
+    """By backward, in the form of `numerical_jacobian`."""
+    return _jacobian(func, inputs, jacobians.analytical)
+
+
+def assert_device_parity(
+    func: Function,
+    args: Any,
+    kwargs: Mapping[str, Any] | None = None,
+    *,
+    device: str | torch.device = "xla",
+    atol: float | None = None,
+    rtol: float | None = None,
+) -> None:
+    """Runs a function of tensors on the CPU and on `device`, and compares outputs and gradients."""
+    name = str(device).partition(":")[0]
+    trial = function_trial(func, as_call(args, kwargs), name, _bounds(atol, rtol), supports_compile=False)
+    _holds(trial, check_device_parity, raise_exception=True)

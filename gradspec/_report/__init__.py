@@ -1,0 +1,1 @@
+"""Results, and the forms that a report takes."""

@@ -1,0 +1,42 @@
+"""A report as JUnit XML."""
+
+from __future__ import annotations
+
+from xml.etree import ElementTree
+
+from gradspec._report import wording
+from gradspec._report.report import Report
+from gradspec._report.results import Status
+
+_ELEMENTS = {Status.FAILED: "failure", Status.ERROR: "error"}
+
+
+def junit(report: Report) -> str:
+    statuses = [result.status for result in report.results]
+    failures, errors = statuses.count(Status.FAILED), statuses.count(Status.ERROR)
+    skipped = len(statuses) - failures - errors - statuses.count(Status.PASSED)
+    totals = {"tests": len(statuses), "failures": failures, "errors": errors, "skipped": skipped}
+    if not report.complete:  # A server that reads only this file must not see green.
+        totals |= {"tests": len(statuses) + 1, "errors": errors + 1}
+    root = ElementTree.Element("testsuites")
+    suite = ElementTree.SubElement(
+        root, "testsuite", {key: str(value) for key, value in totals.items()}, name="gradspec"
+    )
+    suite.set("time", f"{sum(result.seconds for result in report.results):.3f}")
+    properties = ElementTree.SubElement(suite, "properties")
+    for name, value in report.environment.items():
+        ElementTree.SubElement(properties, "property", name=wording.one_line(name), value=wording.one_line(str(value)))
+    for result in report.results:
+        names = {"classname": wording.one_line(result.entry), "name": wording.one_line(result.id)}
+        case = ElementTree.SubElement(suite, "testcase", names, time=f"{result.seconds:.3f}")
+        if result.status is not Status.PASSED:
+            first = wording.printable(result.message).partition("\n")[0]
+            outcome = ElementTree.SubElement(
+                case, _ELEMENTS.get(result.status, "skipped"), type=result.status.value, message=first
+            )
+            outcome.text = "\n".join(wording.details(result))
+    if not report.complete:
+        case = ElementTree.SubElement(suite, "testcase", classname="gradspec", name="complete")
+        ElementTree.SubElement(case, "error", message="the run is incomplete")
+    ElementTree.indent(root)
+    return '<?xml version="1.0" encoding="utf-8"?>\n' + ElementTree.tostring(root, encoding="unicode") + "\n"

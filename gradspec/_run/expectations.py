@@ -1,0 +1,142 @@
+"""Expectation files: rules in TOML, kept outside the entries."""
+
+from __future__ import annotations
+
+import builtins
+import re
+from collections.abc import Iterable
+from typing import Any
+
+import attrs
+import tomli_w
+
+from gradspec._core.dtypes import dtype_name
+from gradspec._core.errors import UsageError, unknown
+from gradspec._core.files import PathLike
+from gradspec._report import wording
+from gradspec._report.results import Result, Status
+from gradspec._run import toml_files as toml
+from gradspec._run.rule_validation import validate_shared_rules
+from gradspec._spec.rules import Rule, tolerance
+
+FORMAT = 1
+_ACTIONS = ("skip", "xfail", "tolerance", "only")
+_ONLY_FOR = {"match": "xfail", "raises": "xfail", "atol": "tolerance", "rtol": "tolerance"}
+_KEYS = toml.spellings(
+    "action", "reason", "check", "entry", "device", "dtype", "mode", "sample", "torch", *_ONLY_FOR, entries="entry"
+)
+
+
+def _single(key: str, value: Any) -> str:
+    if not isinstance(value, str):
+        raise UsageError(f"{key} must be a text in quotes, not {value!r:.80}")
+    return value
+
+
+def _versions(text: str) -> str:
+    """A bare release such as `2.9` means all of its patches."""
+    return (
+        f"=={text.strip()}.*"
+        if re.fullmatch(r"\s*\d+(\.\d+)?\s*", text)
+        else f"=={text.strip()}"
+        if text.strip()[:1].isdigit()
+        else text
+    )
+
+
+def _exception(name: str) -> Any:
+    known = {
+        key.lower(): value
+        for key, value in vars(builtins).items()
+        if isinstance(value, type) and issubclass(value, BaseException)
+    }
+    if name.lower() not in known:
+        raise UsageError(f"raises takes Python's built-in exceptions, not {name!r}; use match for others")
+    return known[name.lower()]
+
+
+def _rule(table: Any, source: str) -> Rule:
+    given = toml.with_known_keys(table, _KEYS)
+    if "action" not in given:
+        raise UsageError(f"it has no action; choose from {', '.join(_ACTIONS)}")
+    action = _single("action", given.pop("action")).strip().lower()
+    if action not in _ACTIONS:
+        raise UsageError(unknown("action", action, _ACTIONS))
+    for key in given.keys() & _ONLY_FOR:
+        if _ONLY_FOR[key] != action:
+            raise UsageError(f"{key} belongs to action {_ONLY_FOR[key]!r}, not {action!r}")
+    if not _single("reason", reason := given.pop("reason", "")).strip():
+        raise UsageError("it needs a reason: say why the rule is there")
+    bounds = {key: given.pop(key) for key in ("atol", "rtol") if key in given}
+    readers: dict[str, Any] = {
+        "check": toml.check_names,
+        "device": toml.lower_words,
+        "dtype": toml.words,
+        "sample": toml.texts,
+        "entry": lambda key, value: [name.removeprefix("torch.").replace(".", "_") for name in toml.words(key, value)],
+        "mode": lambda key, value: _single(key, value).strip().lower(),
+        "torch": lambda key, value: _versions(_single(key, value)),
+        "raises": lambda key, value: list(map(_exception, toml.words(key, value))),
+        "match": _single,
+    }
+    fields = {"checks" if key == "check" else key: readers[key](key, value) for key, value in given.items()}
+    if action == "tolerance":
+        return attrs.evolve(tolerance(reason=reason, **bounds), source=source, **fields)
+    return Rule(action=action, reason=reason, source=source, **fields)  # type: ignore[arg-type]
+
+
+def read_rules(path: PathLike) -> tuple[Rule, ...]:
+    content, place, rules = toml.read_toml(path), str(path), []
+    try:
+        version = next((value for key, value in content.items() if key.lower() == "format"), None)
+        if type(version) is int and version > FORMAT:
+            raise UsageError(f"it has format {version}, newer than this gradspec's {FORMAT}; upgrade it")
+        if str(version) != str(FORMAT):
+            raise UsageError(f"its first line must be: format = {FORMAT}")
+        tables = toml.with_known_keys(content, toml.spellings("format", "rule")).get("rule", [])
+        for number, table in enumerate(tables if isinstance(tables, list) else [tables], start=1):
+            place = f"{path}, rule {number}"
+            rules.append(_rule(table, place))
+    except UsageError as error:
+        raise UsageError(f"{place}: {error}") from None
+    validate_shared_rules(rules)
+    return tuple(rules)
+
+
+def _signature(message: str) -> str:
+    """A pattern for the failure's first words, which holds for any seed."""
+    first = message.partition("\n")[0]
+    stable = re.split(r"(?<= differs): |(?<= is wrong): |(?<![\w.'])-?\d|\[\d", first)[0].rstrip(" :([")
+    return re.sub(r"\\([ '\-])", r"\1", re.escape((stable or first)[:120]))
+
+
+def draft(results: Iterable[Result], torch_version: str) -> str:
+    """A strict expected failure for each failure, and a skip for each crash, with the reasons left empty."""
+    rules: dict[tuple[Any, ...], list[Result]] = {}
+    for result in results:
+        crashed = result.status is Status.ERROR and result.message.startswith(("the process", "timed out"))
+        if crashed or (result.status is Status.FAILED and "expected to fail" not in result.message):
+            key = (
+                result.entry,
+                result.check,
+                result.device,
+                result.dtype,
+                result.training,
+                None if crashed else _signature(result.message),
+            )
+            rules.setdefault(key, []).append(result)
+    blocks = [f"format = {FORMAT}\n"]
+    for (entry, check, device, dtype, training, match), alike in rules.items():
+        table = {
+            "action": "xfail" if match else "skip",
+            "entry": entry,
+            "check": check,
+            "device": device,
+            "dtype": dtype_name(dtype),
+        }
+        table |= {"mode": "train" if training else "eval", "sample": [result.sample for result in alike]}
+        table |= {"torch": ".".join(torch_version.split(".")[:2])} if torch_version else {}
+        table |= {"match": match} if match else {}
+        seen = wording.one_line(alike[0].message.partition("\n")[0])
+        blocks.append(f"# {seen:.200}\n[[rule]]\n{tomli_w.dumps(table | {'reason': ''})}")
+    return "\n".join(blocks)

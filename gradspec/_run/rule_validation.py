@@ -1,0 +1,73 @@
+"""Refuses rules that can match nothing: a silent one would leave its author believing that it works."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterable
+
+from gradspec._backends.registry import known_devices
+from gradspec._checks.registry import known_checks, known_groups, select_checks
+from gradspec._core.dtypes import dtype_name
+from gradspec._core.errors import UsageError, unknown
+from gradspec._spec.entry import ModuleInfo
+from gradspec._spec.rules import Rule
+
+#: Users' own tests, without `test_`. `modules` adds to it as test files are imported.
+USERS_TESTS: set[str] = set()
+
+
+def _is_built_in(name: str) -> bool:
+    return name in known_checks() or name in known_groups()
+
+
+def _unknown_name(rule: Rule, late: bool) -> str | None:
+    """A test may be defined below the entry, so a name that starts with `test_` is judged only when `late`."""
+    for given in rule.checks:
+        name = given.removeprefix("test_")
+        may_come = name != given and (not late or rule.test_class not in (None, "TestModule"))
+        if not (_is_built_in(name) or name in USERS_TESTS or may_come):
+            return unknown("check", name, [*known_checks(), *known_groups(), *sorted(USERS_TESTS)])
+    for name in rule.device:
+        if name not in known_devices():
+            return unknown("device", name, known_devices())
+    names = [name.removeprefix("test_") for name in rule.checks]
+    if names and rule.device and all(_is_built_in(name) and name not in USERS_TESTS for name in names):
+        devices = [known_devices()[name] for name in rule.device]
+        if rule.test_class is None and not any(
+            check.runs_on(each) for check in select_checks(names) for each in devices
+        ):
+            return f"it can match nothing: {', '.join(names)} never runs on {', '.join(rule.device)}"
+    return None
+
+
+def _never_matches(rule: Rule, entry: ModuleInfo) -> str | None:
+    dtypes = {dtype for name in rule.device or known_devices() for dtype in entry.supported_dtypes(name)}
+    if rule.dtype and not dtypes.intersection(rule.dtype) and rule.reason != "toleranceOverride":
+        return f"it can match nothing: the entry's dtypes lack {', '.join(map(dtype_name, rule.dtype))}"
+    is_for_checks = all(_is_built_in(name.removeprefix("test_")) for name in rule.checks)
+    if rule.mode == "eval" and not entry.train_and_eval_differ and is_for_checks:
+        return "it can match nothing: eval mode runs only with train_and_eval_differ=True"
+    if rule.entry and entry.name not in rule.entry:
+        return f"it can match nothing: it is for {', '.join(rule.entry)}"
+    return None
+
+
+def validate_shared_rules(rules: Iterable[Rule]) -> None:
+    for rule in rules:
+        if cause := _unknown_name(rule, late=False):
+            raise UsageError(f"{rule}: {cause}")
+
+
+def validate_entry(entry: ModuleInfo, late: bool = False) -> None:
+    for name in entry.device_dtypes:
+        if name not in known_devices():
+            raise UsageError(f"entry {entry.name}: in its dtypes, {unknown('device', name, known_devices())}")
+    for rule in entry.rules:
+        if not rule.borrowed and (cause := _unknown_name(rule, late) or _never_matches(rule, entry)):
+            raise UsageError(f"entry {entry.name}: {rule}: {cause}")
+
+
+def validate_sample_names(entry: ModuleInfo, names: Collection[str]) -> None:
+    for rule in entry.rules:
+        for name in rule.sample:
+            if name not in names:
+                raise UsageError(f"entry {entry.name}: {rule}: {unknown('sample', name, names)}")

@@ -1,0 +1,78 @@
+"""Draws an entry's samples. They depend on the run's seed, the entry, the dtype and the mode alone."""
+
+from __future__ import annotations
+
+import functools
+import warnings
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import torch
+
+from gradspec._backends.xla import without_patches
+from gradspec._core.errors import UsageError, entry_code
+from gradspec._core.rng import derive_seed, freeze_rng_state, seed_globals
+from gradspec._run.rule_validation import validate_entry, validate_sample_names
+from gradspec._spec.entry import ModuleInfo, call_sample_function
+from gradspec._spec.samples import ErrorModuleInput, ModuleInput, sample_names
+
+
+@functools.lru_cache(maxsize=64)
+def _drawn(entry: ModuleInfo, dtype: torch.dtype, training: bool, seed: int, draw: int, errors: bool) -> dict[str, Any]:
+    field, kind = ("module_error_inputs_func", ErrorModuleInput) if errors else ("module_inputs_func", ModuleInput)
+    with (
+        entry_code(field),
+        freeze_rng_state(),
+        without_patches(),
+        torch.inference_mode(False),
+        warnings.catch_warnings(),
+    ):
+        warnings.simplefilter("ignore")
+        seed_globals(derive_seed(seed, entry.name, str(dtype), training, draw))
+        try:
+            made = call_sample_function(getattr(entry, field), entry, dtype, training)
+            samples = list(made) if isinstance(made, Iterable) else [made]
+        except SystemExit as error:
+            raise UsageError(f"{field} raised SystemExit({error.code!r})") from error
+    for sample in samples:
+        if not isinstance(sample, kind):
+            raise UsageError(f"{field} must return {kind.__name__} records, not {sample!r:.80}")
+    return dict(zip(sample_names([sample.desc for sample in samples]), samples, strict=True))
+
+
+def samples_of(
+    entry: ModuleInfo, dtype: torch.dtype, training: bool, seed: int, draw: int = 0, errors: bool = False
+) -> dict[str, Any]:
+    """By name. They are shared, so never change them."""
+    return _drawn(entry, dtype, training, seed, draw, errors)
+
+
+def forget_samples() -> None:
+    """A sample function may read state that has changed since, and the samples keep their modules alive."""
+    _drawn.cache_clear()
+    require_sound_entry.cache_clear()
+
+
+def _all_sample_names(entry: ModuleInfo, seed: int) -> Iterator[str]:
+    dtypes = dict.fromkeys(dtype for listed in (entry.dtypes, *entry.device_dtypes.values()) for dtype in listed)
+    for errors in (False, True) if entry.module_error_inputs_func else (False,):
+        for dtype in dtypes:
+            for training in (True, False) if entry.train_and_eval_differ else (True,):
+                yield from samples_of(entry, dtype, training, seed, errors=errors)
+
+
+@functools.lru_cache(maxsize=1024)
+def require_sound_entry(entry: ModuleInfo, seed: int) -> None:
+    """What can be judged only once samples exist. A sample function that raises is left for its tests to report."""
+    validate_entry(entry, late=True)
+    wanted, names = {name for rule in entry.rules for name in rule.sample}, dict[str, None]()
+    try:
+        for name in _all_sample_names(entry, seed):
+            names[name] = None
+            if wanted <= names.keys():
+                return
+    except UsageError:
+        return
+    if not names:
+        raise UsageError(f"entry {entry.name}: it has no samples")
+    validate_sample_names(entry, names)

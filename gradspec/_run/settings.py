@@ -1,0 +1,116 @@
+"""Defaults from `[tool.gradspec]` in the nearest pyproject.toml, and from GRADSPEC_* variables."""
+
+from __future__ import annotations
+
+import os
+from pathlib import Path
+from typing import Any
+
+import attrs
+
+from gradspec._backends.registry import device_named
+from gradspec._checks.registry import select_checks
+from gradspec._core.dtypes import as_dtypes
+from gradspec._core.errors import UsageError
+from gradspec._core.files import read_text
+from gradspec._run import toml_files as toml
+from gradspec._run.expectations import read_rules
+from gradspec._run.plan import Options
+from gradspec._spec.validation import boolean, is_int, must_be
+
+_LISTS = ("targets", "checks", "devices", "dtypes", "rules")
+_VARIABLES = {
+    "checks": "GRADSPEC_CHECK",
+    "devices": "GRADSPEC_DEVICE",
+    "dtypes": "GRADSPEC_DTYPE",
+    "rules": "GRADSPEC_RULES",
+}
+
+
+@attrs.frozen(kw_only=True)
+class Settings:
+    """Plain values, so that a worker on another machine can be given them."""
+
+    targets: list[str] = attrs.Factory(list)
+    checks: list[str] | None = None
+    devices: list[str] | None = None
+    dtypes: list[str] | None = None
+    rules: list[str] = attrs.Factory(list)
+    seed: int = attrs.field(default=0, validator=must_be("a whole number", is_int))
+    cpu_fallback: bool = attrs.field(default=True, validator=boolean)
+    workers: int | None = attrs.field(
+        default=None, validator=must_be("0 or more", lambda n: n is None or (is_int(n) and n >= 0))
+    )
+    timeout: float = attrs.field(
+        default=600,
+        validator=must_be("a positive number of seconds", lambda n: type(n) in (int, float) and 0 < n < 1e8),
+    )
+    audit: bool = False
+
+    def options(self) -> Options:
+        """Call it once the targets are imported, since they may register checks and devices."""
+        command = ["gradspec", "run", *self.targets, *(word for path in self.rules for word in ("--rules", path))]
+        return Options(
+            checks=self.checks and toml.check_names("checks", self.checks),
+            devices=self.devices and toml.lower_words("devices", self.devices),
+            dtypes=self.dtypes and toml.words("dtypes", self.dtypes),
+            seed=self.seed,
+            rules=tuple(rule for path in self.rules for rule in read_rules(path)),
+            forbid_fallback=not self.cpu_fallback,
+            audit=self.audit,
+            command=(*command, *([] if self.cpu_fallback else ["--no-cpu-fallback"])),
+        )
+
+
+_KEYS = toml.spellings(*_LISTS, "seed", "cpu_fallback", "workers", "timeout")
+
+
+def _project_file() -> Path | None:
+    folders = (Path.cwd(), *Path.cwd().parents)
+    path = next((path for folder in folders if (path := folder / "pyproject.toml").is_file()), None)
+    return path if path is not None and "gradspec" in read_text(path).lower() else None
+
+
+def _table(content: dict[str, Any], name: str) -> Any:
+    return next((value for key, value in content.items() if key.lower() == name), {})
+
+
+def _from_project() -> Settings:
+    path = _project_file()
+    if path is None:
+        return Settings()
+    table = _table(_table(toml.read_toml(path), "tool"), "gradspec")
+    try:
+        given = toml.with_known_keys(table, _KEYS)
+        given |= {key: toml.texts(key, given[key]) for key in _LISTS if key in given}
+        for key in {"targets", "rules"} & given.keys():  # Paths are relative to the file.
+            paths = [(each, path.parent / each) for each in given[key]]
+            given[key] = [os.path.relpath(full) if key == "rules" or full.is_file() else each for each, full in paths]
+        if "dtypes" in given:
+            as_dtypes(toml.words("dtypes", given["dtypes"]))
+        return Settings(**given)
+    except UsageError as error:
+        raise UsageError(f"{path}, [tool.gradspec]: {error}") from None
+
+
+def require_known_project_names() -> None:
+    """Names the file when a check or a device in it is unknown. Call it once the targets are imported."""
+    settings = _from_project()
+    try:
+        select_checks(settings.checks and toml.check_names("checks", settings.checks))
+        for name in toml.lower_words("devices", settings.devices) if settings.devices else ():
+            device_named(name)
+    except UsageError as error:
+        raise UsageError(f"{_project_file()}, [tool.gradspec]: {error}") from None
+
+
+def load_settings() -> Settings:
+    changes: dict[str, Any] = {key: [os.environ[name]] for key, name in _VARIABLES.items() if os.environ.get(name)}
+    if "rules" in changes:
+        changes["rules"] = changes["rules"][0].split(os.pathsep)
+    if seed := os.environ.get("GRADSPEC_SEED"):
+        try:
+            changes["seed"] = int(seed)
+        except ValueError:
+            raise UsageError(f"GRADSPEC_SEED must be a whole number, not {seed!r}") from None
+    return attrs.evolve(_from_project(), **changes)

@@ -1,0 +1,68 @@
+"""TOML as people save and type it."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Mapping
+from typing import Any
+
+from gradspec._checks.registry import known_checks
+from gradspec._core.errors import UsageError, unknown
+from gradspec._core.files import PathLike, read_text
+
+if sys.version_info >= (3, 11):
+    import tomllib
+else:
+    import tomli as tomllib
+
+
+def read_toml(path: PathLike) -> dict[str, Any]:
+    try:
+        return tomllib.loads(read_text(path))
+    except (tomllib.TOMLDecodeError, RecursionError) as error:
+        raise UsageError(f"{path} is not valid TOML: {error}") from None
+
+
+def with_known_keys(table: Any, spellings: Mapping[str, str]) -> dict[str, Any]:
+    """The table under the canonical names, whatever the case of its keys, and `-` or `_`."""
+    if not isinstance(table, dict):
+        raise UsageError(f"it must be a table, not {table!r:.80}")
+    found: dict[str, Any] = {}
+    for key, value in table.items():
+        name = spellings.get(key.strip().lower().replace("-", "_"))
+        if name is None:
+            raise UsageError(unknown("key", key, dict.fromkeys(spellings.values())))
+        if name in found:
+            raise UsageError(f"{name} is given twice")
+        found[name] = value
+    return found
+
+
+def spellings(*names: str, **others: str) -> dict[str, str]:
+    """Each name in the singular and the plural."""
+    return {
+        spelled: name for name in names for spelled in (name.removesuffix("s"), name.removesuffix("s") + "s")
+    } | others
+
+
+def texts(key: str, value: Any) -> list[str]:
+    listed = value if isinstance(value, list) else [value]
+    if not listed or not all(isinstance(each, str) and each.strip() for each in listed):
+        raise UsageError(f"{key} must be a text or a list of texts, not {value!r:.80}")
+    return listed
+
+
+def words(key: str, value: Any) -> list[str]:
+    """Names that hold no comma, so `"a, b"` is two of them."""
+    found = [word.strip() for each in texts(key, value) for word in each.split(",") if word.strip()]
+    return texts(key, found)
+
+
+def lower_words(key: str, value: Any) -> list[str]:
+    return [word.lower().replace("-", "_") for word in words(key, value)]
+
+
+def check_names(key: str, value: Any) -> list[str]:
+    """In the case that they were registered in."""
+    known = {name.lower(): name for name in known_checks()}
+    return [known.get(word, word) for word in lower_words(key, value)]
