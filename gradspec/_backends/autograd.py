@@ -53,6 +53,11 @@ def _accumulated(roots: Any, seeds: Any, create_graph: bool, leaves: Sequence[Te
             leaf.grad = gradient
 
 
+def is_lazy_zero(gradient: Tensor) -> bool:
+    """Some derivatives are a zero with no memory behind it, which refuses every operation in place."""
+    return gradient._is_zerotensor()
+
+
 def graph_nodes(outputs: Iterable[Tensor]) -> list[Any]:
     seen = dict.fromkeys(output.grad_fn for output in outputs if output.grad_fn is not None)
     waiting = list(seen)
@@ -64,9 +69,18 @@ def graph_nodes(outputs: Iterable[Tensor]) -> list[Any]:
     return list(seen)
 
 
+def is_custom(node: Any) -> bool:
+    """Whether its backward is a Python `autograd.Function`."""
+    return isinstance(node, BackwardCFunction)
+
+
+def is_extension(node: Any) -> bool:
+    """Whether its backward is written in C++ outside torch's own table of derivatives."""
+    return type(node).__name__ == "CppFunction" and "CppNode" in node.name()
+
+
 def custom_nodes(outputs: Iterable[Tensor]) -> list[Any]:
-    """The nodes whose backward is a Python `autograd.Function`."""
-    return [node for node in graph_nodes(outputs) if isinstance(node, BackwardCFunction)]
+    return list(filter(is_custom, graph_nodes(outputs)))
 
 
 def graph_leaves(outputs: Iterable[Tensor]) -> list[Tensor]:

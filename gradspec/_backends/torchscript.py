@@ -104,14 +104,14 @@ def output_type(module: Any) -> Any:
 
 
 @contextlib.contextmanager
-def keeping_subgraphs() -> Iterator[None]:
+def keeping_subgraphs(fuse: bool = True) -> Iterator[None]:
     """Keeps small differentiable subgraphs and fusion groups, and fuses on a CPU without LLVM."""
     settings = [
         (_C._debug_set_autodiff_subgraph_inlining, True, False),  # It has no getter; True is its default.
         (_C._debug_set_fusion_group_inlining, _C._debug_get_fusion_group_inlining(), False),
         (_C._jit_override_can_fuse_on_cpu, _C._jit_can_fuse_on_cpu(), True),
         (_C._jit_set_te_must_use_llvm_cpu, _C._jit_get_te_must_use_llvm_cpu(), False),
-    ]
+    ][: None if fuse else 2]
     try:
         for setter, _, value in settings:
             setter(value)

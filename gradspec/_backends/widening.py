@@ -20,13 +20,18 @@ _CAST_METHODS = {"float": "double", "half": "double", "bfloat16": "double", "cfl
 _CASTS = {"to", "type", "type_as", *_CAST_METHODS}
 # These read a dtype or its bits, and would give another answer for float64.
 _LEFT_ALONE = {"view", "__get__", "__set__", "numpy", "__array__", "data_ptr", "element_size", "untyped_storage"}
+_CALLERS = ("gradspec._harness.programs", "gradspec._harness.observation")
+_STEERING = {"requires_grad", "grad_fn", "is_leaf", "register_hook", "grad", "backward"}
 
 
 def _users_line() -> str:
+    """Where the module's own code made the current call; "torch" if it is a module of torch."""
     frame: FrameType | None = sys._getframe(1)
-    while frame is not None and not is_users_file(frame.f_code.co_filename):
+    while frame is not None and frame.f_globals.get("__name__") not in _CALLERS:
+        if is_users_file(frame.f_code.co_filename):
+            return f"{Path(frame.f_code.co_filename).name}:{frame.f_lineno}"
         frame = frame.f_back
-    return "torch" if frame is None else f"{Path(frame.f_code.co_filename).name}:{frame.f_lineno}"
+    return "torch"
 
 
 def _is_narrow(value: object) -> bool:
@@ -42,17 +47,25 @@ def _widen(value: Any) -> Any:
 
 
 class FindNarrowing(TorchFunctionMode):
-    """Records where results narrower than `dtype` appear, and the coarsest of their dtypes."""
+    """Records where results narrower than `dtype` appear, and the coarsest of their dtypes.
+
+    It also notices code that looks at autograd's state or installs hooks.
+    """
 
     def __init__(self, dtype: torch.dtype) -> None:
         super().__init__()
         self.coarsest = dtype
         self.places: dict[str, None] = {}
+        self.steers_autograd = False
         self._narrower = {each for each in _NARROW if epsilon(each) > epsilon(dtype)}
 
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
-        if isinstance(result, Tensor) and result.dtype in self._narrower:
+        if not isinstance(result, Tensor):
+            name = getattr(getattr(func, "__self__", func), "__name__", None) or getattr(func, "__name__", "")
+            if name in _STEERING and _users_line() != "torch":
+                self.steers_autograd = True
+        elif result.dtype in self._narrower:
             self.coarsest = max(self.coarsest, result.dtype, key=epsilon)
             if not any(map(_is_narrow, args)):
                 self.places[_users_line()] = None

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -12,38 +13,36 @@ from gradspec._backends import autograd
 from gradspec._core.compare import Sides, Tolerance, tensor_difference
 from gradspec._core.dtypes import dtype_name, epsilon
 from gradspec._core.errors import CheckFailed, within
-from gradspec._core.tensors import is_plain, largest, same_values, transposed, with_gaps
+from gradspec._core.tensors import largest, same_values, transposed, with_gaps
 from gradspec._harness.programs import GraphPass, GraphProgram
 from gradspec._numerics.site import Site
 
 Gradients = Sequence[Tensor | None]
 # Another kernel or order of summation may run, and a float32 step inside backward is allowed.
-_SAME = 1e-5
-_MOST_ALONE, _FEW = 24, 4
+SAME_GRADIENT = 1e-5
+_MOST_ALONE = 24
 
 
 def require_same(
     program: GraphProgram, got: Gradients, wanted: Gradients, sides: Sides, bounds: Tolerance, only: Sequence[int] = ()
 ) -> None:
+    loudest = functools.cache(lambda: max((largest(each) for each in wanted if each is not None), default=0.0))
     for at in only or range(len(wanted)):
         first, second = got[at], wanted[at]
-        if first is second or (first is not None and second is not None and torch.equal(first, second)):
-            continue
         like = second if first is None else first
-        assert like is not None
-        first, second = (torch.zeros_like(like) if side is None else side for side in (first, second))
-        if torch.allclose(first, second, rtol=min(bounds.rtol, 1e-9), atol=1e-300):
+        if like is None:
             continue
-        loudest = max((largest(each) for each in wanted if each is not None), default=0.0)
-        rounding = 1e3 * epsilon(second.dtype) * max(loudest, largest(first))
-        allowed = Tolerance(bounds.atol + bounds.rtol * largest(second) + min(rounding, 1e-3 * loudest + 1e-14))
+        first, second = (torch.zeros_like(like) if side is None else side for side in (first, second))
+        if torch.equal(first, second) or torch.dist(first, second) <= 1e-13 * second.norm():
+            continue
+        rounding = min(1e3 * epsilon(second.dtype), 1e-3) * loudest() + 1e-14 * (loudest() < 1e-13)
+        allowed = Tolerance(bounds.atol + bounds.rtol * largest(second) + rounding)
         label = f"the gradient of {program.variables[at]}"
         if found := tensor_difference(label, first.where(second.isfinite(), second), second, allowed, sides):
             raise CheckFailed(found)
 
 
 def _watch(node: Any, backward: Callable[..., Any], cotangents: Sequence[Any]) -> Any:
-    """Inside the graph, a cotangent may be shared with another branch."""
     before = [each.clone() if isinstance(each, Tensor) else None for each in cotangents]
     result = backward(*cotangents)
     if not all(old is None or same_values(old, new) for old, new in zip(before, cotangents, strict=True)):
@@ -59,16 +58,17 @@ def _watch(node: Any, backward: Callable[..., Any], cotangents: Sequence[Any]) -
     return result
 
 
-def _subsets(program: GraphProgram, has_custom_nodes: bool) -> Iterator[list[int]]:
-    everything = range(len(program.variables))
+def _subsets(program: GraphProgram, is_handwritten: bool) -> Iterator[list[int]]:
+    everything = list(range(len(program.variables)))
+    inputs = [at for at in everything if program.variables[at].kind == "input"]
+    weights = everything[len(inputs) :]
     if len(everything) == 1:
         return
-    if len(everything) <= (_MOST_ALONE if has_custom_nodes else _FEW):
-        yield from ([at] for at in everything)
+    if not is_handwritten:
+        yield weights if inputs and weights else everything[1::2]
         return
-    inputs = [at for at in everything if program.variables[at].kind == "input"]
-    others = everything[len(inputs) :] or everything
-    yield from filter(None, (inputs[: len(everything) - 1], list(others[0::2]), list(others[1::2])))
+    yield from ([at] for at in everything) if len(everything) <= _MOST_ALONE else (everything[0::2], everything[1::2])
+    yield from (group for group in (inputs, weights) if 1 < len(group) < len(everything))
 
 
 class _Contract:
@@ -78,63 +78,75 @@ class _Contract:
         for reading in site.readings:
             for at in reading.members:
                 self.cotangents[at] = reading.cotangents[at]
-        self.nodes = autograd.custom_nodes(forward.results)
-        self.bounds = Tolerance(site.settings.nondet_tol, _SAME).widened(site.settings.tolerance)
-        self.gradients = self._first_pull()
+        self.gradients = [site.total_gradient(at) for at in range(len(site.values))]
+        nodes = autograd.graph_nodes(forward.results)
+        self.custom = list(filter(autograd.is_custom, nodes))
+        # A graph of torch's own CPU derivatives gets a shorter course, since its Python cannot break the contract.
+        is_foreign = program.device.name != "cpu" or bool(self.custom) or any(map(autograd.is_extension, nodes))
+        self.is_handwritten = is_foreign or program.steers_autograd or site.settings.exhaustive
+        self.bounds = Tolerance(site.settings.nondet_tol, SAME_GRADIENT).widened(site.settings.tolerance)
 
     def _sent(self, change: Callable[[Tensor], Tensor]) -> list[Tensor | None]:
         return [None if each is None else change(self.program.send(each)) for each in self.cotangents]
 
-    def _first_pull(self) -> Gradients:
-        given = self._sent(torch.clone)
-        with autograd.watching_backward(self.nodes, _watch):
+    def _pull_and_watch(self, layout: Callable[[Tensor], Tensor]) -> Gradients:
+        given = self._sent(layout)
+        with autograd.watching_backward(self.custom, _watch):
             gradients = self.forward.pull_exactly(given)
         for name, before, after in zip(self.program.output_names, self.cotangents, given, strict=True):
             if before is not None and after is not None and not torch.equal(before, after.cpu()):
                 raise CheckFailed(f"backward writes to the cotangent of {name}, which its caller still owns")
-        # A backward that returns its own scratch space would overwrite these.
-        return [None if each is None else each.clone() for each in gradients] if self.nodes else gradients
+        return gradients
 
     def repeats(self) -> None:
-        with within("in a second backward through the same graph"):
-            again = self.forward.pull(self.cotangents)
-            try:
-                exact = Tolerance(self.site.settings.nondet_tol)
+        again = self._pull_and_watch(torch.clone)
+        try:
+            with within("in a second backward through the same graph"):
+                exact = Tolerance(self.site.settings.nondet_tol, SAME_GRADIENT if self.site.readings[1:] else 0.0)
                 require_same(self.program, again, self.gradients, ("second", "first"), exact)
-            except CheckFailed as failure:
-                failure.add_line("backward uses up what forward saved, or is not deterministic (gradcheck_nondet_tol)")
-                raise
+        except CheckFailed as failure:
+            failure.add_line("backward uses up what forward saved, or is not deterministic (gradcheck_nondet_tol)")
+            raise
+
+    def takes(self, layout: Callable[[Tensor], Tensor], bounds: Tolerance) -> None:
+        with within("for a non-contiguous cotangent"):
+            require_same(self.program, self._pull_and_watch(layout), self.gradients, ("strided", "contiguous"), bounds)
+
+    def repeats_in_any_layout(self) -> None:
+        if not self.is_handwritten:
+            try:  # One backward shows both, if it agrees exactly.
+                return self.takes(with_gaps, Tolerance())
+            except CheckFailed:
+                pass
+        self.repeats()
+        self.takes(with_gaps, self.bounds)
+        self.takes(transposed, self.bounds)
 
     def gives_zero(self) -> None:
         undefined = [autograd.with_undefined_cotangent(result) for result in self.forward.results]
-        for name, roots, fill in (("a zero", [], torch.zeros_like), ("an undefined", undefined, torch.clone)):
+        for name, roots in [("a zero", [])] * self.is_handwritten + [("an undefined", undefined)]:
             with within(f"for {name} cotangent"):
-                found = self.forward.pull_exactly(self._sent(fill), roots)
+                found = self.forward.pull_exactly(self._sent(torch.zeros_like), roots)
                 for variable, each, usual in zip(self.program.variables, found, self.gradients, strict=True):
                     if each is not None and each.any() and (usual is None or usual.isfinite().all()):
                         raise CheckFailed(f"the gradient of {variable} is not zero, but up to {each.abs().max():.4g}")
 
-    def takes_any_layout(self) -> None:
-        for layout in (with_gaps, transposed) if self.nodes else (with_gaps,):
-            with within("for a non-contiguous cotangent"):
-                found = self.forward.pull_exactly(
-                    self._sent(lambda each, to=layout: to(each) if is_plain(each) else each)
-                )  # type: ignore[misc]
-                require_same(self.program, found, self.gradients, ("strided", "contiguous"), self.bounds)
-
     def serves_subsets(self) -> None:
-        for live in _subsets(self.program, bool(self.nodes)):
+        for live in _subsets(self.program, self.is_handwritten):
             names = ", ".join(str(self.program.variables[at]) for at in live[:3]) + (", ..." if live[3:] else "")
             with within(f"when only {names} require{'' if live[1:] else 's'} grad"):
                 found = self.program.forward(self.site.values, live).pull(self.cotangents)
                 require_same(self.program, found, self.gradients, ("then", "otherwise"), self.bounds, live)
+                del found
 
 
-def require_contract(site: Site, program: GraphProgram, forward: GraphPass) -> None:
-    """`forward` is a pass at the site from which nothing has been pulled that could have spoilt it."""
+def breach_of_contract(site: Site, program: GraphProgram, forward: GraphPass) -> CheckFailed | None:
+    """`forward` is the pass that the site was read from, and no other has run since."""
     contract = _Contract(site, program, forward)
-    contract.repeats()
-    contract.takes_any_layout()
-    contract.gives_zero()
-    del contract.forward
-    contract.serves_subsets()
+    try:
+        contract.repeats_in_any_layout()
+        contract.gives_zero()
+        contract.serves_subsets()
+    except CheckFailed as breach:
+        return breach.with_traceback(None)
+    return None

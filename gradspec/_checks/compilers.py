@@ -17,6 +17,7 @@ from gradspec._checks.captures import EVERY_STEP, FIRST, NEW_VALUES, WITHOUT_GRA
 from gradspec._checks.registry import Check, add, built_in, full_precision, one_dtype
 from gradspec._core.calls import FunctionInput, copy_call
 from gradspec._core.errors import CheckFailed, NotApplicable, Unsupported, UsageError, may_decline, unknown, within
+from gradspec._harness.attributes import retie, ties
 from gradspec._harness.batches import batch_axis, declared_axes
 from gradspec._harness.trial import Trial
 
@@ -88,6 +89,8 @@ def check_export(trial: Trial) -> None:
 
     def using(flat: Flat, program: Any) -> Captured:
         module = program.module()
+        if retie(module, ties(flat)):
+            trial.note("loading the export unties shared parameters; they were tied again to compare gradients")
         return Captured(
             run=flat.in_place_of(module), owner=module, prefix=FLAT_PREFIX, order=0 if dropped else 2, frozen=True
         )

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -14,8 +13,8 @@ from torch import Tensor
 from gradspec._backends import autograd
 from gradspec._backends.registry import CPU
 from gradspec._checks import declared_gradients as declared
-from gradspec._checks.backward_contract import require_contract, require_same
-from gradspec._checks.lifting import lifted, woken
+from gradspec._checks.backward_contract import SAME_GRADIENT, breach_of_contract, require_same
+from gradspec._checks.lifting import bland_parameters, is_in_domain, lifted, woken
 from gradspec._checks.registry import built_in, widest_of_each_kind
 from gradspec._core.calls import FunctionInput, copy_call
 from gradspec._core.compare import Tolerance
@@ -24,7 +23,7 @@ from gradspec._core.rng import generator, signed_noise
 from gradspec._core.tensors import from_real_vector
 from gradspec._harness.instances import FunctionModule
 from gradspec._harness.locate import fails, trial_of
-from gradspec._harness.programs import BackwardProgram, GraphPass, GraphProgram, ModuleProgram
+from gradspec._harness.programs import BackwardProgram, GraphPass, ModuleProgram
 from gradspec._harness.trial import Trial
 from gradspec._numerics.engine import examine
 from gradspec._numerics.program import Settings
@@ -42,24 +41,24 @@ def _settings(trial: Trial, step: float | None) -> Settings:
 
 def _at_both_points(trial: Trial, program: ModuleProgram, prove: Callable[[list[Tensor], bool], list[str]]) -> None:
     """At the sample, and again with bland weights moved. `prove` is told whether the point is the last."""
-    awake, doubt = woken(program, generator(trial.seed, "wake")), None
+    source, doubt = generator(trial.seed, "wake"), None
+    bland = bland_parameters(program)
     try:
-        notes = prove(program.values, awake is None)
+        notes = prove(program.values, not bland)
     except Inconclusive as error:
         notes, doubt = [], error
-    if awake is not None:
+    if bland:
+        awake = woken(program, bland, source)
         try:
-            if not all(output.isfinite().any() or not output.numel() for output in program.evaluate(awake)):
-                awake = None
-        except CheckFailed:
-            awake = None
-        try:
-            with within("with zero, constant and tiny parameters moved") if awake else contextlib.nullcontext():
-                notes += prove(awake or program.values, True)
+            with within("with zero, constant and tiny parameters moved"):
+                notes += prove(awake, True)
             if doubt is not None:
                 notes, doubt = [*notes, "undecided at the initial weights; proved with them moved"], None
-        except Inconclusive:
-            notes.append("undecided with zero, constant and tiny parameters moved")
+        except (CheckFailed, Inconclusive) as verdict:
+            if isinstance(verdict, CheckFailed) and is_in_domain(program, awake):
+                raise
+            if doubt is None:
+                notes = [*prove(program.values, True), "undecided with zero, constant and tiny parameters moved"]
     if doubt is not None:
         raise doubt
     for note in notes:
@@ -70,21 +69,24 @@ def first_order(trial: Trial, step: float | None = None) -> None:
     program, first = lifted(trial)
     settings = attrs.evolve(_settings(trial, step), exempt=declared.exempt_pairs(trial, program))
     if not any(output.numel() for output in first.outputs) or not any(value.numel() for value in program.values):
-        _require_backward_runs(first)
+        _require_zero_gradients(first)
+        trial.note("the sample is empty; every gradient is empty or zero")
+        return
     source, passes = generator(trial.seed, "grad"), [first]
     del first
 
     def prove(values: list[Tensor], last: bool) -> list[str]:
-        site = Site(program, values, settings, source, passes.pop() if passes else None)
+        forward = passes.pop() if passes else program.forward(values)
+        site = Site(program, values, settings, source, forward)
+        # On a lazy device, each variation would be a compilation.
+        breach = breach_of_contract(site, program, forward) if last and site.readings and not trial.device.lazy else None
+        del forward
         try:
-            notes = examine(site)
-        except (CheckFailed, Inconclusive) as verdict:
-            # A backward that spoils its graph or its cotangent also spoils the measurement.
-            if isinstance(verdict, Inconclusive) and "two calls" not in str(verdict) and site.readings:
-                _contract(trial, site, program)
-            raise
-        if last:
-            _contract(trial, site, program)
+            notes = examine(site)  # A wrong number says more than a breach that follows from it.
+        except Inconclusive as doubt:
+            raise doubt if breach is None or "two calls" in str(doubt) else breach from None
+        if breach is not None:
+            raise breach
         return notes
 
     try:
@@ -98,18 +100,13 @@ def first_order(trial: Trial, step: float | None = None) -> None:
         raise NotApplicable("every gradient is declared custom, and none has a reference")
 
 
-def _contract(trial: Trial, site: Site, program: GraphProgram) -> None:
-    if not trial.device.lazy:  # Each variation would be a compilation.
-        require_contract(site, program, program.forward(site.values))
-
-
-def _require_backward_runs(forward: GraphPass) -> None:
+def _require_zero_gradients(forward: GraphPass) -> None:
     found = forward.pull([torch.ones_like(output) for output in forward.outputs])
     for variable, gradient in zip(forward.program.variables, found, strict=True):
         if gradient is not None and gradient.any():
             raise CheckFailed(f"the gradient of {variable} is not zero, though no output element depends on it")
-    if not any(gradient is not None and gradient.numel() for gradient in found):
-        raise NotApplicable("the sample is empty: backward ran, but there is no element to compare")
+    if all(gradient is None for gradient in found):
+        raise NotApplicable("the sample is empty, and has no gradient")
 
 
 def second_order(
@@ -156,18 +153,15 @@ def _cotangent(output: Tensor, source: torch.Generator, given: Tensor | None) ->
 
 def _require_one_backward(site: Site, backward: BackwardProgram, both_layouts: bool) -> None:
     """Kernels may take another path with `create_graph`, or with a strided cotangent."""
-    bounds = Tolerance(site.settings.nondet_tol, 1e-5).widened(site.settings.tolerance)
+    bounds = Tolerance(site.settings.nondet_tol, SAME_GRADIENT).widened(site.settings.tolerance)
     with within("with create_graph=True"):
         require_same(backward, site.outputs, backward.evaluate(site.values), ("then", "otherwise"), bounds)
     if both_layouts:
-        reading = site.readings[0]
+        (reading,) = site.readings
         backward.gapped = True
         with within("at second order, for a non-contiguous cotangent"):
             found = backward.forward(site.values).pull(reading.cotangents)
-            usual = [
-                None if g is None else from_real_vector(g, v)
-                for g, v in zip(reading.gradients, site.values, strict=True)
-            ]
+            usual = [site.total_gradient(at) for at in range(len(site.values))]
             finite = [None if each is None else each.nan_to_num(0.0, 0.0, 0.0) for each in found]
             require_same(backward, finite, usual, ("strided", "contiguous"), bounds)
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -23,7 +24,6 @@ from gradspec._harness.builder import move
 from gradspec._harness.casting import cast_call, cast_module
 from gradspec._harness.programs import GraphPass, ModuleProgram
 from gradspec._harness.trial import Trial
-from gradspec._numerics.site import norm
 
 _TINY_WEIGHT = 5e-3
 _WAKING = 0.3
@@ -55,6 +55,8 @@ def _started(
     program.context = (lambda: _both(base, lambda: narrowing)) if wide and not forced else base
     first = program.forward(program.values)
     program.context = base
+    has_hooks = any(getattr(each, "_backward_hooks", None) for each in program.parameters.values())
+    program.steers_autograd = narrowing.steers_autograd or has_hooks or forced or not wide
     if not program.output_names:
         raise NotApplicable("no output is a floating tensor")
     if _wrote_to_parameters(program):
@@ -102,21 +104,29 @@ def lifted(trial: Trial, second_order: bool = False) -> tuple[ModuleProgram, Gra
 
 def _is_bland(vector: Tensor) -> bool:
     """Zeros, ones and tiny values make wrong formulas agree with right ones."""
-    count = vector.numel()
-    if count == 0:
+    head = vector[:256].tolist()
+    if not head:
         return False
-    head = vector[:4096]
-    constant = bool((head == head[0]).all()) and (count > 1 or head[0].item() in (0.0, 1.0))
-    return constant or norm(head) < _TINY_WEIGHT * head.numel() ** 0.5 or 2 * int(head.count_nonzero()) <= head.numel()
+    constant = len(set(head)) == 1 and (len(head) > 1 or head[0] in (0.0, 1.0))
+    return constant or math.hypot(*head) < _TINY_WEIGHT * len(head) ** 0.5 or 2 * head.count(0.0) >= len(head)
 
 
-def woken(program: ModuleProgram, source: torch.Generator) -> list[Tensor] | None:
-    """The program's point with its bland parameters moved; None if it has none."""
-    values, moved = list(program.values), False
-    for at in range(len(program.inputs), len(values)):
-        vector = as_real_vector(values[at])
-        if _is_bland(vector):
-            fan_in = values[at][0].numel() if values[at].dim() > 1 else 1
-            noise = signed_noise(vector.numel(), source).mul_(_WAKING / fan_in**0.5)
-            values[at], moved = from_real_vector(vector + noise * vector.abs().clamp(min=1), values[at]), True
-    return values if moved else None
+def bland_parameters(program: ModuleProgram) -> list[int]:
+    return [at for at in range(len(program.inputs), len(program.values)) if _is_bland(as_real_vector(program.values[at]))]
+
+
+def woken(program: ModuleProgram, bland: list[int], source: torch.Generator) -> list[Tensor]:
+    """The program's point with these parameters moved."""
+    values = list(program.values)
+    for at in bland:
+        vector, fan_in = as_real_vector(values[at]), values[at][0].numel() if values[at].dim() > 1 else 1
+        noise = signed_noise(vector.numel(), source).mul_(_WAKING / fan_in**0.5)
+        values[at] = from_real_vector(vector + noise * vector.abs().clamp(min=1), values[at])
+    return values
+
+
+def is_in_domain(program: ModuleProgram, values: list[Tensor]) -> bool:
+    try:
+        return not any(output.isnan().any() for output in program.evaluate(values))
+    except CheckFailed:
+        return False

@@ -111,7 +111,7 @@ def misplaced_nodes(found: torchscript.Placement, declared: Autodiff) -> list[st
     return lines
 
 
-def _optimised(trial: Trial) -> torchscript.Placement:
+def _optimised(trial: Trial, fuse: bool) -> torchscript.Placement:
     """Compares the executor's differentiable subgraphs with eager: of a script if it can, else of a trace."""
     ways = [
         traces
@@ -122,13 +122,25 @@ def _optimised(trial: Trial) -> torchscript.Placement:
         raise NotApplicable("supports_script and supports_trace are False")
     for traces in ways:
         capture = _Scripting(trial, traces)
-        with contextlib.suppress(*([] if traces is ways[-1] else [Unsupported])), torchscript.keeping_subgraphs():
+        with contextlib.suppress(*([] if traces is ways[-1] else [Unsupported])), torchscript.keeping_subgraphs(fuse):
             pair = pair_up(trial, capture.side, capture).steps(_UNTIL_OPTIMISED)
             assert pair.last is not None
             call = capture.arguments(pair.last.arguments)
             with must_work("reading the optimised graph"), torch.enable_grad():
                 return torchscript.placement(torchscript.optimised_graph(capture.module, call.args, call.kwargs))
     raise AssertionError("the last way returns or raises")
+
+
+def _optimised_as_far_as_it_goes(trial: Trial, declared: Autodiff | None) -> torchscript.Placement:
+    """Fusion without LLVM is a debugging mode with faults of its own, which users never meet."""
+    try:
+        return _optimised(trial, fuse=True)
+    except CheckFailed as failure:
+        if trial.device.name != "cpu" or (declared is not None and declared.fusible):
+            raise
+        found, cause = _optimised(trial, fuse=False), str(failure).partition("\n")[0]
+        trial.note(f"compared without fusion; forced on for the CPU, it fails {cause}")
+        return found
 
 
 def _standalone(trial: Trial, module: nn.Module, call: FunctionInput) -> Captured:
@@ -142,7 +154,7 @@ def check_jit_autodiff(trial: Trial) -> None:
     torchscript.require()
     declared = trial.sample.autodiff or trial.entry.autodiff
     try:
-        found = _optimised(trial)
+        found = _optimised_as_far_as_it_goes(trial, declared)
     except Unsupported as refusal:
         if declared is not None and declared.differentiated:
             raise CheckFailed(f"the entry declares autodiff, but {refusal}") from refusal.__cause__

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -13,7 +12,7 @@ from torch.autograd import forward_ad
 from gradspec._backends.autograd import backward, custom_nodes
 from gradspec._backends.draws import math_attention
 from gradspec._checks import declared_gradients as declared
-from gradspec._checks.lifting import lifted, woken
+from gradspec._checks.lifting import bland_parameters, is_in_domain, lifted, woken
 from gradspec._checks.registry import built_in, widest_of_each_kind
 from gradspec._core.compare import Sides, Tolerance, number, scale_of, tensor_difference
 from gradspec._core.dtypes import epsilon
@@ -36,10 +35,8 @@ def _prepared(trial: Trial) -> tuple[ModuleProgram, list[Tensor], list[Tensor]]:
     program, _ = lifted(trial, second_order=True)
     if not all(map(is_plain, program.inputs.values())):
         raise NotApplicable("an input is sparse")
-    point = program.values
-    with contextlib.suppress(CheckFailed):
-        awake = woken(program, generator(trial.seed, "wake"))
-        point = awake if awake and all(each.isfinite().all() for each in program.evaluate(awake)) else point
+    point = woken(program, bland_parameters(program), generator(trial.seed, "wake"))
+    point = point if is_in_domain(program, point) else program.values
     outputs = program.evaluate(point)
     if not any(output.numel() for output in outputs):
         raise NotApplicable("the outputs are empty")

@@ -14,13 +14,15 @@ from torch import Tensor
 from gradspec._core import trees
 from gradspec._core.tensors import copy_tensor
 
+_FLAT = (Tensor, *trees.ATOMS)
 
-@attrs.define(init=False, eq=False)
+
+@attrs.define(init=False, eq=False, on_setattr=attrs.setters.NO_OP)
 class FunctionInput:
     """The arguments of one call: `FunctionInput(3, 4, bias=False)`."""
 
-    args: tuple[Any, ...] = attrs.field(converter=tuple)
-    kwargs: dict[str, Any] = attrs.field(converter=dict)
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
 
     def __init__(self, /, *args: Any, **kwargs: Any) -> None:
         self.args, self.kwargs = args, kwargs
@@ -39,6 +41,12 @@ def _copy_if_possible(value: Any) -> Any:
 
 def map_call(change: Callable[[Tensor], Tensor], call: FunctionInput) -> FunctionInput:
     """A call with each tensor changed and every other mutable argument, such as a cache, copied."""
+    given = (*call.args, *call.kwargs.values())
+    if all(isinstance(value, _FLAT) for value in given):  # The usual case.
+        changed = {id(value): value for value in given if isinstance(value, Tensor)}
+        changed = {key: change(tensor) for key, tensor in changed.items()}
+        flat = {name: changed.get(id(value), value) for name, value in call.kwargs.items()}
+        return FunctionInput(*[changed.get(id(value), value) for value in call.args], **flat)
     args, kwargs = trees.map_leaves(
         lambda leaf: change(leaf) if isinstance(leaf, Tensor) else _copy_if_possible(leaf), (call.args, call.kwargs)
     )

@@ -65,7 +65,7 @@ def summarize(error: BaseException) -> str:
     if not lines:
         return type(error).__name__
     if "TorchScript interpreter" in lines[0]:  # A traceback follows; the cause comes last.
-        lines = lines[-1:]
+        lines = [lines[-1].removeprefix("RuntimeError: ")]
     text = " ".join(lines[:2]) if lines[0].endswith(":") else lines[0]
     return f"{type(error).__name__}: {text if len(text) <= 300 else text[:297] + '...'}"
 

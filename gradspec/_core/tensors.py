@@ -10,7 +10,7 @@ from gradspec._core.dtypes import is_inexact, widest
 
 def is_plain(tensor: Tensor) -> bool:
     """Whether the tensor is an ordinary strided array."""
-    return tensor.layout == torch.strided and not tensor.is_nested and not tensor.is_quantized
+    return tensor.layout is torch.strided and not tensor.is_nested and not tensor.is_quantized
 
 
 def overlaps(tensor: Tensor) -> bool:
@@ -62,14 +62,15 @@ def as_real_vector(tensor: Tensor) -> Tensor:
     """The elements in float64, a complex one as two. Autograd's complex gradients are gradients of these."""
     if tensor.is_complex():
         tensor = torch.view_as_real(tensor.resolve_conj())
-    return tensor.reshape(-1) if tensor.dtype == torch.float64 else tensor.reshape(-1).double()
+    vector = tensor if tensor.dim() == 1 else tensor.reshape(-1)
+    return vector if vector.dtype is torch.float64 else vector.double()
 
 
 def from_real_vector(vector: Tensor, like: Tensor) -> Tensor:
     if like.is_complex():
         vector = torch.complex(vector[0::2], vector[1::2])
-    shaped = vector.view(like.shape)
-    return shaped if shaped.dtype == like.dtype else shaped.to(like.dtype)
+    shaped = vector if like.dim() == 1 else vector.view_as(like)
+    return shaped if shaped.dtype is like.dtype else shaped.to(like.dtype)
 
 
 def largest(tensor: Tensor) -> float:

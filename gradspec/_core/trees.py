@@ -75,6 +75,8 @@ def _rebuild(node: Any, children: dict[Any, Any]) -> Any:
 
 
 def leaves(tree: Any, root: str = "") -> list[Leaf]:
+    if isinstance(tree, Tensor):
+        return [Leaf((), root, tree)]
     found: list[Leaf] = []
 
     def visit(node: Any, path: tuple[str, ...], label: str, above: tuple[int, ...]) -> None:

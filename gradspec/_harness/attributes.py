@@ -70,3 +70,15 @@ def ties(module: nn.Module) -> list[list[str]]:
     for name, parameter in module.named_parameters(remove_duplicate=False):
         groups.setdefault(id(parameter), []).append(name)
     return [names for names in groups.values() if len(names) > 1]
+
+
+def retie(module: nn.Module, groups: list[list[str]]) -> bool:
+    """Makes each group of names one parameter again. Returns whether any was not."""
+    parameters, changed = dict(module.named_parameters(remove_duplicate=False)), False
+    for first, *others in filter(None, ([name for name in names if name in parameters] for names in groups)):
+        for name in others:
+            if parameters[name] is not parameters[first]:
+                owner, _, attribute = name.rpartition(".")
+                setattr(module.get_submodule(owner), attribute, parameters[first])
+                changed = True
+    return changed

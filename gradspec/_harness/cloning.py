@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from gradspec._core.calls import FunctionInput, map_call
 from gradspec._core.tensors import copy_tensor
+from gradspec._core.trees import ATOMS
 from gradspec._harness.attributes import held
 
 Module = TypeVar("Module", bound=nn.Module)
@@ -72,7 +73,7 @@ def clone_module(module: Module) -> Module:
 
 def copy_constructor_call(call: FunctionInput) -> FunctionInput:
     """Unlike a forward call, this may hold parameters, and layers that share weights."""
-    if not call.args and not call.kwargs:
+    if all(isinstance(value, ATOMS) for value in (*call.args, *call.kwargs.values())):
         return call
     try:
         args, kwargs = copy.deepcopy((call.args, call.kwargs))

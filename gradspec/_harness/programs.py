@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from gradspec._backends.autograd import backward
+from gradspec._backends.autograd import backward, is_lazy_zero
 from gradspec._backends.devices import Device
 from gradspec._core import trees
 from gradspec._core.calls import FunctionInput, argument_names, map_call, named_tensors
@@ -33,6 +33,8 @@ class GraphProgram(abc.ABC):
     device: Device
     #: Surrounds forward and backward.
     context: Callable[[], contextlib.AbstractContextManager[Any]]
+    #: Whether forward may ask what requires grad, or may install hooks.
+    steers_autograd = True
 
     @abc.abstractmethod
     def trace(self, values: Sequence[Tensor], live: Live) -> tuple[list[Tensor], list[Tensor]]:
@@ -43,6 +45,9 @@ class GraphProgram(abc.ABC):
 
     def evaluate(self, values: Sequence[Tensor]) -> list[Tensor]:
         return self.forward(values).outputs
+
+    def glance(self, values: Sequence[Tensor]) -> list[Tensor]:
+        return self.evaluate(values)
 
     def send(self, tensor: Tensor) -> Tensor:
         return tensor if self.device.name == "cpu" else tensor.to(self.device.torch_device())
@@ -69,7 +74,13 @@ class GraphPass:
             found = backward(roots or self.results, cotangents, self.leaves)
         given = [each for each in found if each is not None]
         fetched = iter(given if self.program.device.name == "cpu" else self.program.fetch(given))
-        return [None if each is None else dense(next(fetched)).detach() for each in found]
+        return [None if each is None else _own(next(fetched)) for each in found]
+
+
+def _own(gradient: Tensor) -> Tensor:
+    if is_lazy_zero(gradient):
+        return torch.zeros(gradient.shape, dtype=gradient.dtype)
+    return dense(gradient.detach() if gradient.requires_grad else gradient)
 
 
 def _is_variable(tensor: Tensor) -> bool:
@@ -129,15 +140,20 @@ class ModuleProgram(GraphProgram):
 
     def trace(self, values: Sequence[Tensor], live: Live) -> tuple[list[Tensor], list[Tensor]]:
         self.restart()
+        assign = self.shares_parameters and self.device.name == "cpu"
         leaves = [self.send(value.detach()) for value in values[: len(self.inputs)]]
         for parameter, value in zip(self.parameters.values(), values[len(leaves) :], strict=True):
-            parameter.data = self.send(value if self.shares_parameters else value.clone())
+            parameter.data = value if assign else self.send(value.clone())
             leaves.append(parameter)
         for at, leaf in enumerate(leaves):
             leaf.requires_grad = live is None or at in live
         call = self._arguments(leaves)
         with must_work("forward"), self.context():
             return leaves, self._differentiable_outputs(self.module(*call.args, **call.kwargs))
+
+    def glance(self, values: Sequence[Tensor]) -> list[Tensor]:
+        with torch.set_grad_enabled(self.steers_autograd):
+            return self.evaluate(values)
 
     def functional(self, *tensors: Tensor) -> tuple[Tensor, ...]:
         """For forward mode and `torch.func`, which wrap the tensors. Call `restart` first."""

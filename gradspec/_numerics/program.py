@@ -38,6 +38,9 @@ class Program(Protocol):
 
     def evaluate(self, values: Sequence[Tensor]) -> list[Tensor]: ...
 
+    def glance(self, values: Sequence[Tensor]) -> list[Tensor]:
+        """As `evaluate`, perhaps faster. It may clear a gradient, but is never the ground for blame."""
+
 
 @attrs.frozen
 class Settings:

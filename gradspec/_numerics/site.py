@@ -23,7 +23,7 @@ _RESIDUE_OUTPUT = 1e-11
 
 
 def norm(vector: Tensor) -> float:
-    return math.sqrt(torch.dot(vector, vector).item())
+    return math.sqrt(vector.dot(vector).item())
 
 
 def _usable_part(vector: Tensor) -> tuple[Tensor | None, float]:
@@ -68,8 +68,8 @@ class Site:
         first: Pass | None = None,
     ) -> None:
         self.program, self.values, self.settings, self.source = program, list(values), settings, source
-        self.first_pass = first or program.forward(values)
-        self.outputs = self.first_pass.outputs
+        first = first or program.forward(values)
+        self.outputs = first.outputs
         self.eps = max(epsilon(tensor.dtype) for tensor in (*self.values, *self.outputs))
         self.vectors = [as_real_vector(value) for value in self.values]
         measured = [_usable_part(vector) for vector in self.vectors]
@@ -79,7 +79,7 @@ class Site:
         self.sets_outputs_aside = any(usable is not None for usable, _ in self._output_parts)
         self.readings = [self._weigh(members) for members in self._output_groups()]
         for reading in self.readings:
-            self.complete(reading, self.first_pass)
+            self.complete(reading, first)
 
     def _output_groups(self) -> list[list[int]]:
         live = [
@@ -138,6 +138,11 @@ class Site:
         found = reading.gradients[variable]
         return torch.zeros_like(self.vectors[variable]) if found is None else found
 
+    def total_gradient(self, variable: int) -> Tensor | None:
+        """Under the cotangents of all readings at once, in the variable's own shape."""
+        found = [each for reading in self.readings if (each := reading.gradients[variable]) is not None]
+        return from_real_vector(sum(found[1:], found[0]), self.values[variable]) if found else None
+
     def size(self, reading: Reading, variable: int) -> float:
         """How large the slope along a random direction typically is, if backward is right."""
         found = reading.gradients[variable]
@@ -149,7 +154,7 @@ class Site:
 
     def random_direction(self, variable: int) -> Tensor:
         noise = signed_noise(self.vectors[variable].numel(), self.source).mul_(self.scales[variable])
-        return noise if self.movable[variable] is None else noise.mul_(self.movable[variable])
+        return noise if (movable := self.movable[variable]) is None else noise.mul_(movable)
 
     def telling_direction(self, variable: int, reading: Reading, least_slope: float) -> Tensor:
         """A random direction with a slope that is not small by chance, which would hide a wrong factor."""
@@ -170,20 +175,20 @@ class Site:
             values[at] = from_real_vector(torch.add(self.vectors[at], vector, alpha=step), values[at])
         return values
 
-    def outputs_at(self, values: Sequence[Tensor]) -> list[Tensor] | None:
+    def outputs_at(self, values: Sequence[Tensor], glance: bool = False) -> list[Tensor] | None:
         """None where the function raises or changes the shape of its result."""
         try:
-            outputs = self.program.evaluate(values)
+            outputs = self.program.glance(values) if glance else self.program.evaluate(values)
         except CheckFailed:
             return None
         return outputs if [each.shape for each in outputs] == [each.shape for each in self.outputs] else None
 
     def both_sides(
-        self, readings: Iterable[Reading], direction: Direction, step: float
+        self, readings: Iterable[Reading], direction: Direction, step: float, glance: bool = False
     ) -> list[tuple[Tensor, Tensor]] | None:
         """For each reading, its change a step ahead and a step behind."""
-        ahead = self.outputs_at(self.moved(direction, step))
-        behind = None if ahead is None else self.outputs_at(self.moved(direction, -step))
+        ahead = self.outputs_at(self.moved(direction, step), glance)
+        behind = None if ahead is None else self.outputs_at(self.moved(direction, -step), glance)
         if ahead is None or behind is None:
             return None
         return [(reading.change(ahead), reading.change(behind)) for reading in readings]
