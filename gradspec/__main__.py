@@ -1,0 +1,3 @@
+from gradspec._cli.main import main
+
+raise SystemExit(main())
