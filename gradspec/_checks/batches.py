@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 import attrs
+import torch
 from torch import Tensor
 
 from gradspec._backends.registry import CPU
@@ -66,7 +67,12 @@ def check_batch_independence(trial: Trial) -> None:
     ):
         with within("when the other rows of the batch change"):
             expected = row_seen(axis.select(pool, first), row)
-            trial.compare(row_seen(axis.select(pool, second), row), expected, ("then", "before"))
+            state = trial.device.rng_state()
+            actual = row_seen(axis.select(pool, second), row)
+            if torch.equal(state, trial.device.rng_state()):
+                trial.compare(actual, expected, ("then", "before"))
+            else:
+                trial.note("how much it draws depends on the values, so only gradients show the rows to be separate")
     with within("for a batch of one"):
         alone = axis.select(pool, [0])
         shapes = trial.observe(module, alone, order=0).of_kind(OUTPUT)

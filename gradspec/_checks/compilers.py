@@ -14,7 +14,7 @@ from gradspec._backends.autograd import custom_nodes
 from gradspec._backends.capture import FLAT_PREFIX, Captured, Flat, example_tensors
 from gradspec._backends.registry import CPU
 from gradspec._checks.captures import EVERY_STEP, FIRST, NEW_VALUES, WITHOUT_GRADIENTS, Pair, Step, pair_up
-from gradspec._checks.registry import Check, add, built_in, full_precision, one_dtype
+from gradspec._checks.registry import Check, add, built_in, one_of_each_kind, one_dtype
 from gradspec._core.calls import FunctionInput, copy_call
 from gradspec._core.errors import CheckFailed, NotApplicable, Unsupported, UsageError, may_decline, unknown, within
 from gradspec._harness.attributes import retie, ties
@@ -56,7 +56,7 @@ def compiles_like_eager(trial: Trial, backend: dynamo.Backend, steps: Sequence[S
                 trial.note(f"no compiled graph ran {step.circumstance}")
 
 
-@built_in(dtypes=full_precision, claim="supports_compile", locates=True)
+@built_in(dtypes=one_of_each_kind, claim="supports_compile", locates=True)
 def check_compile(trial: Trial) -> None:
     compiles_like_eager(trial, "aot_eager")
 
@@ -66,7 +66,7 @@ def check_inductor(trial: Trial) -> None:
     compiles_like_eager(trial, "inductor")
 
 
-@built_in(dtypes=full_precision, claim="supports_compile", locates=True)
+@built_in(dtypes=one_of_each_kind, claim="supports_compile", locates=True)
 def check_aot_autograd(trial: Trial) -> None:
     made: list[str] = []
 
@@ -80,7 +80,7 @@ def check_aot_autograd(trial: Trial) -> None:
         trial.note("there is no backward graph; compared outputs and buffers")
 
 
-@built_in(dtypes=full_precision, claim="supports_export", locates=True)
+@built_in(dtypes=one_of_each_kind, claim="supports_export", locates=True)
 def check_export(trial: Trial) -> None:
     dropped = custom_nodes(trial.observe(trial.build(), backward=False).raw_outputs())
     if dropped:
@@ -178,4 +178,4 @@ def register_compiler(
         if not callable(backend) and backend not in dynamo.backend_names():
             raise UsageError(unknown("torch.compile back end", backend, dynamo.backend_names()))
         function = functools.partial(compiles_like_eager, backend=backend)
-    add(Check(name, group, function, dtypes=full_precision, claim="supports_compile", locates=True))
+    add(Check(name, group, function, dtypes=one_of_each_kind, claim="supports_compile", locates=True))

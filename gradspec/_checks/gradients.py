@@ -79,7 +79,9 @@ def first_order(trial: Trial, step: float | None = None) -> None:
         forward = passes.pop() if passes else program.forward(values)
         site = Site(program, values, settings, source, forward)
         # On a lazy device, each variation would be a compilation.
-        breach = breach_of_contract(site, program, forward) if last and site.readings and not trial.device.lazy else None
+        breach = (
+            breach_of_contract(site, program, forward) if last and site.readings and not trial.device.lazy else None
+        )
         del forward
         try:
             notes = examine(site)  # A wrong number says more than a breach that follows from it.

@@ -112,7 +112,9 @@ def _is_bland(vector: Tensor) -> bool:
 
 
 def bland_parameters(program: ModuleProgram) -> list[int]:
-    return [at for at in range(len(program.inputs), len(program.values)) if _is_bland(as_real_vector(program.values[at]))]
+    return [
+        at for at in range(len(program.inputs), len(program.values)) if _is_bland(as_real_vector(program.values[at]))
+    ]
 
 
 def woken(program: ModuleProgram, bland: list[int], source: torch.Generator) -> list[Tensor]:

@@ -47,6 +47,12 @@ def widest_of_each_kind(dtypes: Dtypes) -> Dtypes:
     return tuple(min(kind, key=lambda dtype: epsilon(dtype) or 1) for kind in kinds if kind)
 
 
+def one_of_each_kind(dtypes: Dtypes) -> Dtypes:
+    """For compilers, which are slow: one real dtype and one complex."""
+    kinds = (tuple(each for each in dtypes if each.is_complex == is_complex) for is_complex in (False, True))
+    return tuple(dtype for kind in kinds for dtype in one_dtype(kind))
+
+
 def full_precision(dtypes: Dtypes) -> Dtypes:
     """Half precision only if there is nothing else: its rounding hides faults that the others show."""
     return tuple(each for each in dtypes if epsilon(each) < 1e-4) or dtypes

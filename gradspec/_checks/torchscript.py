@@ -13,7 +13,7 @@ from torch import nn
 from gradspec._backends import torchscript
 from gradspec._backends.capture import FLAT_PREFIX, Captured, Flat, example_tensors
 from gradspec._checks.captures import EVERY_STEP, FIRST, NEW_VALUES, Pair, Step, pair_up
-from gradspec._checks.registry import built_in, full_precision
+from gradspec._checks.registry import built_in, one_of_each_kind
 from gradspec._core.calls import FunctionInput, call_tensors
 from gradspec._core.errors import CheckFailed, NotApplicable, Unsupported, may_decline, must_work, within
 from gradspec._harness.trial import Trial
@@ -79,12 +79,12 @@ def _behaves_like_eager(trial: Trial, traces: bool, claim: bool | None) -> None:
             pair = pair.replace(capture.side, capture.using(loaded)).steps([FIRST])
 
 
-@built_in(dtypes=full_precision, claim="supports_script", locates=True)
+@built_in(dtypes=one_of_each_kind, claim="supports_script", locates=True)
 def check_jit_script(trial: Trial) -> None:
     _behaves_like_eager(trial, False, trial.entry.supports_script)
 
 
-@built_in(dtypes=full_precision, claim="supports_trace", locates=True)
+@built_in(dtypes=one_of_each_kind, claim="supports_trace", locates=True)
 def check_jit_trace(trial: Trial) -> None:
     _behaves_like_eager(trial, True, trial.entry.supports_trace)
 
@@ -149,7 +149,7 @@ def _standalone(trial: Trial, module: nn.Module, call: FunctionInput) -> Capture
     return Captured(run=flat.in_place_of(torchscript.differentiated(traced)), owner=module, frozen=True)
 
 
-@built_in(dtypes=full_precision, locates=True)
+@built_in(dtypes=one_of_each_kind, locates=True)
 def check_jit_autodiff(trial: Trial) -> None:
     torchscript.require()
     declared = trial.sample.autodiff or trial.entry.autodiff

@@ -158,7 +158,8 @@ def _require_nested_forward(
     if abs(got - wanted) > bound * (terms.norm().item() + 1e-3):
         raise CheckFailed(
             "a second derivative along two random directions differs: "
-            f"forward mode twice {number(got, wanted)}, reverse mode twice {number(wanted, got)}"
+            f"forward mode twice {number(got, wanted)}, reverse mode twice {number(wanted, got)}\n"
+            "jacfwd(jacfwd(f)) is wrong for it, by a fault of one of torch's own operations; jacfwd(jacrev(f)) is right"
         )
 
 

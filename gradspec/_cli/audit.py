@@ -24,8 +24,15 @@ def _rules(selection: Selection) -> Iterator[tuple[str, Rule, list[Case]]]:
         by_entry.setdefault(case.test.entry.name, []).append(case)
     devices = list(dict.fromkeys(case.test.device for case in selection.cases))
     checks = {name for case in selection.cases for name in (case.test.check.name, case.test.check.group)}
-    owned = [(f"entry {e.name}: {rule}", rule, by_entry[e.name]) for e in selection.entries if e.name in by_entry for rule in e.rules]
-    owned += [(f"device {name}: {rule}", rule, selection.cases) for name in devices for rule in device_named(name).rules]
+    owned = [
+        (f"entry {e.name}: {rule}", rule, by_entry[e.name])
+        for e in selection.entries
+        if e.name in by_entry
+        for rule in e.rules
+    ]
+    owned += [
+        (f"device {name}: {rule}", rule, selection.cases) for name in devices for rule in device_named(name).rules
+    ]
     owned += [(str(rule), rule, selection.cases) for rule in selection.options.rules]
     for title, rule, cases in owned:
         names = {name.removeprefix("test_") for name in rule.checks}
@@ -49,7 +56,9 @@ def _opt_outs(selection: Selection, is_whole: bool) -> tuple[dict[str, list[Case
             held.setdefault(f"entry {entry.name}: {claim}=False", []).append(case)
         for rule in rules_for(case.test.address(case.sample), (), selection.options.rules):
             if rule.reason.startswith("not on the allow-list"):
-                held.setdefault(f"{entry.name}, {case.test.check.name} on {case.test.device}: off the allow-list", []).append(case)
+                held.setdefault(
+                    f"{entry.name}, {case.test.check.name} on {case.test.device}: off the allow-list", []
+                ).append(case)
     return {title: cases for title, cases in held.items() if cases}, idle
 
 

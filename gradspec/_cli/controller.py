@@ -32,7 +32,9 @@ def default_workers(selection: Selection) -> int:
     devices = {case.test.device for case in selection.cases}
     if devices - {"cpu", "xla"} or ("xla" in devices and os.environ.get("PJRT_DEVICE", "CPU") != "CPU"):
         return 1  # An accelerator has one owner.
-    compiling = sum(case.test.device != "cpu" or case.test.check.group in ("jit", "thorough") for case in selection.cases)
+    compiling = sum(
+        case.test.device != "cpu" or case.test.check.group in ("jit", "thorough") for case in selection.cases
+    )
     cost = len(selection.cases) + _COST_OF_COMPILING * compiling
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     return max(1, min(cores, cost // _CASES_WORTH_A_WORKER))
@@ -44,7 +46,14 @@ class _Controller:
         self.local_workers: dict[str, int] = {}
         self.trouble, self.interrupted = "", False
         cases = [
-            (case.test.entry.name, case.test.check.name, case.test.device, dtype_name(case.test.dtype), case.test.training, case.sample)
+            (
+                case.test.entry.name,
+                case.test.check.name,
+                case.test.device,
+                dtype_name(case.test.dtype),
+                case.test.training,
+                case.sample,
+            )
             for case in selection.cases
         ]
         self.job = json.dumps({"settings": attrs.asdict(selection.settings), "cases": cases, "logs": str(logs)})
@@ -73,7 +82,9 @@ class _Controller:
         else:
             log = self.logs / report.node.gateway.id
             tail = log.read_bytes()[-_LOG_TAIL:].decode(errors="replace") if log.exists() else None
-            self.fail(position, "the process crashed or timed out on another machine" if tail is None else last_words(tail))
+            self.fail(
+                position, "the process crashed or timed out on another machine" if tail is None else last_words(tail)
+            )
 
     def pytest_keyboard_interrupt(self) -> None:
         self.interrupted = True
@@ -91,7 +102,9 @@ class _Controller:
                 os.kill(self.local_workers.popitem()[1], getattr(signal, "SIGKILL", signal.SIGTERM))
 
 
-def run_in_workers(selection: Selection, workers: int, gateways: Sequence[str], deliver: Callable[[int, Result], None]) -> None:
+def run_in_workers(
+    selection: Selection, workers: int, gateways: Sequence[str], deliver: Callable[[int, Result], None]
+) -> None:
     """Gives `deliver` each case's position and result. Raises KeyboardInterrupt if interrupted."""
     delivered: set[int] = set()
 
@@ -101,7 +114,14 @@ def run_in_workers(selection: Selection, workers: int, gateways: Sequence[str], 
             deliver(position, result)
 
     places = [word for gateway in gateways for word in ("--tx", gateway)] or ["--tx", f"{workers}*popen"]
-    plugins = ["xdist.plugin", "gradspec._cli.worker", "no:terminal", "no:cacheprovider", "no:faulthandler", "no:warnings"]
+    plugins = [
+        "xdist.plugin",
+        "gradspec._cli.worker",
+        "no:terminal",
+        "no:cacheprovider",
+        "no:faulthandler",
+        "no:warnings",
+    ]
     with tempfile.TemporaryDirectory(prefix="gradspec-") as logs, pytest.MonkeyPatch.context() as patch:
         patch.setenv("PYTEST_DISABLE_PLUGIN_AUTOLOAD", "1")
         for name in ("PYTEST_ADDOPTS", "PYTEST_PLUGINS"):

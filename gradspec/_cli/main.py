@@ -56,7 +56,9 @@ def _parser() -> argparse.ArgumentParser:
     def command(
         name: str, purpose: str, action: Callable[[argparse.Namespace], int], *parts: Callable[..., None]
     ) -> argparse.ArgumentParser:
-        added = commands.add_parser(name, help=purpose, description=f"{purpose[0].upper()}{purpose[1:]}.", allow_abbrev=False)
+        added = commands.add_parser(
+            name, help=purpose, description=f"{purpose[0].upper()}{purpose[1:]}.", allow_abbrev=False
+        )
         added.set_defaults(action=action)
         for part in parts:
             part(added)
@@ -65,7 +67,9 @@ def _parser() -> argparse.ArgumentParser:
     command("run", "run checks on entries", running.run, add_selection, running.add_execution, running.add_outputs)
     listing = command("list", "list the entries and their samples", running.show_list, add_selection)
     listing.add_argument("--cases", action="store_true", help="print the id of each case")
-    merging = command("merge", "join the reports of shards, or show one report again", running.merge, running.add_outputs)
+    merging = command(
+        "merge", "join the reports of shards, or show one report again", running.merge, running.add_outputs
+    )
     merging.add_argument("reports", nargs="+", metavar="REPORT")
     comparing = command("diff", "show what broke or was fixed between two reports", _diff)
     comparing.add_argument("old", metavar="OLD")

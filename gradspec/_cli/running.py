@@ -30,10 +30,29 @@ _SECONDS_BETWEEN_LINES = 15
 
 def add_execution(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("-n", dest="workers", type=_workers, metavar="WORKERS", help="processes (default: as many as pay; 0 runs in this one)")
-    add("--tx", dest="gateways", action="append", default=[], metavar="SPEC", help="a pytest-xdist gateway, such as ssh=host")
+    add(
+        "-n",
+        dest="workers",
+        type=_workers,
+        metavar="WORKERS",
+        help="processes (default: as many as pay; 0 runs in this one)",
+    )
+    add(
+        "--tx",
+        dest="gateways",
+        action="append",
+        default=[],
+        metavar="SPEC",
+        help="a pytest-xdist gateway, such as ssh=host",
+    )
     add("--timeout", type=float, metavar="SECONDS", help="for each case (default: 600)")
-    add("--no-cpu-fallback", dest="cpu_fallback", action="store_false", default=None, help="fail where a device uses the CPU")
+    add(
+        "--no-cpu-fallback",
+        dest="cpu_fallback",
+        action="store_false",
+        default=None,
+        help="fail where a device uses the CPU",
+    )
 
 
 def _workers(word: str) -> int | None:

@@ -49,7 +49,9 @@ def settings_from(arguments: argparse.Namespace) -> Settings:
 
 def _tests_named_in(ids: Sequence[str], settings: Settings, entries: list[ModuleInfo]) -> list[Test]:
     """Whatever the default selection is: any check, and any dtype."""
-    offered = {dtype for entry in entries for listed in (entry.dtypes, *entry.device_dtypes.values()) for dtype in listed}
+    offered = {
+        dtype for entry in entries for listed in (entry.dtypes, *entry.device_dtypes.values()) for dtype in listed
+    }
     names, found = {each.partition("[")[0] for each in ids}, []
     for dtype in sorted(map(dtype_name, offered)):
         if any(name.endswith(f"_{dtype}") for name in names):
@@ -79,10 +81,14 @@ def select(arguments: argparse.Namespace) -> Selection:
         require_sound_entry(entry, options.seed)
     cases = [case for test in tests for case in cases_of(test, options.seed)]
     if arguments.ids:
-        known = {case.id: case for case in cases} | {case.test.name: case for case in cases if case.sample == ALL_SAMPLES}
+        known = {case.id: case for case in cases} | {
+            case.test.name: case for case in cases if case.sample == ALL_SAMPLES
+        }
         for wanted in arguments.ids:
             if wanted not in known and wanted.partition("[")[0] not in known:
-                raise UsageError(unknown("case", wanted, known) if known else f"unknown case {wanted!r}; see `gradspec list --cases`")
+                raise UsageError(
+                    unknown("case", wanted, known) if known else f"unknown case {wanted!r}; see `gradspec list --cases`"
+                )
         cases = list(dict.fromkeys(known.get(wanted) or known[wanted.partition("[")[0]] for wanted in arguments.ids))
     if matches is not None and not (cases := [case for case in cases if matches(case.id)]):
         raise UsageError(f"nothing is selected: no case matches -k {arguments.keyword!r}")

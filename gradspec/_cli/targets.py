@@ -28,7 +28,13 @@ def _import_file(path: Path) -> ModuleType:
     name = ".".join(parts)
     if path.suffix == ".py" and all(part.isidentifier() for part in parts):
         found = importlib.util.find_spec(parts[0])
-        if found is not None and found.origin is not None and Path(found.origin).resolve().is_relative_to(root / parts[0] if parts[1:] or path.stem == "__init__" else path):
+        if (
+            found is not None
+            and found.origin is not None
+            and Path(found.origin)
+            .resolve()
+            .is_relative_to(root / parts[0] if parts[1:] or path.stem == "__init__" else path)
+        ):
             return importlib.import_module(name)
     name = name.replace(".", "_")
     while name in sys.modules and getattr(sys.modules[name], "__file__", None) != str(path):
@@ -46,7 +52,9 @@ def load(target: str) -> ModuleType:
     path = Path(target)
     if path.is_dir() and (path / "__init__.py").is_file():
         path /= "__init__.py"
-    is_name = not path.is_file() and not target.endswith(".py") and all(part.isidentifier() for part in target.split("."))
+    is_name = (
+        not path.is_file() and not target.endswith(".py") and all(part.isidentifier() for part in target.split("."))
+    )
     if path.is_dir():
         raise UsageError(f"{target} is a folder; name the files that hold entries")
     if not is_name and not path.is_file():

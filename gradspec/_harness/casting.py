@@ -21,7 +21,9 @@ def _tensors(module: nn.Module) -> Iterator[Tensor]:
 
 def cast_module(module: nn.Module, dtype: torch.dtype) -> nn.Module:
     """In place."""
-    if is_inexact(dtype):
+    if dtype == torch.bfloat16 and any(map(nn.parameter.is_lazy, _tensors(module))):
+        module.to(dtype)  # Lazy parameters have no .bfloat16().
+    elif is_inexact(dtype):
         getattr(module, _METHODS[dtype.to_real()])() if dtype.to_real() in _METHODS else module.to(dtype)
         for tensor in _tensors(module):
             if tensor.dtype.is_complex:

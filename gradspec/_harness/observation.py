@@ -8,6 +8,7 @@ from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import attrs
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -18,7 +19,7 @@ from gradspec._core import trees
 from gradspec._core.calls import FunctionInput, map_call, named_tensors
 from gradspec._core.dtypes import is_inexact
 from gradspec._core.errors import must_work
-from gradspec._core.rng import generator, seed_globals, signed_noise
+from gradspec._core.rng import derive_seed, seed_globals
 from gradspec._core.tensors import copy_tensor, dense, from_real_vector, is_plain, writable
 from gradspec._numerics.program import Variable
 
@@ -82,8 +83,9 @@ class Observation:
 
 @functools.lru_cache(maxsize=256)
 def _weights(seed: int, name: Key, count: int) -> Tensor:
-    # bfloat16 values are exact in every dtype, so all precisions get the same cotangent.
-    return signed_noise(count, generator(seed, name)).bfloat16().double()
+    # From NumPy, out of sight of what records torch's draws. In 128ths, which are exact in every dtype.
+    steps = np.random.default_rng(derive_seed(seed, name)).integers(-128, 128, count)
+    return torch.from_numpy((steps + np.where(steps < 0, -64, 64)) / 128)
 
 
 def cotangent_for(output: Tensor, seed: int, name: Key) -> Tensor:

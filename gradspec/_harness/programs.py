@@ -159,10 +159,16 @@ class ModuleProgram(GraphProgram):
         """For forward mode and `torch.func`, which wrap the tensors. Call `restart` first."""
         chosen = {id(given): each for given, each in zip(self.inputs.values(), tensors, strict=False)}
         call = map_call(lambda given: chosen.get(id(given), self.send(given.detach())).clone(), self.call)
-        weights = dict(zip(self.parameters, tensors[len(self.inputs) :], strict=True))
-        return tuple(
-            self._differentiable_outputs(torch.func.functional_call(self.module, weights, call.args, call.kwargs))
-        )
+        weights = dict(zip(map(id, self.parameters.values()), tensors[len(self.inputs) :], strict=True))
+        # One name for each place: functional_call corrupts a layer that it is told to swap twice.
+        named = {
+            name: weights[id(each)]
+            for prefix, owner in self.module.named_modules()
+            for name, each in owner.named_parameters(prefix, recurse=False, remove_duplicate=False)
+            if id(each) in weights
+        }
+        result = torch.func.functional_call(self.module, named, call.args, call.kwargs, tie_weights=False)
+        return tuple(self._differentiable_outputs(result))
 
 
 class BackwardProgram(GraphProgram):

@@ -110,7 +110,9 @@ class Screen:
         gaps: dict[Reading, float] = {}
         for step in _STEPS if any(sizes.values()) else (_STEP_FOR_ZEROS,):
             asked = list(doubted)
-            for reading, (ahead, behind) in zip(asked, site.both_sides(asked, direction, step, glance=step != _STEPS[1]) or (), strict=False):
+            for reading, (ahead, behind) in zip(
+                asked, site.both_sides(asked, direction, step, glance=step != _STEPS[1]) or (), strict=False
+            ):
                 if sizes[reading] == 0:
                     if step != _STEPS[1] and norm(ahead - behind) <= 4 * site.eps * self.loudness[reading]:
                         del doubted[reading]

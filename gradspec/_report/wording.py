@@ -51,20 +51,22 @@ def declaration(result: Result) -> str | None:
     if result.status is not Status.FAILED or "expected to fail" in result.message:
         return None
     if option := re.search(r"set (\w+=(True|False))", result.message):
-        return option[1]
+        return f"if intended: {option[1]}"
     if result.check == "grad" and re.search("gives no gradient|gives zero|true gradient is zero", result.message):
         wrt = re.search(r"/d\((?:input|parameter) ('[\w.]+')\)", result.message)
-        return f'custom_gradients=gradspec.CustomGradient({f"wrt={wrt[1]}, " if wrt else ""}reason="...")'
+        return f'if intended: custom_gradients=gradspec.CustomGradient({f"wrt={wrt[1]}, " if wrt else ""}reason="...")'
     if result.group in ("values", "gradients") and result.device == "cpu":
         return None
     device = "" if result.device == "cpu" else f", device={result.device!r}"
-    return one_line(f'skips=gradspec.xfail({result.check!r}{device}, sample={result.sample!r}, reason="...")')
+    return one_line(
+        f'to expect it: skips=gradspec.xfail({result.check!r}{device}, sample={result.sample!r}, reason="...")'
+    )
 
 
 def details(result: Result) -> list[str]:
     lines = printable(result.message).split("\n")
     if paste := declaration(result):
-        lines.append(f"if intended: {paste}")
+        lines.append(paste)
     return lines + ([f"again: {one_line(result.again)}"] if result.again else [])
 
 

@@ -1,0 +1,3 @@
+from gradspec import Rule
+
+KNOWN_FAULTS: list[Rule] = []
