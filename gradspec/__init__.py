@@ -1,5 +1,6 @@
 """Declare a torch.nn.Module once; test its gradients, compilers and devices."""
 
+from gradspec._authoring.recording import record
 from gradspec._backends.devices import Device
 from gradspec._backends.registry import register_device
 from gradspec._checks.compilers import register_compiler
@@ -33,6 +34,7 @@ from gradspec._spec.declarations import Autodiff, CustomGradient
 from gradspec._spec.decorators import dtypes, onlyCPU, onlyOn, skipCPUIf, skipCUDAIf, skipXLAIf, tol, toleranceOverride
 from gradspec._spec.entry import ModuleInfo
 from gradspec._spec.from_torch import from_torch
+from gradspec._spec.ranges import between, one_of
 from gradspec._spec.rules import Rule, skip, tolerance, xfail
 from gradspec._spec.samples import ErrorModuleInput, ModuleErrorEnum, ModuleInput, no_batch_dim_reference_fn
 from gradspec._spec.tensor_specs import make_tensor, rand, randint, randmask, randn
@@ -59,6 +61,7 @@ __all__ = [
     "UsageError",
     "analytical_jacobian",
     "assert_device_parity",
+    "between",
     "check_module",
     "complex_types",
     "dtypes",
@@ -76,12 +79,14 @@ __all__ = [
     "modules",
     "no_batch_dim_reference_fn",
     "numerical_jacobian",
+    "one_of",
     "onlyCPU",
     "onlyOn",
     "rand",
     "randint",
     "randmask",
     "randn",
+    "record",
     "register_check",
     "register_compiler",
     "register_device",

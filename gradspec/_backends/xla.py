@@ -20,6 +20,8 @@ from gradspec._core.tensors import is_plain
 # They cut compile time to a fifth. XLA aborts on a flag that it does not know, hence the release check.
 _QUICK_FLAGS = {"--xla_backend_optimization_level": "0", "--xla_cpu_use_fusion_emitters": "false"}
 _QUICK_FLAGS_RELEASE = "2.9."
+# A test run seldom meets a graph twice, and the default of 2,048 holds a gigabyte.
+_GRAPHS_KEPT = "256"
 _REPLICAS = "4"
 _PATCHED = ((torch.nn, "GRU"), (torch.nn.utils, "clip_grad_norm_"))
 
@@ -51,6 +53,7 @@ def _choose_runtime() -> None:
         os.environ["PJRT_DEVICE"] = "CPU"
     if os.environ.get("PJRT_DEVICE") != "CPU" or os.environ.get("GRADSPEC_XLA_OPTIMIZE", "0") != "0":
         return
+    os.environ.setdefault("XLA_COMPILATION_CACHE_SIZE", _GRAPHS_KEPT)
     if importlib.metadata.version("torch_xla").startswith(_QUICK_FLAGS_RELEASE):
         own = os.environ.get("XLA_FLAGS", "")
         added = [f"{flag}={value}" for flag, value in _QUICK_FLAGS.items() if flag not in own]

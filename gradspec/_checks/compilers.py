@@ -14,7 +14,7 @@ from gradspec._backends.autograd import custom_nodes
 from gradspec._backends.capture import FLAT_PREFIX, Captured, Flat, example_tensors
 from gradspec._backends.registry import CPU
 from gradspec._checks.captures import EVERY_STEP, FIRST, NEW_VALUES, WITHOUT_GRADIENTS, Pair, Step, pair_up
-from gradspec._checks.registry import Check, add, built_in, one_of_each_kind, one_dtype
+from gradspec._checks.registry import Check, add, built_in, one_dtype, one_of_each_kind
 from gradspec._core.calls import FunctionInput, copy_call
 from gradspec._core.errors import CheckFailed, NotApplicable, Unsupported, UsageError, may_decline, unknown, within
 from gradspec._harness.attributes import retie, ties

@@ -16,6 +16,7 @@ import attrs
 import pytest
 
 from gradspec._cli.selection import Selection
+from gradspec._cli.worker import RETIRED
 from gradspec._core.dtypes import dtype_name
 from gradspec._core.errors import UsageError, summarize
 from gradspec._report.results import Result, Status, from_json
@@ -26,6 +27,7 @@ from gradspec._run.runner import Verdict, result_of
 _CASES_WORTH_A_WORKER = 300
 _COST_OF_COMPILING = 20
 _LOG_TAIL = 20_000
+_WORKER_BYTES = 1.7e9
 
 
 def default_workers(selection: Selection) -> int:
@@ -44,6 +46,7 @@ class _Controller:
     def __init__(self, selection: Selection, logs: Path, deliver: Callable[[int, Result], None]) -> None:
         self.selection, self.logs, self.deliver = selection, logs, deliver
         self.local_workers: dict[str, int] = {}
+        self.retired: set[str] = set()
         self.trouble, self.interrupted = "", False
         cases = [
             (
@@ -56,7 +59,9 @@ class _Controller:
             )
             for case in selection.cases
         ]
-        self.job = json.dumps({"settings": attrs.asdict(selection.settings), "cases": cases, "logs": str(logs)})
+        self.job = json.dumps(
+            {"settings": attrs.asdict(selection.settings), "cases": cases, "logs": str(logs), "memory": _WORKER_BYTES}
+        )
 
     def fail(self, position: int, message: str) -> None:
         case = self.selection.cases[position]
@@ -77,14 +82,20 @@ class _Controller:
         position, outcome = int(report.nodeid), json.loads(getattr(report, "gradspec", "{}"))
         if "id" in outcome:
             self.deliver(position, from_json(outcome))
+        elif RETIRED in outcome:
+            self.retired.add(report.node.gateway.id)
         elif outcome:
             self.fail(position, outcome["failure"])
-        else:
+        elif report.node.gateway.id not in self.retired:
             log = self.logs / report.node.gateway.id
             tail = log.read_bytes()[-_LOG_TAIL:].decode(errors="replace") if log.exists() else None
             self.fail(
                 position, "the process crashed or timed out on another machine" if tail is None else last_words(tail)
             )
+
+    def pytest_handlecrashitem(self, crashitem: str, report: Any, sched: Any) -> None:
+        if report.node.gateway.id in self.retired:
+            sched.mark_test_pending(crashitem)
 
     def pytest_keyboard_interrupt(self) -> None:
         self.interrupted = True
@@ -130,7 +141,7 @@ def run_in_workers(
         arguments = [
             *("-c", os.devnull, "--rootdir", ".", "--noconftest", "--assert=plain", "--capture=no"),
             *(word for plugin in plugins for word in ("-p", plugin)),
-            *("--dist", "load", "--maxschedchunk", "40", f"--max-worker-restart={len(selection.cases) + 1}", *places),
+            *("--dist", "load", "--maxschedchunk", "40", f"--max-worker-restart={2 * len(selection.cases)}", *places),
         ]
         try:
             with contextlib.redirect_stderr(said := io.StringIO()):

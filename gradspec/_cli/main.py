@@ -8,13 +8,12 @@ import io
 import os
 import sys
 from collections.abc import Callable, Sequence
-from pathlib import Path
 from typing import NoReturn
 
-from gradspec._cli import audit, running
-from gradspec._cli.selection import add_selection
+from gradspec._cli import audit, authoring, running
+from gradspec._cli.selection import add_cases, add_selection
 from gradspec._core.errors import UsageError
-from gradspec._core.files import write_atomically
+from gradspec._core.files import emit
 from gradspec._report import diff, wording
 from gradspec._report.report import Report, environment
 from gradspec._run import expectations
@@ -23,16 +22,6 @@ from gradspec._run import expectations
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         raise UsageError(f"{message}; see `{self.prog} --help`")
-
-
-def emit(content: str, path: str | None) -> None:
-    """To a new file, or else to standard output."""
-    if path is None:
-        print(content, end="")
-    elif Path(path).is_file():
-        raise UsageError(f"{path} exists, and what was typed into it would be lost; choose another name")
-    else:
-        write_atomically(path, content)
 
 
 def _diff(arguments: argparse.Namespace) -> int:
@@ -46,6 +35,13 @@ def _draft(arguments: argparse.Namespace) -> int:
     report = Report.load(arguments.report)
     emit(expectations.draft(report.results, str(report.environment.get("torch") or "")), arguments.output)
     return 0
+
+
+def _percent(word: str) -> float:
+    with contextlib.suppress(ValueError):
+        if 0 <= (value := float(word.removesuffix("%"))) <= 100:
+            return value
+    raise argparse.ArgumentTypeError(f"must be a percentage from 0 to 100, not {word!r}")
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -64,8 +60,16 @@ def _parser() -> argparse.ArgumentParser:
             part(added)
         return added
 
-    command("run", "run checks on entries", running.run, add_selection, running.add_execution, running.add_outputs)
-    listing = command("list", "list the entries and their samples", running.show_list, add_selection)
+    command(
+        "run",
+        "run checks on entries",
+        running.run,
+        add_selection,
+        add_cases,
+        running.add_execution,
+        running.add_outputs,
+    )
+    listing = command("list", "list the entries and their samples", running.show_list, add_selection, add_cases)
     listing.add_argument("--cases", action="store_true", help="print the id of each case")
     merging = command(
         "merge", "join the reports of shards, or show one report again", running.merge, running.add_outputs
@@ -77,7 +81,32 @@ def _parser() -> argparse.ArgumentParser:
     drafting = command("draft", "draft an expectations file from a report's failures", _draft)
     drafting.add_argument("report", metavar="REPORT")
     drafting.add_argument("-o", "--output", metavar="FILE", help="a new file (default: standard output)")
-    command("audit", "find rules and opt-outs that are not needed", audit.audit, add_selection, running.add_execution)
+    command(
+        "audit",
+        "find rules and opt-outs that are not needed",
+        audit.audit,
+        add_selection,
+        add_cases,
+        running.add_execution,
+    )
+    recording = command("record", "write entries for the submodules of a model", authoring.record)
+    recording.add_argument(
+        "target",
+        metavar="FILE_OR_MODULE[:NAME]",
+        help="NAME (default: example) is (model, args[, kwargs]), or returns it",
+    )
+    recording.add_argument("-o", "--output", metavar="FILE", help="a new file (default: standard output)")
+    covering = command("coverage", "list a package's classes and options that no entry covers", authoring.coverage)
+    covering.add_argument("package", metavar="PACKAGE")
+    covering.add_argument("targets", nargs="*", metavar="FILE_OR_MODULE", help="where the entries are")
+    covering.add_argument("--fail-under", type=_percent, default=0, metavar="PERCENT", help="of classes with an entry")
+    covering.add_argument("--fail-under-options", type=_percent, default=0, metavar="PERCENT", help="of options varied")
+    exploring = command(
+        "explore", "search entries' ranges for the smallest failing sample", authoring.explore, add_selection
+    )
+    exploring.add_argument(
+        "--examples", type=int, default=50, metavar="N", help="samples for each search (default: 50)"
+    )
     return parser
 
 

@@ -27,10 +27,14 @@ def add_selection(parser: argparse.ArgumentParser) -> None:
     add("--device", dest="devices", action="append", metavar="A,B", help="devices (default: all that are present)")
     add("--dtype", dest="dtypes", action="append", metavar="A,B", help="dtypes (default: those of each entry)")
     add("-k", dest="keyword", metavar="EXPR", help="cases whose id matches, as in 'Linear and not xla'")
-    add("--case", dest="ids", action="append", metavar="ID", help="exactly this case; may be repeated")
-    add("--shard", metavar="I/N", help="the Ith of N parts, from 1")
     add("--seed", type=int, metavar="N", help="the seed of the run (default: 0)")
     add("--rules", action="append", metavar="FILE", help="an expectations file; may be repeated")
+
+
+def add_cases(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--case", dest="ids", action="append", metavar="ID", help="exactly this case; may be repeated")
+    add("--shard", metavar="I/N", help="the Ith of N parts, from 1")
 
 
 @attrs.frozen

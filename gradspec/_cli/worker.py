@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import faulthandler
 import json
+import math
 import os
 import signal
 import tempfile
@@ -13,12 +14,15 @@ from typing import Any
 
 import pytest
 
+RETIRED = "retired"
+_CASES_BETWEEN_LOOKS = 50
 _RUNNER = pytest.StashKey["_Runner"]()
 
 
 class _Runner:
     def __init__(self, job: dict[str, Any], worker: str) -> None:
-        self.job, self.failure = job, ""
+        self.job, self.failure, self.done = job, "", 0
+        self.first_size = math.inf
         folder = Path(job["logs"])
         # On another machine the folder does not exist, and a crash is reported without its last words.
         self.log = (folder / worker).open("a") if folder.is_dir() else tempfile.TemporaryFile("a")  # noqa: SIM115
@@ -42,6 +46,15 @@ class _Runner:
         settings = Settings(**self.job["settings"])
         self.entries = {entry.name: entry for entry in entries_of(settings.targets)}
         self.options = settings.options()
+
+    def is_worn(self) -> bool:
+        """Compilers keep what they made for good, so a long run needs new processes now and then."""
+        self.done += 1
+        if self.done % _CASES_BETWEEN_LOOKS or not (status := Path("/proc/self/statm")).exists():
+            return False
+        resident = int(status.read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
+        self.first_size = min(self.first_size, resident)
+        return resident > max(self.job["memory"], 1.5 * self.first_size)
 
     def run(self, position: int) -> dict[str, Any]:
         from gradspec._checks.registry import known_checks
@@ -87,7 +100,10 @@ def pytest_collection(session: pytest.Session) -> bool | None:
 
 
 def pytest_runtest_protocol(item: pytest.Item) -> bool:
-    outcome = json.dumps(item.config.stash[_RUNNER].run(int(item.nodeid)))
-    report = pytest.TestReport(item.nodeid, ("", None, ""), {}, "passed", None, "call", gradspec=outcome)
+    runner = item.config.stash[_RUNNER]
+    outcome = {RETIRED: True} if runner.is_worn() else runner.run(int(item.nodeid))
+    report = pytest.TestReport(item.nodeid, ("", None, ""), {}, "passed", None, "call", gradspec=json.dumps(outcome))
     item.ihook.pytest_runtest_logreport(report=report)
+    if RETIRED in outcome:
+        os._exit(0)  # xdist starts another, and the controller gives it this case.
     return True

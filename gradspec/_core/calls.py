@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import functools
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import attrs
@@ -81,3 +81,10 @@ def named_tensors(function: Callable[..., Any], call: FunctionInput) -> dict[str
         for leaf in trees.tensor_leaves(value, name):
             found.setdefault(id(leaf.value), (leaf.label, leaf.value))
     return dict(found.values())
+
+
+def as_call(args: Any, kwargs: Mapping[str, Any] | None = None) -> FunctionInput:
+    """Anything but a plain tuple or list is a single argument."""
+    call = FunctionInput(*(args if type(args) in (tuple, list) else (args,)), **(kwargs or {}))
+    trees.require_sane((call.args, call.kwargs))
+    return call

@@ -62,3 +62,16 @@ def write_atomically(path: PathLike, text: str) -> None:
             draft.unlink(missing_ok=True)
     except OSError as error:
         raise UsageError(f"cannot write {path}: {error.strerror}") from None
+
+
+def require_new(path: str | None) -> None:
+    if path is not None:
+        if Path(path).is_file():
+            raise UsageError(f"{path} exists, and what was typed into it would be lost; choose another name")
+        require_writable(path)
+
+
+def emit(content: str, path: str | None) -> None:
+    """To a new file, or else to standard output."""
+    require_new(path)
+    print(content, end="") if path is None else write_atomically(path, content)

@@ -10,8 +10,7 @@ import attrs
 import torch
 from torch import nn
 
-from gradspec._core import trees
-from gradspec._core.calls import FunctionInput
+from gradspec._core.calls import as_call
 from gradspec._core.errors import CheckFailed, UsageError
 from gradspec._harness.instances import instance_entry
 from gradspec._report.report import Report, environment
@@ -61,13 +60,6 @@ def run(
         raise UsageError("rules must be the path of a file, or be made by skip(), xfail() and tolerance()")
     options = Options(checks=checks, devices=devices, dtypes=dtypes, seed=seed, rules=shared)
     return _report(plan(entries, options), options)
-
-
-def as_call(args: Any, kwargs: Mapping[str, Any] | None = None) -> FunctionInput:
-    """Anything but a plain tuple or list is a single argument."""
-    call = FunctionInput(*(args if type(args) in (tuple, list) else (args,)), **(kwargs or {}))
-    trees.require_sane((call.args, call.kwargs))
-    return call
 
 
 def check_module(

@@ -14,9 +14,9 @@ from gradspec._backends import torchscript
 from gradspec._backends.registry import running_on
 from gradspec._checks.torchscript import misplaced_nodes
 from gradspec._core import trees
+from gradspec._core.calls import as_call
 from gradspec._core.compare import Tolerance, default_tolerance, differences
 from gradspec._core.errors import within
-from gradspec._frontends.api import as_call
 from gradspec._frontends.functions import function_trial
 from gradspec._harness.instances import FunctionModule
 from gradspec._spec.declarations import Autodiff

@@ -15,12 +15,11 @@ from gradspec._checks import gradients
 from gradspec._checks.lifting import lifted
 from gradspec._checks.parity import check_device_parity
 from gradspec._core import trees
-from gradspec._core.calls import FunctionInput, call_tensors
+from gradspec._core.calls import FunctionInput, as_call, call_tensors
 from gradspec._core.compare import Tolerance
 from gradspec._core.dtypes import is_inexact
 from gradspec._core.errors import CheckFailed, NoVerdict, UsageError
 from gradspec._core.rng import generator
-from gradspec._frontends.api import as_call
 from gradspec._harness.instances import FunctionModule, instance_entry
 from gradspec._harness.trial import Surroundings, Trial
 from gradspec._numerics import jacobians

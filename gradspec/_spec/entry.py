@@ -10,19 +10,16 @@ from typing import Any
 
 import attrs
 import torch
-from torch import Tensor
 
-from gradspec._core import trees
-from gradspec._core.calls import FunctionInput, call_tensors, map_call
-from gradspec._core.dtypes import Dtypes, as_dtypes, at_precision, floating_types, is_inexact
+from gradspec._core.calls import FunctionInput
+from gradspec._core.dtypes import Dtypes, as_dtypes, floating_types, is_inexact
 from gradspec._core.errors import UsageError, unknown
-from gradspec._core.tensors import copy_tensor
 from gradspec._spec import declarations
 from gradspec._spec import validation as v
 from gradspec._spec.declarations import Autodiff, CustomGradient
 from gradspec._spec.rules import Address, Rule
 from gradspec._spec.samples import ModuleInput
-from gradspec._spec.tensor_specs import TensorSpec
+from gradspec._spec.short_form import ShortForm, ranges_of
 from gradspec._spec.torch_rules import CHECK_FOR_TEST, as_rules
 
 _DEVICE_DTYPES = re.compile(r"dtypesIf(\w+)")
@@ -66,48 +63,6 @@ def _is_module_maker(value: object) -> bool:
     if isinstance(value, type):
         return issubclass(value, torch.nn.Module)
     return callable(value) and not isinstance(value, torch.nn.Module)
-
-
-def _adopt(tensor: Tensor, dtype: torch.dtype, requires_grad: bool) -> Tensor:
-    twin = copy_tensor(tensor, at_precision(tensor.dtype, dtype))
-    return twin.requires_grad_(requires_grad and is_inexact(twin.dtype))
-
-
-def _materialize(call: FunctionInput, device: Any, dtype: torch.dtype, requires_grad: bool) -> FunctionInput:
-    """Specs are drawn. Given tensors are cast; if none asks for a gradient, all floating ones get one."""
-    has_specs = any(isinstance(leaf.value, TensorSpec) for leaf in trees.leaves((call.args, call.kwargs)))
-    chosen = has_specs or any(tensor.requires_grad for tensor in call_tensors(call))
-    call = map_call(lambda t: _adopt(t.to(device), dtype, requires_grad and (t.requires_grad or not chosen)), call)
-    args, kwargs = trees.map_leaves(
-        lambda leaf: leaf.make(device, dtype, requires_grad) if isinstance(leaf, TensorSpec) else leaf,
-        (call.args, call.kwargs),
-    )
-    return FunctionInput(*args, **kwargs)
-
-
-@attrs.frozen
-class _ShortForm:
-    """Stands in for `module_inputs_func`, so that users' own tests need not know the form."""
-
-    samples: tuple[ModuleInput, ...]
-
-    def __call__(
-        self,
-        module_info: ModuleInfo,
-        device: Any,
-        dtype: torch.dtype,
-        requires_grad: bool,
-        training: bool = True,
-        **_: Any,
-    ) -> list[ModuleInput]:
-        return [
-            attrs.evolve(
-                sample,
-                constructor_input=_materialize(sample.constructor_input, device, dtype, False),
-                forward_input=sample.forward_input and _materialize(sample.forward_input, device, dtype, requires_grad),
-            )
-            for sample in self.samples
-        ]
 
 
 @attrs.frozen(kw_only=True, init=False, eq=False, repr=False)
@@ -176,8 +131,8 @@ class ModuleInfo:
             elif init is not None or reference_fn is not None:
                 raise UsageError("init= and reference_fn= go with inputs=")
             if samples is not None:
-                options["module_inputs_func"] = _ShortForm(_listed_samples(samples))
-            self.__attrs_init__(module_cls=module_cls, **_known_options(options))  # type: ignore[attr-defined]
+                options["module_inputs_func"] = ShortForm(_listed_samples(samples))
+            self.__attrs_init__(module_cls=module_cls, **_known_options(options))
         except UsageError as error:
             raise UsageError(f"entry {options['name']}: {error}") from None
 
@@ -212,7 +167,14 @@ def _listed_samples(samples: Any) -> tuple[ModuleInput, ...]:
         raise UsageError("it has no samples")
     if not all(isinstance(sample, ModuleInput) for sample in listed):
         raise UsageError("samples must be ModuleInput records")
+    for sample in listed:
+        ranges_of(sample)
     return listed
+
+
+def with_samples(entry: ModuleInfo, samples: Iterable[ModuleInput]) -> ModuleInfo:
+    options = {field.name: getattr(entry, field.name) for field in attrs.fields(ModuleInfo)}
+    return ModuleInfo(**options | {"module_inputs_func": ShortForm(tuple(samples))})
 
 
 def _known_options(options: dict[str, Any]) -> dict[str, Any]:

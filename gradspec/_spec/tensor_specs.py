@@ -14,9 +14,10 @@ from torch.utils.weak import WeakTensorKeyDictionary
 from gradspec._core.dtypes import is_inexact, widest
 from gradspec._core.errors import UsageError
 from gradspec._core.tensors import with_gaps
+from gradspec._spec.ranges import Varying
 from gradspec._spec.validation import is_int
 
-Shape = int | Sequence[int]
+Shape = int | Varying | Sequence[int | Varying]
 _RANGES = WeakTensorKeyDictionary()
 
 
@@ -27,7 +28,7 @@ def declared_range(tensor: Tensor) -> tuple[float, float] | None:
 
 def _as_shape(given: Sequence[Any]) -> tuple[int, ...]:
     shape = tuple(given[0]) if len(given) == 1 and isinstance(given[0], (tuple, list)) else tuple(given)
-    if not all(is_int(size) and size >= 0 for size in shape):
+    if not all(isinstance(size, Varying) or (is_int(size) and size >= 0) for size in shape):
         raise UsageError(f"a shape is made of whole numbers, 0 or more, not {shape!r}")
     return shape
 
@@ -84,7 +85,7 @@ class TensorSpec:
     kind: Literal["normal", "uniform", "integer", "mask"]
     shape: tuple[int, ...]
     low: float = -math.inf
-    high: float = math.inf
+    high: Any = math.inf
     share: float = 0.5
     requires_grad: bool = False
 
@@ -122,9 +123,9 @@ def rand(*shape: Shape, low: float = 0.0, high: float = 1.0, requires_grad: bool
     return TensorSpec("uniform", _as_shape(shape), low, high, requires_grad=requires_grad)
 
 
-def randint(*shape: Shape, high: int, low: int = 0) -> TensorSpec:
+def randint(*shape: Shape, high: int | Varying, low: int = 0) -> TensorSpec:
     """int64 indices in [low, high)."""
-    if not (is_int(low) and is_int(high) and low < high):
+    if not (is_int(low) and (isinstance(high, Varying) or (is_int(high) and low < high))):
         raise UsageError(f"low and high must be whole numbers with low < high, not {low} and {high}")
     return TensorSpec("integer", _as_shape(shape), low, high)
 

@@ -1,0 +1,133 @@
+"""Works out constructor arguments that give a module like an existing one: guesses from attributes, then checks."""
+
+from __future__ import annotations
+
+import contextlib
+import inspect
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import attrs
+import torch
+from torch import Tensor, nn
+
+from gradspec._core.calls import FunctionInput
+from gradspec._core.trees import ATOMS
+from gradspec._harness.attributes import registered_tensors
+from gradspec._harness.builder import constructor_parameters
+from gradspec._harness.cloning import copy_constructor_call
+
+_EMPTY = inspect.Parameter.empty
+_MOST_STARTS, _MOST_GUESSES, _ROUNDS = 150, 12, 3
+_SMALL_MODULE = 1_000_000
+
+
+def _is_simple(value: Any) -> bool:
+    return isinstance(value, ATOMS) or (isinstance(value, (tuple, list)) and all(map(_is_simple, value)))
+
+
+def configuration(module: nn.Module) -> dict[str, Any]:
+    """What tells two instances apart, other than the values of their weights."""
+    facts: dict[str, Any] = {
+        name: tuple(each.shape) for name, each in registered_tensors(module).items() if not nn.parameter.is_lazy(each)
+    }
+    for prefix, owner in module.named_modules():
+        facts[f"{prefix}:"] = type(owner)
+        public = {name: value for name, value in vars(owner).items() if not name.startswith("_") and name != "training"}
+        facts |= {f"{prefix}:{name}": value for name, value in public.items() if _is_simple(value)}
+        facts |= {f"{prefix}:{name}": value.__qualname__ for name, value in public.items() if inspect.isroutine(value)}
+    return facts
+
+
+def _named_like(name: str, parameter: inspect.Parameter, owners: Sequence[nn.Module]) -> Iterator[Any]:
+    for owner, spelled in itertools.product(owners, (name, f"_{name}")):
+        value = getattr(owner, spelled, _EMPTY)
+        if isinstance(parameter.default, bool) and (value is None or isinstance(value, (Tensor, nn.Module))):
+            yield value is not None  # As in `bias=True`.
+        elif value is not _EMPTY and not inspect.ismethod(value) and not isinstance(value, nn.Parameter):
+            yield value
+
+
+def _guesses(name: str, parameter: inspect.Parameter, module: nn.Module, ancestors: Sequence[nn.Module]) -> list[Any]:
+    default, facts = parameter.default, list(configuration(module).values())
+    own, around = (list(_named_like(name, parameter, owners)) for owners in ([module], [*module.modules(), *ancestors]))
+    pool = [each for fact in facts for each in (fact if isinstance(fact, (tuple, list)) else [fact])]
+    pool += [len(each) for each in module.modules() if isinstance(each, (nn.ModuleList, nn.Sequential))]
+    if isinstance(default, bool):
+        pool = [not default]
+    elif default is _EMPTY:
+        pool = [*(each for each in pool if type(each) in (int, float)), *module.children()]
+    else:
+        pool = [each for each in pool if type(each) is (int if default is None else type(default))]
+    distinct: list[Any] = []
+    for guess in (*own, *([] if default is _EMPTY else [default]), *around, *pool):
+        if not any(
+            guess is each or (_is_simple(guess) and type(guess) is type(each) and guess == each) for each in distinct
+        ):
+            distinct.append(guess)
+    return distinct[:_MOST_GUESSES]
+
+
+@attrs.define
+class _Search:
+    module: nn.Module
+    wanted: dict[str, Any]
+    place: str
+
+    def mismatches(self, kwargs: dict[str, Any]) -> float:
+        call = copy_constructor_call(FunctionInput(**kwargs))
+        try:
+            with torch.device(self.place):
+                found = configuration(type(self.module)(**call.kwargs))
+        except Exception:
+            return math.inf
+        structural = [key for key in self.wanted.keys() - found.keys() if not key.partition(":")[2]]
+        return len(structural) + sum(self.wanted.get(key, _EMPTY) != value for key, value in found.items())
+
+    def descend(self, guesses: dict[str, list[Any]], required: list[str]) -> dict[str, Any] | None:
+        first = {name: listed[0] for name, listed in guesses.items()}
+        choices = sorted(
+            itertools.islice(itertools.product(*(range(len(guesses[name])) for name in required)), 5000), key=sum
+        )
+        starts = (
+            {**first, **{name: guesses[name][at] for name, at in zip(required, choice, strict=True)}}
+            for choice in choices[:_MOST_STARTS]
+        )
+        best, least = first, math.inf
+        for start in starts:
+            if (count := self.mismatches(start)) < least:
+                best, least = start, count
+            if least == 0:
+                break
+        for _, name in itertools.product(range(_ROUNDS), guesses):
+            for guess in guesses[name] if least else ():
+                if guess is not best[name] and (count := self.mismatches(best | {name: guess})) < least:
+                    best, least = best | {name: guess}, count
+        return best if least == 0 else None
+
+
+def _differs(value: Any, default: Any) -> bool:
+    return value is not default and not (_is_simple(value) and _is_simple(default) and value == default)
+
+
+def constructor_call(module: nn.Module, ancestors: Sequence[nn.Module] = ()) -> FunctionInput | None:
+    """Arguments that give the same layers, shapes and settings; None if none were found."""
+    if type(module) is nn.Sequential:
+        return FunctionInput(*module)
+    parameters = constructor_parameters(type(module))
+    if isinstance(module, nn.RNNBase) and not module.proj_size:  # Only LSTM accepts it, even at its default.
+        parameters.pop("proj_size", None)
+    parameters = {name: each for name, each in parameters.items() if name not in ("device", "dtype")}
+    guesses = {name: _guesses(name, each, module, ancestors) for name, each in parameters.items()}
+    required = [name for name, each in parameters.items() if each.default is _EMPTY]
+    # The meta device keeps a wrong guess from allocating gigabytes, but not every constructor runs on it.
+    is_small = sum(each.numel() for each in module.parameters()) < _SMALL_MODULE
+    for place in ("meta", "cpu") if is_small else ("meta",):
+        with contextlib.suppress(IndexError):
+            if (found := _Search(module, configuration(module), place).descend(guesses, required)) is not None:
+                return FunctionInput(
+                    **{name: value for name, value in found.items() if _differs(value, parameters[name].default)}
+                )
+    return None

@@ -1,0 +1,166 @@
+"""`record`: runs a model once, and makes entries of its submodules and the calls that they received."""
+
+from __future__ import annotations
+
+import contextlib
+import warnings
+from collections import Counter
+from collections.abc import Mapping
+from typing import Any
+
+import attrs
+import torch
+from torch import Tensor, nn
+
+from gradspec._authoring.construction import configuration, constructor_call
+from gradspec._core import trees
+from gradspec._core.calls import FunctionInput, as_call, copy_call
+from gradspec._core.compare import differences
+from gradspec._core.errors import UsageError, entry_code
+from gradspec._core.rng import fingerprint, freeze_rng_state, seed_globals
+from gradspec._core.tensors import is_plain
+from gradspec._harness.casting import cast_module, own_dtype
+from gradspec._harness.cloning import clone_module, copy_constructor_call
+from gradspec._harness.instances import differentiable, recording_calls_of
+from gradspec._spec.declarations import CustomGradient
+from gradspec._spec.entry import ModuleInfo, name_of
+from gradspec._spec.samples import ModuleInput
+
+
+@attrs.frozen(eq=False)
+class Use:
+    """One submodule and one call of it. `constructor` is None if its arguments could not be worked out."""
+
+    path: str
+    module: nn.Module
+    constructor: FunctionInput | None
+    call: FunctionInput
+
+    @property
+    def custom_gradients(self) -> list[CustomGradient]:
+        padded = [
+            name
+            for name, each in self.module.named_modules()
+            if isinstance(each, nn.Embedding) and each.padding_idx is not None
+        ]
+        return [
+            CustomGradient(wrt=f"{name}.weight".lstrip("."), reason="the row padding_idx gets no gradient")
+            for name in padded
+        ]
+
+
+@attrs.frozen(eq=False)
+class Recorded:
+    """The uses of one class."""
+
+    name: str
+    uses: list[Use]
+
+    @property
+    def options(self) -> dict[str, Any]:
+        dtypes = tuple(dict.fromkeys(own_dtype(use.module, use.call) for use in self.uses))
+        differ = {"train_and_eval_differ": True} if any(map(_modes_differ, self.uses)) else {}
+        return {"dtypes": dtypes, **differ}
+
+
+def _run(module: nn.Module, call: FunctionInput, training: bool) -> tuple[list[Tensor], bool]:
+    """The tensors of the result, and whether it drew random numbers."""
+    module, call = clone_module(module), copy_call(call)
+    module.train(training)
+    seed_globals(0)
+    before = fingerprint()
+    with torch.no_grad():
+        return trees.tensors(module(*call.args, **call.kwargs)), fingerprint() != before
+
+
+def _alike(first: list[Tensor], second: list[Tensor]) -> bool:
+    return next(differences(first, second, ""), None) is None
+
+
+def _modes_differ(use: Use) -> bool:
+    try:
+        with freeze_rng_state():
+            (trained, drew), (evaluated, _) = (_run(use.module, use.call, training) for training in (True, False))
+    except Exception:
+        return True
+    return drew or not _alike(trained, evaluated)
+
+
+def _verified_constructor(module: nn.Module, ancestors: list[nn.Module], call: FunctionInput) -> FunctionInput | None:
+    """With the module's own weights, what it builds must give the same outputs in both modes."""
+    found = constructor_call(module, ancestors)
+    with contextlib.suppress(Exception):
+        assert found is not None
+        arguments = copy_constructor_call(found)
+        twin = cast_module(type(module)(*arguments.args, **arguments.kwargs), own_dtype(module, call))
+        twin.load_state_dict(dict(zip(twin.state_dict(), module.state_dict().values(), strict=True)))
+        if all(
+            _alike(_run(twin, call, training)[0], _run(module, call, training)[0])
+            for training in {False, module.training}
+        ):
+            return found
+    return None
+
+
+def _signature(call: FunctionInput) -> list[object]:
+    def described(value: Any) -> object:
+        if isinstance(value, Tensor):
+            return value.dtype, tuple(value.shape) if is_plain(value) else value.layout
+        return value if isinstance(value, trees.ATOMS) else type(value)
+
+    return [(leaf.path, described(leaf.value)) for leaf in trees.leaves((call.args, call.kwargs))]
+
+
+def recorded(model: nn.Module, args: Any, kwargs: Mapping[str, Any] | None = None) -> list[Recorded]:
+    if not isinstance(model, nn.Module):
+        raise UsageError(f"record takes an nn.Module instance, not {model!r:.80}")
+    by_class: dict[type, list[Use]] = {}
+    with freeze_rng_state(), warnings.catch_warnings(), torch.enable_grad():
+        warnings.simplefilter("ignore")
+        running, call = clone_module(model).cpu(), differentiable(as_call(args, kwargs))
+        pristine = running if any(map(nn.parameter.is_lazy, running.parameters())) else clone_module(running)
+        layers = {name: each for name, each in running.named_modules() if name} or {"": running}
+        with recording_calls_of(layers) as calls, entry_code("the model"):
+            call = copy_call(call)
+            running(*(trees.map_tensors(torch.clone, call.args)), **trees.map_tensors(torch.clone, call.kwargs))
+        seen: list[object] = []
+        for path, received in calls:
+            module, steps = pristine.get_submodule(path), path.split(".")
+            if (key := (configuration(module), _signature(received))) not in seen:
+                seen.append(key)
+                ancestors = [pristine.get_submodule(".".join(steps[:at])) for at in reversed(range(len(steps)))]
+                constructor = _verified_constructor(module, ancestors, received)
+                by_class.setdefault(type(module), []).append(Use(path, module, constructor, differentiable(received)))
+    if not by_class:
+        raise UsageError("the model called none of its submodules")
+    names: Counter[str] = Counter()
+    found = []
+    for kind, uses in by_class.items():
+        names[name := name_of(kind)] += 1
+        found.append(Recorded(name if names[name] == 1 else f"{name}_{names[name]}", uses))
+    return found
+
+
+def _entry(found: Recorded) -> ModuleInfo:
+    """Where a constructor's arguments are not known, the entry's samples are copies of the submodules."""
+    is_known = all(use.constructor is not None for use in found.uses)
+    samples = [
+        ModuleInput(
+            use.constructor if is_known and use.constructor else FunctionInput(use.module),
+            use.call,
+            use.path,
+            custom_gradients=use.custom_gradients,
+        )
+        for use in found.uses
+    ]
+    return ModuleInfo(
+        type(found.uses[0].module) if is_known else clone_module, name=found.name, samples=samples, **found.options
+    )
+
+
+def record(model: nn.Module, args: Any, kwargs: Mapping[str, Any] | None = None) -> list[ModuleInfo]:
+    """An entry for each class of submodule that `model(*args, **kwargs)` calls. The model is left as it was.
+
+    Each has one sample for each distinct configuration and input signature, with the call really received.
+    """
+    return [_entry(found) for found in recorded(model, args, kwargs)]

@@ -1,0 +1,106 @@
+"""`gradspec record`, `coverage` and `explore`."""
+
+from __future__ import annotations
+
+import argparse
+import sys
+import textwrap
+
+import attrs
+from torch import nn
+
+from gradspec._authoring import coverage as measure
+from gradspec._authoring.entry_file import entry_file
+from gradspec._authoring.exploration import explore as search
+from gradspec._authoring.exploration import ranged_samples
+from gradspec._authoring.recording import recorded
+from gradspec._authoring.source import Group, Inexpressible, Writer, labelled, text
+from gradspec._cli import keywords
+from gradspec._cli.selection import settings_from
+from gradspec._cli.targets import entries_of, load
+from gradspec._core.errors import UsageError, entry_code
+from gradspec._core.files import emit, require_new
+from gradspec._report import wording
+from gradspec._report.text import failure
+from gradspec._run.plan import plan
+from gradspec._spec.samples import ModuleInput
+
+
+def record(arguments: argparse.Namespace) -> int:
+    require_new(arguments.output)
+    target, colon, name = arguments.target.rpartition(":")
+    target, name = (target, name) if colon and name.isidentifier() else (arguments.target, "example")
+    form = "(model, args) or (model, args, kwargs)"
+    if not hasattr(module := load(target), name):
+        raise UsageError(f"{target} has no {name!r}; it must be {form}, or a function that returns one")
+    example = getattr(module, name)
+    if callable(example) and not isinstance(example, nn.Module):
+        with entry_code(f"{name}()"):
+            example = example()
+    if not (isinstance(example, (tuple, list)) and len(example) in (2, 3)):
+        raise UsageError(f"{name} must be {form}, not a {type(example).__name__}")
+    source, omissions = entry_file(recorded(*example))
+    emit(source, arguments.output)
+    for line in omissions:
+        print(wording.one_line(line), file=sys.stderr)
+    return 0
+
+
+def coverage(arguments: argparse.Namespace) -> int:
+    found = measure.coverage(load(arguments.package), entries_of(settings_from(arguments).targets))
+    unvaried = {
+        kind: [name for name, varied in options.items() if not varied] for kind, options in found.options.items()
+    }
+    sections = {
+        "could not be imported": found.unreadable,
+        "no entry": [f"{kind.__module__}.{kind.__name__}" for kind in found.missing],
+        "options that no sample varies": [
+            f"{kind.__name__}: {', '.join(names)}" for kind, names in unvaried.items() if names
+        ],
+    }
+    for title, lines in sections.items():
+        if lines:
+            print(f"{title}:", *(f"  {wording.one_line(line)}" for line in lines), "", sep="\n")
+    total = len(found.options) + len(found.missing)
+    print(
+        f"{len(found.options)} of {total} classes have an entry ({found.classes_share:.1f}%); {found.options_share:.1f}% of their options are varied"
+    )
+    return int(found.classes_share < arguments.fail_under or found.options_share < arguments.fail_under_options)
+
+
+def _ready_to_paste(sample: ModuleInput) -> str:
+    writer = Writer()
+    calls = [call for call in (sample.constructor_input, sample.forward_input) if call is not None]
+    try:
+        source = Group(
+            "ModuleInput(", [*map(writer.function_input, calls), labelled("desc=", writer.value(sample.desc))]
+        )
+    except Inexpressible:
+        return wording.printable(f"ModuleInput({', '.join(map(repr, calls))})")
+    shared = [text(labelled(f"{name} = ", value)) for name, value, _ in writer.variables.values()]
+    return "\n".join([*shared, text(source)])
+
+
+def explore(arguments: argparse.Namespace) -> int:
+    if arguments.examples < 1:
+        raise UsageError(f"--examples must be 1 or more, not {arguments.examples}")
+    settings, matches = settings_from(arguments), keywords.matcher(arguments.keyword or "test")
+    entries = [entry for entry in entries_of(settings.targets) if ranged_samples(entry)]
+    if not entries:
+        raise UsageError(
+            "no entry declares a range; put gradspec.between(1, 8) or gradspec.one_of(...) in place of a size or option"
+        )
+    options = attrs.evolve(settings.options(), command=())
+    if not (tests := [test for test in plan(entries, options) if matches(test.name) and test.check.name != "errors"]):
+        raise UsageError("nothing is selected")
+    failures = 0
+    for finding in search(tests, options, arguments.examples):
+        counts = ", ".join(f"{count} {status}" for status, count in finding.tried.most_common())
+        print(wording.one_line(f"{finding.test.name}[{finding.name}]: {counts}"), flush=True)
+        if finding.smallest is not None:
+            failures += 1
+            sample, result = finding.smallest
+            print("", *(line.plain for line in failure([result])), "  the smallest sample that fails:", sep="\n")
+            print(textwrap.indent(_ready_to_paste(sample), "    "), "", sep="\n", flush=True)
+    print(f"{failures} of {len(tests)} searches found a failure")
+    return 1 if failures else 0

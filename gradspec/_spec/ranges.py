@@ -1,0 +1,84 @@
+"""Ranges that stand in for sizes and options in a short-form entry, for `gradspec explore` to search."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import attrs
+
+from gradspec._core.errors import UsageError
+from gradspec._spec.validation import is_int
+
+Assignment = Mapping["Range", Any]
+
+
+class Varying:
+    """Sums and products of ranges and numbers vary with them: `heads * width`."""
+
+    def ranges(self) -> Iterator[Range]:
+        raise NotImplementedError
+
+    def value(self, assignment: Assignment) -> Any:
+        raise NotImplementedError
+
+    def __add__(self, other: Varying | int) -> Varying:
+        return _Combined(operator.add, self, other)
+
+    def __mul__(self, other: Varying | int) -> Varying:
+        return _Combined(operator.mul, self, other)
+
+    __radd__, __rmul__ = __add__, __mul__
+
+
+@attrs.frozen(eq=False)
+class Range(Varying):
+    """The values go from the simplest on. Ranges with one name, or one range used twice, take one value."""
+
+    values: Sequence[Any]
+    name: str | None = None
+
+    def ranges(self) -> Iterator[Range]:
+        yield self
+
+    def value(self, assignment: Assignment) -> Any:
+        return assignment[self]
+
+    def __eq__(self, other: object) -> bool:
+        return self is other or (isinstance(other, Range) and self.name is not None and self.name == other.name)
+
+    def __hash__(self) -> int:
+        return id(self) if self.name is None else hash(self.name)
+
+
+@attrs.frozen(eq=False)
+class _Combined(Varying):
+    combine: Callable[[Any, Any], Any]
+    first: Varying
+    second: Varying | int
+
+    def ranges(self) -> Iterator[Range]:
+        yield from self.first.ranges()
+        yield from self.second.ranges() if isinstance(self.second, Varying) else ()
+
+    def value(self, assignment: Assignment) -> Any:
+        return self.combine(self.first.value(assignment), resolved(self.second, assignment))
+
+
+def resolved(thing: Any, assignment: Assignment) -> Any:
+    return thing.value(assignment) if isinstance(thing, Varying) else thing
+
+
+def between(low: int, high: int, name: str | None = None) -> Range:
+    """A whole number from `low` to `high`, both included."""
+    if not (is_int(low) and is_int(high) and low <= high):
+        raise UsageError(f"between takes whole numbers in order, not {low!r} and {high!r}; for others use one_of")
+    return Range(range(low, high + 1), name)
+
+
+def one_of(*values: Any, name: str | None = None) -> Range:
+    """Any of the values. List the simplest first."""
+    if not values:
+        raise UsageError("one_of needs at least one value")
+    return Range(values, name)
