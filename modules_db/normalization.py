@@ -151,6 +151,7 @@ entries = [
             "plain_no_batch": sample(call(5, elementwise_affine=False), t(5)),
         },
         lambda t: [refuses("shape", call(5), call(t(2, 4)), RuntimeError, "normalized_shape")],
+        supports_forward_ad=True,
     ),
     entry(
         nn.RMSNorm,

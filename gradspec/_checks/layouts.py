@@ -14,6 +14,8 @@ from gradspec._core.calls import call_tensors, map_call
 from gradspec._core.errors import CheckFailed, NotApplicable, must_work, within
 from gradspec._core.tensors import copy_tensor, is_plain, transposed, with_gaps
 from gradspec._harness.cloning import clone_module
+from gradspec._harness.instances import recording_calls_of
+from gradspec._harness.locate import fails, trial_of
 from gradspec._harness.observation import Layout, Observation
 from gradspec._harness.trial import Trial
 
@@ -35,10 +37,17 @@ def _repeated(tensor: Tensor) -> Tensor:
     return tensor.detach()[:1].clone().expand(tensor.shape).requires_grad_(tensor.requires_grad)
 
 
-def _with_parameters_in(layout: Layout, module: nn.Module) -> nn.Module:
+def _is_torchs(module: nn.Module) -> bool:
+    return type(module).__module__.startswith("torch.nn.")
+
+
+def _with_parameters_in(layout: Layout, module: nn.Module, torchs_too: bool = True) -> nn.Module:
     twin = clone_module(module)
-    for parameter in filter(is_plain, twin.parameters()):
-        parameter.data = layout(parameter.data)
+    for owner in twin.modules():
+        for parameter in (
+            filter(is_plain, owner.parameters(recurse=False)) if torchs_too or not _is_torchs(owner) else ()
+        ):
+            parameter.data = layout(parameter.data)
     return twin
 
 
@@ -53,6 +62,16 @@ def _comparing(trial: Trial, expected: Observation, side: str) -> Callable[..., 
     return holds
 
 
+def _only_torchs_kernels_fail(trial: Trial, module: nn.Module) -> bool:
+    """Whoever uses a layer of torch's does not choose the strides of its weights, and cannot mend its kernel."""
+    if _is_torchs(module) and not any(module.children()):
+        return False
+    layers = {name: each for name, each in module.named_modules() if _is_torchs(each) and not any(each.children())}
+    with recording_calls_of(layers) as calls:
+        trial.observe(module, backward=False)
+    return any(fails(trial_of(trial, layers[name], call), check_noncontiguous) for name, call in calls)
+
+
 @built_in(dtypes=full_precision, locates=True)
 def check_noncontiguous(trial: Trial) -> None:
     module = trial.build()
@@ -62,7 +81,13 @@ def check_noncontiguous(trial: Trial) -> None:
         holds(f"{name} inputs", module, input_layout=layout)
         holds(f"{name} cotangents", module, cotangent_layout=layout)
         if next(module.parameters(), None) is not None:
-            holds(f"{name} parameters", _with_parameters_in(layout, module))
+            try:
+                holds(f"{name} parameters", _with_parameters_in(layout, module))
+            except CheckFailed:
+                if not _only_torchs_kernels_fail(trial, module):
+                    raise
+                holds(f"{name} parameters", _with_parameters_in(layout, module, torchs_too=False))
+                trial.note(f"one of torch's own layers in it is wrong with {name} parameters")
     expected = baseline(cotangent_layout=lambda tensor: _contiguous(_repeated(tensor)))
     _comparing(trial, expected, "expanded")("expanded cotangents", module, cotangent_layout=_repeated)
     if is_inplace(trial, module):

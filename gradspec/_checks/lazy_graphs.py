@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import difflib
+import gc
 import itertools
 import re
+from collections.abc import Iterator
 from typing import Any
 
 import attrs
@@ -28,7 +31,7 @@ from gradspec._harness.cloning import clone_module
 from gradspec._harness.observation import OUTPUT, Key, Part, cotangent_for
 from gradspec._harness.trial import Trial
 
-_STEPS, _WARM_UP = 10, 3
+_STEPS, _WARM_UP, _MOST_COINCIDENCES = 10, 3, 2
 _ROWS, _COUNTS = 8, (3, 5, 2, 6, 4)
 _SALT_SIZES = itertools.count(2)
 
@@ -52,6 +55,23 @@ class _StepSeen:
     graph: list[str]
     attributes: dict[str, Any]
     fallbacks: dict[str, int]
+
+    @property
+    def operations(self) -> list[str]:
+        """XLA makes constants of the scalars 0 and 1, and shares equal ones, which gives a few graphs more."""
+        return [line for line in self.graph if not re.search(r"\[\] (prim::Constant|xla::device_data)", line)]
+
+
+@contextlib.contextmanager
+def _without_garbage_collection() -> Iterator[None]:
+    """A step computes every live tensor, so the moment at which a cycle is freed would change the graph."""
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_on:
+            gc.enable()
 
 
 def _training_step(trial: Trial, module: nn.Module, call: FunctionInput, salt: _Salt) -> _StepSeen:
@@ -94,13 +114,20 @@ def check_compile_once(trial: Trial) -> None:
     seed_globals(trial.seed)
     device.seed(trial.seed)
     device.sync()
-    start, steps = device.compile_count(), list[_StepSeen]()
-    for step in range(_STEPS):
-        with missing_kernels_decline(device.name), within(f"in step {step + 1}"):
-            steps.append(_training_step(trial, module, trial.other_call(step), salt))
-        if step >= _WARM_UP and steps[-1].compiles > steps[-2].compiles:
+    start, steps, excused = device.compile_count(), list[_StepSeen](), 0
+    with _without_garbage_collection():
+        for step in range(_STEPS):
+            with missing_kernels_decline(device.name), within(f"in step {step + 1}"):
+                steps.append(_training_step(trial, module, trial.other_call(step), salt))
+            if step < _WARM_UP or steps[-1].compiles == steps[-2].compiles:
+                continue
+            if excused < _MOST_COINCIDENCES and steps[-1].operations == steps[-2].operations:
+                excused += 1
+                continue
             headline = f"step {step + 1} of {_STEPS} compiles a new graph, after {_WARM_UP} steps of warm-up"
             raise CheckFailed("\n".join([headline, *_causes(*steps[-2:])]))
+    if excused:
+        trial.note("the same operations were compiled again when a scalar happened to be 0, 1 or equal to another")
     if steps[-1].compiles == start:
         raise NotApplicable("nothing was compiled")
 
@@ -172,5 +199,6 @@ def check_bounded_shapes(trial: Trial) -> None:
         if step > 1 and counts[-1] > counts[-2]:
             raise CheckFailed(
                 f"a new graph is compiled for {count} of {_ROWS} rows, after two steps of warm-up\n"
-                "the size is read in Python, or XLA_EXPERIMENTAL lacks nonzero:masked_select"
+                "the size is read in Python or by an operation that runs on the CPU, "
+                "or XLA_EXPERIMENTAL lacks nonzero:masked_select"
             )

@@ -156,11 +156,13 @@ def _require_nested_forward(
         got = along(along(weighted, first), second)(*(program.send(inner.point[at].clone()) for at in variables)).item()
     wanted, bound = terms.sum().item(), max(_AGREEMENT, 100 * max(epsilon(each.dtype) for each in inner.point))
     if abs(got - wanted) > bound * (terms.norm().item() + 1e-3):
-        raise CheckFailed(
-            "a second derivative along two random directions differs: "
-            f"forward mode twice {number(got, wanted)}, reverse mode twice {number(wanted, got)}\n"
-            "jacfwd(jacfwd(f)) is wrong for it, by a fault of one of torch's own operations; jacfwd(jacrev(f)) is right"
+        found = (
+            "jacfwd(jacfwd(f)) is wrong, by a fault of one of torch's own operations: a second derivative is "
+            f"{number(got, wanted)} by forward mode twice, and {number(wanted, got)} by reverse mode twice"
         )
+        if trial.entry.supports_forward_ad:
+            raise CheckFailed(found)
+        trial.note(found)  # Its author can do nothing about it, and has claimed nothing.
 
 
 def _require_rows(labels: Sequence[str], batched: Sequence[Any], rows: Sequence[Sequence[Any]], trial: Trial) -> None:

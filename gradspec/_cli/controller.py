@@ -43,7 +43,7 @@ def default_workers(selection: Selection) -> int:
 
 
 class _Controller:
-    def __init__(self, selection: Selection, logs: Path, deliver: Callable[[int, Result], None]) -> None:
+    def __init__(self, selection: Selection, logs: Path, deliver: Callable[[Result], None]) -> None:
         self.selection, self.logs, self.deliver = selection, logs, deliver
         self.local_workers: dict[str, int] = {}
         self.retired: set[str] = set()
@@ -65,7 +65,7 @@ class _Controller:
 
     def fail(self, position: int, message: str) -> None:
         case = self.selection.cases[position]
-        self.deliver(position, result_of(case, self.selection.options, Verdict(Status.ERROR, message)))
+        self.deliver(result_of(case, self.selection.options, Verdict(Status.ERROR, message)))
 
     def pytest_configure_node(self, node: Any) -> None:
         node.workerinput["gradspec"] = self.job
@@ -81,7 +81,7 @@ class _Controller:
     def pytest_runtest_logreport(self, report: Any) -> None:
         position, outcome = int(report.nodeid), json.loads(getattr(report, "gradspec", "{}"))
         if "id" in outcome:
-            self.deliver(position, from_json(outcome))
+            self.deliver(from_json(outcome))
         elif RETIRED in outcome:
             self.retired.add(report.node.gateway.id)
         elif outcome:
@@ -113,18 +113,7 @@ class _Controller:
                 os.kill(self.local_workers.popitem()[1], getattr(signal, "SIGKILL", signal.SIGTERM))
 
 
-def run_in_workers(
-    selection: Selection, workers: int, gateways: Sequence[str], deliver: Callable[[int, Result], None]
-) -> None:
-    """Gives `deliver` each case's position and result. Raises KeyboardInterrupt if interrupted."""
-    delivered: set[int] = set()
-
-    def once(position: int, result: Result) -> None:
-        if position not in delivered:
-            delivered.add(position)
-            deliver(position, result)
-
-    places = [word for gateway in gateways for word in ("--tx", gateway)] or ["--tx", f"{workers}*popen"]
+def _session(selection: Selection, places: list[str], deliver: Callable[[Result], None]) -> _Controller:
     plugins = [
         "xdist.plugin",
         "gradspec._cli.worker",
@@ -133,25 +122,42 @@ def run_in_workers(
         "no:faulthandler",
         "no:warnings",
     ]
+    arguments = [
+        *("-c", os.devnull, "--rootdir", ".", "--noconftest", "--assert=plain", "--capture=no"),
+        *(word for plugin in plugins for word in ("-p", plugin)),
+        *(word for place in places for word in ("--tx", place)),
+        *("--dist", "load", "--maxschedchunk", "40", f"--max-worker-restart={2 * len(selection.cases)}"),
+    ]
     with tempfile.TemporaryDirectory(prefix="gradspec-") as logs, pytest.MonkeyPatch.context() as patch:
         patch.setenv("PYTEST_DISABLE_PLUGIN_AUTOLOAD", "1")
         for name in ("PYTEST_ADDOPTS", "PYTEST_PLUGINS"):
             patch.delenv(name, raising=False)
-        controller = _Controller(selection, Path(logs), once)
-        arguments = [
-            *("-c", os.devnull, "--rootdir", ".", "--noconftest", "--assert=plain", "--capture=no"),
-            *(word for plugin in plugins for word in ("-p", plugin)),
-            *("--dist", "load", "--maxschedchunk", "40", f"--max-worker-restart={2 * len(selection.cases)}", *places),
-        ]
+        controller = _Controller(selection, Path(logs), deliver)
         try:
             with contextlib.redirect_stderr(said := io.StringIO()):
                 pytest.main(arguments, plugins=[controller])
         finally:
             controller.stop_workers()
-        if controller.interrupted:
-            raise KeyboardInterrupt
-        trouble = controller.trouble or (said.getvalue().strip().splitlines() or ["no worker answered"])[-1]
-        if not delivered:
-            raise UsageError(f"the workers did not start: {trouble}")
-        for position in set(range(len(selection.cases))) - delivered:
-            controller.fail(position, f"it was never run: {trouble}")
+    if controller.interrupted:
+        raise KeyboardInterrupt
+    controller.trouble = controller.trouble or (said.getvalue().strip().splitlines() or ["no worker answered"])[-1]
+    return controller
+
+
+def run_in_workers(
+    selection: Selection, workers: int, gateways: Sequence[str], deliver: Callable[[Result], None]
+) -> None:
+    """Raises KeyboardInterrupt if interrupted. If xdist itself gives up, the rest gets a new session."""
+    waiting = {case.id: case for case in selection.cases}
+
+    def once(result: Result) -> None:
+        if waiting.pop(result.id, None) is not None:
+            deliver(result)
+
+    while before := len(waiting):
+        places = list(gateways) or [f"{min(workers, before)}*popen"]
+        controller = _session(attrs.evolve(selection, cases=list(waiting.values())), places, once)
+        if len(waiting) == len(selection.cases):
+            raise UsageError(f"the workers did not start: {controller.trouble}")
+        for position in range(before) if len(waiting) == before else ():
+            controller.fail(position, f"it was never run: {controller.trouble}")

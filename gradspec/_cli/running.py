@@ -113,26 +113,26 @@ def _progress(total: int) -> Iterator[Callable[[Result], None]]:
 
 def execute(selection: Selection, gateways: list[str]) -> Report:
     """The report is incomplete if the run is interrupted or terminated."""
-    results: dict[int, Result] = {}
+    results: dict[str, Result] = {}
     workers = default_workers(selection) if selection.settings.workers is None else selection.settings.workers
     before = signal.signal(signal.SIGTERM, signal.default_int_handler)
     with contextlib.suppress(KeyboardInterrupt), _progress(len(selection.cases)) as advance:
 
-        def deliver(position: int, result: Result) -> None:
-            results[position] = result
+        def deliver(result: Result) -> None:
+            results[result.id] = result
             advance(result)
 
         if workers or gateways:
-            run_in_workers(selection, min(workers, len(selection.cases)), gateways, deliver)
+            run_in_workers(selection, workers, gateways, deliver)
         else:
-            for position, case in enumerate(selection.cases):
-                deliver(position, run_case(case, selection.options))
+            for case in selection.cases:
+                deliver(run_case(case, selection.options))
     signal.signal(signal.SIGTERM, before)
     described = environment(selection.options.seed, list(dict.fromkeys(case.test.device for case in selection.cases)))
     described |= {"shards": [selection.shard]} if selection.shard else {}
     notes, complete = selection.options.notes(), len(results) == len(selection.cases)
     notes += [] if complete else [f"interrupted after {len(results)} of {len(selection.cases)} cases"]
-    return Report([results[position] for position in sorted(results)], described, complete, notes)
+    return Report([results[case.id] for case in selection.cases if case.id in results], described, complete, notes)
 
 
 def run(arguments: argparse.Namespace) -> int:

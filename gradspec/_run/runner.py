@@ -17,7 +17,7 @@ from gradspec._core import errors
 from gradspec._core.error_map import ErrorMap
 from gradspec._core.errors import CheckFailed, UsageError, describe
 from gradspec._core.rng import derive_seed
-from gradspec._harness.locate import first_failing_part
+from gradspec._harness.locate import declares_more_than_parameters, first_failing_part
 from gradspec._harness.trial import Surroundings, Trial
 from gradspec._report import wording
 from gradspec._report.results import Result, Status
@@ -120,6 +120,8 @@ def _decorated(trial: Trial, function: Callable[[Trial], None], rules: Sequence[
 def _locate(test: Test, trial: Trial, failure: CheckFailed) -> None:
     """The verdict stands whatever happens here."""
     with contextlib.suppress(Exception):
+        if test.check.group == "gradients" and declares_more_than_parameters(trial):
+            return  # The part with the declared gradient would take the blame.
         path, part = first_failing_part(trial, test.check.function)
         culprit = test.check.culprit and test.check.culprit(part)
         if path:
