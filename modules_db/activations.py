@@ -25,7 +25,8 @@ def _elementwise(
     def samples(t: Maker) -> dict[str, Sample]:
         changed = (options or {}) | ({"inplace": True} if takes(module_cls, "inplace") else {})
         # Wide enough to reach every piece of a piecewise function, and with both signs for any seed.
-        spread = t.of(t.fixed(2, 3, 5, low=0.1, high=4) * t.signs(2, 3, 5))
+        # Its shape is not the default sample's, since XLA's cache of graphs confuses two values of CELU's alpha.
+        spread = t.of(t.fixed(2, 5, 3, low=0.1, high=4) * t.signs(2, 5, 3))
         reach = 8 if module_cls is nn.ReLU6 else 4
         return {
             "default": sample(call(*init), t(2, 3, 5, low=-reach, high=reach)),

@@ -109,7 +109,7 @@ def _family(rank: int) -> list[ModuleInfo]:
         entry(
             getattr(nn, f"LazyBatchNorm{rank}d"),
             _batch_norm,
-            lambda t: lazily(_batch_samples(t, batch, rank), ["cumulative", "plain_no_batch"]),
+            lambda t: lazily(_batch_samples(t, batch, rank), ["default", "cumulative", "plain_no_batch"]),
             skips=[_SHARED_STATISTICS],
             **options,
         ),

@@ -69,6 +69,10 @@ def graph_nodes(outputs: Iterable[Tensor]) -> list[Any]:
     return list(seen)
 
 
+def node_name(node: Any) -> str:
+    return type(node).__name__
+
+
 def is_custom(node: Any) -> bool:
     """Whether its backward is a Python `autograd.Function`."""
     return isinstance(node, BackwardCFunction)
@@ -84,7 +88,7 @@ def custom_nodes(outputs: Iterable[Tensor]) -> list[Any]:
 
 
 def graph_leaves(outputs: Iterable[Tensor]) -> list[Tensor]:
-    return [node.variable for node in graph_nodes(outputs) if node.name().endswith("AccumulateGrad")]
+    return [node.variable for node in graph_nodes(outputs) if node_name(node) == "AccumulateGrad"]
 
 
 def function_of(node: Any) -> Any:

@@ -30,6 +30,7 @@ def quiet() -> Iterator[None]:
 def fresh_compiler(backend: Backend) -> Iterator[None]:
     """No graph of another case is reused, and settings that torch_xla's import changes are as torch ships them."""
     import torch._dynamo
+    import torch._functorch.config
 
     with contextlib.ExitStack() as stack:
         stack.enter_context(quiet())
@@ -38,6 +39,8 @@ def fresh_compiler(backend: Backend) -> Iterator[None]:
                 automatic_dynamic_shapes=True, specialize_float=backend == "openxla", suppress_errors=False
             )
         )
+        # Donated buffers forbid retain_graph, which every backward here asks for.
+        stack.enter_context(torch._functorch.config.patch(donated_buffer=False))
         if backend == "inductor":
             import torch._inductor.config
 

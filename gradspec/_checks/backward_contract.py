@@ -46,13 +46,15 @@ def _watch(node: Any, backward: Callable[..., Any], cotangents: Sequence[Any]) -
     before = [each.clone() if isinstance(each, Tensor) else None for each in cotangents]
     result = backward(*cotangents)
     if not all(old is None or same_values(old, new) for old, new in zip(before, cotangents, strict=True)):
-        raise CheckFailed(f"{node.name()} writes to its cotangent, which other branches of the graph may share")
+        raise CheckFailed(
+            f"{autograd.node_name(node)} writes to its cotangent, which other branches of the graph may share"
+        )
     coarsest = max(map(epsilon, autograd.expected_dtypes(node)), default=1.0)
     asked = getattr(node, "needs_input_grad", ())
     for wanted, gradient in zip(asked, result if isinstance(result, tuple) else (result,), strict=False):
         if wanted and isinstance(gradient, Tensor) and epsilon(gradient.dtype) > coarsest:
             raise CheckFailed(
-                f"{node.name()} returns a {dtype_name(gradient.dtype)} gradient for a wider input; "
+                f"{autograd.node_name(node)} returns a {dtype_name(gradient.dtype)} gradient for a wider input; "
                 "autograd casts it back without a word, and the precision is lost"
             )
     return result

@@ -10,7 +10,7 @@ from typing import Any
 from torch import nn
 
 from gradspec._backends import dynamo
-from gradspec._backends.autograd import custom_nodes
+from gradspec._backends.autograd import graph_nodes, is_custom, node_name
 from gradspec._backends.capture import FLAT_PREFIX, Captured, Flat, example_tensors
 from gradspec._backends.registry import CPU
 from gradspec._checks.captures import EVERY_STEP, FIRST, NEW_VALUES, WITHOUT_GRADIENTS, Pair, Step, pair_up
@@ -82,18 +82,19 @@ def check_aot_autograd(trial: Trial) -> None:
 
 @built_in(dtypes=one_of_each_kind, claim="supports_export", locates=True)
 def check_export(trial: Trial) -> None:
-    dropped = custom_nodes(trial.observe(trial.build(), backward=False).raw_outputs())
+    nodes = graph_nodes(trial.observe(trial.build(), backward=False).raw_outputs())
+    dropped = list(filter(is_custom, nodes))
+    # An export is tied to the strides of a fused attention kernel, which has no second derivative.
+    order = 0 if dropped else 1 if any(node_name(node).startswith("ScaledDotProduct") for node in nodes) else 2
     if dropped:
-        trial.note(f"export drops the custom backward {dropped[0].name()}; compared outputs and buffers")
+        trial.note(f"export drops the custom backward {node_name(dropped[0])}; compared outputs and buffers")
     made: list[Any] = []
 
     def using(flat: Flat, program: Any) -> Captured:
         module = program.module()
         if retie(module, ties(flat)):
             trial.note("loading the export unties shared parameters; they were tied again to compare gradients")
-        return Captured(
-            run=flat.in_place_of(module), owner=module, prefix=FLAT_PREFIX, order=0 if dropped else 2, frozen=True
-        )
+        return Captured(run=flat.in_place_of(module), owner=module, prefix=FLAT_PREFIX, order=order, frozen=True)
 
     def capture(module: nn.Module, call: FunctionInput) -> Captured:
         flat = Flat(module, call)

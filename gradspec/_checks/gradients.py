@@ -173,7 +173,9 @@ def _function_at_fault(check: Callable[[Trial], None], trial: Trial) -> str | No
     module = trial.build(device=CPU)
     seen = trial.observe(module, device=CPU, backward=False)
     results = [value for value in seen.raw_outputs() if value.requires_grad]
-    functions = {autograd.function_of(node): node.name() for node in reversed(autograd.custom_nodes(results))}
+    functions = {
+        autograd.function_of(node): autograd.node_name(node) for node in reversed(autograd.custom_nodes(results))
+    }
     for function, name in list(functions.items())[:_MOST_CALLS_TRIED]:
         calls: list[FunctionInput] = []
         with autograd.recording_calls(function, functools.partial(_keep, calls)):

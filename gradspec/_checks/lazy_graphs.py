@@ -19,6 +19,7 @@ from gradspec._backends.autograd import backward
 from gradspec._backends.registry import CPU
 from gradspec._checks.parity import missing_kernels_decline, optimizer_step
 from gradspec._checks.registry import built_in, one_dtype
+from gradspec._checks.values import is_inplace
 from gradspec._core import trees
 from gradspec._core.calls import FunctionInput, call_tensors, map_call
 from gradspec._core.errors import CheckFailed, NotApplicable, Unsupported, may_decline, must_work, within
@@ -147,6 +148,7 @@ def _bounded_step(
     call = axis.on(call, lambda tensor, at: tensor.detach().index_select(at, rows).requires_grad_(tensor.requires_grad))
     weights = {name: each for name, each in module.named_parameters() if each.requires_grad}
     inputs = [each for each in call_tensors(call) if each.requires_grad]
+    call = map_call(torch.clone, call) if is_inplace(trial, module) else call
     outputs = {(OUTPUT, *leaf.path): leaf.value for leaf in trees.tensor_leaves(module(*call.args, **call.kwargs))}
     seeds = [
         whole.to(place) if at is None else whole.to(place).index_select(at, rows) for whole, at in cotangents.values()
