@@ -161,7 +161,8 @@ def optimised_graph(scripted: Any, args: Sequence[Any], kwargs: dict[str, Any]) 
 
 def _function_of(graph: Any) -> Any:
     graph = graph.copy()
-    graph.makeMultiOutputIntoTuple()
+    if len(list(graph.outputs())) > 1:
+        graph.makeMultiOutputIntoTuple()
     function = _C._create_function_from_graph("graph", graph)
 
     def run(*args: Any) -> list[Any]:

@@ -8,7 +8,6 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
-import torch.utils.checkpoint
 from torch import Tensor, nn
 
 from gradspec._backends.registry import CPU
@@ -121,12 +120,14 @@ def check_autocast(trial: Trial) -> None:
 
 @built_in(dtypes=one_dtype, locates=True)
 def check_checkpoint(trial: Trial) -> None:
+    from torch.utils.checkpoint import checkpoint  # Not at the top: it imports torch.testing._internal.
+
     module = trial.build()
     if is_inplace(trial, module):
         raise NotApplicable("an in-place module overwrites the input that checkpointing must keep")
 
     def checkpointed(*args: Any, **kwargs: Any) -> Any:
-        return torch.utils.checkpoint.checkpoint(functools.partial(module, **kwargs), *args, use_reentrant=False)
+        return checkpoint(functools.partial(module, **kwargs), *args, use_reentrant=False)
 
     expected = trial.observe(module).only(OUTPUT, GRADIENT)
     with within("under activation checkpointing"):

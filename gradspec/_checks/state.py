@@ -20,7 +20,6 @@ from gradspec._core.errors import CheckFailed, Unsupported, must_work, within
 from gradspec._core.tensors import is_plain, same_values
 from gradspec._harness import variation
 from gradspec._harness.attributes import held, plain_tensors, registered_tensors
-from gradspec._harness.cloning import clone_module
 from gradspec._harness.observation import OUTPUT
 from gradspec._harness.trial import Trial
 from gradspec._numerics.program import Variable
@@ -123,9 +122,8 @@ def _require_independent_twin(trial: Trial, original: nn.Module, twin: nn.Module
     for address, name in storages(twin).items():
         if address in theirs:
             raise CheckFailed(f"the copy shares {name!r} with the original")
-    # The twin of the original, which no later change can reach, is the one to compare with.
-    expected = trial.observe(clone_module(original))
-    variation.retrain(original, trial.seed)
+    expected = trial.observe(original)
+    variation.retrain(original, trial.seed)  # The copy must not notice.
     actual = trial.observe(twin)
     try:
         trial.compare(actual, expected, ("the copy", "the original"))

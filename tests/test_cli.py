@@ -1,0 +1,181 @@
+import importlib.util
+import json
+import shlex
+from pathlib import Path
+from xml.etree import ElementTree
+
+import pytest
+from helpers import ROOT, cli, write
+
+from gradspec import Report
+
+LAYERS = """
+import torch
+from gradspec import FunctionInput, ModuleInfo, ModuleInput, randn
+
+class Scale(torch.nn.Module):
+    def __init__(self, cut):
+        super().__init__()
+        self.cut = cut
+
+    def forward(self, x):
+        return 2 * (x.detach() if self.cut else x)
+
+alone = ModuleInfo(torch.nn.Tanh, inputs=randn(3))
+listed = [ModuleInfo(Scale, samples=[
+    ModuleInput(FunctionInput(cut), FunctionInput(randn(3)), name)
+    for name, cut in [("good", False), ("it's <b>$(cut)", True), ("cut too", True)]
+])]
+"""
+GRAD = ["layers.py", "--check", "grad", "--device", "cpu"]
+
+
+@pytest.fixture(autouse=True)
+def _layers(folder):
+    write("layers.py", LAYERS)
+
+
+def test_run_shows_a_matrix_failures_by_cause_and_a_summary(command):
+    status, output = command("run", *GRAD)
+    assert status == 1
+    assert output.splitlines()[:3] == ["         gradients", "nn_Tanh  .", "Scale    F"]
+    assert output.count("FAILED") == 1 and "the same in 1 more" in output
+    assert "if intended: custom_gradients=gradspec.CustomGradient(wrt='x'" in output
+    assert output.splitlines()[-1] == "2 failed, 2 passed"
+    assert command("run", *GRAD, "-k", "tanh or (good and not cut)")[0] == 0
+
+
+def test_the_printed_command_runs_exactly_that_case(command):
+    command("run", *GRAD, "--seed", "5", "--json", "all.json")
+    failure = next(result for result in Report.load("all.json").results if result.status == "failed")
+    command(*shlex.split(failure.again)[1:], "--json", "one.json")
+    assert Report.load("one.json").results == [failure]
+
+
+def test_list(command):
+    assert command("list", *GRAD)[1].splitlines()[-1] == "2 entries, 4 cases"
+    assert command("list", *GRAD, "--cases")[1].splitlines()[0] == "test_grad_nn_Tanh_cpu_float64[default]"
+
+
+def test_a_default_run_says_once_if_xla_is_missing(command):
+    output = command("run", "layers.py", "--check", "repr")[1]
+    assert output.count("XLA was not tested") == (importlib.util.find_spec("torch_xla") is None)
+
+
+def test_all_three_files_are_written(command):
+    command("run", *GRAD, "--json", "r.json", "--junit", "r.xml", "--html", "r.html")
+    data = json.loads(Path("r.json").read_text())
+    assert data["format"] == 1 and data["environment"]["seed"] == 0 and len(data["results"]) == 4
+    assert ElementTree.parse("r.xml").find("testsuite").get("failures") == "2"
+    assert "cut too" in Path("r.html").read_text()
+    assert sorted(path.name for path in Path().glob("*r.*")) == ["r.html", "r.json", "r.xml"]
+
+
+def test_shards_merge_into_the_whole(command):
+    command("run", *GRAD, "--json", "whole.json")
+    for shard in "123":
+        command("run", *GRAD, "--shard", f"{shard}/3", "--json", f"{shard}.json")
+    assert "missing shards: 2/3" in command("merge", "1.json", "3.json")[1]
+    command("merge", "1.json", "2.json", "3.json", "--json", "merged.json")
+    assert set(Report.load("merged.json").results) == set(Report.load("whole.json").results)
+    command("run", *GRAD, "--seed", "1", "--json", "other.json")
+    assert "not from one run" in command("merge", "1.json", "other.json")[1]
+
+
+def test_diff_shows_what_broke_and_what_was_fixed(command):
+    write("fixed.py", LAYERS.replace("x.detach() if self.cut else x", "x"))
+    command("run", *GRAD, "--json", "broken.json")
+    command("run", "fixed.py", *GRAD[1:], "--json", "fixed.json")
+    status, output = command("diff", "fixed.json", "broken.json")
+    assert status == 1 and output.splitlines()[-1] == "2 broke"
+    status, output = command("diff", "broken.json", "fixed.json")
+    assert status == 0 and "failed -> passed" in output
+
+
+def test_drafted_rules_need_reasons_and_then_hold_strictly(command):
+    command("run", *GRAD, "--json", "r.json")
+    assert command("draft", "r.json", "-o", "known.toml")[0] == 0
+    assert "would be lost" in command("draft", "r.json", "-o", "known.toml")[1]
+    assert "known.toml, rule 1: it needs a reason" in command("run", *GRAD, "--rules", "known.toml")[1]
+    write("known.toml", Path("known.toml").read_text().replace('reason = ""', 'reason = "cut on purpose"'))
+    status, output = command("run", *GRAD, "--rules", "known.toml", "--seed", "9")
+    assert (status, output.splitlines()[-1]) == (0, "2 xfailed, 2 passed")
+
+
+def test_settings_come_from_pyproject(command):
+    write("pyproject.toml", '[tool.gradspec]\ntargets = "layers.py"\nCheck = "GRAD"\ndevices = ["cpu"]\n')
+    assert command("run")[1].splitlines()[-1] == "2 failed, 2 passed"
+    assert command("run", "--check", "repr")[0] == 0
+    write("pyproject.toml", '[tool.gradspec]\nchecks = "gard"\n')
+    assert "pyproject.toml, [tool.gradspec]: unknown check 'gard'" in command("run", "layers.py")[1]
+
+
+def test_audit_lists_what_is_not_needed(command):
+    write(
+        "opted.py",
+        """
+        from gradspec import ModuleInfo, randn, skip
+        from layers import Scale
+        entries = [
+            ModuleInfo(Scale, name="Mended", init=False, inputs=randn(2), supports_vmap=False, skips=skip("grad", reason="old")),
+            ModuleInfo(Scale, name="Cut", init=True, inputs=randn(2), skips=skip("grad", reason="still")),
+        ]
+        """,
+    )
+    write("rules.toml", 'format = 1\n[[rule]]\naction = "skip"\nentry = "Gone"\nreason = "r"\n')
+    status, output = command("audit", "opted.py", "--device", "cpu", "--rules", "rules.toml")
+    assert status == 1 and "still" not in output
+    for line in (
+        "not needed: entry Mended: skip('grad'",
+        "Mended: supports_vmap=False",
+        "matches nothing: rules.toml, rule 1",
+    ):
+        assert line in output
+    assert command("audit", "layers.py", "--device", "cpu")[0] == 0
+
+
+BAD_USAGE = [
+    (["run", "absent.py"], "absent.py: no such file"),
+    (["run", "no.such.module"], "no such file or module"),
+    (["run", "raises.py"], "raises.py failed to import: ZeroDivisionError"),
+    (["run", "empty.py"], "has no ModuleInfo entry"),
+    (["run", "bad_entry.py"], "entry nn_ReLU: unknown option 'input'"),
+    (["run", *GRAD, "--json", "absent/r.json"], "cannot write absent/r.json"),
+    (["run", "--json", "layers.py"], "will not write a report over layers.py"),
+    (["run", *GRAD, "-k", "nothing"], "no case matches"),
+    (["run", *GRAD, "-k", "a and"], "is not an expression"),
+    (["run", *GRAD, "--shard", "3/2"], "--shard must be"),
+    (["run", *GRAD, "--case", "test_grad_Scale_cpu_float64[god]"], "did you mean"),
+    (["run", *GRAD, "--timeout", "-1"], "timeout must be a positive"),
+    (["run", "layers.py", "--dtype", "float33"], "did you mean 'float32'"),
+    (["run", "--colour"], "unrecognized arguments"),
+    (["diff", "newer.json", "newer.json"], "format 2, newer than"),
+    (["merge", "layers.py"], "is not a gradspec report"),
+]
+
+
+def write_bad_files():
+    write("raises.py", "1 / 0")
+    write("empty.py", "")
+    write("bad_entry.py", "import torch, gradspec\ngradspec.ModuleInfo(torch.nn.ReLU, inputs=(), input=1)")
+    write("newer.json", '{"format": 2}')
+
+
+@pytest.mark.parametrize(("words", "cause"), BAD_USAGE)
+def test_bad_usage_gets_one_line_and_status_2(command, words, cause):
+    write_bad_files()
+    status, output = command(*words)
+    assert status == 2 and cause in output and output.count("\n") == 1
+
+
+@pytest.mark.parametrize(("words", "cause"), [BAD_USAGE[at] for at in (0, 2, 5, 14)])
+def test_bad_usage_of_the_real_command(folder, words, cause):
+    write_bad_files()
+    done = cli(*words)
+    assert (done.returncode, done.stdout, done.stderr.count("\n")) == (2, "", 1) and cause in done.stderr
+
+
+def test_the_custom_backward_example(command):
+    status, output = command("run", str(ROOT / "examples/custom_backward.py"), *GRAD[1:])
+    assert status == 1 and output.splitlines()[-1] == "1 failed, 1 passed"
+    assert "a mean where a sum belongs" in output and "submodule '1' (AddBiasBackward)" in output

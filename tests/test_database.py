@@ -1,0 +1,109 @@
+import attrs
+import pytest
+import torch
+from helpers import python
+from torch import nn
+
+import gradspec
+from gradspec._authoring.coverage import coverage, is_callable_module
+from gradspec._checks.declared_gradients import agrees_with_reference
+from gradspec._core import trees
+from gradspec._run.plan import Options, plan
+from gradspec._run.runner import cases_of, run_case
+from modules_db import module_db
+
+# They need several devices or processes, or have one valid value.
+OPTIONS_LEFT_ALONE = {"device_ids", "output_device", "process_group", "ConvTranspose.padding_mode"}
+REPRESENTATIVE = ["nn_AvgPool1d", "nn_BatchNorm2d", "nn_ELU", "nn_Embedding", "nn_L1Loss", "nn_Linear", "nn_LSTMCell"]
+
+
+def assert_green(report):
+    assert report.ok and not any(result.status == "inconclusive" for result in report.results), report
+
+
+def test_every_class_of_torch_nn_that_can_be_called_has_an_entry():
+    classes = {value for value in vars(nn).values() if is_callable_module(value)}
+    assert len(classes) > 150
+    assert classes - {entry.module_cls for entry in module_db} == set()
+
+
+def test_every_constructor_option_is_varied():
+    unvaried = {
+        f"ConvTranspose.{name}"
+        if "ConvTranspose" in kind.__name__
+        else name
+        if name in OPTIONS_LEFT_ALONE
+        else f"{kind.__name__}.{name}"
+        for kind, options in coverage(nn, module_db).options.items()
+        for name, varied in options.items()
+        if not varied and (name != "proj_size" or kind is nn.LSTM)
+    }
+    assert unvaried == OPTIONS_LEFT_ALONE
+
+
+def test_values_and_gradients_of_the_whole_database():
+    assert_green(gradspec.run(module_db, checks=["forward", "errors", "grad", "gradgrad"], devices="cpu"))
+
+
+def test_every_default_check_on_a_representative_part():
+    assert_green(gradspec.run([entry for entry in module_db if entry.name in REPRESENTATIVE], dtypes=["float32"]))
+
+
+@pytest.mark.parametrize("entry", module_db, ids=lambda entry: entry.name)
+def test_the_reference_bites(entry):
+    def perturbed(*args, **kwargs):
+        module = entry.module_cls(*args, **kwargs)
+        module.register_forward_hook(
+            lambda _, given, result: trees.map_tensors(lambda x: x * 1.001 if x.is_floating_point() else x, result)
+        )
+        return module
+
+    changed = gradspec.ModuleInfo(perturbed, module_inputs_func=entry.module_inputs_func, dtypes=torch.float64)
+    results = gradspec.run(changed, checks="forward", devices="cpu").results
+    with_reference = [result for result in results if "has no reference" not in result.message]
+    assert any(result.status == "failed" for result in with_reference)
+    assert all(result.status != "error" for result in with_reference)
+
+
+def test_the_references_give_the_same_gradients_as_the_modules():
+    agreed = set()
+
+    def second_opinion(trial):
+        if agrees_with_reference(trial):
+            agreed.add(trial.entry.name)
+
+    options = Options(checks="grad", devices="cpu")
+    tests = [
+        attrs.evolve(test, check=attrs.evolve(test.check, function=second_opinion, locates=False))
+        for test in plan(module_db, options)
+    ]
+    results = [run_case(case, options) for test in tests for case in cases_of(test, 0)]
+    assert {result.entry for result in results if result.status in ("failed", "error")} == {
+        "nn_CTCLoss",
+        "nn_CrossMapLRN2d",
+    }
+    assert {entry.name for entry in module_db} - agreed == {"nn_CTCLoss"}
+
+
+def test_collection_makes_no_tensor():
+    code = """
+import gc, torch, gradspec, modules_db
+gradspec.instantiate_device_type_tests(gradspec.suite(modules_db.module_db), scope := {})
+print(sum(type(each) in (torch.Tensor, torch.nn.Parameter) for each in gc.get_objects()), len(vars(scope["TestModuleCPU"])) > 5000)
+"""
+    assert python("-c", code).stdout == "0 True\n"
+
+
+def test_pytorchs_own_database_runs_through_the_adapter():
+    # In a process of its own, since the import freezes the flags of torch.backends.
+    code = """
+import gradspec
+from torch.testing._internal.common_modules import module_db
+results = gradspec.run(map(gradspec.from_torch, module_db), checks=["forward", "grad"], devices="cpu").results
+ran = [result for result in results if result.status != "skipped"]
+assert len(ran) > 3000 and any("PyTorch's database" in result.message for result in results)
+assert not [result for result in ran if result.status == "error"]
+assert sum(result.status == "passed" for result in ran) >= 0.99 * len(ran)
+"""
+    done = python("-c", code)
+    assert done.returncode == 0, done.stderr

@@ -1,0 +1,203 @@
+import dataclasses
+import random
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from helpers import Apply, custom, expect, fails, passes, results
+from torch import nn
+from torch.nn.utils.rnn import pack_sequence
+from torch.utils.checkpoint import checkpoint
+
+from gradspec import CustomGradient, FunctionInput, randint, randn
+
+
+def scaled_sine(factor):
+    return custom(torch.sin, lambda g, x: factor * g * x.cos())
+
+
+def wrong_at(index):
+    def backward(g, x):
+        gradient = (g * x.cos()).flatten().clone()
+        gradient[index] *= -1
+        return gradient.view_as(x)
+
+    return custom(torch.sin, backward)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_the_stated_resolution(seed):
+    fails(Apply, "grad", "1.0002 times", init=scaled_sine(1.0002), seed=seed)
+    fails(Apply, "grad", "x[77, 77]", init=wrong_at(7777), inputs=randn(100, 100), seed=seed)
+    faint = FunctionInput(lambda x, loud, quiet: x * loud * 1e4 + 1e-4 * scaled_sine(0.9)(quiet), 5, 5)
+    fails(Apply, "grad", "parameter 'weights.1'", init=faint, seed=seed)
+
+
+@pytest.mark.parametrize(
+    ("init", "pattern", "options"),
+    [
+        ((scaled_sine(-1),), "wrong sign", {}),
+        ((custom(torch.add, lambda g, x, b: (g, g.mean(0))), 5), "a mean where a sum belongs", {}),
+        ((custom(torch.mm, lambda g, x, w: (g @ w.T, g.T @ x)), (5, 5)), "transpose", {}),
+        ((lambda x, w: x * w.data, 5), "gives no gradient", {}),
+        ((custom(torch.sin, lambda g, x: 0 * g),), "missing", {}),
+        ((custom(lambda z: 2 * z, lambda g, z: 2 * g.conj()),), "conjugate", {"dtypes": torch.complex128}),
+        ((lambda x: torch.where(x > 0, x.sqrt(), x),), "NaN where the output is finite", {}),
+    ],
+)
+def test_a_failure_names_its_pattern(init, pattern, options):
+    fails(Apply, "grad", pattern, init=init, **options)
+
+
+def test_a_failure_names_the_submodule_and_the_function():
+    def network():
+        return nn.Sequential(nn.Linear(5, 5), nn.Sequential(nn.Tanh(), Apply(scaled_sine(2))), nn.Linear(5, 2))
+
+    result = fails(network, "grad", "first wrong in submodule '1.1' (HandwrittenBackward)", "finite differences")
+    assert len(result.message) < 600 and result.error_map.shape == (3, 5)
+
+
+@dataclasses.dataclass
+class Pair:
+    values: torch.Tensor
+    rank: torch.Tensor
+    nothing: None = None
+
+
+def test_nested_inputs_and_outputs():
+    def nested(sine):
+        return lambda given: {"a": (given["x"].exp(), Pair(sine(given["more"][0]), given["x"].argmax()))}
+
+    inputs = ({"x": randn(3), "more": [randn(2)]},)
+    passes(Apply, "grad", init=nested(torch.sin), inputs=inputs)
+    fails(Apply, "grad", "d(output['a'][1].values)/d(input x['more'][0])", init=nested(scaled_sine(2)), inputs=inputs)
+
+
+class Remembers(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.history, self.calls, self.source = [], 0, torch.Generator().manual_seed(1)
+        self.register_buffer("total", torch.zeros(()))
+
+    def forward(self, x):
+        self.calls += 1
+        self.history.append(x.detach().sum().item() * 0 + 1)
+        noise = random.random() + np.random.rand() + torch.rand((), generator=self.source) + torch.rand(())
+        output = x.sin() * (self.calls + len(self.history) + self.total.item() + noise)
+        self.total += x.detach().sum()
+        return output
+
+
+SOUND = {
+    "kink": (Apply, {"init": torch.abs, "inputs": torch.tensor([0.0, 1.0, 0.0])}),
+    "tie": (Apply, {"init": lambda x: x.amax(), "inputs": torch.ones(4)}),
+    "median of equals": (Apply, {"init": lambda x: x.median(0).values, "inputs": torch.ones(3)}),
+    "near a pole": (Apply, {"init": torch.reciprocal, "inputs": torch.tensor([1e-7, 3e-7])}),
+    "huge": (Apply, {"init": lambda x: x**3, "inputs": torch.tensor([1e8, -3e9])}),
+    "infinite part": (Apply, {"init": lambda x: x.sin().masked_fill(torch.eye(3, 5, dtype=torch.bool), -torch.inf)}),
+    "constant": (Apply, {"init": lambda x: x.softmax(-1).sum(-1)}),
+    "stride 0": (Apply, {"init": lambda x: x.cumprod(0), "inputs": torch.randn(1, 3).expand(4, 3)}),
+    "empty": (nn.Linear, {"init": (5, 2), "inputs": randn(0, 5)}),
+    "sparse input": (Apply, {"init": (torch.sparse.mm, (3, 2)), "inputs": torch.eye(3).to_sparse().requires_grad_()}),
+    "sparse gradient": (nn.Embedding, {"init": FunctionInput(4, 2, sparse=True), "inputs": randint(3, high=4)}),
+    "packed": (nn.LSTM, {"init": (2, 2), "inputs": (pack_sequence([torch.randn(3, 2), torch.randn(1, 2)]),)}),
+    "lazy": (nn.LazyLinear, {"init": 2}),
+    "in place": (nn.SiLU, {"init": True}),
+    "stateful and random": (Remembers, {}),
+    "complex": (Apply, {"init": lambda z: z.conj() * z.abs(), "dtypes": torch.complex64}),
+    "old weight norm": (lambda: nn.utils.weight_norm(nn.Linear(5, 2)), {}),
+    "reentrant checkpoint": (Apply, {"init": lambda x: checkpoint(torch.sin, x, use_reentrant=True)}),
+}
+
+
+@pytest.mark.parametrize("name", SOUND)
+def test_sound_modules_pass(name):
+    module_cls, options = SOUND[name]
+    for seed in range(3):
+        passes(module_cls, "grad", seed=seed, **options)
+
+
+def test_a_gradient_that_is_wrong_at_just_the_sample_fails():
+    fails(Apply, "grad", init=lambda x: torch.where(x == 0, x * 0, x.sinh()), inputs=torch.zeros(3))
+    steep = custom(torch.relu, lambda g, x: g * torch.where(x == 0, 5.0, (x > 0).to(g.dtype)))
+    fails(Apply, "grad", "wrong at a kink", init=steep, inputs=torch.tensor([0.0, 1.0]))
+
+
+def test_a_float32_cast_is_lifted_and_hides_nothing():
+    passes(Apply, "grad", "lifted to float64, at test_grad.py", init=lambda x: x.float().softmax(-1).to(x.dtype))
+    fails(Apply, "grad", init=lambda x: scaled_sine(1.001)(x.float()).to(x.dtype))
+
+
+def test_zero_weights_hide_nothing():
+    class Gated(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.gate = nn.Parameter(torch.zeros(5))
+
+        def forward(self, x):
+            return x + self.gate * scaled_sine(2)(x)
+
+    fails(Gated, "grad", "parameters moved")
+
+
+def test_what_cannot_be_resolved_is_inconclusive_unless_a_reference_decides():
+    options = {"init": lambda x: 1e14 + x.sin(), "dtypes": torch.float64}
+    expect("inconclusive", Apply, "grad", "a pass needs", **options)
+    passes(Apply, "grad", "gradient of the reference", reference_fn=lambda module, params, x: 1e14 + x.sin(), **options)
+    fails(Apply, "grad", "reference", reference_fn=lambda module, params, x: 1e14 + x.cos(), **options)
+
+
+def test_an_unseeded_generator_is_inconclusive():
+    expect("inconclusive", Apply, "grad", "two calls", init=lambda x: x * random.SystemRandom().random())
+
+
+def test_nothing_to_differentiate_is_no_pass():
+    expect("skipped", nn.Identity, "grad", "no input or parameter", inputs=randint(3, high=3))
+
+
+def straight_through(x, weight):
+    return (x.round() - x).detach() + x, weight.sin()
+
+
+def test_a_declared_gradient_is_left_out_and_the_rest_is_checked():
+    declared = CustomGradient(wrt="x", output=0, reason="straight through")
+    fails(Apply, "grad", "declare a CustomGradient", init=(straight_through, 3))
+    for check in ("grad", "gradgrad", "forward_ad"):
+        passes(Apply, check, init=(straight_through, 3), custom_gradients=declared)
+    broken = (lambda x, w: (straight_through(x, w)[0], scaled_sine(2)(w)), 3)
+    fails(Apply, "grad", "weights.0", init=broken, custom_gradients=declared)
+
+
+@pytest.mark.parametrize(("factor", "status"), [(1, "passed"), (2, "failed")])
+def test_a_declared_gradient_is_held_to_its_reference(factor, status):
+    declared = CustomGradient(wrt=0, output=0, reason="straight through", reference=lambda module, g, x: factor * g)
+    expect(status, Apply, "grad", init=(straight_through, 3), custom_gradients=declared)
+
+
+def test_a_declaration_that_names_nothing_is_an_error():
+    expect(
+        "error",
+        nn.Linear,
+        "grad",
+        "did you mean 'weight'",
+        init=(5, 2),
+        custom_gradients=CustomGradient(wrt="wieght", reason="r"),
+    )
+
+
+def test_second_order():
+    frozen_slope = custom(torch.exp, lambda g, x: g * x.exp().detach())
+    assert [each.status for each in results(Apply, ["grad", "gradgrad"], init=frozen_slope)] == ["passed", "failed"]
+    expect("skipped", Apply, "gradgrad", "supports_gradgrad=False", init=frozen_slope, supports_gradgrad=False)
+    passes(Apply, "gradgrad", init=scaled_sine(1))
+    passes(Apply, "gradgrad", init=lambda x: F.scaled_dot_product_attention(x, x, x), inputs=randn(1, 2, 3, 4))
+
+
+def test_second_order_takes_a_strided_cotangent():
+    fails(
+        Apply,
+        "gradgrad",
+        "non-contiguous",
+        init=custom(torch.exp, lambda g, x: g * x.exp() * (1 if g.is_contiguous() else 2)),
+    )

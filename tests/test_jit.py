@@ -1,0 +1,185 @@
+import pytest
+import torch
+from helpers import Apply, custom, expect, fails, passes, results
+from torch import nn
+
+import gradspec
+from gradspec import Autodiff, randn
+
+torchscript = pytest.mark.torchscript
+
+
+def stateful():
+    return nn.Sequential(nn.Linear(5, 4), nn.BatchNorm1d(4), nn.Dropout(0.3), nn.Tanh())
+
+
+@pytest.mark.parametrize(
+    "check",
+    [
+        *(pytest.param(name, marks=torchscript) for name in ("jit_script", "jit_trace", "jit_autodiff")),
+        *("compile", "aot_autograd", "export", "dynamic_shapes", "inductor"),
+    ],
+)
+def test_a_random_stateful_module_passes(check):
+    passes(stateful, check, batch_dim=0)
+
+
+class DetachedInScript(nn.Module):
+    def forward(self, x):
+        return x * (x.detach() if torch.jit.is_scripting() else x)
+
+
+@torchscript
+def test_script_names_the_first_submodule_that_diverges():
+    fails(lambda: nn.Sequential(nn.Tanh(), DetachedInScript()), "jit_script", "gradient of input", "submodule '1'")
+
+
+@torchscript
+def test_a_refusal_is_one_line_and_the_same_each_time():
+    class Variadic(nn.Module):
+        def forward(self, *inputs):
+            return inputs[0].sin()
+
+    first, second = (expect("unsupported", Variadic, "jit_script", "variable number of arguments") for _ in range(2))
+    assert first.message == second.message and "\n" not in first.message
+    fails(Variadic, "jit_script", "supports_script=True", supports_script=True)
+
+
+@torchscript
+def test_declared_output_types_must_fit():
+    from gradspec._backends import torchscript
+
+    declared = torchscript.output_type(torchscript.trace(nn.Tanh(), [torch.ones(2)]))
+    assert torchscript.misfit(declared, torch.ones(2)) is None
+    assert "shape [3]" in torchscript.misfit(declared, torch.ones(3))
+    assert "it is a tuple" in torchscript.misfit(declared, (torch.ones(2),))
+
+
+@torchscript
+def test_a_trace_must_not_freeze_data():
+    fails(Apply, "jit_trace", "on new input values", init=lambda x: x * x.max().item())
+    fails(Apply, "jit_trace", "on new input values", init=lambda x: x * x.max().item(), inputs=torch.randn(3, 5))
+
+
+class LosesStateOnSaving(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.scale = 2.0
+
+    def forward(self, x):
+        return x * self.scale
+
+    @getattr(torch.jit, "export", lambda function: function)
+    def __getstate__(self):
+        return self.scale, self.training
+
+    @getattr(torch.jit, "export", lambda function: function)
+    def __setstate__(self, state: tuple[float, bool]):
+        self.scale, self.training = 3.0, state[1]
+
+
+@torchscript
+def test_a_saved_script_is_compared_again(monkeypatch):
+    monkeypatch.setattr(LosesStateOnSaving, "__deepcopy__", lambda self, memo: LosesStateOnSaving(), raising=False)
+    fails(LosesStateOnSaving, "jit_script", "saved to a buffer and loaded")
+
+
+class Gate(nn.Linear):
+    def forward(self, x):
+        return nn.functional.linear(x, self.weight, self.bias).sigmoid() * x
+
+
+@torchscript
+def test_a_real_differentiable_subgraph_and_fusion_group():
+    declared = Autodiff(nonfusible="aten::linear", fusible=("aten::sigmoid", "aten::mul"))
+    assert passes(Gate, "jit_autodiff", init=(5, 5), autodiff=declared).message == ""
+    assert not torch._C._jit_can_fuse_on_cpu()
+
+
+@torchscript
+def test_each_misplaced_node_is_listed():
+    declared = Autodiff(nonfusible=("aten::sigmoid", "aten::relu"), fusible="aten::linear")
+    phrases = ("wrongly fused: aten::sigmoid", "missing: aten::relu", "missing: aten::linear must be fused")
+    fails(Gate, "jit_autodiff", *phrases, init=(5, 5), autodiff=declared)
+    fails(Gate, "jit_autodiff", "unexpected: aten::linear", init=(5, 5), autodiff=Autodiff(False))
+
+
+@torchscript
+def test_a_wrong_symbolic_derivative_fails():
+    fails(nn.Tanh, "jit_autodiff", "gradient of input", dtypes=torch.complex64)
+    expect("unsupported", nn.ELU, "jit_autodiff", "no part of it")
+
+
+@torchscript
+def test_the_assertions_for_users_own_tests():
+    case, x = gradspec.TestCase(), torch.randn(3, 5, requires_grad=True)
+    module = Gate(5, 5)
+    graph = case.autodiff_graph(torch.jit.script(module), x)
+    case.assertAutodiffNode(graph, True, ["aten::linear"], ["aten::sigmoid"])
+    with pytest.raises(AssertionError, match="unexpected"):
+        case.assertAutodiffNode(graph, False)
+    case.assertExportImport(torch.jit.trace(nn.Tanh(), x), (x,))
+    case.check_against_reference(case.getExportImportCopy(torch.jit.script(module)), module, (x,))
+    with pytest.raises(AssertionError, match="gradient of input"):
+        case.check_against_reference(torch.jit.script(DetachedInScript()), torch.square, (x,))
+
+
+@pytest.mark.skipif(hasattr(torch.jit, "script"), reason="this torch has TorchScript")
+def test_without_torchscript_its_checks_are_unsupported_whatever_is_claimed():
+    found = results(nn.Tanh, ["jit_script", "jit_trace", "jit_autodiff"], supports_script=True)
+    assert [result.status for result in found] == ["unsupported"] * 3
+
+
+def differs_when_compiled(x):
+    return x * (x.detach() if torch.compiler.is_compiling() else x)
+
+
+@pytest.mark.parametrize("check", ["compile", "inductor", "export"])
+def test_a_gradient_that_differs_under_capture_fails(check):
+    fails(Apply, check, "gradient of input 'x' differs", init=differs_when_compiled)
+
+
+def test_graph_breaks_are_reported_and_fail_a_full_graph():
+    def breaks(x):
+        x = x.sin()
+        torch._dynamo.graph_break()
+        return x.cos()
+
+    passes(Apply, "compile", "the graph breaks", init=breaks)
+    fails(Apply, "compile", "asks for a full graph", init=breaks, fullgraph=True)
+
+
+def test_compile_proves_nothing_if_no_graph_ran():
+    expect("unsupported", Apply, "compile", "no compiled graph ran", init=torch.compiler.disable(lambda x: x.sin()))
+
+
+def test_aot_autograd_finds_a_wrong_decomposition():
+    inputs = (randn(3, 5), torch.tensor([[0, 1, -1, 2, 3]] * 3))
+    fails(nn.MultiLabelMarginLoss, "aot_autograd", "output differs", inputs=inputs)
+
+
+def test_export_says_when_it_drops_a_custom_backward():
+    passes(Apply, "export", "drops the custom backward", init=custom(torch.sin, lambda g, x: 2 * g))
+
+
+def test_dynamic_shapes():
+    fails(Apply, "dynamic_shapes", "compiled again at size 2", init=lambda x: sum(row for row in x), batch_dim=0)
+    passes(Apply, "dynamic_shapes", init=lambda x: x.cumsum(1), dynamic_axes={"x": (0, 1)})
+    expect("error", nn.Tanh, "dynamic_shapes", "did you mean 'input'", dynamic_axes={"inputs": 0})
+
+
+def test_a_user_can_add_a_compiler(own_checks):
+    def doubling(graph, example_inputs):
+        return lambda *inputs: [2 * output for output in graph(*inputs)]
+
+    gradspec.register_compiler("eager")
+    gradspec.register_compiler("doubling", backend=doubling)
+    gradspec.register_compiler("fx", capture=lambda module, args, kwargs: torch.fx.symbolic_trace(module))
+    options = {"init": (5, 2), "inputs": randn(3, 5)}
+    assert [each.status for each in results(nn.Linear, ["eager", "doubling", "fx"], **options)] == [
+        "passed",
+        "failed",
+        "passed",
+    ]
+    with pytest.raises(gradspec.UsageError, match="did you mean 'inductor'"):
+        gradspec.register_compiler("inductr")

@@ -1,0 +1,64 @@
+import pytest
+import torch
+from helpers import Apply, expect, fails, passes
+from torch import nn
+
+from gradspec import ErrorModuleInput, FunctionInput, ModuleInput, rand, randn
+
+
+@pytest.mark.parametrize(
+    ("reference", "status", "phrase"),
+    [
+        (lambda module, params, x: x.clamp(min=0), "passed", ""),
+        (lambda module, params, x: x.detach().numpy().astype("float64").clip(0), "passed", ""),
+        (lambda module, params, x: x.abs(), "failed", "output differs: worst at ["),
+        (lambda module, params, x: x.clamp(min=0)[None], "failed", "differs in shape"),
+        (lambda module, params, x: x.clamp(min=0).double(), "failed", "differs in dtype"),
+        (lambda module, params, x: (x, x), "failed", "differs in structure"),
+        (lambda module, params, x: x.nonsense, "error", "the reference raised AttributeError"),
+    ],
+)
+def test_forward_against_a_reference(reference, status, phrase):
+    expect(status, nn.ReLU, "forward", phrase, reference_fn=reference)
+
+
+def test_forward_finds_nan_and_changed_inputs():
+    fails(Apply, "forward", "is NaN, from finite inputs", init=torch.log)
+    fails(Apply, "forward", "changed its input 'x'", init=torch.relu_)
+    passes(Apply, "forward", init=torch.relu_, inplace=True)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+def test_honest_rounding_passes(dtype):
+    def network():
+        return nn.Sequential(
+            nn.Linear(5, 32), nn.LayerNorm(32), nn.ReLU(), nn.Dropout(), nn.Linear(32, 4), nn.Softmax(-1)
+        )
+
+    for seed in range(5):
+        passes(network, "precision", dtypes=dtype, seed=seed)
+
+
+def test_overflow_and_cancellation_fail():
+    offset = rand(3, 5, low=1000, high=1001)
+    fails(Apply, "precision", "float16", init=lambda x: (x * x).sqrt(), inputs=offset, dtypes=torch.float16)
+    fails(Apply, "precision", init=lambda x: (x * x).mean(-1) - x.mean(-1) ** 2, inputs=offset)
+    passes(Apply, "precision", init=lambda x: x.var(-1), inputs=offset)
+    passes(Apply, "precision", init=torch.exp, dtypes=torch.complex64)
+
+
+@pytest.mark.parametrize(
+    ("init", "declared", "status", "phrase"),
+    [
+        (2.0, {"error_type": ValueError, "error_regex": "between 0 and 1"}, "passed", ""),
+        (2.0, {"error_type": KeyError}, "failed", "must raise KeyError, but raised ValueError"),
+        (2.0, {"error_type": ValueError, "error_regex": "other words"}, "failed", "must match"),
+        (0.5, {"error_type": ValueError}, "failed", "accepted the input"),
+        (0.5, {"error_type": TypeError, "error_on": "forward"}, "passed", ""),
+    ],
+)
+def test_errors(init, declared, status, phrase):
+    bad = ErrorModuleInput(ModuleInput(FunctionInput(init), FunctionInput("no tensor")), **declared)
+    expect(
+        status, nn.Dropout, "errors", phrase, inputs=randn(2), module_error_inputs_func=lambda *args, **kwargs: [bad]
+    )
