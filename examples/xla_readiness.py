@@ -16,8 +16,7 @@ class Classifier(nn.Module):
         self.loss = nn.BCELoss()
 
     def forward(self, x, target):
-        prediction = self.layers(x)
-        return prediction, self.loss(prediction, target)
+        return self.loss(self.layers(x), target)
 
 
 entry = ModuleInfo(

@@ -42,10 +42,11 @@ def _entry(module_cls: Any, reference: Any, shared: int, unbatched: bool = True)
     sizes = (3, 1, 2)[:shared]
 
     def samples(t: Maker) -> dict[str, Sample]:
-        other = {"options_no_batch": t(7, *sizes)} if unbatched else {"options": t(1, 7, *sizes)}
-        return {"default": sample(call(), t(2, 5, *sizes))} | {
-            name: sample(call(0.25, inplace=True), x) for name, x in other.items()
+        found = {
+            "default": sample(call(), t(2, 5, *sizes)),
+            "options": sample(call(0.25, inplace=True), t(1, 7, *sizes)),
         }
+        return found | ({"no_batch": sample(call(), t(7, *sizes))} if unbatched else {})
 
     bad = [refuses("probability", call(1.5), None, ValueError, "between 0 and 1")]
     return entry(module_cls, functools.partial(reference, shared), samples, lambda t: bad, train_and_eval_differ=True)

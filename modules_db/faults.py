@@ -29,6 +29,7 @@ _BATCH_NORMS = _nn("BatchNorm*d", "LazyBatchNorm*d", "SyncBatchNorm")
 _INSTANCE_NORMS = _nn("InstanceNorm*d", "LazyInstanceNorm*d")
 _FAST_PATH = "the no-grad fast path of TransformerEncoderLayer reads an additive mask as a boolean one"
 _NESTED = "without gradients, TransformerEncoder turns padded rows into a nested tensor, and returns zeros for them"
+_CHUNKED = "the chunked loss has no second or forward derivative, and gives zero in place of an error"
 
 _EAGER = [
     _fault(
@@ -40,11 +41,14 @@ _EAGER = [
     ),
     _fault(
         "CrossMapLRN2d never drops the first channel from its window",
-        "forward grad",
+        "forward",
         _nn("CrossMapLRN2d"),
-        "differs|is wrong",
+        "differs",
         sample="options",
         device=None,
+    ),
+    _fault(
+        "CrossMapLRN2d's backward sums over the wrong channels", "grad", _nn("CrossMapLRN2d"), "is wrong", device=None
     ),
     _fault(
         "weight_norm's backward treats the saved norm as a constant, so its second derivative is wrong",
@@ -172,6 +176,7 @@ _COMPILERS = [
         "compile aot_autograd",
         _nn("MultiLabelMarginLoss"),
         "output differs",
+        torch="<2.14",
     ),
     _fault(
         "the decomposition of multilabel_margin_loss is wrong",
@@ -179,6 +184,7 @@ _COMPILERS = [
         _nn("MultiLabelMarginLoss"),
         "output differs",
         sample=("default", "options_none"),
+        torch="<2.14",
     ),
     _fault(
         "the decomposition of recurrent layers leaves out the dropout between layers",
@@ -194,6 +200,7 @@ _COMPILERS = [
         _nn("LSTM"),
         "differs in shape",
         sample="stacked",
+        torch="==2.9.*",
     ),
     _fault(
         "the decomposition of LSTM gives the final state an extra axis",
@@ -202,6 +209,7 @@ _COMPILERS = [
         "differs in shape",
         sample="dropout_no_batch",
         mode="eval",
+        torch="==2.9.*",
     ),
     _fault(
         "binary_cross_entropy with weights cannot be compiled for a symbolic batch size",
@@ -209,6 +217,7 @@ _COMPILERS = [
         _nn("BCELoss"),
         "fake tensors",
         sample="options_none",
+        torch="==2.9.*",
     ),
     _fault(
         "cross_entropy with probabilities as targets is compiled again for each batch size",
@@ -216,6 +225,7 @@ _COMPILERS = [
         _nn("CrossEntropyLoss"),
         "compiled again",
         sample="probabilities",
+        torch="==2.9.*",
     ),
     _fault(
         "fractional max pooling is compiled again for each batch size",
@@ -224,9 +234,36 @@ _COMPILERS = [
         "compiled again",
         sample="default",
     ),
+    _fault(
+        _NESTED,
+        "compile export",
+        _nn("TransformerEncoder"),
+        "without gradients",
+        sample="padded",
+        mode="eval",
+        torch=">=2.13",
+    ),
+    _fault(
+        _CHUNKED,
+        "gradgrad forward_ad",
+        _nn("LinearCrossEntropyLoss"),
+        "no gradient|forward mode 0",
+        sample="chunked",
+        torch=">=2.13",
+    ),
+    _fault(_CHUNKED, "jit_trace", _nn("LinearCrossEntropyLoss"), "at second order", sample="chunked", torch=">=2.13"),
+    _fault(
+        "the chunked loss is compiled again for each batch size",
+        "dynamic_shapes",
+        _nn("LinearCrossEntropyLoss"),
+        "compiled again",
+        sample="chunked",
+        torch=">=2.13",
+    ),
 ]
 
 _ELU = "the gradients of ELU, CELU and SELU are wrong below zero, unless they work in place"
+_ON_THE_CPU = "the operation falls back to the CPU, which turns a dynamic size into a fixed one"
 _XLA = [
     _xla_fault(
         _ELU,
@@ -303,7 +340,7 @@ _XLA = [
         sample="options_no_batch",
     ),
     _xla_fault("negative padding raises", _ALL, _nn("ReplicationPad*d"), "Invalid dimension", sample="cropping"),
-    _xla_fault("negative padding raises", _BACKWARD, _nn("ReflectionPad3d"), "lhs_padding", sample="cropping"),
+    _xla_fault("negative padding raises", _ALL, _nn("ReflectionPad*d"), "lhs_padding", sample="cropping"),
     _xla_fault(
         "compiled with openxla, KLDivLoss is cut off from the graph",
         "device_parity",
@@ -325,6 +362,31 @@ _XLA = [
         "output differs",
         sample="default",
     ),
+    _xla_fault(
+        "pixel_shuffle raises for an input without a batch axis",
+        _ALL,
+        _nn("PixelShuffle"),
+        "divisible",
+        sample="no_batch",
+    ),
+    _xla_fault(
+        "pixel_shuffle raises for an input without a batch axis",
+        _BACKWARD,
+        _nn("PixelUnshuffle"),
+        "divisible",
+        sample="no_batch",
+    ),
+    _xla_fault(
+        "with momentum=None, every step compiles a new graph",
+        "compile_once",
+        _BATCH_NORMS,
+        "new graph",
+        sample="cumulative",
+        mode="train",
+    ),
+    _xla_fault(_ON_THE_CPU, "bounded_shapes", _nn("AvgPool1d"), "new graph", sample=("ceil_mode", "padded")),
+    _xla_fault(_ON_THE_CPU, "bounded_shapes", _nn("MaxPool1d"), "new graph", sample="options"),
+    _xla_fault(_ON_THE_CPU, "bounded_shapes", _nn("RReLU"), "new graph", sample="default", mode="eval"),
     skip(
         reason="nll_loss crashes the process for an input without a batch axis",
         entry=_nn("NLLLoss", "NLLLoss2d", "CrossEntropyLoss"),

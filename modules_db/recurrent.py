@@ -93,7 +93,7 @@ def _state(t: Maker, kind: str, *shape: int, projected: int | None = None) -> An
 
 
 def _layer_samples(t: Maker, kind: str) -> dict[str, Sample]:
-    own = {"RNN": {"nonlinearity": "relu"}, "LSTM": {"proj_size": 1}, "GRU": {}}[kind]
+    own: dict[str, Any] = {"nonlinearity": "relu"} if kind == "RNN" else {"proj_size": 1} if kind == "LSTM" else {}
     packed = pack_padded_sequence(t.fixed(3, 2, 3), [2, 3], enforce_sorted=False)
     stacked = call(3, 2, num_layers=2, bias=False, bidirectional=True, batch_first=True, **own)
     return {

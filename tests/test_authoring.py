@@ -86,7 +86,8 @@ def test_tiny_transformers_models_can_be_recorded(command, model, layer):
     sizes = "vocab_size=20, hidden_size=8, num_hidden_layers=1, num_attention_heads=2, intermediate_size=12"
     write(
         "model.py",
-        f"import torch, transformers as t\nexample = t.{model}Model(t.{model}Config({sizes})), torch.randint(20, (2, 5))",
+        f"import torch, transformers as t\n"
+        f"example = t.{model}Model(t.{model}Config({sizes})), torch.randint(20, (2, 5))",
     )
     assert " is left out: " not in command("record", "model.py", "-o", "entries.py")[1]
     status, output = command("run", "entries.py", "--check", "forward,grad,state_dict", "--device", "cpu")
@@ -110,7 +111,8 @@ def test_coverage(command):
     )
     write(
         "entries.py",
-        "import gradspec, library.blocks\ne = gradspec.ModuleInfo(library.blocks.Tested, init=(1, False, 0.1), inputs=1)",
+        "import gradspec, library.blocks\n"
+        "e = gradspec.ModuleInfo(library.blocks.Tested, init=(1, False, 0.1), inputs=1)",
     )
     status, output = command("coverage", "library", "entries.py", "--fail-under", "50")
     assert status == 0 and "1 of 2 classes" in output

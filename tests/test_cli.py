@@ -117,7 +117,8 @@ def test_audit_lists_what_is_not_needed(command):
         from gradspec import ModuleInfo, randn, skip
         from layers import Scale
         entries = [
-            ModuleInfo(Scale, name="Mended", init=False, inputs=randn(2), supports_vmap=False, skips=skip("grad", reason="old")),
+            ModuleInfo(Scale, name="Mended", init=False, inputs=randn(2), supports_vmap=False,
+                       skips=skip("grad", reason="old")),
             ModuleInfo(Scale, name="Cut", init=True, inputs=randn(2), skips=skip("grad", reason="still")),
         ]
         """,

@@ -168,10 +168,11 @@ def test_check_module_keeps_the_mode_and_raises_with_the_report():
 def test_importing_loads_no_back_end_and_changes_no_state():
     code = """
 import sys, torch
-before = torch.get_rng_state()
+before, by_torch = torch.get_rng_state(), set(sys.modules)
 import gradspec, modules_db
 assert torch.equal(before, torch.get_rng_state())
-loaded = [name for name in ("torch_xla", "torch.testing._internal", "torch._dynamo") if name in sys.modules]
+heavy = ("torch_xla", "torch.testing._internal", "torch._dynamo", "hypothesis")
+loaded = [name for name in sys.modules.keys() - by_torch if name.startswith(heavy)]
 assert not loaded, loaded
 """
     assert python("-c", code).stderr == ""

@@ -12,7 +12,14 @@ from gradspec import ModuleInfo, UsageError, randn
 from gradspec._run.expectations import read_rules
 
 STORED = Path(__file__).parent / "stored" / "expectations-format-1.toml"
-PLAIN = 'format = 1\n[[rule]]\naction = "skip"\nentry = ["nn_Tanh"]\ncheck = ["forward"]\ndtype = ["float32"]\nreason = "café"\n'
+PLAIN = """format = 1
+[[rule]]
+action = "skip"
+entry = ["nn_Tanh"]
+check = ["forward"]
+dtype = ["float32"]
+reason = "café"
+"""
 
 
 def statuses(path):

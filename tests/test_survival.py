@@ -46,7 +46,8 @@ class Dies(torch.nn.Module):
         WAYS[self.way]()
         return x
 
-entry = ModuleInfo(Dies, dtypes="float32", samples=[ModuleInput(FunctionInput(way), FunctionInput(randn(2)), way) for way in WAYS])
+samples = [ModuleInput(FunctionInput(way), FunctionInput(randn(2)), way) for way in WAYS]
+entry = ModuleInfo(Dies, dtypes="float32", samples=samples)
 """
 FORWARD = ["run", "dying.py", "--check", "forward", "--device", "cpu", "--json", "r.json"]
 

@@ -194,7 +194,7 @@ def test_an_empty_selection_under_pytest_is_not_green(folder):
 
 
 def test_the_layers_example_under_both_runners():
-    only = {"GRADSPEC_DEVICE": "cpu", "GRADSPEC_CHECK": "values,grad,zeros_give_zeros"}
+    only = {"GRADSPEC_DEVICE": "cpu", "GRADSPEC_CHECK": "values,grad,test_zeros_give_zeros"}
     for runner in (["unittest", "test_layers"], ["pytest", "-q", "-p", "no:cacheprovider", "test_layers.py"]):
         done = python("-m", *runner, cwd=ROOT / "examples", **only)
         assert done.returncode == 0, done.stdout + done.stderr

@@ -39,6 +39,11 @@ def test_honest_rounding_passes(dtype):
         passes(network, "precision", dtypes=dtype, seed=seed)
 
 
+def test_a_difference_that_rounding_could_explain_is_no_pass():
+    tied = {"inputs": torch.full((3,), 0.5), "reference_fn": lambda module, params, x: (x > 0.5) * 1.0}
+    expect("inconclusive", Apply, "forward", "a kink or a tie", init=lambda x: (x >= 0.5) * 1.0, **tied)
+
+
 def test_overflow_and_cancellation_fail():
     offset = rand(3, 5, low=1000, high=1001)
     fails(Apply, "precision", "float16", init=lambda x: (x * x).sqrt(), inputs=offset, dtypes=torch.float16)

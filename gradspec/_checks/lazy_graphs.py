@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from gradspec._backends import xla
 from gradspec._backends.autograd import backward
 from gradspec._backends.registry import CPU
-from gradspec._checks.parity import missing_kernels_decline, optimizer_step
+from gradspec._checks.parity import optimizer_step
 from gradspec._checks.registry import built_in, one_dtype
 from gradspec._checks.values import is_inplace
 from gradspec._core import trees
@@ -118,7 +118,7 @@ def check_compile_once(trial: Trial) -> None:
     start, steps, excused = device.compile_count(), list[_StepSeen](), 0
     with _without_garbage_collection():
         for step in range(_STEPS):
-            with missing_kernels_decline(device.name), within(f"in step {step + 1}"):
+            with within(f"in step {step + 1}"):
                 steps.append(_training_step(trial, module, trial.other_call(step), salt))
             if step < _WARM_UP or steps[-1].compiles == steps[-2].compiles:
                 continue

@@ -55,7 +55,7 @@ def _outputs(seen: Observation) -> dict[str, object]:
 
 def _require_steady_eval(trial: Trial, module: nn.Module) -> None:
     state = {name: each.detach().clone() for name, each in registered_tensors(module).items()}
-    seeds = _seeds(trial, module)
+    seeds, exact = _seeds(trial, module), trial.surroundings.tolerance or Tolerance()
     first = trial.observe(module, backward=False, keep_state=True)
     for seed in seeds:
         now = registered_tensors(module)
@@ -64,8 +64,7 @@ def _require_steady_eval(trial: Trial, module: nn.Module) -> None:
                 raise CheckFailed(f"a call in eval mode changed {name!r}")
         again = _outputs(trial.observe(module, backward=False, keep_state=True, seed=seed))
         for label, value in _outputs(first).items():
-            exact = trial.surroundings.tolerance or Tolerance()
-            for line in differences(again.get(label), value, label, lambda *_, exact=exact: exact, ("later", "first")):  # type: ignore[misc]
+            for line in differences(again.get(label), value, label, lambda *_: exact, ("later", "first")):
                 raise CheckFailed(f"eval mode does not repeat: {line}")
 
 

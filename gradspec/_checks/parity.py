@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Iterator
 from typing import Any
 
 import attrs
@@ -14,7 +13,7 @@ from torch import Tensor, nn
 from gradspec._backends import dynamo
 from gradspec._backends.registry import CPU
 from gradspec._checks.registry import built_in
-from gradspec._core.errors import CheckFailed, Inconclusive, Unsupported, may_decline, summarize, within
+from gradspec._core.errors import CheckFailed, Inconclusive, Unsupported, may_decline, within
 from gradspec._harness.attributes import ties
 from gradspec._harness.builder import is_lazy, move
 from gradspec._harness.cloning import clone_module
@@ -35,16 +34,6 @@ def optimizer_step(module: nn.Module, gradients: dict[str, Tensor]) -> dict[str,
     return {f"parameter '{name}' after an optimizer step": each for name, each in stepped.items()}
 
 
-@contextlib.contextmanager
-def missing_kernels_decline(device: str) -> Iterator[None]:
-    try:
-        yield
-    except CheckFailed as failure:
-        if isinstance(failure.__cause__, NotImplementedError):
-            raise Unsupported(f"{device} declined: {summarize(failure.__cause__)}") from failure.__cause__
-        raise
-
-
 def _on_cpu(trial: Trial, module: nn.Module, **how: Any) -> tuple[Observation, int]:
     step = functools.partial(optimizer_step, module)
     if trial.entry.supports_gradgrad:
@@ -56,9 +45,8 @@ def _on_cpu(trial: Trial, module: nn.Module, **how: Any) -> tuple[Observation, i
 
 def _without_values(seen: Observation) -> Observation:
     parts = {
-        key: part._replace(value=torch.zeros_like(part.value))
+        key: part._replace(value=torch.zeros_like(part.value) if isinstance(part.value, Tensor) else None)
         for key, part in seen.parts.items()
-        if isinstance(part.value, Tensor)
     }
     return attrs.evolve(seen, parts=parts, shaken=None)
 
@@ -80,10 +68,14 @@ def _require_same_results(trial: Trial, module: nn.Module) -> Observation:
 
     try:
         actual = on_device(order, expected)
-    except Inconclusive:
+        trial.compare(_without_values(actual), _without_values(expected), (name, "cpu"))
+    except (Inconclusive, CheckFailed):
+        if not expected.draws:
+            raise
+        # Replaying can itself upset a device, so the module must fail without it too.
         trial.compare(_without_values(on_device(order, None)), _without_values(expected), (name, "cpu"))
         raise Inconclusive(
-            f"shapes and dtypes agree, but {name} draws its random numbers in another way, so values cannot "
+            f"shapes and dtypes agree, but the CPU's random draws cannot be replayed on {name}, so values cannot "
             "be compared; test eval mode too, or pass the noise in as an input"
         ) from None
     trial.compare(actual, expected, (name, "cpu"))
@@ -111,8 +103,7 @@ def _require_compiled(trial: Trial, module: nn.Module, expected: Observation, ba
 def check_device_parity(trial: Trial) -> None:
     module, device = trial.build(device=CPU), trial.device
     before = dict(device.fallbacks())
-    with missing_kernels_decline(device.name):
-        expected = _require_same_results(trial, module)
+    expected = _require_same_results(trial, module)
     fallbacks = [
         name for name, count in device.fallbacks().items() if count > before.get(name, 0) and name not in _NOT_FALLBACKS
     ]

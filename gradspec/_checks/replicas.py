@@ -10,7 +10,6 @@ from torch import Tensor
 
 from gradspec._backends import xla
 from gradspec._backends.registry import CPU
-from gradspec._checks.parity import missing_kernels_decline
 from gradspec._checks.registry import built_in, one_dtype
 from gradspec._core.calls import FunctionInput
 from gradspec._core.errors import NotApplicable, must_work, within
@@ -50,11 +49,11 @@ def check_replicas(trial: Trial) -> None:
     for replica in range(min(device.count(), _MOST_REPLICAS)):
         call = trial.other_call(replica)
         on_cpu.append(expected := trial.observe(module, call, device=CPU, replayable=True))
-        with missing_kernels_decline(device.name), within(f"on replica {replica}"):
+        with within(f"on replica {replica}"):
             moved = move(clone_module(module), device, replica)
             actual = trial.observe(moved, call, keep_state=True, replica=replica, draws_of=expected, afterwards=keep)
             trial.compare(actual, expected, (str(device.torch_device(replica)), "cpu"))
-    names = {name: (GRADIENT, str(Variable("parameter", name))) for name in on_devices[0]}
+    names: dict[str, Key] = {name: (GRADIENT, str(Variable("parameter", name))) for name in on_devices[0]}
     names = {
         name: key for name, key in names.items() if key in expected.parts and all(name in each for each in on_devices)
     }
@@ -88,7 +87,7 @@ def check_spmd(trial: Trial) -> None:
         split = axis.on(FunctionInput(*args, **kwargs), xla.shard)
         return moved(*split.args, **split.kwargs)
 
-    with missing_kernels_decline("xla"), within(f"with the batch split over {xla.shard_count()} devices"):
+    with within(f"with the batch split over {xla.shard_count()} devices"):
         trial.compare(
             trial.observe(moved, call, keep_state=True, run=sharded, draws_of=expected), expected, ("xla", "cpu")
         )

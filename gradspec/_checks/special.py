@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
 
 from gradspec._backends.registry import CPU
 from gradspec._checks.registry import built_in, full_precision, one_dtype
@@ -120,8 +121,6 @@ def check_autocast(trial: Trial) -> None:
 
 @built_in(dtypes=one_dtype, locates=True)
 def check_checkpoint(trial: Trial) -> None:
-    from torch.utils.checkpoint import checkpoint  # Not at the top: it imports torch.testing._internal.
-
     module = trial.build()
     if is_inplace(trial, module):
         raise NotApplicable("an in-place module overwrites the input that checkpointing must keep")

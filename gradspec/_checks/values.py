@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from typing import Any
 
 import torch
 from torch import nn
@@ -12,7 +13,7 @@ from gradspec._checks.registry import below_64_bits, built_in, one_dtype
 from gradspec._core.calls import FunctionInput, call_tensors, copy_call, map_call, named_tensors
 from gradspec._core.dtypes import dtype_name, epsilon, is_inexact, widest
 from gradspec._core.errors import CheckFailed, NotApplicable, UsageError, describe, summarize
-from gradspec._core.tensors import dense, index_label, same_values
+from gradspec._core.tensors import dense, index_label, same_values, writable
 from gradspec._harness.builder import move
 from gradspec._harness.casting import cast_call, cast_module
 from gradspec._harness.cloning import clone_module
@@ -43,10 +44,11 @@ def _require_no_nan(call: FunctionInput, seen: Observation) -> None:
             raise CheckFailed(f"{label}{where} is NaN, from finite inputs ({int(bad.sum())} of {bad.numel()} elements)")
 
 
-def _reference(trial: Trial, module: nn.Module, call: FunctionInput, **how: object) -> Observation:
+def _reference(trial: Trial, module: nn.Module, call: FunctionInput, **how: Any) -> Observation:
     try:
         run = reference_call(trial.sample, module)
-        return trial.observe(module, call, device=CPU, run=run, backward=False, **how).only(OUTPUT)  # type: ignore[arg-type]
+        how["input_layout"] = lambda tensor: writable(tensor.detach())
+        return trial.observe(module, call, device=CPU, run=run, backward=False, **how).only(OUTPUT)
     except CheckFailed as failure:
         cause = failure.__cause__ or failure
         kind = CheckFailed if isinstance(cause, AssertionError) else UsageError

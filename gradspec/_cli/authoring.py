@@ -63,7 +63,8 @@ def coverage(arguments: argparse.Namespace) -> int:
             print(f"{title}:", *(f"  {wording.one_line(line)}" for line in lines), "", sep="\n")
     total = len(found.options) + len(found.missing)
     print(
-        f"{len(found.options)} of {total} classes have an entry ({found.classes_share:.1f}%); {found.options_share:.1f}% of their options are varied"
+        f"{len(found.options)} of {total} classes have an entry ({found.classes_share:.1f}%); "
+        f"{found.options_share:.1f}% of their options are varied"
     )
     return int(found.classes_share < arguments.fail_under or found.options_share < arguments.fail_under_options)
 

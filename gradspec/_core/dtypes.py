@@ -73,6 +73,8 @@ def at_precision(dtype: torch.dtype, precision: torch.dtype) -> torch.dtype:
     """`dtype` at the width of `precision`: real stays real, complex stays complex, integers stay."""
     if not (is_inexact(dtype) and is_inexact(precision)):
         return dtype
+    if dtype.is_complex and precision.is_complex:
+        return precision
     real = precision.to_real()
     if dtype.is_complex:
         return torch.complex128 if real == torch.float64 else torch.complex64

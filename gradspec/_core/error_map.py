@@ -16,8 +16,8 @@ class ErrorMap:
     """The last axis runs across and the others down. Each row is digits: 0 is right, 9 the worst."""
 
     label: str
-    shape: tuple[int, ...] = attrs.field(converter=tuple)
-    rows: tuple[str, ...] = attrs.field(converter=tuple)
+    shape: tuple[int, ...]
+    rows: tuple[str, ...]
 
 
 def error_map(label: str, errors: Tensor) -> ErrorMap:
@@ -27,4 +27,6 @@ def error_map(label: str, errors: Tensor) -> ErrorMap:
     grid = torch.where(grid.isfinite(), finite / (finite.max().item() or 1.0), 1.0)
     size = min(grid.shape[0], _MOST_ROWS), min(grid.shape[1], _MOST_COLUMNS)
     cells = torch.nn.functional.adaptive_max_pool2d(grid[None], size)[0].tolist()
-    return ErrorMap(label, errors.shape, ("".join(str(math.ceil(9 * cell)) for cell in row) for row in cells))
+    return ErrorMap(
+        label, tuple(errors.shape), tuple("".join(str(math.ceil(9 * cell)) for cell in row) for row in cells)
+    )

@@ -51,8 +51,9 @@ def writable(leaf: Tensor) -> Tensor:
 
 
 def dense(tensor: Tensor) -> Tensor:
+    """In a form that ordinary operations accept."""
     if is_plain(tensor):
-        return tensor
+        return tensor.to(torch.complex64) if tensor.dtype is torch.complex32 else tensor
     if tensor.is_nested:
         return torch.cat([part.reshape(-1) for part in tensor.unbind()])
     return tensor.dequantize() if tensor.is_quantized else tensor.to_dense()

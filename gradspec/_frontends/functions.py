@@ -73,7 +73,8 @@ def _differentiable_trial(func: Function, inputs: Any, eps: float | None = None,
 
 def _holds(trial: Trial, check: Callable[[Trial], None], raise_exception: bool) -> bool:
     try:
-        with running_on(trial.device), torch.inference_mode(False), torch.enable_grad():
+        # In this order, since inference_mode resets what a device may set.
+        with torch.inference_mode(False), torch.enable_grad(), running_on(trial.device):
             check(trial)
     except (CheckFailed, NoVerdict) as verdict:
         if raise_exception:

@@ -55,7 +55,7 @@ def modules(
     train_eval_mode: TrainEvalMode | str = TrainEvalMode.train_and_eval,
 ) -> Callable[[Test], Test]:
     """Runs a method `(self, device, dtype, module_info)` for each entry and dtype; with `training`, if it names it."""
-    name = getattr(train_eval_mode, "name", train_eval_mode)
+    name = str(getattr(train_eval_mode, "name", train_eval_mode))
     if name not in TrainEvalMode.__members__:
         raise UsageError(
             f"train_eval_mode must be one of {', '.join(TrainEvalMode.__members__)}, not {train_eval_mode!r}"

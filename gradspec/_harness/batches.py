@@ -98,7 +98,7 @@ def batch_axis(trial: Trial, module: nn.Module) -> tuple[Axis, dict[Key, int]]:
         except CheckFailed as failure:
             refusal = refusal or failure
             continue
-        found = {}
+        found: dict[Key, int] = {}
         for key, (_, value) in few.of_kind(OUTPUT).items():
             if isinstance(value, Tensor) and key in more.parts:
                 sizes = list(zip(value.shape, more.parts[key].value.shape, strict=False))

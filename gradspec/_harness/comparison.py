@@ -14,11 +14,12 @@ from gradspec._core.calls import call_tensors
 from gradspec._core.compare import Sides, Tolerance, leaf_difference, relative_bound, scale_of
 from gradspec._core.dtypes import epsilon, is_inexact, widest
 from gradspec._core.error_map import error_map
-from gradspec._core.errors import CheckFailed, NotApplicable, NoVerdict
+from gradspec._core.errors import CheckFailed, Inconclusive, NotApplicable, NoVerdict
 from gradspec._core.tensors import dense, largest
 from gradspec._harness.observation import GRADIENT, OUTPUT, SECOND_ORDER, Key, Observation
 
 _MOST_LINES = 4
+_LOOSE, _HALF_PRECISION = 0.2, 1e-4
 # Rounds of (relative shake in eps, runs, how many times the measured movement is allowed).
 # The second finds the kinks that lie within rounding of the sample.
 _SHAKES = ((1, 4, 4.0), (4, 12, 1.5))
@@ -80,7 +81,7 @@ class _Judge:
                 continue
             for key in keys:
                 before, after = self.expected.parts[key].value, moved[key].value if key in moved else None
-                if _alike(before, after) and is_inexact(before.dtype):
+                if after is not None and _alike(before, after) and is_inexact(before.dtype):
                     self.slack[key] = max(self.slack.get(key, 0.0), factor * largest(_gap(after, before)))
 
 
@@ -128,14 +129,20 @@ def compare(
         wrong = judge.lines(list(wrong))
     if wrong:
         raise _failure(judge, wrong)
+    parts = expected.parts
+    # A result that cancels to zero is all rounding, and is rightly held to no more than that.
+    residue = 1e3 * epsilon(judge.precision)
     loose = [
-        expected.parts[key].label
+        parts[key].label
         for key, slack in judge.slack.items()
-        if slack > 0.2 * scale_of(expected.parts[key].value)
+        if slack > max(_LOOSE * scale_of(parts[key].value), residue)
     ]
-    return (
-        [f"{', '.join(loose[:3])}: held only loosely, as rounding alone moves it far (a kink or tie?)"] if loose else []
-    )
+    if not loose:
+        return []
+    doubt = f"{loose[0]} differs, but rounding alone moves it as far (a kink or a tie?)"
+    if epsilon(judge.precision) > _HALF_PRECISION:  # There, some unit of any network is within rounding of a kink.
+        return [doubt]
+    raise Inconclusive(f"{doubt}; choose a sample away from it")
 
 
 def _failure(judge: _Judge, wrong: dict[Key, str]) -> CheckFailed:

@@ -112,7 +112,7 @@ class Trial:
                 start.restore()
                 for parameter in module.parameters():
                     parameter.data.copy_(variation.shake(parameter, amount, source).detach())
-                return run(map_call(lambda tensor: variation.shake(tensor, amount, source), call))
+                return run(map_call(lambda tensor: variation.shake_input(tensor, amount, source), call))
 
         if draws_of and draws_of.drew:
             how = attrs.evolve(how, plain_attention=True)

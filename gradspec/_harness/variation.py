@@ -64,6 +64,13 @@ def shake(tensor: Tensor, amount: float, source: torch.Generator) -> Tensor:
     return _with_values(tensor, torch.where(moved.isfinite(), moved, tensor.detach()))
 
 
+def shake_input(tensor: Tensor, amount: float, source: torch.Generator) -> Tensor:
+    """1 and -1 are exact in any dtype, and often labels that a module compares with."""
+    if not _is_movable(tensor):
+        return copy_tensor(tensor)
+    return _with_values(tensor, torch.where(tensor.abs() == 1, tensor, shake(tensor, amount, source)).detach())
+
+
 def retrain(module: nn.Module, seed: int) -> None:
     """Moves the trainable parameters in place, as training would."""
     source = generator(seed, "retrain")

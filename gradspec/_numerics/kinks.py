@@ -87,8 +87,8 @@ def points_nearby(site: Site, variables: Sequence[int]) -> Iterator[list[Tensor]
         vector = site.vectors[at].nan_to_num(0.0, 0.0, 0.0)
         inward[at] = direction.abs() * torch.where(vector <= vector.mean(), 1.0, -1.0)
     upward = {at: direction.abs() for at, direction in random.items()}
-    for direction, step in ((random, _DISTANCE), (inward, _DISTANCE), (upward, _DISTANCE), (upward, -_DISTANCE)):
-        values = site.moved(direction, step)
+    for way, step in ((random, _DISTANCE), (inward, _DISTANCE), (upward, _DISTANCE), (upward, -_DISTANCE)):
+        values = site.moved(way, step)
         outputs = site.outputs_at(values)
         if outputs is not None and all(each.read(outputs).isfinite().all() for each in site.readings):
             yield values

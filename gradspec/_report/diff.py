@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Sized
+
 import attrs
 
 from gradspec._report import text, wording
@@ -64,7 +66,7 @@ def describe(old: Report, new: Report, found: Changes) -> str:
     for title, pairs in (("fixed", found.fixed), ("no longer proved", found.lost), ("otherwise changed", found.other)):
         lines += _section(title, [f"{wording.one_line(now.id)}  {was.status} -> {now.status}" for was, now in pairs])
     lines += _section("only in the old report", [wording.one_line(result.id) for result in found.removed])
-    counts = {
+    counts: dict[str, Sized] = {
         "broke": found.broke,
         "fixed": found.fixed,
         "no longer proved": found.lost,

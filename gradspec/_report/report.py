@@ -43,10 +43,10 @@ def environment(seed: int, devices: Sequence[str]) -> dict[str, Any]:
 class Report:
     """`complete` is False if the run was interrupted. `notes` are about the run as a whole."""
 
-    results: list[Result] = attrs.field(converter=list)
+    results: list[Result]
     environment: dict[str, Any] = attrs.Factory(dict)
     complete: bool = True
-    notes: tuple[str, ...] = attrs.field(default=(), converter=tuple)
+    notes: list[str] = attrs.Factory(list)
 
     @property
     def ok(self) -> bool:
@@ -79,7 +79,10 @@ class Report:
                 raise TypeError(f"unknown format {version!r}")
             results = [from_json(each) for each in data["results"]]
             return cls(
-                results, dict(data["environment"]), bool(data.get("complete", True)), map(str, data.get("notes", ()))
+                results,
+                dict(data["environment"]),
+                bool(data.get("complete", True)),
+                list(map(str, data.get("notes", ()))),
             )
         except (ValueError, TypeError, KeyError, RecursionError) as error:
             if isinstance(error, UsageError) and "newer" in str(error):
@@ -109,5 +112,8 @@ def merged(reports: dict[str, Report]) -> Report:
     environment |= {"shards": sorted(shards)} if absent else {}
     complete = not absent and all(report.complete for report in reports.values())
     return Report(
-        sorted(results.values(), key=lambda each: (each.entry, each.id)), environment, complete, dict.fromkeys(notes)
+        sorted(results.values(), key=lambda each: (each.entry, each.id)),
+        environment,
+        complete,
+        list(dict.fromkeys(notes)),
     )

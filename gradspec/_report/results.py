@@ -67,9 +67,10 @@ def from_json(fields: dict[str, Any]) -> Result:
     for name in _TEXTS:
         if not isinstance(known.get(name, ""), str):
             raise TypeError(f"{name} must be text")
-    picture = known.get("error_map")
-    converted = {"dtype": as_dtypes(fields["dtype"])[0], "seconds": float(known.get("seconds", 0))}
-    return Result(**known | converted | {"error_map": picture and ErrorMap(**picture)})
+    known["dtype"], known["seconds"] = as_dtypes(fields["dtype"])[0], float(known.get("seconds", 0))
+    if picture := known.get("error_map"):
+        known["error_map"] = ErrorMap(picture["label"], tuple(picture["shape"]), tuple(picture["rows"]))
+    return Result(**known)
 
 
 def tally(results: Iterable[Result]) -> dict[Status, int]:

@@ -60,7 +60,7 @@ def method_name(
     stem: str, entry: ModuleInfo | None, training: bool | None, device: str, dtype: torch.dtype | None
 ) -> str:
     mode = None if training is None else "train_mode" if training else "eval_mode"
-    return "_".join(filter(None, (stem, entry and entry.name, mode, device, dtype and dtype_name(dtype))))
+    return "_".join(filter(None, (stem, entry.name if entry else "", mode, device, dtype_name(dtype) if dtype else "")))
 
 
 @attrs.frozen(eq=False)

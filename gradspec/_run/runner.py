@@ -15,7 +15,7 @@ import torch
 from gradspec._backends.registry import device_named, running_on
 from gradspec._core import errors
 from gradspec._core.error_map import ErrorMap
-from gradspec._core.errors import CheckFailed, UsageError, describe
+from gradspec._core.errors import CheckFailed, UsageError, describe, summarize
 from gradspec._core.rng import derive_seed
 from gradspec._harness.locate import declares_more_than_parameters, first_failing_part
 from gradspec._harness.trial import Surroundings, Trial
@@ -89,7 +89,7 @@ def expecting(rules: Sequence[Rule], failure: BaseException) -> Rule | None:
 
 def unexpected_pass(rules: Sequence[Rule]) -> str | None:
     rule = next((rule for rule in rules if rule.action == "xfail"), None)
-    return rule and f"it was expected to fail, but passed; remove or narrow {rule}"
+    return None if rule is None else f"it was expected to fail, but passed; remove or narrow {rule}"
 
 
 @contextlib.contextmanager
@@ -148,6 +148,8 @@ def _judge(test: Test, trial: Trial, rules: Sequence[Rule], claim: bool | None) 
     try:
         _decorated(trial, test.check.function, rules)
     except AssertionError as raised:
+        if test.device != "cpu" and isinstance(raised.__cause__, NotImplementedError) and not claim:
+            return Verdict(Status.UNSUPPORTED, f"{test.device} declined: {summarize(raised.__cause__)}")
         failure = _without_frames(raised)
     except errors.Unsupported as refusal:
         if not claim or not refusal.refutes_claim:

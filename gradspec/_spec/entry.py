@@ -174,7 +174,8 @@ def _listed_samples(samples: Any) -> tuple[ModuleInput, ...]:
 
 def with_samples(entry: ModuleInfo, samples: Iterable[ModuleInput]) -> ModuleInfo:
     options = {field.name: getattr(entry, field.name) for field in attrs.fields(ModuleInfo)}
-    return ModuleInfo(**options | {"module_inputs_func": ShortForm(tuple(samples))})
+    options["module_inputs_func"] = ShortForm(tuple(samples))
+    return ModuleInfo(**options)
 
 
 def _known_options(options: dict[str, Any]) -> dict[str, Any]:

@@ -56,7 +56,7 @@ class SkipInfo:
 def _meaning_of(decorator: Callable[..., Any]) -> list[Rule]:
     """Learns what a decorator does from what it leaves on an empty test."""
 
-    def blank(*_args: Any, **_kwargs: Any) -> None:
+    def blank(self: Any, device: Any = None, **_: Any) -> None:
         return None
 
     decorated = decorator(blank)
