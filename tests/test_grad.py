@@ -91,6 +91,7 @@ class Remembers(nn.Module):
 
 SOUND = {
     "kink": (Apply, {"init": torch.abs, "inputs": torch.tensor([0.0, 1.0, 0.0])}),
+    "beside a kink": (Apply, {"init": lambda x: (x - 1e-9).relu() + x, "inputs": torch.tensor([0.0, 1.0])}),
     "tie": (Apply, {"init": lambda x: x.amax(), "inputs": torch.ones(4)}),
     "median of equals": (Apply, {"init": lambda x: x.median(0).values, "inputs": torch.ones(3)}),
     "near a pole": (Apply, {"init": torch.reciprocal, "inputs": torch.tensor([1e-7, 3e-7])}),
@@ -120,6 +121,9 @@ def test_sound_modules_pass(name):
 
 def test_a_gradient_that_is_wrong_at_just_the_sample_fails():
     fails(Apply, "grad", init=lambda x: torch.where(x == 0, x * 0, x.sinh()), inputs=torch.zeros(3))
+    fails(Apply, "grad", init=lambda x: torch.where(x.abs() < 1e-9, x * 0, x.sinh()), inputs=torch.zeros(3))
+    greedy = custom(lambda x: x.amax(), lambda g, x: g * (x == x.amax()))
+    fails(Apply, "grad", "wrong at a tie", init=greedy, inputs=torch.ones(4))
     steep = custom(torch.relu, lambda g, x: g * torch.where(x == 0, 5.0, (x > 0).to(g.dtype)))
     fails(Apply, "grad", "wrong at a kink", init=steep, inputs=torch.tensor([0.0, 1.0]))
 

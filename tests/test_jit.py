@@ -57,7 +57,7 @@ def test_declared_output_types_must_fit():
 
 @torchscript
 def test_a_trace_must_not_freeze_data():
-    fails(Apply, "jit_trace", "on new input values", init=lambda x: x * x.max().item())
+    fails(Apply, "jit_trace", "on new input values", init=lambda x: x.sin() if x[0, 0] > 0.5 else x.cos())
     fails(Apply, "jit_trace", "on new input values", init=lambda x: x * x.max().item(), inputs=torch.randn(3, 5))
 
 

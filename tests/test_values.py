@@ -49,6 +49,7 @@ def test_overflow_and_cancellation_fail():
     fails(Apply, "precision", "float16", init=lambda x: (x * x).sqrt(), inputs=offset, dtypes=torch.float16)
     fails(Apply, "precision", init=lambda x: (x * x).mean(-1) - x.mean(-1) ** 2, inputs=offset)
     passes(Apply, "precision", init=lambda x: x.var(-1), inputs=offset)
+    passes(Apply, "precision", init=lambda x: (10 * x).tanh(), inputs=rand(5, low=0.5, high=0.6))
     passes(Apply, "precision", init=torch.exp, dtypes=torch.complex64)
 
 

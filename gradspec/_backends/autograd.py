@@ -149,3 +149,13 @@ class _Undefine(torch.autograd.Function):
 def with_undefined_cotangent(output: Tensor) -> Tensor:
     """The same values; backward sends an undefined cotangent, as an unused branch does."""
     return _Undefine.apply(output) if output.requires_grad else output
+
+
+def changing_saturated_outputs(change: Callable[[Tensor], Tensor]) -> Any:
+    """A context in which backward gets changed copies of the outputs that tanh, sigmoid and softmax save."""
+
+    def pack(tensor: Tensor) -> Tensor:
+        saturates = node_name(tensor.grad_fn).startswith(("Tanh", "Sigmoid", "Softmax", "LogSoftmax"))
+        return change(tensor).detach() if saturates else tensor.detach()
+
+    return torch.autograd.graph.saved_tensors_hooks(pack, lambda tensor: tensor)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import io
 import tempfile
+import warnings
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -60,6 +61,15 @@ def _class_in(text: str) -> str:
 
 def trace(module: nn.Module, tensors: Sequence[Tensor]) -> Any:
     return _JIT.trace(module, tuple(tensors), check_trace=False, strict=False)
+
+
+@contextlib.contextmanager
+def noticing_frozen_values(noticed: list[str]) -> Iterator[None]:
+    """The tracer warns where a tensor becomes a Python value. Often it is only a size."""
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        yield
+    noticed += [str(each.message) for each in caught if each.category is _JIT.TracerWarning]
 
 
 def through_buffer(module: Any) -> Any:

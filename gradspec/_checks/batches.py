@@ -14,11 +14,13 @@ from gradspec._checks.registry import built_in, one_dtype
 from gradspec._core import trees
 from gradspec._core.calls import FunctionInput, named_tensors
 from gradspec._core.errors import CheckFailed, NotApplicable, within
-from gradspec._harness.batches import batch_axis, pooled
+from gradspec._harness.batches import DRAWS, batch_axis, pooled
 from gradspec._harness.builder import move
 from gradspec._harness.observation import GRADIENT, OUTPUT, Key, Observation, Part
 from gradspec._harness.trial import Trial
 from gradspec._numerics.program import Variable
+
+_ROWS_TRIED = 4
 
 
 def _row_of(module: Callable[..., Any], axes: dict[Key, int], row: int) -> Callable[..., Any]:
@@ -61,10 +63,12 @@ def check_batch_independence(trial: Trial) -> None:
 
         return own_row(trial.observe(module, call, run=_row_of(module, output_axes, row)))
 
-    for row, first, second in (
-        (0, [0, size, 2 * size], [0, 2 * size, 2 * size]),
-        (2, [size, size, 0], [2 * size, 0, 0]),
-    ):
+    # Several rows take their turn, since one that holds the batch's maximum would notice nothing.
+    for own in reversed(range(_ROWS_TRIED)):
+        row = 0 if own % 2 else 2
+        first, second = (
+            [(own + shift * (at != row) + at - row) % (DRAWS * size) for at in range(3)] for shift in (0, 4)
+        )
         with within("when the other rows of the batch change"):
             expected = row_seen(axis.select(pool, first), row)
             state = trial.device.rng_state()

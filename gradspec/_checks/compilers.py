@@ -17,7 +17,7 @@ from gradspec._checks.captures import EVERY_STEP, FIRST, NEW_VALUES, WITHOUT_GRA
 from gradspec._checks.registry import Check, add, built_in, one_dtype, one_of_each_kind
 from gradspec._core.calls import FunctionInput, copy_call
 from gradspec._core.errors import CheckFailed, NotApplicable, Unsupported, UsageError, may_decline, unknown, within
-from gradspec._harness.attributes import retie, ties
+from gradspec._harness.attributes import plain_values, put_plain_values, retie, ties
 from gradspec._harness.batches import batch_axis, declared_axes
 from gradspec._harness.trial import Trial
 
@@ -71,7 +71,9 @@ def check_aot_autograd(trial: Trial) -> None:
     made: list[str] = []
 
     def capture(module: nn.Module, call: FunctionInput) -> Captured:
-        flat = Flat(module, call)
+        flat, values = Flat(module, call), plain_values(module)
+        # It runs forward more than once to capture it, and a counter must not notice.
+        module.register_forward_pre_hook(lambda *_: put_plain_values(module, values))
         return Captured(run=flat.in_place_of(dynamo.separate_graphs(flat, made)), owner=module, frozen=True)
 
     with dynamo.quiet():

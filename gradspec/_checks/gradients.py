@@ -14,7 +14,7 @@ from gradspec._backends import autograd
 from gradspec._backends.registry import CPU
 from gradspec._checks import declared_gradients as declared
 from gradspec._checks.backward_contract import SAME_GRADIENT, breach_of_contract, require_same
-from gradspec._checks.lifting import bland_parameters, is_in_domain, lifted, woken
+from gradspec._checks.lifting import bland_parameters, is_in_domain, lifted, saturation_residue, woken
 from gradspec._checks.registry import built_in, widest_of_each_kind
 from gradspec._core.calls import FunctionInput, copy_call
 from gradspec._core.compare import Tolerance
@@ -127,7 +127,9 @@ def second_order(
     seeds = {
         at: _cotangent(first.outputs[at], source, None if cotangents is None else cotangents[at]) for at in outputs
     }
-    settings = attrs.evolve(_settings(trial, step), merge_outputs=True)
+    settings = attrs.evolve(
+        _settings(trial, step), merge_outputs=True, residue=saturation_residue(first.outputs, program.values)
+    )
     del first
 
     def prove(values: list[Tensor], last: bool) -> list[str]:

@@ -16,6 +16,7 @@ from gradspec._backends.draws import math_attention
 from gradspec._backends.registry import CPU
 from gradspec._backends.widening import FindNarrowing, Widen
 from gradspec._core.calls import call_tensors
+from gradspec._core.compare import scale_of
 from gradspec._core.dtypes import dtype_name, is_inexact, widest
 from gradspec._core.errors import CheckFailed, NotApplicable
 from gradspec._core.rng import signed_noise
@@ -27,6 +28,7 @@ from gradspec._harness.trial import Trial
 
 _TINY_WEIGHT = 5e-3
 _WAKING = 0.3
+_RESIDUE = 1e-9
 
 
 @contextlib.contextmanager
@@ -132,3 +134,8 @@ def is_in_domain(program: ModuleProgram, values: list[Tensor]) -> bool:
         return not any(output.isnan().any() for output in program.evaluate(values))
     except CheckFailed:
         return False
+
+
+def saturation_residue(outputs: Sequence[Tensor], values: Sequence[Tensor]) -> float:
+    """A backward such as `1 - y * y` keeps the rounding of the outputs, however small its result is."""
+    return _RESIDUE * max(map(scale_of, outputs), default=0.0) / max([1.0, *map(scale_of, values)])

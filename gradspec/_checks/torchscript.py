@@ -19,6 +19,7 @@ from gradspec._core.errors import CheckFailed, NotApplicable, Unsupported, may_d
 from gradspec._harness.trial import Trial
 from gradspec._spec.declarations import Autodiff
 
+_DRAWS_TO_FLIP_A_BRANCH = 40
 _UNTIL_OPTIMISED = (*EVERY_STEP[:4], Step("on the fifth call", 0, 1))
 
 
@@ -30,12 +31,14 @@ class _Scripting:
     traces: bool
     module: Any = None
     flat: Flat | None = None
+    warnings: list[str] = attrs.Factory(list)
 
     def __call__(self, module: nn.Module, call: FunctionInput) -> Captured:
         if not self.traces:
             return self.using(torchscript.script(module))
         self.flat = Flat(module, call)
-        return self.using(torchscript.trace(self.flat, example_tensors(call, self.trial.device.torch_device())))
+        with torchscript.noticing_frozen_values(self.warnings):
+            return self.using(torchscript.trace(self.flat, example_tensors(call, self.trial.device.torch_device())))
 
     def using(self, scripted: Any) -> Captured:
         self.module = scripted
@@ -66,6 +69,8 @@ def _behaves_like_eager(trial: Trial, traces: bool, claim: bool | None) -> None:
     pair = pair_up(trial, capture.side, capture).steps(EVERY_STEP[:1])
     _require_declared_types(capture, pair)
     pair.steps(EVERY_STEP[1:])
+    if capture.warnings:
+        pair.steps([NEW_VALUES._replace(draw=draw) for draw in range(2, _DRAWS_TO_FLIP_A_BRANCH)])
     for medium, reload in (("a buffer", torchscript.through_buffer), ("a file", torchscript.through_file)):
         try:
             with may_decline("saving"):

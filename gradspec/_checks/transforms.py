@@ -12,7 +12,7 @@ from torch.autograd import forward_ad
 from gradspec._backends.autograd import backward, custom_nodes
 from gradspec._backends.draws import math_attention
 from gradspec._checks import declared_gradients as declared
-from gradspec._checks.lifting import bland_parameters, is_in_domain, lifted, woken
+from gradspec._checks.lifting import bland_parameters, is_in_domain, lifted, saturation_residue, woken
 from gradspec._checks.registry import built_in, widest_of_each_kind
 from gradspec._core.compare import Sides, Tolerance, number, scale_of, tensor_difference
 from gradspec._core.dtypes import epsilon
@@ -54,6 +54,7 @@ def _require_adjoint(
     point: list[Tensor],
     chosen: tuple[list[int], list[int]],
     push: Callable[[dict[int, Tensor]], Sequence[Tensor | None]],
+    residue: float = 0.0,
 ) -> None:
     """For any direction v and cotangent u, u·(Jv) by forward mode equals (uJ)·v by reverse mode."""
     variables, outputs = chosen
@@ -76,7 +77,7 @@ def _require_adjoint(
         first, second = (torch.cat([torch.zeros(1), *side]) for side in (ahead, back))
         if not second.isfinite().all():
             raise Inconclusive("reverse mode gives a gradient that is not finite; see what `grad` says")
-        allowed = bound * (first.nan_to_num(0, 0, 0).norm() + second.norm() + 1e-6 * loudest) + 1e-14
+        allowed = bound * (first.nan_to_num(0, 0, 0).norm() + second.norm() + 1e-6 * loudest) + residue + 1e-14
         if not abs(first.sum() - second.sum()) <= allowed and (len(group) == 1 or variables[8:]):
             got, wanted = first.sum().item(), second.sum().item()
             name = program.variables[group[0]] if len(group) == 1 else "all variables"
@@ -123,6 +124,7 @@ def check_forward_ad(trial: Trial) -> None:
                 inner.values,
                 (positions, positions),
                 lambda tangents: push({variables[at]: each for at, each in tangents.items()}, through_backward=True),
+                saturation_residue(outputs, point),
             )
         if not custom_nodes(program.forward(point).results):  # torch.func refuses most of them.
             _require_nested_forward(trial, inner, variables, seeds)

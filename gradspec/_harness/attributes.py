@@ -64,6 +64,12 @@ def plain_values(module: nn.Module) -> dict[str, Any]:
     }
 
 
+def put_plain_values(module: nn.Module, values: dict[str, Any]) -> None:
+    for path, value in values.items():
+        owner, _, name = path.rpartition(".")
+        vars(module.get_submodule(owner))[name] = value
+
+
 def ties(module: nn.Module) -> list[list[str]]:
     """The groups of names that stand for one parameter."""
     groups: dict[int, list[str]] = {}

@@ -17,7 +17,7 @@ from gradspec._harness.observation import OUTPUT, Key
 from gradspec._harness.trial import Trial
 
 _MOST_GUESSES = 16
-_DRAWS = 3
+DRAWS = 3
 
 
 @attrs.frozen
@@ -51,7 +51,7 @@ class Axis:
 
 def pooled(trial: Trial, axis: Axis) -> FunctionInput:
     """The sample with the rows of further draws after its own."""
-    draws = [call_tensors(trial.other_call(draw)) for draw in range(_DRAWS)]
+    draws = [call_tensors(trial.other_call(draw)) for draw in range(DRAWS)]
     positions = {id(tensor): at for at, tensor in enumerate(call_tensors(trial.call))}
 
     def pool(tensor: Tensor) -> Tensor:

@@ -7,15 +7,17 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import attrs
+import numpy as np
 import torch
 from torch import nn
 
+from gradspec._backends.autograd import changing_saturated_outputs
 from gradspec._backends.devices import Device
 from gradspec._backends.draws import Record, Replay
 from gradspec._core.calls import FunctionInput, map_call
 from gradspec._core.compare import Sides, Tolerance
 from gradspec._core.errors import NotApplicable, UsageError
-from gradspec._core.rng import generator
+from gradspec._core.rng import derive_seed
 from gradspec._harness import variation
 from gradspec._harness.builder import Builder, move
 from gradspec._harness.comparison import compare
@@ -107,8 +109,8 @@ class Trial:
                 return observe(module, call, signature, device, seed, how)
 
         def shaken(amount: float, number: int) -> Observation:
-            source = generator(self.seed, "shake", amount, number)
-            with preserving(module):
+            source = np.random.default_rng(derive_seed(self.seed, "shake", amount, number))
+            with preserving(module), changing_saturated_outputs(lambda tensor: variation.shake(tensor, amount, source)):
                 start.restore()
                 for parameter in module.parameters():
                     parameter.data.copy_(variation.shake(parameter, amount, source).detach())

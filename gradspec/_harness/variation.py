@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -55,16 +56,17 @@ def same_tensors(first: FunctionInput, second: FunctionInput) -> bool:
     return all(map(same_values, call_tensors(first), call_tensors(second)))
 
 
-def shake(tensor: Tensor, amount: float, source: torch.Generator) -> Tensor:
+def shake(tensor: Tensor, amount: float, source: np.random.Generator) -> Tensor:
     """Each element moved by a relative amount, as rounding would move it."""
     if not _is_movable(tensor) or not amount:
         return copy_tensor(tensor)
-    noise = torch.empty(tensor.shape, dtype=torch.float64).uniform_(-amount, amount, generator=source)
+    # From NumPy, out of sight of what replays torch's draws.
+    noise = torch.from_numpy(np.asarray(source.uniform(-amount, amount, tuple(tensor.shape))))
     moved = (tensor.detach().cpu().to(widest(tensor.dtype)) * (1 + noise)).to(tensor.device, tensor.dtype)
     return _with_values(tensor, torch.where(moved.isfinite(), moved, tensor.detach()))
 
 
-def shake_input(tensor: Tensor, amount: float, source: torch.Generator) -> Tensor:
+def shake_input(tensor: Tensor, amount: float, source: np.random.Generator) -> Tensor:
     """1 and -1 are exact in any dtype, and often labels that a module compares with."""
     if not _is_movable(tensor):
         return copy_tensor(tensor)

@@ -112,6 +112,8 @@ class _Examination:
             outcome = Outcome.NOT_SMOOTH if kinks.is_tie(site, reading, variable, verdict) else outcome
         if outcome is Outcome.AGREES:
             return
+        if outcome is Outcome.DIFFERS and verdict.gap < site.settings.residue:
+            outcome = Outcome.UNRESOLVED
         if (variable, reading) in self.tainted:
             self.doubts.append(
                 f"{site.title(reading, variable)} is not finite, and neither is part of the output; "
@@ -157,6 +159,7 @@ class _Examination:
                 if again.outcome is Outcome.DIFFERS and not kinks.is_tie(site, part, variable, again):
                     self._blame(part, variable, again, size)
         kinks.require_plausible_gradient(site, reading, variable, verdict.step)
+        kinks.require_slope_along_ties(site, reading, variable, verdict.step)
 
     def _move_off(self) -> list[str]:
         site, rough = self.site, sorted(self.rough)

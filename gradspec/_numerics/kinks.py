@@ -79,6 +79,22 @@ def require_plausible_gradient(site: Site, reading: Reading, variable: int, step
         )
 
 
+def require_slope_along_ties(site: Site, reading: Reading, variable: int, step: float) -> None:
+    """Moving all elements together keeps their ties. If that is smooth, tied elements must share the gradient."""
+    together = torch.full_like(site.vectors[variable], site.scales[variable])
+    sides = site.both_sides([reading], {variable: together}, step)
+    if sides is None or not norm(sides[0][0] + sides[0][1]) < 1e-3 * norm(sides[0][0] - sides[0][1]):
+        return
+    slopes, claimed = (sides[0][0] - sides[0][1]) / (2 * step), site.slope(reading, variable, together)
+    measured, noise = slopes.sum().item(), 1e3 * site.eps * reading.magnitude / step
+    if abs(claimed) > abs(measured) and abs(claimed - measured) > 0.05 * norm(slopes) + noise:
+        scale = site.scales[variable]
+        raise CheckFailed(
+            f"{site.title(reading, variable)} is wrong at a tie: its elements sum to {number(claimed / scale)}, but "
+            f"moving them together has slope {number(measured / scale)} (does each tied element get all of it?)"
+        )
+
+
 def points_nearby(site: Site, variables: Sequence[int]) -> Iterator[list[Tensor]]:
     """Points close by with finite outputs. At the edge of a domain, only a move inward finds one."""
     random = {at: site.random_direction(at) for at in variables}

@@ -52,3 +52,5 @@ class Settings:
     merge_outputs: bool = False
     exhaustive: bool = False
     nondet_tol: float = 0.0
+    #: A gap below this may be rounding that finite differences cannot see, as in a saturated backward.
+    residue: float = 0.0

@@ -16,6 +16,7 @@ from gradspec._numerics.site import Reading, Site, norm
 USEFUL_BOUND = 5e-5
 # Blame needs a gap of this many estimated errors.
 SIGNIFICANCE = 10
+_NARROWEST_FEATURE = 3e-6
 
 
 class Outcome(enum.Enum):
@@ -47,6 +48,8 @@ def judge(site: Site, reading: Reading, variable: int, size: float, loudness: fl
             return Verdict(Outcome.AGREES, direction)
         if size == 0 and len(rungs) == 4 and _is_flat(site, reading, variable, rungs, loudness):
             return Verdict(Outcome.AGREES, direction)
+        if _is_special_case(site, variable, rungs, claimed):
+            break
     if not rungs:
         return Verdict(Outcome.NOT_SMOOTH, direction)
     rungs = ladder.with_measured_noise(rungs)
@@ -62,7 +65,24 @@ def judge(site: Site, reading: Reading, variable: int, size: float, loudness: fl
         return Verdict(Outcome.AGREES, direction)
     if ladder.blows_up(rungs):
         return Verdict(Outcome.NOT_SMOOTH, direction)
+    if kinked := [rung for rung in rungs if rung.kinked]:  # So close that no step inside it is large enough.
+        return Verdict(Outcome.NOT_SMOOTH, direction, max(kinked[-1].step, 1e-7))
     return Verdict(Outcome.UNRESOLVED, direction, best.step, gap, best.error)
+
+
+def _is_special_case(site: Site, variable: int, rungs: list[Rung], claimed: float) -> bool:
+    """Whether one smooth slope holds down to small steps, and is not backward's.
+
+    Steps smaller still could fall inside a branch such as `where(x.abs() < 1e-9, ...)`, and find its wrong slope.
+    """
+    if len(rungs) < 3 or not rungs[-1].step < _NARROWEST_FEATURE <= rungs[-2].step:
+        return False
+    gap, sizes = abs(rungs[-1].slope - claimed), site.vectors[variable].abs()
+    is_firm = all(
+        not rung.kinked and max(rung.error, abs(rung.slope - rungs[-1].slope)) < 1e-5 * gap for rung in rungs[-3:]
+    )
+    # An element that is itself tiny may have features at its own scale.
+    return is_firm and not ((sizes > 0) & (sizes < 1e-4 * site.scales[variable])).any()
 
 
 def allowed_by_user(site: Site, direction: Tensor, size: float) -> float:

@@ -71,16 +71,13 @@ def details(result: Result) -> list[str]:
 
 
 def by_cause(results: Iterable[Result]) -> list[list[Result]]:
-    """Results of one check whose first lines differ in their numbers alone."""
+    """Results of one entry whose first lines differ in their numbers alone."""
     groups: dict[tuple[str, ...], list[Result]] = {}
     for result in results:
         cause = _NUMBER.sub("#", result.message.partition("\n")[0])
-        # A broken entry is one cause, whichever check met it. Wrong numbers in two entries are two.
-        scope = (
-            (result.entry,)
-            if result.status is Status.ERROR
-            else (result.check, "" if "raised" in cause else result.entry)
-        )
+        # One exception is one cause, whichever check met it. Wrong numbers in two checks are two.
+        is_exception = result.status is Status.ERROR or " raised " in cause
+        scope = (result.entry, result.device) if is_exception else (result.entry, result.device, result.check)
         groups.setdefault((result.status, *scope, cause), []).append(result)
     return list(groups.values())
 
