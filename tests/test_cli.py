@@ -100,6 +100,7 @@ def test_drafted_rules_need_reasons_and_then_hold_strictly(command):
     write("known.toml", Path("known.toml").read_text().replace('reason = ""', 'reason = "cut on purpose"'))
     status, output = command("run", *GRAD, "--rules", "known.toml", "--seed", "9")
     assert (status, output.splitlines()[-1]) == (0, "2 xfailed, 2 passed")
+    assert command("run", *GRAD, "--rules", "known.toml", "--no-rules")[0] == 1
 
 
 def test_settings_come_from_pyproject(command):

@@ -1,8 +1,10 @@
 """On the real torch_xla runtime. The faults named here are those of torch_xla 2.9.0."""
 
+import re
+
 import pytest
 import torch
-from helpers import ROOT, Apply, cli, custom, expect, fails, passes, python, results
+from helpers import ROOT, Apply, cli, custom, expect, fails, passes, python, results, write
 from torch import nn
 
 import gradspec
@@ -139,3 +141,22 @@ assert verdicts("cpu") == before and [result.status for result in before] == ["p
 def test_the_readiness_example():
     done = cli("run", ROOT / "examples/xla_readiness.py", "--device", "xla", "-n", "0")
     assert done.stdout.splitlines()[-1] == "7 passed"
+
+
+def test_linear_passes_and_elu_is_reported_under_every_runner(folder):
+    write(
+        "test_two.py",
+        """
+        import gradspec
+        from torch import nn
+        entries = [
+            gradspec.ModuleInfo(nn.Linear, init=(3, 2), inputs=gradspec.randn(4, 3)),
+            gradspec.ModuleInfo(nn.ELU, inputs=gradspec.randn(4, 3)),
+        ]
+        gradspec.instantiate_device_type_tests(gradspec.suite(entries), globals())
+        """,
+    )
+    for runner in (["pytest"], ["unittest"], ["gradspec", "run", "test_two.py", "-n", "0"]):
+        done = python("-m", *runner, GRADSPEC_CHECK="forward,device_parity", GRADSPEC_DTYPE="float32")
+        reported = set(re.findall(r"FAILED (\w+)  (\w+)", done.stdout + done.stderr))
+        assert done.returncode == 1 and reported == {("device_parity", "nn_ELU")}

@@ -60,7 +60,7 @@ def _parser() -> argparse.ArgumentParser:
             part(added)
         return added
 
-    command(
+    runs = command(
         "run",
         "run checks on entries",
         running.run,
@@ -69,6 +69,7 @@ def _parser() -> argparse.ArgumentParser:
         running.add_execution,
         running.add_outputs,
     )
+    runs.add_argument("--no-rules", dest="audit", action="store_true", default=None, help="ignore rules and opt-outs")
     listing = command("list", "list the entries and their samples", running.show_list, add_selection, add_cases)
     listing.add_argument("--cases", action="store_true", help="print the id of each case")
     merging = command(

@@ -58,7 +58,7 @@ class Settings:
             rules=tuple(rule for path in self.rules for rule in read_rules(path)),
             forbid_fallback=not self.cpu_fallback,
             audit=self.audit,
-            command=(*command, *([] if self.cpu_fallback else ["--no-cpu-fallback"])),
+            command=(*command, *["--no-cpu-fallback"] * (not self.cpu_fallback), *["--no-rules"] * self.audit),
         )
 
 
