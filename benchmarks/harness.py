@@ -10,7 +10,8 @@ from measuring import measured_run
 
 ENTRIES = """
 import torch, gradspec
-entries = [gradspec.ModuleInfo(torch.nn.Identity, name=f"e{{at}}", inputs=gradspec.randn(1), dtypes="float32") for at in range({})]
+options = dict(inputs=gradspec.randn(1), dtypes="float32")
+entries = [gradspec.ModuleInfo(torch.nn.Identity, name=f"e{{at}}", **options) for at in range({})]
 """
 
 

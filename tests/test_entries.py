@@ -154,6 +154,11 @@ def test_check_module_leaves_the_instance_and_its_inputs_as_they_were():
     assert torch.equal(x, given) and not x.requires_grad and module[0].weight.grad is None
 
 
+@pytest.mark.torchscript
+def test_check_module_takes_a_scripted_module():
+    assert gradspec.check_module(torch.jit.script(nn.Linear(3, 2)), torch.randn(3), checks="grad", devices="cpu").ok
+
+
 def test_check_module_keeps_the_mode_and_raises_with_the_report():
     class WrongInEval(nn.Module):
         def forward(self, x):

@@ -16,7 +16,7 @@ import torch._lazy.metrics
 import torch._lazy.ts_backend
 
 import gradspec
-from modules_db import module_db
+import modules_db
 
 
 @gradspec.register_device
@@ -44,4 +44,4 @@ class Lazy(gradspec.Device):
 
 _initialize_once = functools.cache(torch._lazy.ts_backend.init)
 
-entries = [entry for entry in module_db if entry.name in ("nn_Linear", "nn_ReLU", "nn_Softmax", "nn_BatchNorm1d")]
+entries = [entry for entry in modules_db.module_db if entry.name in ("nn_Linear", "nn_ReLU", "nn_Softmax", "nn_L1Loss")]

@@ -21,6 +21,7 @@ from gradspec._core.dtypes import dtype_name, is_inexact, widest
 from gradspec._core.errors import CheckFailed, NotApplicable
 from gradspec._core.rng import signed_noise
 from gradspec._core.tensors import as_real_vector, from_real_vector, same_values
+from gradspec._harness.attributes import gradient_hooks
 from gradspec._harness.builder import move
 from gradspec._harness.casting import cast_call, cast_module
 from gradspec._harness.programs import GraphPass, ModuleProgram
@@ -57,7 +58,7 @@ def _started(
     program.context = (lambda: _both(base, lambda: narrowing)) if wide and not forced else base
     first = program.forward(program.values)
     program.context = base
-    has_hooks = any(getattr(each, "_backward_hooks", None) for each in program.parameters.values())
+    has_hooks = any(map(gradient_hooks, program.parameters.values()))
     program.steers_autograd = narrowing.steers_autograd or has_hooks or forced or not wide
     if not program.output_names:
         raise NotApplicable("no output is a floating tensor")

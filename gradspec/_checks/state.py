@@ -19,7 +19,7 @@ from gradspec._checks.registry import built_in, one_dtype
 from gradspec._core.errors import CheckFailed, Unsupported, must_work, within
 from gradspec._core.tensors import is_plain, same_values
 from gradspec._harness import variation
-from gradspec._harness.attributes import held, plain_tensors, registered_tensors
+from gradspec._harness.attributes import held, hook_tables, plain_tensors, registered_tensors
 from gradspec._harness.observation import OUTPUT
 from gradspec._harness.trial import Trial
 from gradspec._numerics.program import Variable
@@ -172,7 +172,7 @@ def check_pickle(trial: Trial) -> None:
 
 
 def _is_old_reparametrization(module: nn.Module) -> bool:
-    hooks = (hook for each in module.modules() for hook in vars(each)["_forward_pre_hooks"].values())
+    hooks = (hook for each in module.modules() for table in hook_tables(each) for hook in table.values())
     return any(type(hook).__module__.startswith("torch.nn.utils") for hook in hooks)
 
 

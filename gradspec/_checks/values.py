@@ -12,7 +12,7 @@ from gradspec._backends.registry import CPU
 from gradspec._checks.registry import below_64_bits, built_in, one_dtype
 from gradspec._core.calls import FunctionInput, call_tensors, copy_call, map_call, named_tensors
 from gradspec._core.dtypes import dtype_name, epsilon, is_inexact, widest
-from gradspec._core.errors import CheckFailed, NotApplicable, UsageError, describe, summarize
+from gradspec._core.errors import CheckFailed, Inconclusive, NotApplicable, UsageError, describe, summarize
 from gradspec._core.tensors import dense, index_label, same_values, writable
 from gradspec._harness.builder import move
 from gradspec._harness.casting import cast_call, cast_module
@@ -74,17 +74,29 @@ def _require_reference(trial: Trial, module: nn.Module, actual: Observation) -> 
             raise (second if isinstance(verdict, UsageError) else verdict) from None
 
 
+def _on_device(trial: Trial, module: nn.Module, with_draws_of_cpu: bool) -> Observation:
+    def run(draws_of: Observation | None) -> Observation:
+        return trial.observe(
+            move(clone_module(module), trial.device), backward=False, keep_state=True, draws_of=draws_of
+        )
+
+    drawn = trial.observe(module, device=CPU, backward=False, replayable=True) if with_draws_of_cpu else None
+    try:
+        return run(drawn)
+    except CheckFailed:
+        if drawn is None or not drawn.draws:
+            raise
+        run(None)  # Replaying can itself upset a device, so the module must fail without it too.
+        raise Inconclusive(
+            f"the CPU's random draws cannot be replayed on {trial.device.name}; test eval mode too"
+        ) from None
+
+
 @built_in(where="everywhere")
 def check_forward(trial: Trial) -> None:
     module = trial.build(device=CPU)
-    has_reference, drawn = trial.sample.reference_fn is not None, None
-    if trial.device is CPU:
-        actual = trial.observe(module, backward=False)
-    else:
-        drawn = trial.observe(module, device=CPU, backward=False, replayable=True) if has_reference else None
-        actual = trial.observe(
-            move(clone_module(module), trial.device), backward=False, keep_state=True, draws_of=drawn
-        )
+    has_reference = trial.sample.reference_fn is not None
+    actual = trial.observe(module, backward=False) if trial.device is CPU else _on_device(trial, module, has_reference)
     if not is_inplace(trial, module) and (changed := changed_inputs(trial, module, actual)):
         raise CheckFailed(
             f"forward changed its input {changed[0]!r}\nif that is on purpose, set inplace=True on the entry"

@@ -82,6 +82,8 @@ def check_module(
     """
     if not isinstance(module, nn.Module):
         raise UsageError(f"check_module takes an nn.Module instance, not {module!r:.80}; for a function, use gradcheck")
+    if any(parameter.is_meta for parameter in module.parameters()):
+        raise UsageError("the module is on the meta device, and has no values to check")
     selection = Options(checks=checks, devices=devices, dtypes=dtypes, seed=seed)
     chosen = {"dtypes": selection.dtypes} if selection.dtypes else {}
     entry = instance_entry(module, as_call(args, kwargs), **options | chosen)

@@ -13,6 +13,7 @@ from gradspec._core.trees import ATOMS
 
 _BOOKKEEPING = frozenset(vars(nn.Module()))
 _SHARED = (*ATOMS, types.ModuleType, types.FunctionType, types.BuiltinFunctionType, types.MethodType)
+_HOOK_TABLES = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 _DEPTH = 4
 
 
@@ -47,6 +48,14 @@ def held(module: nn.Module) -> Iterator[tuple[str, Any]]:
 def registered_tensors(module: nn.Module) -> dict[str, Tensor]:
     """Parameters and buffers under all their names."""
     return dict([*module.named_parameters(remove_duplicate=False), *module.named_buffers(remove_duplicate=False)])
+
+
+def gradient_hooks(parameter: Tensor) -> list[Any]:
+    return list((parameter._backward_hooks or {}).values())
+
+
+def hook_tables(module: nn.Module) -> list[dict[int, Any]]:
+    return [vars(module).get(name, {}) for name in _HOOK_TABLES]
 
 
 def plain_tensors(module: nn.Module) -> dict[str, Tensor]:

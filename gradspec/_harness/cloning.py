@@ -13,10 +13,9 @@ from torch import Tensor, nn
 from gradspec._core.calls import FunctionInput, map_call
 from gradspec._core.tensors import copy_tensor
 from gradspec._core.trees import ATOMS
-from gradspec._harness.attributes import held
+from gradspec._harness.attributes import gradient_hooks, held, hook_tables
 
 Module = TypeVar("Module", bound=nn.Module)
-_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 
 
 def _is_copyable(value: Any) -> bool:
@@ -61,12 +60,16 @@ def clone_module(module: Module) -> Module:
         elif not isinstance(value, nn.Module) and not _is_copyable(value):
             copies[id(value)] = value  # Locks and files are shared.
     twin = copy.deepcopy(module, copies)
+    for parameter in twin.parameters():
+        if parameter.grad_fn is not None:  # A scripted module copies its parameters with autograd on.
+            parameter.detach_().requires_grad_()
     for owner in twin.modules():
-        for table in (vars(owner), *(vars(owner).get(name, {}) for name in _HOOKS)):
+        tables: list[dict[Any, Any]] = [vars(owner), *hook_tables(owner)]
+        for table in tables:
             table.update({key: _rebound(value, copies) for key, value in table.items() if callable(value)})
     # Deep copies of parameters lose their hooks, which may change gradients.
     for original in module.parameters():
-        for hook in (getattr(original, "_backward_hooks", None) or {}).values():
+        for hook in gradient_hooks(original):
             copies.get(id(original), original.detach().requires_grad_()).register_hook(hook)
     return twin
 
