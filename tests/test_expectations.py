@@ -35,6 +35,7 @@ def statuses(path):
         PLAIN.encode("utf-16"),
         PLAIN.replace("\n", "\r\n").encode(),
         PLAIN.upper().encode(),
+        PLAIN.replace(" ", "\N{NO-BREAK SPACE}").encode(),
         PLAIN.replace("float32", "fp32").replace("nn_Tanh", "torch.nn.Tanh").encode(),
         PLAIN.replace("float32", "torch.float32").replace("check =", "checks =").encode(),
         re.sub(r'\[(".*")\]', r"\1", PLAIN).encode(),

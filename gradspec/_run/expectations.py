@@ -33,6 +33,13 @@ def _single(key: str, value: Any) -> str:
     return value
 
 
+def _number(key: str, value: Any) -> Any:
+    try:
+        return float(value) if isinstance(value, str) else value
+    except ValueError:
+        raise UsageError(f"{key} must be a number, not {value!r:.80}") from None
+
+
 def _versions(text: str) -> str:
     """A bare release such as `2.9` means all of its patches."""
     return (
@@ -67,7 +74,7 @@ def _rule(table: Any, source: str) -> Rule:
             raise UsageError(f"{key} belongs to action {_ONLY_FOR[key]!r}, not {action!r}")
     if not _single("reason", reason := given.pop("reason", "")).strip():
         raise UsageError("it needs a reason: say why the rule is there")
-    bounds = {key: given.pop(key) for key in ("atol", "rtol") if key in given}
+    bounds = {key: _number(key, given.pop(key)) for key in ("atol", "rtol") if key in given}
     readers: dict[str, Any] = {
         "check": toml.check_names,
         "device": toml.lower_words,
@@ -77,7 +84,7 @@ def _rule(table: Any, source: str) -> Rule:
         "mode": lambda key, value: _single(key, value).strip().lower(),
         "torch": lambda key, value: _versions(_single(key, value)),
         "raises": lambda key, value: list(map(_exception, toml.words(key, value))),
-        "match": _single,
+        "match": lambda key, value: _single(key, value).replace("\N{NO-BREAK SPACE}", r"\s"),
     }
     fields = {"checks" if key == "check" else key: readers[key](key, value) for key, value in given.items()}
     if action == "tolerance":
