@@ -155,7 +155,12 @@ _COMPILERS = [
         sample="clamped",
     ),
     _fault(
-        _NESTED, "jit_trace aot_autograd", _nn("TransformerEncoder"), "without gradients", sample="padded", mode="eval"
+        _NESTED,
+        "jit_trace aot_autograd export",
+        _nn("TransformerEncoder"),
+        "without gradients",
+        sample="padded",
+        mode="eval",
     ),
     _fault(
         "TorchScript's symbolic derivatives lack the conjugate for complex numbers",
@@ -236,7 +241,7 @@ _COMPILERS = [
     ),
     _fault(
         _NESTED,
-        "compile export",
+        "compile",
         _nn("TransformerEncoder"),
         "without gradients",
         sample="padded",

@@ -18,7 +18,12 @@ from gradspec._backends.devices import Device
 from gradspec._core.tensors import is_plain
 
 # They cut compile time to a fifth. XLA aborts on a flag that it does not know, hence the release check.
-_QUICK_FLAGS = {"--xla_backend_optimization_level": "0", "--xla_cpu_use_fusion_emitters": "false"}
+_QUICK_FLAGS = {
+    "--xla_backend_optimization_level": "0",
+    "--xla_cpu_use_fusion_emitters": "false",
+    "--xla_llvm_disable_expensive_passes": "true",
+    "--xla_cpu_parallel_codegen_split_count": "1",
+}
 _QUICK_FLAGS_RELEASE = "2.9."
 # A test run seldom meets a graph twice, and the default of 2,048 holds a gigabyte.
 _GRAPHS_KEPT = "256"

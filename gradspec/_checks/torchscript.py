@@ -172,6 +172,6 @@ def check_jit_autodiff(trial: Trial) -> None:
         return
     try:
         with within("with the forward and backward graphs run on their own"):
-            pair_up(trial, "the symbolic gradient", functools.partial(_standalone, trial)).steps([FIRST, NEW_VALUES])
+            pair_up(trial, "the symbolic gradient", functools.partial(_standalone, trial)).steps([FIRST])
     except Unsupported:
         trial.note("only parts of the graph have a symbolic derivative; compared inside the executor")

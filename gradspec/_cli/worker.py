@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import faulthandler
+import gc
 import json
 import math
 import os
@@ -50,7 +51,11 @@ class _Runner:
     def is_worn(self) -> bool:
         """Compilers keep what they made for good, so a long run needs new processes now and then."""
         self.done += 1
-        if self.done % _CASES_BETWEEN_LOOKS or not (status := Path("/proc/self/statm")).exists():
+        if self.done % _CASES_BETWEEN_LOOKS:
+            return False
+        gc.collect()
+        gc.freeze()  # Walking torch's million objects again and again costs a seventh of each compilation.
+        if not (status := Path("/proc/self/statm")).exists():
             return False
         resident = int(status.read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
         self.first_size = min(self.first_size, resident)

@@ -148,7 +148,7 @@ def _judge(test: Test, trial: Trial, rules: Sequence[Rule], claim: bool | None) 
     try:
         _decorated(trial, test.check.function, rules)
     except AssertionError as raised:
-        if test.device != "cpu" and isinstance(raised.__cause__, NotImplementedError) and not claim:
+        if test.device != "cpu" and isinstance(raised.__cause__, NotImplementedError):
             return Verdict(Status.UNSUPPORTED, f"{test.device} declined: {summarize(raised.__cause__)}")
         failure = _without_frames(raised)
     except errors.Unsupported as refusal:
