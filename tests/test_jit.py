@@ -154,8 +154,8 @@ def test_compile_proves_nothing_if_no_graph_ran():
 
 
 def test_aot_autograd_finds_a_wrong_decomposition():
-    inputs = (randn(3, 5), torch.tensor([[0, 1, -1, 2, 3]] * 3))
-    fails(nn.MultiLabelMarginLoss, "aot_autograd", "output differs", inputs=inputs)
+    with_dropout = gradspec.FunctionInput(5, 4, num_layers=2, dropout=0.5)
+    fails(nn.RNN, "aot_autograd", "output[0] differs", init=with_dropout, inputs=randn(3, 2, 5))
 
 
 def test_export_says_when_it_drops_a_custom_backward():

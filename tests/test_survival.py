@@ -86,8 +86,10 @@ def test_each_death_is_an_error_and_every_other_case_runs(folder):
 def test_an_interrupt_leaves_a_partial_report_and_no_process(folder, whole_group):
     write("dying.py", DYING)
     words = [sys.executable, "-m", "gradspec", *FORWARD, "-k", "first or hang or last", "-n", "1"]
+    # A shell starts background jobs with interrupts ignored, and children inherit that.
+    as_in_a_terminal = {"start_new_session": True, "preexec_fn": lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)}
     with subprocess.Popen(
-        words, stdout=subprocess.PIPE, text=True, env=clean_environment(), start_new_session=True
+        words, stdout=subprocess.PIPE, text=True, env=clean_environment(), **as_in_a_terminal
     ) as running:
         wait_for(lambda: Path("hanging").exists() and Path("hanging").read_text())
         time.sleep(0.5)  # For the first result to arrive.
