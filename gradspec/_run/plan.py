@@ -11,6 +11,7 @@ import torch
 
 from gradspec._backends.devices import Device
 from gradspec._backends.registry import available_devices, device_named, require_device
+from gradspec._backends.xla import Xla
 from gradspec._checks.registry import Check, below_64_bits, select_checks, widest_of_each_kind
 from gradspec._core.dtypes import Dtypes, as_dtypes, dtype_name
 from gradspec._core.errors import UsageError
@@ -19,7 +20,7 @@ from gradspec._spec.entry import ModuleInfo
 from gradspec._spec.rules import Address, Rule
 from gradspec._spec.validation import as_tuple, is_int, must_be
 
-NO_XLA = "XLA was not tested, since torch_xla is not installed; " + device_named("xla").install_hint
+NO_XLA = "XLA was not tested, since torch_xla is not installed; " + Xla.install_hint
 
 
 def _names(given: Any) -> tuple[Any, ...] | None:
