@@ -1,6 +1,6 @@
 """The harness's own time and memory for each case, at 1,000 and at 10,000 cases that do next to nothing.
 
-A run of 100 cases is the baseline: it holds the cost of starting, and is subtracted.
+A run of 10 cases is the baseline: it holds the cost of starting, and is subtracted.
 """
 
 import tempfile
@@ -24,9 +24,9 @@ def measure(count):
 
 
 if __name__ == "__main__":
-    start = measure(100)
+    start = measure(10)
     for count in (1_000, 10_000):
         seconds, own, worker = (
-            1000 * (value - base) / (count - 100) for value, base in zip(measure(count), start, strict=True)
+            1000 * (value - base) / (count - 10) for value, base in zip(measure(count), start, strict=True)
         )
         print(f"{count} cases, for each: {seconds:.1f} ms, {own:.1f} kB in the command, {worker:.1f} kB in the worker")
