@@ -29,6 +29,7 @@ _BATCH_NORMS = _nn("BatchNorm*d", "LazyBatchNorm*d", "SyncBatchNorm")
 _INSTANCE_NORMS = _nn("InstanceNorm*d", "LazyInstanceNorm*d")
 _FAST_PATH = "the no-grad fast path of TransformerEncoderLayer reads an additive mask as a boolean one"
 _NESTED = "without gradients, TransformerEncoder turns padded rows into a nested tensor, and returns zeros for them"
+_TRACED_CLAMP = "a trace differentiates the clamp that GaussianNLLLoss makes under no_grad"
 _CHUNKED = "the chunked loss has no second or forward derivative, and gives zero in place of an error"
 
 _EAGER = [
@@ -148,7 +149,7 @@ _COMPILERS = [
         mode="train",
     ),
     _fault(
-        "a trace differentiates the clamp that GaussianNLLLoss makes under no_grad",
+        _TRACED_CLAMP,
         "jit_trace",
         _nn("GaussianNLLLoss"),
         "'var' differs",
@@ -256,6 +257,8 @@ _COMPILERS = [
         sample="chunked",
         torch=">=2.13",
     ),
+    # It no longer scripts, so jit_autodiff takes a trace.
+    _fault(_TRACED_CLAMP, "jit_autodiff", _nn("GaussianNLLLoss"), "'var' differs", sample="clamped", torch=">=2.13"),
     _fault(_CHUNKED, "jit_trace", _nn("LinearCrossEntropyLoss"), "at second order", sample="chunked", torch=">=2.13"),
     _fault(
         "the chunked loss is compiled again for each batch size",
