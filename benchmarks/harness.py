@@ -1,8 +1,10 @@
 """The harness's own time and memory for each case, at 1,000 and at 10,000 cases that do next to nothing.
 
-A run of 10 cases is the baseline: it holds the cost of starting, and is subtracted.
+A run of 10 cases is the baseline: it holds the cost of starting, and is subtracted. Time is the CPU time of
+the command and its worker, which varies less than the clock.
 """
 
+import os
 import tempfile
 from pathlib import Path
 
@@ -15,12 +17,17 @@ entries = [gradspec.ModuleInfo(torch.nn.Identity, name=f"e{{at}}", **options) fo
 """
 
 
+def once(target, count):
+    before = os.times()
+    report, _, own, worker = measured_run(str(target), "--check", "repr", "--device", "cpu", "-n", "1")
+    assert len(report.results) == count and report.ok
+    return os.times().children_user - before.children_user, own, worker
+
+
 def measure(count):
     with tempfile.TemporaryDirectory() as folder:
         (target := Path(folder, "idle.py")).write_text(ENTRIES.format(count))
-        runs = [measured_run(str(target), "--check", "repr", "--device", "cpu", "-n", "1") for _ in range(3)]
-    assert all(len(report.results) == count and report.ok for report, *_ in runs)
-    return [min(column) for column in list(zip(*runs, strict=True))[1:]]
+        return [min(column) for column in zip(*(once(target, count) for _ in range(3)), strict=True)]
 
 
 if __name__ == "__main__":
