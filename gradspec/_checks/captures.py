@@ -52,7 +52,7 @@ def _comparable(expected: Observation, captured: Captured, eager: nn.Module) -> 
     return attrs.evolve(expected, parts=parts)
 
 
-def _is_finite(seen: Observation) -> bool:
+def _has_no_nan(seen: Observation) -> bool:
     return all(not output.isnan().any() for output in seen.tensors(OUTPUT).values())
 
 
@@ -67,19 +67,19 @@ class Pair:
     start: Snapshot
     last: Observation | None = None
 
-    def _expected(self, call: FunctionInput, step: Step, order: int) -> Observation | None:
+    def _expected(self, call: FunctionInput, step: Step) -> Observation | None:
         """None if eager itself cannot take this step."""
         if self.captured.frozen:
             self.start.restore_attributes()
         before = Snapshot(self.eager)
         try:
             expected = self.trial.observe(
-                self.eager, call, order=order, backward=self.captured.order > 0, keep_state=True
+                self.eager, call, order=step.order, backward=self.captured.order > 0, keep_state=True
             )
-            if step.draw == 0 or _is_finite(expected):
+            if step.draw == 0 or _has_no_nan(expected):
                 return expected
         except CheckFailed:
-            if step.draw == 0 and order < 2:
+            if step.draw == 0 and step.order < 2:
                 raise
         before.restore()
         self.trial.note(f"not compared {step.circumstance}, where eager itself fails")
@@ -90,7 +90,7 @@ class Pair:
         if step.order > 1 and (captured.order < 2 or not trial.entry.supports_gradgrad):
             return
         call = call or trial.other_call(step.draw)
-        expected = self._expected(call, step, step.order)
+        expected = self._expected(call, step)
         if expected is None:
             return
         with within(step.circumstance), may_decline(self.side, only_if=self.last is None):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 from torch import nn
@@ -43,11 +43,11 @@ def _require_graph_ran(trial: Trial, backend: dynamo.Counting) -> None:
         trial.note(f"the graph breaks: {'; '.join(breaks[:3])}")
 
 
-def compiles_like_eager(trial: Trial, backend: dynamo.Backend, steps: Sequence[Step] = _STEPS) -> None:
+def compiles_like_eager(trial: Trial, backend: dynamo.Backend) -> None:
     counting = dynamo.Counting(backend)
     with dynamo.fresh_compiler(backend):
         pair = _compiled_pair(trial, counting)
-        for step in steps:
+        for step in _STEPS:
             ran = counting.ran
             pair.step(step)
             if step is FIRST:

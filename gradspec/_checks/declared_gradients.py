@@ -10,15 +10,11 @@ from gradspec._core.compare import differences
 from gradspec._core.errors import CheckFailed, UsageError, entry_code, unknown, within
 from gradspec._harness.observation import GRADIENT, cotangent_for
 from gradspec._harness.programs import ModuleProgram
-from gradspec._harness.trial import Trial
+from gradspec._harness.trial import Trial, declarations
 from gradspec._spec.declarations import CustomGradient
 from gradspec._spec.samples import reference_call
 
 Pairs = frozenset[tuple[int, int]]
-
-
-def declarations(trial: Trial) -> tuple[CustomGradient, ...]:
-    return trial.entry.custom_gradients + trial.sample.custom_gradients
 
 
 def _covered(declared: CustomGradient, program: ModuleProgram) -> tuple[list[int], list[int]]:

@@ -19,8 +19,7 @@ from gradspec._checks.registry import built_in, widest_of_each_kind
 from gradspec._core.calls import FunctionInput, copy_call
 from gradspec._core.compare import Tolerance
 from gradspec._core.errors import CheckFailed, Inconclusive, NotApplicable, UsageError, within
-from gradspec._core.rng import generator, signed_noise
-from gradspec._core.tensors import from_real_vector
+from gradspec._core.rng import generator, noise_like
 from gradspec._harness.instances import FunctionModule
 from gradspec._harness.locate import fails, trial_of
 from gradspec._harness.programs import BackwardProgram, GraphPass, ModuleProgram
@@ -151,8 +150,7 @@ def second_order(
 def _cotangent(output: Tensor, source: torch.Generator, given: Tensor | None) -> Tensor:
     if given is not None:
         return given.detach().cpu().to(output.dtype)
-    noise = from_real_vector(signed_noise(output.numel() * (1 + output.is_complex()), source), output)
-    return noise * output.isfinite()
+    return noise_like(output, source) * output.isfinite()
 
 
 def _require_one_backward(site: Site, backward: BackwardProgram, both_layouts: bool) -> None:

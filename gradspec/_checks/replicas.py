@@ -13,7 +13,7 @@ from gradspec._backends.registry import CPU
 from gradspec._checks.registry import built_in, one_dtype
 from gradspec._core.calls import FunctionInput
 from gradspec._core.errors import NotApplicable, must_work, within
-from gradspec._harness.batches import batch_axis, pooled
+from gradspec._harness.batches import DRAWS, batch_axis, pooled
 from gradspec._harness.builder import move
 from gradspec._harness.cloning import clone_module
 from gradspec._harness.observation import GRADIENT, Key, Observation, Part
@@ -79,7 +79,7 @@ def check_spmd(trial: Trial) -> None:
     axis, _ = batch_axis(trial, module)
     if xla.shard_count() < 2:
         raise NotApplicable("there is only one XLA device")
-    call = axis.select(pooled(trial, axis), [row % (3 * axis.size) for row in range(2 * xla.shard_count())])
+    call = axis.select(pooled(trial, axis), [row % (DRAWS * axis.size) for row in range(2 * xla.shard_count())])
     expected = trial.observe(module, call, device=CPU, replayable=True)
     moved = move(clone_module(module), trial.device)
 

@@ -17,18 +17,14 @@ from gradspec._checks.registry import built_in, widest_of_each_kind
 from gradspec._core.compare import Sides, Tolerance, number, scale_of, tensor_difference
 from gradspec._core.dtypes import epsilon
 from gradspec._core.errors import CheckFailed, Inconclusive, NotApplicable, Unsupported, may_decline, within
-from gradspec._core.rng import generator, signed_noise
-from gradspec._core.tensors import as_real_vector, dense, from_real_vector, is_plain
+from gradspec._core.rng import generator, noise_like
+from gradspec._core.tensors import as_real_vector, dense, is_plain
 from gradspec._harness.programs import BackwardProgram, GraphProgram, ModuleProgram
 from gradspec._harness.trial import Trial
 from gradspec._harness.variation import blend
 
 _BATCH = 3
 _AGREEMENT = 1e-6
-
-
-def _noise_like(tensor: Tensor, source: torch.Generator) -> Tensor:
-    return from_real_vector(signed_noise(tensor.numel() * (1 + tensor.is_complex()), source), tensor)
 
 
 def _prepared(trial: Trial) -> tuple[ModuleProgram, list[Tensor], list[Tensor]]:
@@ -60,7 +56,7 @@ def _require_adjoint(
     variables, outputs = chosen
     source, forward = generator(trial.seed, "forward_ad"), program.forward(point)
     weights = {
-        at: _noise_like(each, source) * each.isfinite() for at, each in enumerate(forward.outputs) if at in outputs
+        at: noise_like(each, source) * each.isfinite() for at, each in enumerate(forward.outputs) if at in outputs
     }
     gradients = forward.pull([weights.get(at) for at in range(len(forward.outputs))])
     bound = max(
@@ -68,7 +64,7 @@ def _require_adjoint(
     )
     loudest = max([0.0, *(scale_of(each) for each in (*gradients, *forward.outputs) if each is not None)])
     for group in [variables] + [[at] for at in variables[: 8 if variables[1:] else 0]]:
-        tangents = {at: _noise_like(point[at], source) for at in group}
+        tangents = {at: noise_like(point[at], source) for at in group}
         pushed = push(tangents)
         ahead = [
             _terms(weights[at], each.cpu()) for at, each in enumerate(pushed) if at in weights and each is not None
@@ -93,7 +89,7 @@ def check_forward_ad(trial: Trial) -> None:
     variables, kept = declared.undeclared(program, declared.exempt_pairs(trial, program))
     if not variables or not kept:
         raise NotApplicable("every gradient is declared custom")
-    seeds = {at: _noise_like(outputs[at], generator(trial.seed, at)) * outputs[at].isfinite() for at in kept}
+    seeds = {at: noise_like(outputs[at], generator(trial.seed, at)) * outputs[at].isfinite() for at in kept}
 
     def push(tangents: dict[int, Tensor], through_backward: bool = False) -> list[Tensor | None]:
         program.restart()
@@ -137,7 +133,7 @@ def _require_nested_forward(
 ) -> None:
     """The second derivative along two directions, by forward mode twice and by reverse mode twice."""
     program, source = inner.inner, generator(trial.seed, "nested")
-    first, second = ([_noise_like(inner.point[at], source) for at in variables] for _ in range(2))
+    first, second = ([noise_like(inner.point[at], source) for at in variables] for _ in range(2))
     curvature = inner.forward(inner.values).pull(first)
     terms = torch.cat(
         [torch.zeros(1), *(_terms(v, each) for v, each in zip(second, curvature, strict=False) if each is not None)]
@@ -195,7 +191,7 @@ def check_vmap(trial: Trial) -> None:
     ]
     axes = tuple(0 if at < mapped else None for at in range(len(point)))
     source = generator(trial.seed, "vmap")
-    seeds = [[_noise_like(output, source) * output.isfinite() for output in outputs] for _ in range(_BATCH)]
+    seeds = [[noise_like(output, source) * output.isfinite() for output in outputs] for _ in range(_BATCH)]
     gradient_labels = [f"the gradient of {variable}" for variable in program.variables]
 
     def batched_call() -> None:

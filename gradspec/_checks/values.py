@@ -11,7 +11,7 @@ from torch import nn
 from gradspec._backends.registry import CPU
 from gradspec._checks.registry import below_64_bits, built_in, one_dtype
 from gradspec._core.calls import FunctionInput, call_tensors, copy_call, map_call, named_tensors
-from gradspec._core.dtypes import dtype_name, epsilon, is_inexact, widest
+from gradspec._core.dtypes import dtype_name, epsilon, widest
 from gradspec._core.errors import CheckFailed, Inconclusive, NotApplicable, UsageError, describe, summarize
 from gradspec._core.tensors import dense, index_label, same_values, writable
 from gradspec._harness.builder import move
@@ -35,11 +35,10 @@ def changed_inputs(trial: Trial, module: nn.Module, seen: Observation) -> list[s
 
 
 def _require_no_nan(call: FunctionInput, seen: Observation) -> None:
-    if any(is_inexact(each.dtype) and dense(each.detach()).isnan().any() for each in call_tensors(call)):
+    if not all(dense(each.detach()).isfinite().all() for each in call_tensors(call)):
         return
-    finite = all(dense(each.detach()).isfinite().all() for each in call_tensors(call))
     for label, value in seen.tensors(OUTPUT, BUFFER).items():
-        if finite and (bad := value.isnan()).any():
+        if (bad := value.isnan()).any():
             where = index_label(int(bad.flatten().nonzero()[0]), value.shape)
             raise CheckFailed(f"{label}{where} is NaN, from finite inputs ({int(bad.sum())} of {bad.numel()} elements)")
 

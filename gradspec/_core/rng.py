@@ -11,6 +11,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from gradspec._core.tensors import from_real_vector
+
 
 def derive_seed(*parts: object) -> int:
     """A seed that depends on `parts` alone, in any process."""
@@ -52,3 +54,7 @@ def signed_noise(count: int, source: torch.Generator) -> Tensor:
     """Random signs with sizes from 0.5 to 1.5, so that no element is too faint to count."""
     noise = torch.empty(count, dtype=torch.float64).uniform_(-1, 1, generator=source)
     return noise.add_(noise.sign(), alpha=0.5)
+
+
+def noise_like(tensor: Tensor, source: torch.Generator) -> Tensor:
+    return from_real_vector(signed_noise(tensor.numel() * (1 + tensor.is_complex()), source), tensor)

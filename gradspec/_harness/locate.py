@@ -12,7 +12,7 @@ from gradspec._backends.registry import CPU
 from gradspec._core.calls import FunctionInput
 from gradspec._core.errors import CheckFailed
 from gradspec._harness.instances import instance_entry, recording_calls_of
-from gradspec._harness.trial import Surroundings, Trial
+from gradspec._harness.trial import Surroundings, Trial, declarations
 from gradspec._spec.declarations import CustomGradient
 
 _MOST_TRIED = 48
@@ -29,7 +29,7 @@ def _layers(module: nn.Module, prefix: str = "") -> Iterator[tuple[str, nn.Modul
 
 def trial_of(trial: Trial, module: nn.Module, call: FunctionInput, path: str = "") -> Trial:
     """The same case for a part of the module."""
-    whole, declared = trial.entry, trial.entry.custom_gradients + trial.sample.custom_gradients
+    whole, declared = trial.entry, declarations(trial)
     own = [
         name
         for name, _ in module.named_parameters()
@@ -53,7 +53,7 @@ def trial_of(trial: Trial, module: nn.Module, call: FunctionInput, path: str = "
 
 
 def declares_more_than_parameters(trial: Trial) -> bool:
-    declared = trial.entry.custom_gradients + trial.sample.custom_gradients
+    declared = declarations(trial)
     names = [name for name, _ in trial.build(device=CPU).named_parameters()] if declared else []
     return any(each.wrt is None or not any(each.covers_variable(name, []) for name in names) for each in declared)
 

@@ -23,6 +23,7 @@ from gradspec._harness.builder import Builder, move
 from gradspec._harness.comparison import compare
 from gradspec._harness.observation import Manner, Observation, observe
 from gradspec._harness.snapshot import Snapshot, preserving
+from gradspec._spec.declarations import CustomGradient
 from gradspec._spec.entry import ModuleInfo
 from gradspec._spec.samples import ErrorModuleInput, ModuleInput
 
@@ -152,3 +153,7 @@ class Trial:
         """Adds a line to the result's message."""
         if text not in self.notes:
             self.notes.append(text)
+
+
+def declarations(trial: Trial) -> tuple[CustomGradient, ...]:
+    return trial.entry.custom_gradients + trial.sample.custom_gradients
