@@ -6,10 +6,11 @@ from torch import nn
 
 import gradspec
 from gradspec._authoring.coverage import coverage, is_callable_module
-from gradspec._checks.declared_gradients import agrees_with_reference
+from gradspec._checks.gradients.helpers.second_opinions import agrees_with_reference
 from gradspec._core import trees
+from gradspec._run.cases import cases_of
 from gradspec._run.plan import Options, plan
-from gradspec._run.runner import cases_of, run_case
+from gradspec._run.runner import run_case
 from modules_db import module_db
 
 # They need several devices or processes, or have one valid value.
@@ -74,7 +75,7 @@ def test_the_references_give_the_same_gradients_as_the_modules():
 
     options = Options(checks="grad", devices="cpu")
     tests = [
-        attrs.evolve(test, check=attrs.evolve(test.check, function=second_opinion, locates=False))
+        attrs.evolve(test, check=attrs.evolve(test.check, function=second_opinion, locate=False, diagnose=None))
         for test in plan(module_db, options)
     ]
     results = [run_case(case, options) for test in tests for case in cases_of(test, 0)]

@@ -5,7 +5,7 @@ from helpers import ROOT, cli, python, write
 from torch import nn
 
 import gradspec
-from gradspec._checks.registry import BUILT_IN
+from gradspec._checks.registry import known_checks
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 MANUAL = "\n".join(page.read_text() for page in PAGES)
@@ -45,7 +45,7 @@ def test_a_command_from_the_page_of_faults_shows_its_fault(folder):
 
 
 def test_every_export_and_check_is_in_the_manual():
-    names = [*gradspec.__all__, *(name for names in BUILT_IN.values() for name in names)]
+    names = [*gradspec.__all__, *known_checks()]
     assert [name for name in names if not re.search(rf"`(gradspec\.|@)?{name}\b", MANUAL)] == []
 
 

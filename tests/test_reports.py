@@ -77,4 +77,14 @@ def test_an_empty_or_partial_report_is_not_ok():
 def test_a_stored_report_of_format_1_opens_whole(tmp_path):
     stored = STORED / "report-format-1.json"
     Report.load(stored).save(tmp_path / "again.json")
-    assert json.loads((tmp_path / "again.json").read_text()) == json.loads(stored.read_text())
+    before, after = (json.loads(path.read_text()) for path in (stored, tmp_path / "again.json"))
+    assert holds(after, before)
+
+
+def holds(whole, part):
+    """Whether JSON data has everything that other data has, and perhaps further keys."""
+    if isinstance(part, dict):
+        return all(key in whole and holds(whole[key], value) for key, value in part.items())
+    if isinstance(part, list):
+        return len(whole) == len(part) and all(map(holds, whole, part))
+    return whole == part

@@ -12,8 +12,8 @@ from gradspec._authoring.recording import Recorded, Use
 from gradspec._authoring.source import Group, Inexpressible, Source, Writer, labelled, text
 from gradspec._core.calls import FunctionInput, copy_call
 from gradspec._core.errors import UsageError
+from gradspec._core.plain_text import one_line
 from gradspec._harness.cloning import clone_module
-from gradspec._report.wording import one_line
 from gradspec._spec.entry import name_of
 
 

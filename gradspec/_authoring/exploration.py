@@ -10,9 +10,11 @@ from collections.abc import Iterator
 import attrs
 
 from gradspec._core.errors import UsageError
+from gradspec._core.faults import Kind
 from gradspec._report.results import RED, Result, Status
+from gradspec._run.cases import Case
 from gradspec._run.plan import Options, Test
-from gradspec._run.runner import Case, run_case
+from gradspec._run.runner import run_case
 from gradspec._spec.entry import ModuleInfo, with_samples
 from gradspec._spec.samples import ModuleInput, sample_names
 from gradspec._spec.short_form import ShortForm, assigned, is_accepted, ranges_of
@@ -53,11 +55,7 @@ def _search(test: Test, name: str, sample: ModuleInput, options: Options, exampl
             )
         outcome = seen[choice]
         hypothesis.assume(outcome is not None)
-        return (
-            outcome is not None
-            and outcome[1].status in RED
-            and "expected to fail, but passed" not in outcome[1].message
-        )
+        return outcome is not None and outcome[1].status in RED and outcome[1].kind is not Kind.UNEXPECTED_PASS
 
     choices = strategies.tuples(*(strategies.integers(0, len(each.values) - 1) for each in ranges))
     settings = hypothesis.settings(
@@ -81,5 +79,5 @@ def _search(test: Test, name: str, sample: ModuleInput, options: Options, exampl
 
 def explore(tests: list[Test], options: Options, examples: int) -> Iterator[Finding]:
     for test in tests:
-        for name, sample in ranged_samples(test.entry).items() if test.check.name != "errors" else ():
+        for name, sample in ranged_samples(test.entry).items():
             yield _search(test, name, sample, options, examples)

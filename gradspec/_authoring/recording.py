@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from gradspec._authoring.construction import configuration, constructor_call
 from gradspec._core import trees
 from gradspec._core.calls import FunctionInput, as_call, copy_call
-from gradspec._core.compare import differences
+from gradspec._core.differences import differences
 from gradspec._core.errors import UsageError, entry_code
 from gradspec._core.rng import fingerprint, freeze_rng_state, seed_globals
 from gradspec._core.tensors import is_plain

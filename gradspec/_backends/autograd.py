@@ -119,7 +119,8 @@ def watching_backward(nodes: Sequence[Any], watch: Callable[[Any, Callable[..., 
 @contextmanager
 def recording_calls(function: Any, record: Callable[[tuple[Any, ...]], None]) -> Iterator[None]:
     """Passes on the arguments of each call of an `autograd.Function`."""
-    own, original = vars(function).get("forward"), function.forward
+    own = vars(function).get("forward")
+    original = function.forward
 
     def forward(*args: Any) -> Any:
         record(args[1:] if args and isinstance(args[0], BackwardCFunction) else args)

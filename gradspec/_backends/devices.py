@@ -31,6 +31,10 @@ class Device:
         """Must be cheap, and must not start the device."""
         return bool(torch.get_device_module(self.name).is_available())
 
+    def has_one_owner(self) -> bool:
+        """Whether only one worker at a time should use it. Must not start the device."""
+        return True
+
     def start(self) -> None:
         """Called before each case, so it must do nothing the second time."""
 
@@ -95,6 +99,9 @@ class Device:
 
 class Cpu(Device):
     name = "cpu"
+
+    def has_one_owner(self) -> bool:
+        return False
 
     def torch_device(self, index: int = 0) -> torch.device:
         return torch.device("cpu")

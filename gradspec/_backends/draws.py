@@ -29,7 +29,8 @@ class Record(TorchDispatchMode):
         self.tape: list[Tensor] = []
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result, family = func(*args, **(kwargs or {})), _family(func)
+        result = func(*args, **(kwargs or {}))
+        family = _family(func)
         if family in _GENERATORS:
             self.tape.append(result.clone())
         elif family in ("native_dropout", "rrelu_with_noise_functional"):
@@ -50,7 +51,8 @@ class Replay(TorchDispatchMode):
         return self._tape.popleft().to(like.device).to(like.dtype).reshape(like.shape)
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result, family = func(*args, **(kwargs or {})), _family(func)
+        result = func(*args, **(kwargs or {}))
+        family = _family(func)
         if family in _GENERATORS:
             return result.copy_(self._next(result))
         if family == "native_dropout":

@@ -59,7 +59,9 @@ class Counting:
     """A back end that counts the graphs that it compiles, and the times that one runs."""
 
     def __init__(self, backend: Backend) -> None:
-        self.backend, self.compiled, self.ran = backend, 0, 0
+        self.backend = backend
+        self.compiled = 0
+        self.ran = 0
 
     def __call__(self, graph: Any, example_inputs: Any) -> Callable[..., Any]:
         from torch._dynamo.backends.registry import lookup_backend

@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import functools
-import importlib.metadata
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import TypeVar
 
 from gradspec._backends.devices import Cpu, Cuda, Device, Mps, Xpu
+from gradspec._backends.process_state import restoring_process_state
 from gradspec._backends.xla import Xla, without_patches
 from gradspec._core.errors import UsageError, entry_code, unknown
+from gradspec._core.plugins import entry_points
 from gradspec._core.rng import freeze_rng_state
 
 CPU = Cpu()
@@ -33,7 +34,7 @@ def register_device(device_class: DeviceClass) -> DeviceClass:
 
 @functools.cache
 def _load_entry_points() -> None:
-    for point in sorted(importlib.metadata.entry_points(group="gradspec.devices"), key=lambda point: point.name):
+    for point in entry_points("gradspec.devices"):
         with entry_code(f"loading the device entry point {point.name!r}"):
             register_device(point.load())
 
@@ -62,10 +63,10 @@ def require_device(name: str) -> Device:
 
 @contextmanager
 def running_on(device: Device) -> Iterator[None]:
-    """Surrounds one case or test. Global random state is as before when it ends."""
+    """Surrounds one case or test. Global settings and random state are as before when it ends."""
     try:
         device.start()
     except Exception as error:
         raise UsageError(f"device {device.name!r} did not start ({error}); {device.install_hint}") from error
-    with freeze_rng_state(), without_patches(), device.session():
+    with restoring_process_state(), freeze_rng_state(), without_patches(), device.session():
         yield

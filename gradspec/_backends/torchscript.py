@@ -15,10 +15,12 @@ import torch
 from torch import Tensor, nn
 
 from gradspec._core.errors import Unavailable, Unsupported
+from gradspec._spec.declarations import Autodiff
 
 _C: Any = torch._C
 _JIT: Any = torch.jit
-_SUBGRAPH, _FUSION_GROUPS = "prim::DifferentiableGraph", ("prim::TensorExprGroup", "prim::FusionGroup")
+_SUBGRAPH = "prim::DifferentiableGraph"
+_FUSION_GROUPS = ("prim::TensorExprGroup", "prim::FusionGroup")
 _FALLBACKS = ("prim::FallbackGraph", "prim::CallFunction")
 
 
@@ -34,7 +36,8 @@ def require() -> None:
 def script(module: Any) -> Any:
     """With a cache of its own: the shared one remembers failures, and graphs that other cases optimised."""
     recursive = _JIT._recursive
-    shared, recursive.concrete_type_store = recursive.concrete_type_store, recursive.ConcreteTypeStore()
+    shared = recursive.concrete_type_store
+    recursive.concrete_type_store = recursive.ConcreteTypeStore()
     try:
         return _JIT.script(module)
     except Exception as error:
@@ -95,13 +98,10 @@ def misfit(declared: Any, value: Any, label: str = "output") -> str | None:
         found = (misfit(declared.getElementType(), item, f"{label}[{at}]") for at, item in enumerate(value))
         return next(filter(None, found), None)
     if kind == "TensorType" and isinstance(value, Tensor):
-        fits = declared.dtype() in (None, value.dtype) and declared.sizes() in (None, list(value.shape))
+        if declared.dtype() in (None, value.dtype) and declared.sizes() in (None, list(value.shape)):
+            return None
         claim = f"{declared.dtype()} of shape {declared.sizes()}"
-        return (
-            None
-            if fits
-            else f"the graph declares {label} as {claim}, but it is {value.dtype} of shape {list(value.shape)}"
-        )
+        return f"the graph declares {label} as {claim}, but it is {value.dtype} of shape {list(value.shape)}"
     # The compiler lets a Python function that it does not compile return anything, and assumes a tensor.
     plain = {"TensorType": Tensor, "TupleType": tuple, "ListType": list, "DictType": dict, "IntType": int}
     if not isinstance(value, plain.get(kind, object)):
@@ -119,9 +119,10 @@ def keeping_subgraphs(fuse: bool = True) -> Iterator[None]:
     settings = [
         (_C._debug_set_autodiff_subgraph_inlining, True, False),  # It has no getter; True is its default.
         (_C._debug_set_fusion_group_inlining, _C._debug_get_fusion_group_inlining(), False),
-        (_C._jit_override_can_fuse_on_cpu, _C._jit_can_fuse_on_cpu(), True),
-        (_C._jit_set_te_must_use_llvm_cpu, _C._jit_get_te_must_use_llvm_cpu(), False),
-    ][: None if fuse else 2]
+    ]
+    if fuse:
+        settings.append((_C._jit_override_can_fuse_on_cpu, _C._jit_can_fuse_on_cpu(), True))
+        settings.append((_C._jit_set_te_must_use_llvm_cpu, _C._jit_get_te_must_use_llvm_cpu(), False))
     try:
         for setter, _, value in settings:
             setter(value)
@@ -139,6 +140,30 @@ class Placement:
     fused: frozenset[str]
     differentiated: frozenset[str]
     outside: frozenset[str]
+
+    def whereabouts(self, kind: str) -> str:
+        if kind in self.fused:
+            return "it is in a fusion group"
+        if kind in self.differentiated:
+            return "it is in one, but not fused"
+        return "it is outside any" if kind in self.outside else "the graph has no such node"
+
+
+def misplaced_nodes(found: Placement, declared: Autodiff) -> list[str]:
+    inside = found.differentiated | found.fused
+    if not declared.differentiated:
+        named = [*declared.nonfusible, *declared.fusible] or sorted(inside)
+        return [f"unexpected: {kind} is in a differentiable subgraph" for kind in named if kind in inside]
+    lines = [] if found.subgraphs else ["missing: the graph has no differentiable subgraph"]
+    for kind in declared.nonfusible:
+        if kind in found.fused:
+            lines.append(f"wrongly fused: {kind} is in a fusion group")
+        elif kind not in found.differentiated:
+            lines.append(f"missing: {kind} must be in a differentiable subgraph; {found.whereabouts(kind)}")
+    for kind in declared.fusible:
+        if kind not in found.fused:
+            lines.append(f"missing: {kind} must be fused inside a differentiable subgraph; {found.whereabouts(kind)}")
+    return lines
 
 
 def _nodes(block: Any) -> Iterator[Any]:
@@ -193,12 +218,14 @@ def differentiated(traced: Any) -> Any:
     pair = _C._jit_differentiate(graph)
     if not pair.df_output_vjps:
         raise Unsupported("TorchScript has no symbolic derivative for it")
-    forward_graph, backward_graph = _function_of(pair.f), _function_of(pair.df)
+    forward_graph = _function_of(pair.f)
+    backward_graph = _function_of(pair.df)
 
     class Symbolic(torch.autograd.Function):
         @staticmethod
         def forward(ctx: Any, *inputs: Any) -> Any:
-            ctx.inputs, ctx.outputs = inputs, forward_graph(*(each.detach() for each in inputs))
+            ctx.inputs = inputs
+            ctx.outputs = forward_graph(*(each.detach() for each in inputs))
             return tuple(each.clone() for each in ctx.outputs[: pair.f_real_outputs])
 
         @staticmethod

@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import sys
+import os
 from collections.abc import Callable
-from pathlib import Path
-from types import FrameType
 from typing import Any
 
 import torch
@@ -13,25 +11,14 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from gradspec._core.dtypes import epsilon, widest
-from gradspec._core.errors import is_users_file
+from gradspec._core.user_code import users_line
 
 _NARROW = frozenset({torch.float32, torch.float16, torch.bfloat16, torch.complex64})
 _CAST_METHODS = {"float": "double", "half": "double", "bfloat16": "double", "cfloat": "cdouble"}
 _CASTS = {"to", "type", "type_as", *_CAST_METHODS}
 # These read a dtype or its bits, and would give another answer for float64.
 _LEFT_ALONE = {"view", "__get__", "__set__", "numpy", "__array__", "data_ptr", "element_size", "untyped_storage"}
-_CALLERS = ("gradspec._harness.programs", "gradspec._harness.observation")
 _STEERING = {"requires_grad", "grad_fn", "is_leaf", "register_hook", "grad", "backward"}
-
-
-def _users_line() -> str:
-    """Where the module's own code made the current call; "torch" if it is a module of torch."""
-    frame: FrameType | None = sys._getframe(1)
-    while frame is not None and frame.f_globals.get("__name__") not in _CALLERS:
-        if is_users_file(frame.f_code.co_filename):
-            return f"{Path(frame.f_code.co_filename).name}:{frame.f_lineno}"
-        frame = frame.f_back
-    return "torch"
 
 
 def _is_narrow(value: object) -> bool:
@@ -63,12 +50,12 @@ class FindNarrowing(TorchFunctionMode):
         result = func(*args, **(kwargs or {}))
         if not isinstance(result, Tensor):
             name = getattr(getattr(func, "__self__", func), "__name__", None) or getattr(func, "__name__", "")
-            if name in _STEERING and _users_line() != "torch":
+            if name in _STEERING and users_line():
                 self.steers_autograd = True
         elif result.dtype in self._narrower:
             self.coarsest = max(self.coarsest, result.dtype, key=epsilon)
             if not any(map(_is_narrow, args)):
-                self.places[_users_line()] = None
+                self.places[os.path.basename(users_line()) or "torch"] = None
         return result
 
 
@@ -76,7 +63,8 @@ class Widen(TorchFunctionMode):
     """Keeps everything in float64. Rounding to float32 would drown finite differences."""
 
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        name, kwargs = getattr(func, "__name__", ""), kwargs or {}
+        name = getattr(func, "__name__", "")
+        kwargs = kwargs or {}
         if name in _LEFT_ALONE:
             return func(*args, **kwargs)
         if name in _CASTS:

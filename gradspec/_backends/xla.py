@@ -33,11 +33,8 @@ _PATCHED = ((torch.nn, "GRU"), (torch.nn.utils, "clip_grad_norm_"))
 
 def unpatched(thing: Any) -> Any:
     """The original of a class or function that importing torch_xla replaced."""
-    return (
-        thing._orig
-        if str(getattr(thing, "__module__", "")).startswith("torch_xla.") and hasattr(thing, "_orig")
-        else thing
-    )
+    is_stand_in = str(getattr(thing, "__module__", "")).startswith("torch_xla.")
+    return getattr(thing, "_orig", thing) if is_stand_in else thing
 
 
 @contextmanager
@@ -100,6 +97,9 @@ class Xla(Device):
 
     def is_available(self) -> bool:
         return importlib.util.find_spec("torch_xla") is not None
+
+    def has_one_owner(self) -> bool:
+        return os.environ.get("PJRT_DEVICE", "CPU") != "CPU"
 
     def start(self) -> None:
         if self._started:

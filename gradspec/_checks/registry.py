@@ -1,140 +1,130 @@
-"""The table of checks, with what the plan must know of each."""
+"""The table of checks, with what the plan and the runner must know of each."""
 
 from __future__ import annotations
 
 import functools
-import importlib
 import inspect
+import math
 from collections.abc import Callable, Iterable
-from typing import Any, Literal, TypeVar
+from typing import Literal, TypeVar
 
 import attrs
 import torch
 
 from gradspec._backends.devices import Device
-from gradspec._core.dtypes import Dtypes, epsilon
-from gradspec._core.errors import UsageError, unknown
+from gradspec._core.dtypes import Dtypes, epsilon, is_double, is_half, is_inexact
+from gradspec._core.errors import CheckFailed, UsageError, entry_code, unknown
+from gradspec._core.plugins import entry_points
 from gradspec._harness.trial import Trial
-from gradspec._spec.validation import as_tuple
+from gradspec._spec import validation as v
+from gradspec._spec.entry import CLAIMS, ModuleInfo
 
 Function = TypeVar("Function", bound=Callable[[Trial], None])
-Where = Literal["everywhere", "cpu", "eager", "accelerators", "lazy", "xla"]
+DeviceChoice = Literal["all", "cpu", "eager", "accelerators", "lazy", "xla"]
+DtypeChoice = Literal["each", "one", "one_of_each_kind", "widest_of_each_kind", "full_precision", "below_64_bits"]
+Weights = Literal["initial", "moved", "both"]
+#: Their checks run only when asked for.
+OPT_IN_GROUPS = ("thorough", "deploy", "stored")
 
-BUILT_IN = {
-    "values": ("forward", "precision", "errors"),
-    "gradients": ("grad", "gradgrad", "forward_ad", "vmap"),
-    "contract": (
-        *("noncontiguous", "memory_format", "inplace", "train_eval", "grad_mode", "registration", "state_dict"),
-        *("pickle", "deepcopy", "repr", "factory_kwargs", "conversion", "meta_init", "batch_independence"),
-    ),
-    "jit": ("jit_script", "jit_trace", "jit_autodiff", "compile", "aot_autograd", "export", "dynamic_shapes"),
-    "device": ("device_parity", "compile_once", "replicas", "bounded_shapes"),
-    "thorough": ("edge_values", "meta_load", "autocast", "checkpoint", "inductor", "spmd"),
+_DEVICES: dict[str, Callable[[Device], bool]] = {
+    "all": lambda device: True,
+    "cpu": lambda device: device.name == "cpu",
+    "eager": lambda device: not device.lazy,
+    "accelerators": lambda device: device.name != "cpu",
+    "lazy": lambda device: device.lazy,
+    "xla": lambda device: device.name == "xla",
 }
-_FAMILIES = (
-    *("values", "gradients", "transforms", "layouts", "modes", "state", "placement", "batches", "special"),
-    *("torchscript", "compilers", "parity", "lazy_graphs", "replicas"),
-)
 
 
-def each_dtype(dtypes: Dtypes) -> Dtypes:
-    return dtypes
+def _by_kind(dtypes: Dtypes) -> list[Dtypes]:
+    real = tuple(each for each in dtypes if not each.is_complex)
+    complex_ = tuple(each for each in dtypes if each.is_complex)
+    return [kind for kind in (real, complex_) if kind]
 
 
-def widest_of_each_kind(dtypes: Dtypes) -> Dtypes:
-    """For checks that lift the module to 64 bits anyway."""
-    kinds = ([each for each in dtypes if each.is_complex == is_complex] for is_complex in (False, True))
-    return tuple(min(kind, key=lambda dtype: epsilon(dtype) or 1) for kind in kinds if kind)
-
-
-def one_of_each_kind(dtypes: Dtypes) -> Dtypes:
-    """For compilers, which are slow: one real dtype and one complex."""
-    kinds = (tuple(each for each in dtypes if each.is_complex == is_complex) for is_complex in (False, True))
-    return tuple(dtype for kind in kinds for dtype in one_dtype(kind))
-
-
-def full_precision(dtypes: Dtypes) -> Dtypes:
+def _full_precision(dtypes: Dtypes) -> Dtypes:
     """Half precision only if there is nothing else: its rounding hides faults that the others show."""
-    return tuple(each for each in dtypes if epsilon(each) < 1e-4) or dtypes
+    return tuple(each for each in dtypes if not is_half(each)) or dtypes
 
 
-def below_64_bits(dtypes: Dtypes) -> Dtypes:
-    return tuple(each for each in dtypes if epsilon(each) > 1e-10) or dtypes[:1]
+def _one(dtypes: Dtypes) -> Dtypes:
+    return (torch.float32,) if torch.float32 in dtypes else _full_precision(dtypes)[:1]
 
 
-def one_dtype(dtypes: Dtypes) -> Dtypes:
-    """For checks whose answer does not depend on the dtype."""
-    return (torch.float32,) if torch.float32 in dtypes else full_precision(dtypes)[:1]
+def _widest_of_each_kind(dtypes: Dtypes) -> Dtypes:
+    return tuple(min(kind, key=lambda dtype: epsilon(dtype) or math.inf) for kind in _by_kind(dtypes))
 
 
-@attrs.frozen
+def _below_64_bits(dtypes: Dtypes) -> Dtypes:
+    return tuple(each for each in dtypes if is_inexact(each) and not is_double(each)) or dtypes[:1]
+
+
+_DTYPES: dict[str, Callable[[Dtypes], Dtypes]] = {
+    "each": lambda dtypes: dtypes,
+    "one": _one,
+    "one_of_each_kind": lambda dtypes: tuple(dtype for kind in _by_kind(dtypes) for dtype in _one(kind)),
+    "widest_of_each_kind": _widest_of_each_kind,
+    "full_precision": _full_precision,
+    "below_64_bits": _below_64_bits,
+}
+# In the dtypes that these leave out, the check would repeat itself or have nothing to do.
+_EVEN_IF_ASKED = ("widest_of_each_kind", "below_64_bits")
+
+
+@attrs.frozen(kw_only=True)
 class Check:
-    """`claim` is the entry's `supports_*` option for it. With `locates`, a failure is traced to a submodule."""
+    """`register_check` describes the fields."""
 
     name: str
     group: str
     function: Callable[[Trial], None]
-    where: Where = "eager"
-    dtypes: Callable[[Dtypes], Dtypes] = each_dtype
-    claim: str | None = None
-    locates: bool = False
-    #: Lets the runner skip an entry without `batch_dim` before it starts a process for it.
-    needs_batch: bool = False
-    #: Says more about the part that fails.
-    culprit: Callable[[Trial], str | None] | None = None
+    devices: DeviceChoice = attrs.field(validator=v.among(_DEVICES))
+    dtypes: DtypeChoice = attrs.field(validator=v.among(_DTYPES))
+    weights: Weights = attrs.field(validator=v.among(("initial", "moved", "both")))
+    claim: str | None = attrs.field(validator=v.among((None, *CLAIMS)))
+    locate: bool | Callable[[Trial], bool]
+    diagnose: Callable[[Trial, CheckFailed], None] | None = attrs.field(validator=v.optional_callable)
+    lacks: Callable[[ModuleInfo], str | None] | None = attrs.field(validator=v.optional_callable)
+    samples: Literal["inputs", "errors"] = attrs.field(validator=v.among(("inputs", "errors")))
+    slow: bool
 
     def runs_on(self, device: Device) -> bool:
-        return {
-            "everywhere": True,
-            "cpu": device.name == "cpu",
-            "eager": not device.lazy,
-            "accelerators": device.name != "cpu",
-            "lazy": device.lazy,
-            "xla": device.name == "xla",
-        }[self.where]
+        return _DEVICES[self.devices](device)
+
+    def chosen_dtypes(self, offered: Dtypes, were_asked_for: bool) -> Dtypes:
+        return offered if were_asked_for and self.dtypes not in _EVEN_IF_ASKED else _DTYPES[self.dtypes](offered)
+
+    def missing_fact(self, entry: ModuleInfo) -> str | None:
+        return self.lacks(entry) if self.lacks else None
 
 
 _CHECKS: dict[str, Check] = {}
 
 
-def built_in(**fields: Any) -> Callable[[Function], Function]:
-    def register(function: Function) -> Function:
-        name = function.__name__.removeprefix("check_")
-        (group,) = (group for group, names in BUILT_IN.items() if name in names)
-        _CHECKS[name] = Check(name, group, function, **fields)
-        return function
-
-    return register
-
-
-@functools.cache
-def _built_in_order() -> list[str]:
-    for family in _FAMILIES:
-        importlib.import_module(f"gradspec._checks.{family}")
-    return [name for names in BUILT_IN.values() for name in names]
+def _require_free_names(name: str, group: str) -> None:
+    if not all(isinstance(each, str) and each.isidentifier() for each in (name, group)):
+        raise UsageError(f"a check's name and group must be identifiers, not {name!r} and {group!r}")
+    if name in _CHECKS:
+        raise UsageError(f"the name {name!r} is taken by another check")
+    if name == group or name in {check.group for check in _CHECKS.values()} or group in _CHECKS:
+        raise UsageError(f"check {name!r} of group {group!r}: one of the names is taken")
 
 
-def known_checks() -> dict[str, Check]:
-    return {name: _CHECKS[name] for name in _built_in_order()} | _CHECKS
-
-
-def known_groups() -> list[str]:
-    return list(dict.fromkeys(check.group for check in known_checks().values()))
-
-
-def add(check: Check) -> None:
-    if not (isinstance(check.name, str) and check.name.isidentifier() and check.group.isidentifier()):
-        raise UsageError(f"a check's name and group must be identifiers, not {check.name!r} and {check.group!r}")
-    if check.name in _built_in_order() or check.name in (*known_groups(), check.group) or check.group in _CHECKS:
-        raise UsageError(f"check {check.name!r} of group {check.group!r}: one of the names is taken")
-    _CHECKS[check.name] = check
-
-
-def register_check(name: str, *, group: str = "custom") -> Callable[[Function], Function]:
-    """Adds `function(trial)` as a check. It fails a case by raising AssertionError, as `trial.compare` does.
-
-    Checks of any group but `thorough` run by default.
-    """
+def register_check(
+    name: str,
+    *,
+    group: str = "custom",
+    devices: DeviceChoice = "all",
+    dtypes: DtypeChoice = "each",
+    weights: Weights = "initial",
+    claim: str | None = None,
+    locate: bool | Callable[[Trial], bool] = False,
+    diagnose: Callable[[Trial, CheckFailed], None] | None = None,
+    lacks: Callable[[ModuleInfo], str | None] | None = None,
+    samples: Literal["inputs", "errors"] = "inputs",
+    slow: bool = False,
+) -> Callable[[Function], Function]:
+    """Adds `function(trial)` as a check. Every built-in check is made this way."""
     if callable(name):
         raise UsageError("register_check needs a name: @register_check('my_check')")
 
@@ -143,17 +133,50 @@ def register_check(name: str, *, group: str = "custom") -> Callable[[Function], 
             inspect.signature(function).bind("trial")
         except TypeError:
             raise UsageError(f"check {name!r} must be a function of one argument, the trial") from None
-        add(Check(name, group, function, where="everywhere"))
+        _require_free_names(name, group)
+        _CHECKS[name] = Check(
+            name=name,
+            group=group,
+            function=function,
+            devices=devices,
+            dtypes=dtypes,
+            weights=weights,
+            claim=claim,
+            locate=locate,
+            diagnose=diagnose,
+            lacks=lacks,
+            samples=samples,
+            slow=slow,
+        )
         return function
 
     return register
 
 
+@functools.cache
+def _load_entry_points() -> None:
+    """An entry point names a module that registers checks and compilers, or a function that does."""
+    for point in entry_points("gradspec.checks"):
+        with entry_code(f"loading the check entry point {point.name!r}"):
+            loaded = point.load()
+            if callable(loaded) and all(check.function is not loaded for check in _CHECKS.values()):
+                loaded()
+
+
+def known_checks() -> dict[str, Check]:
+    _load_entry_points()
+    return _CHECKS
+
+
+def known_groups() -> list[str]:
+    return list(dict.fromkeys(check.group for check in known_checks().values()))
+
+
 def select_checks(names: str | Iterable[str] | None) -> list[Check]:
     checks = known_checks()
     if names is None:
-        return [check for check in checks.values() if check.group != "thorough"]
-    wanted = as_tuple(names)
+        return [check for check in checks.values() if check.group not in OPT_IN_GROUPS]
+    wanted = v.as_tuple(names)
     for name in wanted:
         if not isinstance(name, str) or (name not in checks and name not in known_groups()):
             raise UsageError(unknown("check", name, [*checks, *known_groups()]))

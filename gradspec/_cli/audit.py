@@ -3,85 +3,85 @@
 from __future__ import annotations
 
 import argparse
-from collections.abc import Iterator
-
-import attrs
+from collections.abc import Iterator, Sequence
 
 from gradspec._backends.registry import device_named
 from gradspec._checks.registry import known_checks
-from gradspec._cli.running import INTERRUPTED, execute
+from gradspec._cli.job import Job
+from gradspec._cli.main import INTERRUPTED
+from gradspec._cli.running import execute
 from gradspec._cli.selection import Selection, select
-from gradspec._report import wording
-from gradspec._report.results import Status
-from gradspec._run.runner import Case, rules_for
-from gradspec._spec.rules import Rule
+from gradspec._cli.session import open_session
+from gradspec._core.plain_text import one_line
+from gradspec._report.results import Result, Status
+from gradspec._run.cases import Case
+from gradspec._run.rule_matching import rules_for
+from gradspec._spec.entry import ModuleInfo
+from gradspec._spec.rules import Decoration, NotOnAllowList, Rule, Skip, WiderTolerance, rules_of
 
 
-def _rules(selection: Selection) -> Iterator[tuple[str, Rule, list[Case]]]:
-    """Each rule that the selection could meet, with a title and the cases that it may apply to."""
-    by_entry: dict[str, list[Case]] = {}
-    for case in selection.cases:
-        by_entry.setdefault(case.test.entry.name, []).append(case)
-    devices = list(dict.fromkeys(case.test.device for case in selection.cases))
-    checks = {name for case in selection.cases for name in (case.test.check.name, case.test.check.group)}
-    owned = [
-        (f"entry {e.name}: {rule}", rule, by_entry[e.name])
-        for e in selection.entries
-        if e.name in by_entry
-        for rule in e.rules
-    ]
-    owned += [
-        (f"device {name}: {rule}", rule, selection.cases) for name in devices for rule in device_named(name).rules
-    ]
-    owned += [(str(rule), rule, selection.cases) for rule in selection.options.rules]
-    for title, rule, cases in owned:
+def _all_rules(job: Job, cases: list[Case]) -> Iterator[tuple[str, Rule, list[Case]]]:
+    """Each rule with a title, and the cases that it may apply to."""
+    by_entry: dict[ModuleInfo, list[Case]] = {}
+    for case in cases:
+        by_entry.setdefault(case.test.entry, []).append(case)
+    for entry, own in by_entry.items():
+        yield from ((f"entry {entry.name}: {rule}", rule, own) for rule in entry.rules)
+    for name in dict.fromkeys(case.test.device for case in cases):
+        yield from ((f"device {name}: {rule}", rule, cases) for rule in device_named(name).rules)
+    yield from ((str(rule), rule, cases) for rule in job.options.rules)
+
+
+def _rules_in_reach(job: Job, cases: list[Case]) -> Iterator[tuple[str, Rule, list[Case]]]:
+    devices = {case.test.device for case in cases}
+    checks = {name for case in cases for name in (case.test.check.name, case.test.check.group)}
+    for title, rule, candidates in _all_rules(job, cases):
         names = {name.removeprefix("test_") for name in rule.checks}
-        is_in_reach = (not rule.device or set(rule.device) & set(devices)) and (not names or names & checks)
-        if is_in_reach and rule.fits_release() and not rule.borrowed and rule.action != "decorate":
-            yield title, rule, cases
+        is_in_reach = (not rule.device or set(rule.device) & devices) and (not names or names & checks)
+        if is_in_reach and rule.fits_release() and not rule.borrowed and not isinstance(rule, Decoration):
+            yield title, rule, [case for case in candidates if rule.selects(case.address)]
 
 
-def _opt_outs(selection: Selection, is_whole: bool) -> tuple[dict[str, list[Case]], list[str]]:
-    held: dict[str, list[Case]] = {}
-    idle = []
-    for title, rule, cases in _rules(selection):
-        matched = [case for case in cases if rule.selects(case.test.address(case.sample))]
-        if not matched and is_whole:
-            idle.append(title)
-        elif rule.action in ("skip", "tolerance"):
-            held[title] = [case for case in matched if rule.applies(case.test.address(case.sample))]
-    for case in selection.cases:
-        entry, claim = case.test.entry, case.test.check.claim
-        if claim and getattr(entry, claim) is False:
-            held.setdefault(f"entry {entry.name}: {claim}=False", []).append(case)
-        for rule in rules_for(case.test.address(case.sample), (), selection.options.rules):
-            if rule.reason.startswith("not on the allow-list"):
-                held.setdefault(
-                    f"{entry.name}, {case.test.check.name} on {case.test.device}: off the allow-list", []
-                ).append(case)
-    return {title: cases for title, cases in held.items() if cases}, idle
+def _opt_outs(job: Job, cases: list[Case]) -> dict[str, list[Case]]:
+    """By title, the cases that each keeps from running or from being strict."""
+    affected = {
+        title: [case for case in selected if rule.applies(case.address)]
+        for title, rule, selected in _rules_in_reach(job, cases)
+        if isinstance(rule, (Skip, WiderTolerance))
+    }
+    for case in cases:
+        test = case.test
+        if test.check.claim and test.entry.claim(test.check.claim) is False:
+            affected.setdefault(f"entry {test.entry.name}: {test.check.claim}=False", []).append(case)
+        if rules_of(NotOnAllowList, rules_for(case.address, (), job.options.rules)):
+            title = f"{test.entry.name}, {test.check.name} on {test.device}: off the allow-list"
+            affected.setdefault(title, []).append(case)
+    return {title: own for title, own in affected.items() if own}
+
+
+def _needless(opt_outs: dict[str, list[Case]], results: Sequence[Result]) -> Iterator[str]:
+    statuses = {result.id: result.status for result in results}
+    for title, cases in opt_outs.items():
+        found = [statuses[case.id] for case in cases if statuses[case.id] is not Status.SKIPPED]
+        if set(found) == {Status.PASSED}:
+            checks = [name for name in known_checks() if any(case.test.check.name == name for case in cases)]
+            yield f"not needed: {title}; all {len(found)} cases pass ({', '.join(checks)})"
 
 
 def audit(arguments: argparse.Namespace) -> int:
     arguments.audit = True
-    selection = select(arguments)
-    is_whole = not (arguments.keyword or arguments.ids or arguments.shard or selection.settings.dtypes)
-    held, idle = _opt_outs(selection, is_whole)
-    cases = list(dict.fromkeys(case for listed in held.values() for case in listed))
-    statuses = {}
-    if cases:
-        report = execute(attrs.evolve(selection, cases=cases), arguments.gateways)
-        if not report.complete:
-            return INTERRUPTED
-        statuses = {result.id: result.status for result in report.results}
-    needless = 0
-    for title, listed in held.items():
-        found = [statuses[case.id] for case in listed if statuses[case.id] is not Status.SKIPPED]
-        if found and set(found) == {Status.PASSED}:
-            needless += 1
-            checks = [name for name in known_checks() if any(case.test.check.name == name for case in listed)]
-            print(wording.one_line(f"not needed: {title}; all {len(found)} cases pass ({', '.join(checks)})"))
-    for title in idle:
-        print(wording.one_line(f"matches nothing: {title}"))
-    print(f"{len(held)} opt-outs tried in {len(cases)} cases: {needless} not needed; {len(idle)} rules match nothing")
+    with open_session(arguments) as session:
+        selected = select(arguments, session).cases
+        opt_outs = _opt_outs(session.job, selected)
+        cases = list(dict.fromkeys(case for own in opt_outs.values() for case in own))
+        report = execute(Selection(cases), session)
+    if not report.complete:
+        return INTERRUPTED
+    needless = list(_needless(opt_outs, report.results))
+    is_whole = not (arguments.keyword or arguments.ids or arguments.shard or session.settings.dtypes)
+    idle = [title for title, _, matched in _rules_in_reach(session.job, selected) if is_whole and not matched]
+    for line in [*needless, *(f"matches nothing: {title}" for title in idle)]:
+        print(one_line(line))
+    tried = f"{len(opt_outs)} opt-outs tried in {len(cases)} cases"
+    print(f"{tried}: {len(needless)} not needed; {len(idle)} rules match nothing")
     return 1 if needless or idle else 0

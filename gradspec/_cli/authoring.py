@@ -16,13 +16,15 @@ from gradspec._authoring.exploration import ranged_samples
 from gradspec._authoring.recording import recorded
 from gradspec._authoring.source import Group, Inexpressible, Writer, labelled, text
 from gradspec._cli import keywords
-from gradspec._cli.selection import settings_from
-from gradspec._cli.targets import entries_of, load
+from gradspec._cli.job import Job
+from gradspec._cli.session import settings_from
+from gradspec._cli.targets import Targets
 from gradspec._core.errors import UsageError, entry_code
 from gradspec._core.files import emit, require_new
-from gradspec._report import wording
+from gradspec._core.plain_text import one_line, printable
 from gradspec._report.text import failure
 from gradspec._run.plan import plan
+from gradspec._run.settings import load_settings
 from gradspec._spec.samples import ModuleInput
 
 
@@ -31,7 +33,7 @@ def record(arguments: argparse.Namespace) -> int:
     target, colon, name = arguments.target.rpartition(":")
     target, name = (target, name) if colon and name.isidentifier() else (arguments.target, "example")
     form = "(model, args) or (model, args, kwargs)"
-    if not hasattr(module := load(target), name):
+    if not hasattr(module := Targets(load_settings().pythonpath).load(target), name):
         raise UsageError(f"{target} has no {name!r}; it must be {form}, or a function that returns one")
     example = getattr(module, name)
     if callable(example) and not isinstance(example, nn.Module):
@@ -42,12 +44,14 @@ def record(arguments: argparse.Namespace) -> int:
     source, omissions = entry_file(recorded(*example))
     emit(source, arguments.output)
     for line in omissions:
-        print(wording.one_line(line), file=sys.stderr)
+        print(one_line(line), file=sys.stderr)
     return 0
 
 
 def coverage(arguments: argparse.Namespace) -> int:
-    found = measure.coverage(load(arguments.package), entries_of(settings_from(arguments).targets))
+    settings = settings_from(arguments)
+    targets = Targets(settings.pythonpath)
+    found = measure.coverage(targets.load(arguments.package), targets.entries(settings.targets))
     unvaried = {
         kind: [name for name, varied in options.items() if not varied] for kind, options in found.options.items()
     }
@@ -60,7 +64,7 @@ def coverage(arguments: argparse.Namespace) -> int:
     }
     for title, lines in sections.items():
         if lines:
-            print(f"{title}:", *(f"  {wording.one_line(line)}" for line in lines), "", sep="\n")
+            print(f"{title}:", *(f"  {one_line(line)}" for line in lines), "", sep="\n")
     total = len(found.options) + len(found.missing)
     print(
         f"{len(found.options)} of {total} classes have an entry ({found.classes_share:.1f}%); "
@@ -77,7 +81,7 @@ def _ready_to_paste(sample: ModuleInput) -> str:
             "ModuleInput(", [*map(writer.function_input, calls), labelled("desc=", writer.value(sample.desc))]
         )
     except Inexpressible:
-        return wording.printable(f"ModuleInput({', '.join(map(repr, calls))})")
+        return printable(f"ModuleInput({', '.join(map(repr, calls))})")
     shared = [text(labelled(f"{name} = ", value)) for name, value, _ in writer.variables.values()]
     return "\n".join([*shared, text(source)])
 
@@ -85,19 +89,22 @@ def _ready_to_paste(sample: ModuleInput) -> str:
 def explore(arguments: argparse.Namespace) -> int:
     if arguments.examples < 1:
         raise UsageError(f"--examples must be 1 or more, not {arguments.examples}")
-    settings, matches = settings_from(arguments), keywords.matcher(arguments.keyword or "test")
-    entries = [entry for entry in entries_of(settings.targets) if ranged_samples(entry)]
+    settings = settings_from(arguments)
+    matches = keywords.matcher(arguments.keyword or "test")
+    entries = [entry for entry in Job(settings).entries if ranged_samples(entry)]
     if not entries:
         raise UsageError(
             "no entry declares a range; put gradspec.between(1, 8) or gradspec.one_of(...) in place of a size or option"
         )
     options = attrs.evolve(settings.options(), command=())
-    if not (tests := [test for test in plan(entries, options) if matches(test.name) and test.check.name != "errors"]):
+    if not (
+        tests := [test for test in plan(entries, options) if matches(test.name) and test.check.samples == "inputs"]
+    ):
         raise UsageError("nothing is selected")
     failures = 0
     for finding in search(tests, options, arguments.examples):
         counts = ", ".join(f"{count} {status}" for status, count in finding.tried.most_common())
-        print(wording.one_line(f"{finding.test.name}[{finding.name}]: {counts}"), flush=True)
+        print(one_line(f"{finding.test.name}[{finding.name}]: {counts}"), flush=True)
         if finding.smallest is not None:
             failures += 1
             sample, result = finding.smallest

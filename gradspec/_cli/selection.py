@@ -10,91 +10,80 @@ import attrs
 
 from gradspec._checks.registry import known_checks
 from gradspec._cli import keywords
-from gradspec._cli.targets import entries_of
+from gradspec._cli.job import Job, key_of
+from gradspec._cli.session import Session
 from gradspec._core.dtypes import dtype_name
 from gradspec._core.errors import UsageError, unknown
-from gradspec._run.plan import Options, Test, plan
-from gradspec._run.runner import ALL_SAMPLES, Case, cases_of
-from gradspec._run.samples import require_sound_entry
-from gradspec._run.settings import Settings, load_settings, require_known_project_names
+from gradspec._run.cases import ALL_SAMPLES, Case
+from gradspec._run.plan import Test, plan
 from gradspec._spec.entry import ModuleInfo
-
-
-def add_selection(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument
-    add("targets", nargs="*", metavar="FILE_OR_MODULE", help="where the entries are (default: the torch.nn database)")
-    add("--check", dest="checks", action="append", metavar="A,B", help="checks or groups (default: all but thorough)")
-    add("--device", dest="devices", action="append", metavar="A,B", help="devices (default: all that are present)")
-    add("--dtype", dest="dtypes", action="append", metavar="A,B", help="dtypes (default: those of each entry)")
-    add("-k", dest="keyword", metavar="EXPR", help="cases whose id matches, as in 'Linear and not xla'")
-    add("--seed", type=int, metavar="N", help="the seed of the run (default: 0)")
-    add("--rules", action="append", metavar="FILE", help="an expectations file; may be repeated")
-
-
-def add_cases(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument
-    add("--case", dest="ids", action="append", metavar="ID", help="exactly this case; may be repeated")
-    add("--shard", metavar="I/N", help="the Ith of N parts, from 1")
+from gradspec._workers.post_mortem import Crashed
 
 
 @attrs.frozen
 class Selection:
-    settings: Settings
-    options: Options
-    entries: list[ModuleInfo]
     cases: list[Case]
-    shard: str | None
+    shard: str | None = None
 
 
-def settings_from(arguments: argparse.Namespace) -> Settings:
-    given = {name: getattr(arguments, name, None) for name in attrs.fields_dict(Settings)}
-    return attrs.evolve(load_settings(), **{name: value for name, value in given.items() if value not in (None, [])})
-
-
-def _tests_named_in(ids: Sequence[str], settings: Settings, entries: list[ModuleInfo]) -> list[Test]:
+def _tests_named_in(ids: Sequence[str], job: Job) -> list[Test]:
     """Whatever the default selection is: any check, and any dtype."""
     offered = {
-        dtype for entry in entries for listed in (entry.dtypes, *entry.device_dtypes.values()) for dtype in listed
+        dtype for entry in job.entries for each in (entry.dtypes, *entry.device_dtypes.values()) for dtype in each
     }
-    names, found = {each.partition("[")[0] for each in ids}, []
+    names = {each.partition("[")[0] for each in ids}
+    found = []
     for dtype in sorted(map(dtype_name, offered)):
         if any(name.endswith(f"_{dtype}") for name in names):
-            everything = attrs.evolve(settings, checks=list(known_checks()), dtypes=[dtype], devices=None)
-            found += [test for test in plan(entries, everything.options()) if test.name in names]
+            everything = attrs.evolve(job.options, checks=list(known_checks()), dtypes=[dtype], devices=None)
+            found += [test for test in plan(job.entries, everything) if test.name in names]
     return found
 
 
-def _shard(cases: list[Case], text: str) -> tuple[list[Case], str]:
+def _cases_of_tests(tests: Sequence[Test], session: Session) -> list[Case]:
+    """The names of samples come from a worker, so that a sample function that crashes costs its own entry only."""
+    by_entry: dict[ModuleInfo, list[Test]] = {}
+    for test in tests:
+        by_entry.setdefault(test.entry, []).append(test)
+    cases = []
+    for own in by_entry.values():
+        names = session.call(Job.sample_names, list(map(key_of, own)))
+        if isinstance(names, Crashed):
+            session.lose(own[0].entry, names)
+            names = [[ALL_SAMPLES]] * len(own)
+        cases += [Case(test, name) for test, samples in zip(own, names, strict=True) for name in samples]
+    return cases
+
+
+def _with_ids(cases: list[Case], ids: Sequence[str]) -> list[Case]:
+    known = {case.id: case for case in cases} | {case.test.name: case for case in cases if case.sample == ALL_SAMPLES}
+    chosen = []
+    for wanted in ids:
+        if (case := known.get(wanted) or known.get(wanted.partition("[")[0])) is None:
+            advice = f"unknown case {wanted!r}; see `gradspec list --cases`"
+            raise UsageError(unknown("case", wanted, known) if known else advice)
+        chosen.append(case)
+    return list(dict.fromkeys(chosen))
+
+
+def _shard(cases: list[Case], text: str) -> Selection:
     parts = re.fullmatch(r"\s*(\d+)\s*/\s*(\d+)\s*", text)
     if parts is None or not 1 <= int(parts[1]) <= int(parts[2]):
         raise UsageError(f"--shard must be I/N with I from 1 to N, not {text!r}")
-    at, count = int(parts[1]), int(parts[2])
+    at, count = map(int, parts.groups())
     if at > len(cases):
         raise UsageError(f"shard {at}/{count} is empty: there are only {len(cases)} cases")
-    return cases[at - 1 :: count], f"{at}/{count}"
+    return Selection(cases[at - 1 :: count], f"{at}/{count}")
 
 
-def select(arguments: argparse.Namespace) -> Selection:
-    settings = settings_from(arguments)
-    matches = keywords.matcher(arguments.keyword) if arguments.keyword else None
-    entries = entries_of(settings.targets)
-    require_known_project_names()
-    options = settings.options()
-    tests = _tests_named_in(arguments.ids, settings, entries) if arguments.ids else plan(entries, options)
-    for entry in dict.fromkeys(test.entry for test in tests):
-        require_sound_entry(entry, options.seed)
-    cases = [case for test in tests for case in cases_of(test, options.seed)]
-    if arguments.ids:
-        known = {case.id: case for case in cases} | {
-            case.test.name: case for case in cases if case.sample == ALL_SAMPLES
-        }
-        for wanted in arguments.ids:
-            if wanted not in known and wanted.partition("[")[0] not in known:
-                raise UsageError(
-                    unknown("case", wanted, known) if known else f"unknown case {wanted!r}; see `gradspec list --cases`"
-                )
-        cases = list(dict.fromkeys(known.get(wanted) or known[wanted.partition("[")[0]] for wanted in arguments.ids))
+def select(arguments: argparse.Namespace, session: Session) -> Selection:
+    job = session.job
+    ids = getattr(arguments, "ids", None)
+    keyword = getattr(arguments, "keyword", None)
+    matches = keywords.matcher(keyword) if keyword else None
+    cases = _cases_of_tests(_tests_named_in(ids, job) if ids else plan(job.entries, job.options), session)
+    if ids:
+        cases = _with_ids(cases, ids)
     if matches is not None and not (cases := [case for case in cases if matches(case.id)]):
-        raise UsageError(f"nothing is selected: no case matches -k {arguments.keyword!r}")
-    cases, shard = _shard(cases, arguments.shard) if arguments.shard else (cases, None)
-    return Selection(settings, options, entries, cases, shard)
+        raise UsageError(f"nothing is selected: no case matches -k {keyword!r}")
+    return _shard(cases, arguments.shard) if getattr(arguments, "shard", None) else Selection(cases)

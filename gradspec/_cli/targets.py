@@ -1,42 +1,55 @@
-"""Finds the entries of files and modules."""
+"""Finds the entries of files, folders and modules."""
 
 from __future__ import annotations
 
-import importlib
 import importlib.util
 import os
+import re
 import sys
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from gradspec._cli.import_roots import ImportRoots
 from gradspec._core.errors import UsageError, describe
 from gradspec._run.plan import as_entries
 from gradspec._spec.entry import ModuleInfo
 
-_DEPTH = 3
+# Entries may lie this deep in lists and dicts.
+_DEPTH = 4
+_MAY_HOLD_ENTRIES = re.compile(rb"\b(ModuleInfo|FunctionInfo|from_torch|gradspec\.record|suite)\(")
+_RELATIVE_IMPORT = re.compile(rb"^from\s+(\.+)", re.MULTILINE)
+_NOT_SOURCE = {"__pycache__", "node_modules", "site-packages", "build", "dist"}
 
 
-def _import_file(path: Path) -> ModuleType:
-    """Under the name that it would have anyway, so that its classes can be pickled."""
-    root, parts = path.parent, [path.stem] if path.stem != "__init__" else []
-    while (root / "__init__.py").is_file():
-        root, parts = root.parent, [root.name, *parts]
-    if str(root) not in sys.path:
-        sys.path.insert(0, str(root))
-    name = ".".join(parts)
-    if path.suffix == ".py" and all(part.isidentifier() for part in parts):
-        found = importlib.util.find_spec(parts[0])
-        if (
-            found is not None
-            and found.origin is not None
-            and Path(found.origin)
-            .resolve()
-            .is_relative_to(root / parts[0] if parts[1:] or path.stem == "__init__" else path)
-        ):
-            return importlib.import_module(name)
-    name = name.replace(".", "_")
+def _root_and_packages(path: Path) -> tuple[Path, list[str]]:
+    """The folder that must be on `sys.path`, and the packages between it and the file."""
+    levels = max(map(len, _RELATIVE_IMPORT.findall(path.read_bytes())), default=0)
+    root = path.parent
+    packages: list[str] = []
+    # A relative import shows a package even where there is no __init__.py.
+    while ((root / "__init__.py").is_file() or len(packages) < levels) and root != root.parent:
+        packages.insert(0, root.name)
+        root = root.parent
+    if packages:  # It may be part of a namespace package that can already be imported.
+        for folder in root.parents:
+            between = root.relative_to(folder).parts
+            if str(folder) in sys.path and folder != Path.cwd() and all(map(str.isidentifier, between)):
+                return folder, [*between, *packages]
+    return root, packages
+
+
+def _is_found_under(root: Path, name: str) -> bool:
+    try:
+        spec = importlib.util.find_spec(name)
+    except ValueError:  # Something of that name is loaded, and has no file.
+        return False
+    locations = [spec.origin, *(spec.submodule_search_locations or ())] if spec else []
+    return any(each and Path(each).resolve().parent == root for each in locations)
+
+
+def _import_under_free_name(path: Path, name: str) -> ModuleType:
     while name in sys.modules and getattr(sys.modules[name], "__file__", None) != str(path):
         name += "_"
     if name not in sys.modules:
@@ -48,30 +61,7 @@ def _import_file(path: Path) -> ModuleType:
     return sys.modules[name]
 
 
-def load(target: str) -> ModuleType:
-    path = Path(target)
-    if path.is_dir() and (path / "__init__.py").is_file():
-        path /= "__init__.py"
-    is_name = (
-        not path.is_file() and not target.endswith(".py") and all(part.isidentifier() for part in target.split("."))
-    )
-    if path.is_dir():
-        raise UsageError(f"{target} is a folder; name the files that hold entries")
-    if not is_name and not path.is_file():
-        raise UsageError(f"{target}: no such file")
-    if os.getcwd() not in sys.path:
-        sys.path.append(os.getcwd())
-    try:
-        return importlib.import_module(target) if is_name else _import_file(path.resolve())
-    except UsageError as error:
-        raise UsageError(f"{target}: {error}") from None
-    except (Exception, SystemExit) as error:
-        if isinstance(error, ModuleNotFoundError) and is_name and f"{target}.".startswith(f"{error.name}."):
-            raise UsageError(f"{target}: no such file or module") from None
-        raise UsageError(f"{target} failed to import: {describe(error).replace(chr(10), ' ')}") from None
-
-
-def _entries_in(value: Any, depth: int) -> Iterator[ModuleInfo]:
+def _entries_in(value: Any, depth: int = _DEPTH) -> Iterator[ModuleInfo]:
     if isinstance(value, ModuleInfo):
         yield value
     elif isinstance(value, (list, tuple, dict)) and depth:
@@ -81,11 +71,77 @@ def _entries_in(value: Any, depth: int) -> Iterator[ModuleInfo]:
         yield from value._gradspec_suite.entries
 
 
-def entries_of(targets: Sequence[str]) -> list[ModuleInfo]:
-    entries = []
-    for target in targets or ["modules_db"]:
-        values = [value for name, value in vars(load(target)).items() if not name.startswith("__")]
-        if not (found := list(_entries_in(values, _DEPTH + 1))):
-            raise UsageError(f"{target} has no ModuleInfo entry at its top level")
-        entries += found
-    return as_entries(entries)
+def _files_with_entries(folder: Path) -> Iterator[Path]:
+    for path in sorted(folder.iterdir()):
+        if path.is_dir():
+            if not path.name.startswith(".") and path.name not in _NOT_SOURCE and not (path / "pyvenv.cfg").exists():
+                yield from _files_with_entries(path)
+        elif path.suffix == ".py" and _MAY_HOLD_ENTRIES.search(path.read_bytes()):
+            yield path
+
+
+class Targets:
+    """Imports targets, and remembers under which folder each entry's code lies."""
+
+    def __init__(self, pythonpath: Sequence[str] = ()) -> None:
+        self._roots = ImportRoots()
+        self._root_of_entry: dict[ModuleInfo, Path] = {}
+        self._last_root: Path | None = None
+        sys.path[:0] = [folder for folder in map(os.path.abspath, pythonpath) if folder not in sys.path]
+        if os.getcwd() not in sys.path:
+            sys.path.append(os.getcwd())
+
+    def _import_file(self, path: Path) -> ModuleType:
+        """Under the name that it would have anyway, so that its classes can be pickled."""
+        root, packages = _root_and_packages(path)
+        parts = packages if path.stem == "__init__" else [*packages, path.stem]
+        self._roots.activate(root)
+        self._last_root = root
+        if path.suffix == ".py" and all(map(str.isidentifier, parts)) and _is_found_under(root, parts[0]):
+            return importlib.import_module(".".join(parts))
+        return _import_under_free_name(path, "_".join(parts))
+
+    def load(self, target: str) -> ModuleType:
+        path = Path(target)
+        if path.is_dir() and (path / "__init__.py").is_file():
+            path /= "__init__.py"
+        is_name = not path.is_file() and not target.endswith(".py") and all(map(str.isidentifier, target.split(".")))
+        if not is_name and not path.is_file():
+            raise UsageError(f"{target} is a folder, and no package" if path.is_dir() else f"{target}: no such file")
+        self._last_root = None
+        try:
+            return importlib.import_module(target) if is_name else self._import_file(path.resolve())
+        except UsageError as error:
+            raise UsageError(f"{target}: {error}") from None
+        except (Exception, SystemExit) as error:
+            if isinstance(error, ModuleNotFoundError) and is_name and f"{target}.".startswith(f"{error.name}."):
+                raise UsageError(f"{target}: no such file or module") from None
+            raise UsageError(f"{target} failed to import: {' '.join(describe(error).splitlines())}") from None
+
+    def _entries_of_module(self, target: str) -> list[ModuleInfo]:
+        values = [value for name, value in vars(self.load(target)).items() if not name.startswith("__")]
+        found = list(_entries_in(values))
+        if self._last_root is not None:
+            self._root_of_entry = dict.fromkeys(found, self._last_root) | self._root_of_entry
+        return found
+
+    def _entries_of(self, target: str) -> list[ModuleInfo]:
+        """A package stands for the entries that it exports. If there are none, it is searched as any folder is."""
+        path = Path(target)
+        if not path.is_dir():
+            return self._entries_of_module(target)
+        exported = self._entries_of_module(target) if (path / "__init__.py").is_file() else []
+        return exported or [entry for file in _files_with_entries(path) for entry in self._entries_of_module(str(file))]
+
+    def entries(self, targets: Sequence[str]) -> list[ModuleInfo]:
+        entries = []
+        for target in targets or ["modules_db"]:
+            if not (found := self._entries_of(target)):
+                raise UsageError(f"{target} has no ModuleInfo entry at its top level")
+            entries += found
+        return as_entries(entries)
+
+    def activate(self, entry: ModuleInfo) -> None:
+        """Makes imports and pickles find the modules beside the entry's file."""
+        if entry in self._root_of_entry:
+            self._roots.activate(self._root_of_entry[entry])

@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import functools
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import attrs
@@ -25,7 +25,8 @@ class FunctionInput:
     kwargs: dict[str, Any]
 
     def __init__(self, /, *args: Any, **kwargs: Any) -> None:
-        self.args, self.kwargs = args, kwargs
+        self.args = args
+        self.kwargs = kwargs
 
 
 def call_tensors(call: FunctionInput) -> list[Tensor]:
@@ -47,10 +48,23 @@ def map_call(change: Callable[[Tensor], Tensor], call: FunctionInput) -> Functio
         changed = {key: change(tensor) for key, tensor in changed.items()}
         flat = {name: changed.get(id(value), value) for name, value in call.kwargs.items()}
         return FunctionInput(*[changed.get(id(value), value) for value in call.args], **flat)
-    args, kwargs = trees.map_leaves(
-        lambda leaf: change(leaf) if isinstance(leaf, Tensor) else _copy_if_possible(leaf), (call.args, call.kwargs)
-    )
+    return map_arguments(lambda leaf: change(leaf) if isinstance(leaf, Tensor) else _copy_if_possible(leaf), call)
+
+
+def map_arguments(change: Callable[[Any], Any], call: FunctionInput) -> FunctionInput:
+    """A call with `change` applied to each leaf that is not a plain number, text or flag."""
+    args, kwargs = trees.map_leaves(change, (call.args, call.kwargs))
     return FunctionInput(*args, **kwargs)
+
+
+def with_tensors(call: FunctionInput, tensors: Iterable[Tensor]) -> FunctionInput:
+    """The call with these tensors in place of those that `call_tensors` lists."""
+    chosen = dict(zip(map(id, call_tensors(call)), tensors, strict=True))
+    return map_call(lambda given: chosen[id(given)], call)
+
+
+def invoke(function: Callable[..., Any], call: FunctionInput) -> Any:
+    return function(*call.args, **call.kwargs)
 
 
 def copy_call(call: FunctionInput) -> FunctionInput:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterable
 
 import torch
@@ -65,8 +66,18 @@ def is_inexact(dtype: torch.dtype) -> bool:
     return dtype.is_floating_point or dtype.is_complex
 
 
+@functools.cache
 def epsilon(dtype: torch.dtype) -> float:
     return torch.finfo(dtype).eps if is_inexact(dtype) else 0.0
+
+
+def is_half(dtype: torch.dtype) -> bool:
+    """Whether it is coarser than float32."""
+    return epsilon(dtype) > epsilon(torch.float32)
+
+
+def is_double(dtype: torch.dtype) -> bool:
+    return epsilon(dtype) == epsilon(torch.float64)
 
 
 def at_precision(dtype: torch.dtype, precision: torch.dtype) -> torch.dtype:

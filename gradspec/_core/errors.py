@@ -1,43 +1,90 @@
-"""Exceptions for misuse, and those with which a check gives a verdict other than a pass."""
+"""The exception for misuse, and those with which a check gives a verdict other than a pass."""
 
 from __future__ import annotations
 
 import difflib
-import sysconfig
-import traceback
 from collections.abc import Iterable, Iterator
-from contextlib import AbstractContextManager, contextmanager
-from pathlib import Path
+from contextlib import contextmanager
+from typing import Any, ClassVar
 
-from gradspec._core.error_map import ErrorMap
+import attrs
 
-_LIBRARY_FOLDERS = (str(Path(__file__).parents[1]), sysconfig.get_path("stdlib"))
+from gradspec._core.faults import ErrorMap, Kind, Place
+from gradspec._core.user_code import users_frames
+
+_LONGEST_SUMMARY = 300
 
 
 class UsageError(ValueError):
-    """An entry, a rule or a selection is wrong."""
+    """An entry, a rule or a selection is wrong. The message names the cause."""
 
 
 class CheckFailed(AssertionError):
-    """The module or the back end is wrong."""
+    """Fails a case: the module or the back end is wrong."""
 
-    error_map: ErrorMap | None = None
+    def __init__(
+        self,
+        summary: str,
+        *details: str,
+        kind: Kind = Kind.BROKEN_CONTRACT,
+        tensor: str = "",
+        suggestion: str = "",
+    ) -> None:
+        super().__init__(summary)
+        self.summary = summary
+        self.details = list(details)
+        self.kind = kind
+        self.tensor = tensor
+        self.suggestion = suggestion
+        #: Under what it happened, the outermost first.
+        self.circumstances: list[str] = []
+        self.place = Place()
+        self.error_map: ErrorMap | None = None
+        self.allowance_used: float | None = None
 
-    def add_line(self, line: str) -> None:
-        self.args = (f"{self}\n{line}",)
+    def locate(self, **fields: Any) -> None:
+        """Adds to what is known of the fault's place."""
+        self.place = attrs.evolve(self.place, **fields)
+
+    def advise(self, advice: str, option: str) -> None:
+        """Names the entry's option, such as `inplace=True`, that declares this behaviour."""
+        self.details.append(f"{advice} set {option} on the entry")
+        self.suggestion = option
+
+    @property
+    def headline(self) -> str:
+        return ": ".join([*self.circumstances, self.summary])
+
+    def __str__(self) -> str:
+        return "\n".join([self.headline, *self.details, *self.place.lines()])
 
 
 class NoVerdict(Exception):
     """A check ended without proving anything."""
 
+    kind: ClassVar[Kind]
+
 
 class Inconclusive(NoVerdict):
-    """The numerics could not decide."""
+    """Ends a case as `inconclusive`: the check could not decide. Say in the message what would help."""
+
+    kind = Kind.UNDECIDED
+
+
+class NothingCompared(Inconclusive):
+    """All that was compared was zero, not finite or empty."""
+
+    kind = Kind.NOTHING_COMPARED
+
+
+class NotRepeatable(Inconclusive):
+    """Two evaluations from the same state differ, so no other difference means anything."""
 
 
 class Unsupported(NoVerdict):
-    """A back end declined the module."""
+    """Ends a case as `unsupported`: a back end declined the module. If the entry claims support, the case fails."""
 
+    kind = Kind.REFUSAL
     refutes_claim = True
 
 
@@ -48,7 +95,9 @@ class Unavailable(Unsupported):
 
 
 class NotApplicable(NoVerdict):
-    """The check has nothing to test on this sample."""
+    """Ends a case as `skipped`: the check has nothing to test on this sample."""
+
+    kind = Kind.NOT_APPLICABLE
 
 
 def unknown(kind: str, name: object, known: Iterable[str]) -> str:
@@ -59,6 +108,12 @@ def unknown(kind: str, name: object, known: Iterable[str]) -> str:
     return f"unknown {kind} {name!r}; {advice}"
 
 
+def listed(names: Iterable[object], most: int = 6) -> str:
+    """The first few names, separated by commas."""
+    texts = [str(name) for name in names]
+    return ", ".join(texts[:most]) + (", ..." if texts[most:] else "")
+
+
 def summarize(error: BaseException) -> str:
     """An exception in one line."""
     lines = [line.strip() for line in str(error).splitlines() if line.strip()]
@@ -67,41 +122,57 @@ def summarize(error: BaseException) -> str:
     if "TorchScript interpreter" in lines[0]:  # A traceback follows; the cause comes last.
         lines = [lines[-1].removeprefix("RuntimeError: ")]
     text = " ".join(lines[:2]) if lines[0].endswith(":") else lines[0]
-    return f"{type(error).__name__}: {text if len(text) <= 300 else text[:297] + '...'}"
+    if len(text) > _LONGEST_SUMMARY:
+        text = text[: _LONGEST_SUMMARY - 3] + "..."
+    return f"{type(error).__name__}: {text}"
 
 
-def is_users_file(filename: str) -> bool:
-    if filename.startswith("<") or "torch" in Path(filename).parts:
-        return False
-    own, standard = _LIBRARY_FOLDERS
-    return not filename.startswith(own + "/") and ("site-packages" in filename or not filename.startswith(standard))
+def _last_users_line(error: BaseException) -> str:
+    frames = users_frames(error)
+    return f"{frames[-1].filename}:{frames[-1].lineno}, in {frames[-1].name}" if frames else ""
 
 
 def describe(error: BaseException) -> str:
     """An exception in one line, and under it the last place in the user's code that it passed."""
-    frames = [frame for frame in traceback.extract_tb(error.__traceback__) if is_users_file(frame.filename)]
-    place = f"\nat {frames[-1].filename}:{frames[-1].lineno}, in {frames[-1].name}" if frames else ""
-    return summarize(error) + place
+    line = _last_users_line(error)
+    return f"{summarize(error)}\nat {line}" if line else summarize(error)
+
+
+def causes(error: BaseException | None) -> Iterator[BaseException]:
+    """The exception, and those that it was raised from."""
+    while error is not None:
+        yield error
+        error = error.__cause__
+
+
+def failure_from(error: BaseException, lead: str = "", kind: Kind = Kind.EXCEPTION) -> CheckFailed:
+    """The failure that an exception amounts to. `lead` goes in front of it."""
+    failure = CheckFailed(f"{lead} {summarize(error)}".lstrip(), kind=kind)
+    failure.locate(source=_last_users_line(error))
+    failure.__cause__ = error
+    return failure
 
 
 @contextmanager
-def _raising(kind: type[Exception], action: str) -> Iterator[None]:
+def must_work(action: str) -> Iterator[None]:
+    """An exception inside is the module's or the back end's fault."""
     try:
         yield
     except (CheckFailed, NoVerdict, UsageError):
         raise
     except Exception as error:
-        raise kind(f"{action} raised {describe(error)}") from error
+        raise failure_from(error, f"{action} raised") from error
 
 
-def must_work(action: str) -> AbstractContextManager[None]:
-    """An exception inside is the module's or the back end's fault."""
-    return _raising(CheckFailed, action)
-
-
-def entry_code(action: str) -> AbstractContextManager[None]:
+@contextmanager
+def entry_code(action: str) -> Iterator[None]:
     """An exception inside means that the entry is broken."""
-    return _raising(UsageError, action)
+    try:
+        yield
+    except (CheckFailed, NoVerdict, UsageError):
+        raise
+    except Exception as error:
+        raise UsageError(f"{action} raised {describe(error)}") from error
 
 
 @contextmanager
@@ -110,19 +181,33 @@ def within(circumstance: str) -> Iterator[None]:
     try:
         yield
     except CheckFailed as failure:
-        failure.args = (f"{circumstance}: {failure}" if circumstance else str(failure),)
+        if circumstance:
+            failure.circumstances.insert(0, circumstance)
         raise
 
 
 @contextmanager
-def may_decline(action: str, only_if: bool = True) -> Iterator[None]:
-    """An exception inside is a refusal. A wrong value is still a failure."""
+def explaining(*details: str) -> Iterator[None]:
+    """Adds lines to a failure, such as its likely cause."""
     try:
         yield
-    except (NoVerdict, UsageError):
+    except CheckFailed as failure:
+        failure.details += details
         raise
-    except Exception as error:
-        cause = error.__cause__ if isinstance(error, CheckFailed) else error
-        if cause is None or not only_if:
+
+
+Exceptions = tuple[type[BaseException], ...]
+ANY_EXCEPTION: Exceptions = (Exception,)
+
+
+@contextmanager
+def may_decline(action: str, refusals: Exceptions = ANY_EXCEPTION) -> Iterator[None]:
+    """An exception of these types inside is a refusal. Any other, or a wrong value, is a failure."""
+    try:
+        with must_work(action):
+            yield
+    except CheckFailed as failure:
+        cause = failure.__cause__
+        if cause is None or not any(isinstance(each, refusals) for each in causes(cause)):
             raise
         raise Unsupported(f"{action} declined: {summarize(cause)}") from cause

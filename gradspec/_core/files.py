@@ -48,8 +48,9 @@ def require_writable(path: PathLike) -> None:
         raise UsageError(f"cannot write {path}: {error.strerror}") from None
 
 
-def write_atomically(path: PathLike, text: str) -> None:
-    content, target = text.encode("utf-8", "backslashreplace"), Path(path).resolve()
+def write_atomically(path: PathLike, text: str | bytes) -> None:
+    content = text if isinstance(text, bytes) else text.encode("utf-8", "backslashreplace")
+    target = Path(path).resolve()
     draft = _beside(target)
     try:
         if _is_stream(path):  # Such as /dev/stdout, which must not be replaced.
@@ -74,4 +75,7 @@ def require_new(path: str | None) -> None:
 def emit(content: str, path: str | None) -> None:
     """To a new file, or else to standard output."""
     require_new(path)
-    print(content, end="") if path is None else write_atomically(path, content)
+    if path is None:
+        print(content, end="")
+    else:
+        write_atomically(path, content)

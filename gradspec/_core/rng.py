@@ -38,7 +38,9 @@ def fingerprint() -> tuple[object, ...]:
 @contextmanager
 def freeze_rng_state() -> Iterator[None]:
     """Puts the generators of torch, a started CUDA runtime, Python and NumPy back as they were."""
-    cpu, python, numpy = torch.get_rng_state(), random.getstate(), np.random.get_state()
+    cpu = torch.get_rng_state()
+    python = random.getstate()
+    numpy = np.random.get_state()
     cuda = torch.cuda.get_rng_state_all() if torch.cuda.is_initialized() else None
     try:
         yield

@@ -36,7 +36,8 @@ def in_layout_of(model: Tensor, values: Tensor) -> Tensor:
 
 def copy_tensor(tensor: Tensor, dtype: torch.dtype | None = None) -> Tensor:
     """A leaf with the same values, strides and `requires_grad`."""
-    source, dtype = tensor.detach(), dtype or tensor.dtype
+    source = tensor.detach()
+    dtype = dtype or tensor.dtype
     if is_plain(source) and not source.is_contiguous():
         span = 1 + sum(stride * (size - 1) for stride, size in zip(source.stride(), source.shape, strict=True))
         twin = source.as_strided((span,), (1,)).to(dtype, copy=True).as_strided(source.shape, source.stride())
@@ -102,10 +103,25 @@ def transposed(tensor: Tensor) -> Tensor:
     return tensor.permute(reverse).clone(memory_format=torch.contiguous_format).permute(reverse)
 
 
-def index_label(flat_index: int, shape: torch.Size) -> str:
-    """`[1, 2]` for an element of a matrix; empty for a scalar."""
+def contiguous(tensor: Tensor) -> Tensor:
+    return tensor.clone(memory_format=torch.contiguous_format)
+
+
+def has_information(tensor: Tensor) -> bool:
+    """Whether some element is finite and not zero. Nothing else can show that two results agree."""
+    if not is_inexact(tensor.dtype):
+        return bool(tensor.any())
+    return bool(tensor.nan_to_num(0.0, 0.0, 0.0).any())
+
+
+def unravel(flat_index: int, shape: torch.Size) -> tuple[int, ...]:
     indices = []
     for size in reversed(shape):
         flat_index, index = divmod(flat_index, size)
         indices.append(index)
-    return str(indices[::-1]) if indices else ""
+    return tuple(reversed(indices))
+
+
+def index_label(flat_index: int, shape: torch.Size) -> str:
+    """`[1, 2]` for an element of a matrix; empty for a scalar."""
+    return str(list(unravel(flat_index, shape))) if shape else ""

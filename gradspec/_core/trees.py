@@ -19,7 +19,8 @@ from gradspec._core.errors import UsageError
 ATOMS = (type(None), bool, int, float, complex, str, bytes, torch.dtype, torch.device, torch.Size, enum.Enum, type)
 _OPAQUE = (*ATOMS, Tensor, torch.nn.Module, types.ModuleType, types.FunctionType, types.MethodType)
 _SEARCH_DEPTH = 4
-_MOST_DEPTH, _MOST_NODES = 50, 100_000
+_MOST_DEPTH = 50
+_MOST_NODES = 100_000
 
 
 class Leaf(NamedTuple):
@@ -122,7 +123,8 @@ def from_paths(items: Iterable[tuple[tuple[str, ...], Any]]) -> Any:
     for path, value in items:
         if not path:
             return value
-        node, keys = root, [int(step) if step.isdecimal() and str(int(step)) == step else step for step in path]
+        node = root
+        keys = [int(step) if step.isdecimal() and str(int(step)) == step else step for step in path]
         for key in keys[:-1]:
             node = node.setdefault(key, {})
         node[keys[-1]] = value

@@ -7,22 +7,20 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import attrs
-import torch
 from torch import nn
 
 from gradspec._core.calls import as_call
 from gradspec._core.errors import CheckFailed, UsageError
 from gradspec._harness.instances import instance_entry
 from gradspec._report.report import Report, environment
+from gradspec._run.cases import cases_of
 from gradspec._run.expectations import read_rules
 from gradspec._run.plan import Options, Test, plan
-from gradspec._run.runner import cases_of, run_case
+from gradspec._run.runner import run_case
 from gradspec._run.samples import forget_samples, require_sound_entry
 from gradspec._spec.entry import ModuleInfo
-from gradspec._spec.rules import Rule
-
-Names = str | Iterable[str] | None
-DtypeNames = torch.dtype | str | Iterable[torch.dtype | str] | None
+from gradspec._spec.rules import DtypeNames, Names, Rule
+from gradspec._spec.validation import as_tuple
 
 
 def _report(tests: Sequence[Test], options: Options) -> Report:
@@ -49,13 +47,7 @@ def run(
 
     `rules` holds further rules for all entries, or is the path of an expectations file.
     """
-    shared = (
-        read_rules(rules)
-        if isinstance(rules, (str, os.PathLike))
-        else (rules,)
-        if isinstance(rules, Rule)
-        else tuple(rules)
-    )
+    shared = read_rules(rules) if isinstance(rules, (str, os.PathLike)) else as_tuple(rules)
     if not all(isinstance(rule, Rule) for rule in shared):
         raise UsageError("rules must be the path of a file, or be made by skip(), xfail() and tolerance()")
     options = Options(checks=checks, devices=devices, dtypes=dtypes, seed=seed, rules=shared)

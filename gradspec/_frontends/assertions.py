@@ -12,11 +12,12 @@ from torch import Tensor, nn
 
 from gradspec._backends import torchscript
 from gradspec._backends.registry import running_on
-from gradspec._checks.torchscript import misplaced_nodes
+from gradspec._backends.torchscript import misplaced_nodes
 from gradspec._core import trees
 from gradspec._core.calls import as_call
-from gradspec._core.compare import Tolerance, default_tolerance, differences
+from gradspec._core.differences import differences
 from gradspec._core.errors import within
+from gradspec._core.tolerances import Tolerance, same_algorithm
 from gradspec._frontends.functions import function_trial
 from gradspec._harness.instances import FunctionModule
 from gradspec._spec.declarations import Autodiff
@@ -51,10 +52,12 @@ class TestCase(unittest.TestCase):
         if asked is None and not _is_numeric(first) and not _is_numeric(second):
             return super().assertEqual(first, second, msg)
 
-        def allowance(label: str, expected: Tensor) -> Tolerance:
-            return (asked or default_tolerance(label, expected)).widened(self._tolerance)
+        def allowance(expected: Tensor) -> Tolerance:
+            return (asked or same_algorithm(expected)).widened(self._tolerance)
 
-        if lines := list(differences(first, second, "value", allowance, ("first", "second"), exact_dtype)):
+        if lines := [
+            each.text for each in differences(first, second, "value", allowance, ("first", "second"), exact_dtype)
+        ]:
             self.fail("\n".join([*lines[:4], *([str(msg)] if msg else [])]))
 
     def assertNotEqual(self, first: Any, second: Any, msg: Any = None, **bounds: Any) -> None:

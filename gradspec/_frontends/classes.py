@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 import os
 import sys
-import unittest
 from collections.abc import Callable, Iterable, MutableMapping
 from typing import Any
 
@@ -16,18 +15,23 @@ from gradspec._backends.registry import device_named, require_device
 from gradspec._checks.registry import known_checks, known_groups, select_checks
 from gradspec._core.errors import UsageError
 from gradspec._frontends.assertions import TestCase
-from gradspec._frontends.outcomes import CaseError, ReportsExpectedFailures, conclude
 from gradspec._frontends.own_tests import expand_method
+from gradspec._frontends.unittest_outcomes import CaseError, GeneratedTest
+from gradspec._run.cases import cases_of
 from gradspec._run.plan import NO_XLA, Options, Test, as_entries, expand, nothing_selected
 from gradspec._run.rule_validation import USERS_TESTS
-from gradspec._run.runner import cases_of, run_case
+from gradspec._run.runner import run_case
 from gradspec._run.samples import require_sound_entry
 from gradspec._run.settings import load_settings
 from gradspec._spec.entry import ModuleInfo
+from gradspec._spec.rules import Names
 from gradspec._spec.validation import as_tuple
 
 __unittest = True  # Keeps these frames out of tracebacks.
-Names = str | Iterable[str] | None
+
+
+#: The templates of which the run's selection has left no test. The pytest plugin reads it.
+EMPTY_TEMPLATES: list[str] = []
 
 
 @attrs.frozen
@@ -47,14 +51,14 @@ def suite(entries: ModuleInfo | Iterable[ModuleInfo], checks: Names = None, name
     return type(name, (TestCase,), members)
 
 
-def _check_method(test: Test, options: Options) -> Callable[[unittest.TestCase], None]:
-    def method(self: unittest.TestCase) -> None:
+def _check_method(test: Test, options: Options) -> Callable[[GeneratedTest], None]:
+    def method(self: GeneratedTest) -> None:
         __tracebackhide__ = True
         try:
             require_sound_entry(test.entry, options.seed)
         except UsageError as error:
             raise CaseError(str(error)) from None
-        conclude(self, [run_case(case, options) for case in cases_of(test, options.seed)])
+        self.conclude([run_case(case, options) for case in cases_of(test, options.seed)])
 
     return method
 
@@ -127,11 +131,13 @@ def instantiate_device_type_tests(
             if held
             else UsageError(f"{cls.__name__} has no test to run")
         )
+    if not any(members.values()):
+        EMPTY_TEMPLATES.append(cls.__name__)
     if only_for is None and NO_XLA in options.notes():
         _say_once(NO_XLA)
     for name in [name for name, value in scope.items() if value is cls]:
         del scope[name]
-    bases = (ReportsExpectedFailures, cls) if issubclass(cls, TestCase) else (ReportsExpectedFailures, TestCase, cls)
+    bases = (GeneratedTest, cls) if issubclass(cls, TestCase) else (GeneratedTest, TestCase, cls)
     for device in filter(members.get, devices):
         name = cls.__name__ + device.name.upper()
         if "_gradspec_generated" in vars(scope.get(name, object)):

@@ -11,20 +11,21 @@ from torch import Tensor, nn
 
 from gradspec._backends.autograd import graph_leaves
 from gradspec._backends.registry import CPU, known_devices, require_device, running_on
-from gradspec._checks import gradients
-from gradspec._checks.lifting import lifted
-from gradspec._checks.parity import check_device_parity
+from gradspec._checks.device.parity import check_device_parity
+from gradspec._checks.gradients.finite_differences import first_order, second_order
+from gradspec._checks.gradients.helpers.lifting import lifted
 from gradspec._core import trees
 from gradspec._core.calls import FunctionInput, as_call, call_tensors
-from gradspec._core.compare import Tolerance
 from gradspec._core.dtypes import is_inexact
 from gradspec._core.errors import CheckFailed, NoVerdict, UsageError
 from gradspec._core.rng import generator
+from gradspec._core.tolerances import Tolerance
 from gradspec._harness.instances import FunctionModule, instance_entry
-from gradspec._harness.trial import Surroundings, Trial
+from gradspec._harness.locate import instance_trial
+from gradspec._harness.trial import CaseContext, Trial
 from gradspec._numerics import jacobians
-from gradspec._numerics.program import Settings
-from gradspec._numerics.site import Site
+from gradspec._numerics.function import DifferenceOptions
+from gradspec._numerics.point import Point
 
 Function = Callable[..., Any]
 
@@ -36,10 +37,9 @@ def function_trial(
         raise UsageError(f"func must be callable, not {func!r:.80}")
     module = func if isinstance(func, nn.Module) else FunctionModule(func)
     entry = instance_entry(module, call, **options)
-    (sample,) = entry.module_inputs_func(entry, dtype=entry.dtypes[0])
     places = [tensor.device.type for tensor in call_tensors(call) if tensor.device.type != "cpu"]
     chosen = require_device(device) if device else known_devices().get(places[0], CPU) if places else CPU
-    return Trial(entry, sample, chosen, entry.dtypes[0], module.training, 0, Surroundings(bounds))
+    return instance_trial(entry, chosen, module.training, 0, CaseContext(tolerance=bounds))
 
 
 def _bounds(atol: float | None, rtol: float | None) -> Tolerance | None:
@@ -76,10 +76,10 @@ def _holds(trial: Trial, check: Callable[[Trial], None], raise_exception: bool) 
         # In this order, since inference_mode resets what a device may set.
         with torch.inference_mode(False), torch.enable_grad(), running_on(trial.device):
             check(trial)
-    except (CheckFailed, NoVerdict) as verdict:
+    except (CheckFailed, NoVerdict) as slope_test:
         if raise_exception:
-            if isinstance(verdict, NoVerdict):
-                raise CheckFailed(f"inconclusive: {verdict}") from None
+            if isinstance(slope_test, NoVerdict):
+                raise CheckFailed(f"inconclusive: {slope_test}") from None
             raise
         return False
     return True
@@ -104,7 +104,7 @@ def gradcheck(
     trial = _differentiable_trial(
         func, inputs, eps, bounds=_bounds(atol, rtol), gradcheck_nondet_tol=nondet_tol, exhaustive=exhaustive
     )
-    return _holds(trial, functools.partial(gradients.first_order, step=eps), raise_exception)
+    return _holds(trial, functools.partial(first_order, step=eps), raise_exception)
 
 
 def gradgradcheck(
@@ -129,23 +129,21 @@ def gradgradcheck(
         if grad_outputs is None
         else [leaf.value for leaf in trees.tensor_leaves(grad_outputs) if is_inexact(leaf.value.dtype)]
     )
-    check = functools.partial(
-        gradients.second_order, step=eps, cotangents=cotangents, gapped=gen_non_contig_grad_outputs or None
-    )
+    check = functools.partial(second_order, step=eps, cotangents=cotangents, gapped=gen_non_contig_grad_outputs or None)
     return _holds(trial, check, raise_exception)
 
 
 def _jacobian(
-    func: Function, inputs: Any, build: Callable[[Site], list[list[Tensor]]]
+    func: Function, inputs: Any, build: Callable[[Point], list[list[Tensor]]]
 ) -> tuple[tuple[Tensor, ...], ...]:
     trial = _differentiable_trial(func, inputs)
     with running_on(trial.device), torch.enable_grad():
         try:
-            program, first = lifted(trial)
+            function, first = lifted(trial)
         except NoVerdict as reason:
             raise UsageError(f"there is no Jacobian: {reason}") from None
-        blocks = build(Site(program, program.values, Settings(), generator("jacobian"), first))
-    return tuple(tuple(row[: len(program.inputs)]) for row in blocks)
+        blocks = build(Point(function, function.values, DifferenceOptions(), generator("jacobian"), first))
+    return tuple(tuple(row[: len(function.inputs)]) for row in blocks)
 
 
 def numerical_jacobian(func: Function, inputs: Any) -> tuple[tuple[Tensor, ...], ...]:
@@ -153,7 +151,7 @@ def numerical_jacobian(func: Function, inputs: Any) -> tuple[tuple[Tensor, ...],
 
     It covers floating outputs and the inputs that require grad. A complex element counts as two real ones.
     """
-    return _jacobian(func, inputs, lambda site: jacobians.numerical(site)[0])
+    return _jacobian(func, inputs, lambda point: jacobians.numerical(point)[0])
 
 
 def analytical_jacobian(func: Function, inputs: Any) -> tuple[tuple[Tensor, ...], ...]:

@@ -17,13 +17,12 @@ from gradspec._backends.registry import running_on
 from gradspec._core.dtypes import Dtypes, as_dtypes
 from gradspec._core.errors import UsageError
 from gradspec._core.rng import derive_seed, seed_globals
-from gradspec._frontends.outcomes import expected_failure
 from gradspec._run.plan import Options, as_entries, dtypes_on, method_name
+from gradspec._run.rule_matching import expecting, rules_for, unexpected_pass
 from gradspec._run.rule_validation import USERS_TESTS, validate_entry, validate_shared_rules
-from gradspec._run.runner import expecting, rules_for, unexpected_pass
-from gradspec._spec.decorators import Test, mark, marks_of
+from gradspec._spec.decorators import TestMethod, mark, marks_of
 from gradspec._spec.entry import ModuleInfo
-from gradspec._spec.rules import Address, Rule, widest_tolerance
+from gradspec._spec.rules import Address, Decoration, Rule, Skip, rules_of, widest_tolerance
 
 __unittest = True  # Keeps these frames out of tracebacks.
 Method = Callable[..., Any]
@@ -53,7 +52,7 @@ def modules(
     entries: Iterable[ModuleInfo],
     allowed_dtypes: Iterable[torch.dtype] | None = None,
     train_eval_mode: TrainEvalMode | str = TrainEvalMode.train_and_eval,
-) -> Callable[[Test], Test]:
+) -> Callable[[TestMethod], TestMethod]:
     """Runs a method `(self, device, dtype, module_info)` for each entry and dtype; with `training`, if it names it."""
     name = str(getattr(train_eval_mode, "name", train_eval_mode))
     if name not in TrainEvalMode.__members__:
@@ -64,7 +63,7 @@ def modules(
         as_entries(entries), None if allowed_dtypes is None else as_dtypes(allowed_dtypes), TrainEvalMode[name]
     )
 
-    def decorate(method: Test) -> Test:
+    def decorate(method: TestMethod) -> TestMethod:
         if "module_info" not in inspect.signature(method).parameters:
             raise UsageError(f"{method.__name__} must take (self, device, dtype, module_info)")
         if over.allowed_dtypes is not None and not any(
@@ -80,15 +79,14 @@ def modules(
 
 
 def _under_rules(method: Method, arguments: dict[str, Any], rules: list[Rule], device: Device, seed: int) -> Method:
-    for rule in rules:
-        method = rule.decorator(method) if rule.decorator else method
+    for decoration in rules_of(Decoration, rules):
+        method = decoration.decorator(method)
 
     @functools.wraps(method, assigned=("__doc__", "__module__"))
     def test(self: Any) -> None:
         __tracebackhide__ = True
-        for rule in rules:
-            if rule.action == "skip":
-                self.skipTest(rule.reason)
+        for rule in rules_of(Skip, rules):
+            self.skipTest(rule.reason)
         self._tolerance = widest_tolerance(rules)
         try:
             with running_on(device):
@@ -100,7 +98,7 @@ def _under_rules(method: Method, arguments: dict[str, Any], rules: list[Rule], d
         except Exception as failure:
             if (expected := expecting(rules, failure)) is None:
                 raise
-            expected_failure(expected.reason)
+            self.fail_as_expected(expected.reason)
         if surprise := unexpected_pass(rules):
             self.fail(surprise)
 
@@ -140,13 +138,12 @@ def expand_method(template: type, name: str, device: Device, options: Options) -
         offered = {"device": str(device.torch_device()), "dtype": dtype, "module_info": entry, "training": training}
         arguments = {key: value for key, value in offered.items() if key in parameters and value is not None}
         at = Address(
-            entry.name if entry else "",
-            name.removeprefix("test_"),
-            "",
-            device.name,
-            dtype or torch.float32,
-            training is not False,
-            template.__name__,
+            entry=entry.name if entry else "",
+            check=name.removeprefix("test_"),
+            device=device.name,
+            dtype=dtype or torch.float32,
+            training=training is not False,
+            test_class=template.__name__,
         )
         rules = rules_for(at, (*own, *(entry.rules if entry else ())), options.rules if entry else ())
         yield full_name, _under_rules(method, arguments, rules, device, derive_seed(options.seed, full_name))

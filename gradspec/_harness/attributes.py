@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
+import io
 import types
 from collections import deque
 from collections.abc import Iterable, Iterator
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
+from gradspec._core.errors import must_work
+from gradspec._core.tensors import same_values
 from gradspec._core.trees import ATOMS
 
 _BOOKKEEPING = frozenset(vars(nn.Module()))
@@ -89,7 +93,8 @@ def ties(module: nn.Module) -> list[list[str]]:
 
 def retie(module: nn.Module, groups: list[list[str]]) -> bool:
     """Makes each group of names one parameter again. Returns whether any was not."""
-    parameters, changed = dict(module.named_parameters(remove_duplicate=False)), False
+    parameters = dict(module.named_parameters(remove_duplicate=False))
+    changed = False
     for first, *others in filter(None, ([name for name in names if name in parameters] for names in groups)):
         for name in others:
             if parameters[name] is not parameters[first]:
@@ -97,3 +102,20 @@ def retie(module: nn.Module, groups: list[list[str]]) -> bool:
                 setattr(module.get_submodule(owner), attribute, parameters[first])
                 changed = True
     return changed
+
+
+def copied_state(module: nn.Module) -> dict[str, Tensor]:
+    return {name: each.detach().clone() for name, each in registered_tensors(module).items()}
+
+
+def changed_state(module: nn.Module, before: dict[str, Tensor]) -> list[str]:
+    """The parameters and buffers that differ from an earlier `copied_state`."""
+    now = registered_tensors(module)
+    return [name for name, value in before.items() if name in now and not same_values(value, now[name].detach())]
+
+
+def stored_state(module: nn.Module) -> Any:
+    """The state_dict, saved and loaded as a checkpoint is."""
+    with must_work("saving the state_dict"):
+        torch.save(module.state_dict(), file := io.BytesIO())
+        return torch.load(io.BytesIO(file.getvalue()), weights_only=False)

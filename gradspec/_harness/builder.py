@@ -12,14 +12,13 @@ import attrs
 import torch
 from torch import nn
 
-from gradspec._backends.devices import Device
 from gradspec._backends.xla import unpatched
-from gradspec._core.calls import FunctionInput, copy_call
+from gradspec._core.calls import FunctionInput, copy_call, invoke
 from gradspec._core.errors import UsageError, entry_code, must_work
 from gradspec._core.rng import derive_seed, seed_globals
 from gradspec._harness.casting import cast_module, make_complex
 from gradspec._harness.cloning import CopyOf, copy_constructor_call
-from gradspec._harness.snapshot import preserving
+from gradspec._harness.saved_state import preserving
 from gradspec._spec.samples import ModuleInput
 
 _VARIADIC = {inspect.Parameter.VAR_KEYWORD, inspect.Parameter.VAR_POSITIONAL}
@@ -27,13 +26,6 @@ _VARIADIC = {inspect.Parameter.VAR_KEYWORD, inspect.Parameter.VAR_POSITIONAL}
 
 def is_lazy(module: nn.Module) -> bool:
     return any(map(nn.parameter.is_lazy, (*module.parameters(), *module.buffers())))
-
-
-def move(module: nn.Module, device: Device, replica: int = 0) -> nn.Module:
-    if device.name != "cpu":
-        with must_work(f"moving the module to {device.name}"):
-            module.to(device.torch_device(replica))
-    return module
 
 
 def _constructors(maker: Any) -> Iterator[Any]:
@@ -96,7 +88,9 @@ class Builder:
         with must_work("casting the module"):
             if not self.is_instance or self.maker.dtype != self.dtype:
                 cast_module(module, self.dtype)
-            return module if self.is_instance else module.train(self.training) or module
+            if not self.is_instance:
+                module.train(self.training)
+        return module
 
     def build(self, variant: int = 0, materialize: bool = True, **overrides: Any) -> nn.Module:
         """On the CPU."""
@@ -116,11 +110,11 @@ class Builder:
     def _call_quietly(self, module: nn.Module) -> None:
         """In eval mode, which leaves running statistics alone."""
         assert self.sample.forward_input is not None
-        modes, call = [(each, each.training) for each in module.modules()], copy_call(self.sample.forward_input)
+        modes = [(each, each.training) for each in module.modules()]
         try:
             module.eval()
             with torch.no_grad():
-                module(*call.args, **call.kwargs)
+                invoke(module, copy_call(self.sample.forward_input))
         finally:
             for each, training in modes:
                 each.training = training

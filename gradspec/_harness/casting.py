@@ -12,7 +12,7 @@ from gradspec._core.calls import FunctionInput, call_tensors, map_call
 from gradspec._core.dtypes import at_precision, is_inexact
 from gradspec._core.tensors import copy_tensor
 
-_METHODS = {torch.float64: "double", torch.float32: "float", torch.float16: "half", torch.bfloat16: "bfloat16"}
+CAST_METHODS = {torch.float64: "double", torch.float32: "float", torch.float16: "half", torch.bfloat16: "bfloat16"}
 
 
 def _tensors(module: nn.Module) -> Iterator[Tensor]:
@@ -24,7 +24,10 @@ def cast_module(module: nn.Module, dtype: torch.dtype) -> nn.Module:
     if dtype == torch.bfloat16 and any(map(nn.parameter.is_lazy, _tensors(module))):
         module.to(dtype)  # Lazy parameters have no .bfloat16().
     elif is_inexact(dtype):
-        getattr(module, _METHODS[dtype.to_real()])() if dtype.to_real() in _METHODS else module.to(dtype)
+        if dtype.to_real() in CAST_METHODS:
+            getattr(module, CAST_METHODS[dtype.to_real()])()
+        else:
+            module.to(dtype)
         for tensor in _tensors(module):
             if tensor.dtype.is_complex:
                 tensor.data = tensor.data.to(at_precision(tensor.dtype, dtype))

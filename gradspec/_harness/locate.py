@@ -5,17 +5,18 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Callable, Iterator
 
-import attrs
 from torch import nn
 
-from gradspec._backends.registry import CPU
+from gradspec._backends.devices import Device
 from gradspec._core.calls import FunctionInput
 from gradspec._core.errors import CheckFailed
 from gradspec._harness.instances import instance_entry, recording_calls_of
-from gradspec._harness.trial import Surroundings, Trial, declarations
+from gradspec._harness.trial import CaseContext, Trial
 from gradspec._spec.declarations import CustomGradient
+from gradspec._spec.entry import ModuleInfo
 
 _MOST_TRIED = 48
+CheckFunction = Callable[[Trial], None]
 
 
 def _layers(module: nn.Module, prefix: str = "") -> Iterator[tuple[str, nn.Module]]:
@@ -27,38 +28,37 @@ def _layers(module: nn.Module, prefix: str = "") -> Iterator[tuple[str, nn.Modul
             yield prefix + name, child
 
 
+def instance_trial(entry: ModuleInfo, device: Device, training: bool, seed: int, context: CaseContext) -> Trial:
+    """The one case of an entry that `instance_entry` made."""
+    (sample,) = entry.module_inputs_func(entry, dtype=entry.dtypes[0])
+    return Trial(entry, sample, device, entry.dtypes[0], training, seed, context)
+
+
 def trial_of(trial: Trial, module: nn.Module, call: FunctionInput, path: str = "") -> Trial:
     """The same case for a part of the module."""
-    whole, declared = trial.entry, declarations(trial)
-    own = [
-        name
+    whole = trial.entry
+    declared = [
+        CustomGradient(wrt=name, reason="declared for the whole")
         for name, _ in module.named_parameters()
-        if any(each.covers_variable(f"{path}.{name}", []) for each in declared)
+        if any(each.covers_variable(f"{path}.{name}", []) for each in trial.custom_gradients)
     ]
     entry = instance_entry(
         module,
         call,
-        supports_gradgrad=whole.supports_gradgrad,
+        supports_gradgrad=whole.claim("supports_gradgrad"),
         gradcheck_nondet_tol=whole.gradcheck_nondet_tol,
         deterministic_eval=whole.deterministic_eval,
         fullgraph=whole.fullgraph,
         supports_forward_ad=whole.supports_forward_ad,
-        custom_gradients=[CustomGradient(wrt=name, reason="declared for the whole") for name in own],
+        custom_gradients=declared,
         allow_cpu_fallback=whole.allow_cpu_fallback,
     )
-    dtype = entry.dtypes[0]
-    (sample,) = entry.module_inputs_func(entry, dtype=dtype)
-    surroundings = Surroundings(trial.surroundings.tolerance, forbid_fallback=trial.surroundings.forbid_fallback)
-    return attrs.evolve(trial, entry=entry, sample=sample, dtype=dtype, surroundings=surroundings)
+    context = CaseContext(tolerance=trial.context.tolerance, forbid_fallback=trial.context.forbid_fallback)
+    part = instance_trial(entry, trial.device, trial.training, trial.seed, context)
+    return part.on(trial.device, trial.conditions.replica)
 
 
-def declares_more_than_parameters(trial: Trial) -> bool:
-    declared = declarations(trial)
-    names = [name for name, _ in trial.build(device=CPU).named_parameters()] if declared else []
-    return any(each.wrt is None or not any(each.covers_variable(name, []) for name in names) for each in declared)
-
-
-def fails(trial: Trial, check: Callable[[Trial], None]) -> bool:
+def fails(trial: Trial, check: CheckFunction) -> bool:
     try:
         check(trial)
     except CheckFailed:
@@ -68,14 +68,14 @@ def fails(trial: Trial, check: Callable[[Trial], None]) -> bool:
     return False
 
 
-def first_failing_part(trial: Trial, check: Callable[[Trial], None]) -> tuple[str, Trial]:
+def first_failing_part(trial: Trial, check: CheckFunction) -> tuple[str, Trial]:
     """The path of the innermost such submodule and its trial; an empty path if there is none."""
-    module = trial.build(device=CPU)
+    module = trial.on_cpu.build()
     layers = dict(_layers(module))
     if not layers:
         return "", trial
     with recording_calls_of(layers) as calls, contextlib.suppress(CheckFailed):
-        trial.observe(module, device=CPU, backward=False)
+        trial.on_cpu.observe(module, order=None)
     for name, call in calls[:_MOST_TRIED]:
         part = trial_of(trial, layers[name], call, name)
         if fails(part, check):

@@ -7,29 +7,29 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import attrs
-import numpy as np
 import torch
 from torch import nn
 
-from gradspec._backends.autograd import changing_saturated_outputs
 from gradspec._backends.devices import Device
-from gradspec._backends.draws import Record, Replay
-from gradspec._core.calls import FunctionInput, map_call
-from gradspec._core.compare import Sides, Tolerance
-from gradspec._core.errors import NotApplicable, UsageError
-from gradspec._core.rng import derive_seed
+from gradspec._backends.registry import CPU
+from gradspec._core.calls import FunctionInput
+from gradspec._core.differences import Sides
+from gradspec._core.errors import NotApplicable, UsageError, must_work
+from gradspec._core.tolerances import Tolerance
 from gradspec._harness import variation
-from gradspec._harness.builder import Builder, move
-from gradspec._harness.comparison import compare
-from gradspec._harness.observation import Manner, Observation, observe
-from gradspec._harness.snapshot import Snapshot, preserving
+from gradspec._harness.builder import Builder
+from gradspec._harness.comparison import Comparison
+from gradspec._harness.evidence import Evidence
+from gradspec._harness.observation import Observation, as_observation
+from gradspec._harness.observer import Conditions, Context, Extras, Layout, Observer
+from gradspec._harness.released_options import accepts_released_options
 from gradspec._spec.declarations import CustomGradient
 from gradspec._spec.entry import ModuleInfo
 from gradspec._spec.samples import ErrorModuleInput, ModuleInput
 
 
-@attrs.frozen
-class Surroundings:
+@attrs.frozen(kw_only=True)
+class CaseContext:
     """What the runner knows of a case beyond its sample."""
 
     tolerance: Tolerance | None = None
@@ -38,6 +38,14 @@ class Surroundings:
     position: int = 0
     error: ErrorModuleInput | None = None
     forbid_fallback: bool = False
+
+
+@attrs.define(eq=False)
+class _Shared:
+    """What the views of one trial have in common."""
+
+    evidence: Evidence = attrs.Factory(Evidence)
+    signature: Callable[..., Any] | None = None
 
 
 @attrs.define(eq=False)
@@ -50,14 +58,11 @@ class Trial:
     dtype: torch.dtype
     training: bool
     seed: int
-    surroundings: Surroundings = Surroundings()
-    notes: list[str] = attrs.field(factory=list, init=False)
-    # Wrappers and compiled modules hide the names of the inputs.
-    _signature: Callable[..., Any] | None = attrs.field(default=None, init=False)
+    context: CaseContext = CaseContext()
+    conditions: Conditions = attrs.Factory(Conditions)
+    _shared: _Shared = attrs.field(factory=_Shared, alias="shared")
 
-    @property
-    def builder(self) -> Builder:
-        return Builder(self.entry.module_cls, self.sample, self.dtype, self.training, self.seed)
+    # The case
 
     @property
     def call(self) -> FunctionInput:
@@ -66,94 +71,155 @@ class Trial:
             raise NotApplicable("the sample has no forward input")
         return self.sample.forward_input
 
-    def build(self, *, variant: int = 0, device: Device | None = None, **overrides: Any) -> nn.Module:
-        """A new module, ready to call. The same `variant` gives the same weights."""
-        module = self.builder.build(variant, **overrides)
-        self._signature = self._signature or module.forward
-        return move(module, device or self.device)
-
     def other_call(self, draw: int) -> FunctionInput:
-        """The same call with other valid values: drawn anew if the sample is random, else mixed from its own."""
-        if draw and self.surroundings.draw is not None:
+        """The same call with other valid values. Each `draw` gives other ones, and 0 gives the sample's own."""
+        if draw and self.context.draw is not None:
             with contextlib.suppress(UsageError, IndexError):
-                again = self.surroundings.draw(draw)[self.surroundings.position]
-                fits = again.forward_input is not None and variation.same_form(again.forward_input, self.call)
-                fits = fits and variation.same_form(again.constructor_input, self.sample.constructor_input)
-                if fits and not variation.same_tensors(again.forward_input, self.call):
+                again = self.context.draw(draw)[self.context.position]
+                if variation.has_other_values(again, self.sample):
                     return again.forward_input
         return variation.blended(self.call, draw)
 
+    @property
+    def builder(self) -> Builder:
+        return Builder(self.entry.module_cls, self.sample, self.dtype, self.training, self.seed)
+
+    @property
+    def place(self) -> torch.device:
+        """The torch device that tensors go to."""
+        return self.device.torch_device(self.conditions.replica)
+
+    @property
+    def custom_gradients(self) -> tuple[CustomGradient, ...]:
+        return self.entry.custom_gradients + self.sample.custom_gradients
+
+    def build(self, *, variant: int = 0, device: Device | None = None, **overrides: Any) -> nn.Module:
+        """A new module on the device, ready to call.
+
+        The same `variant` gives the same weights. `overrides` replace arguments of the constructor.
+        """
+        module = self.builder.build(variant, **overrides)
+        self._shared.signature = self._shared.signature or module.forward
+        return (self if device is None else self.on(device)).move(module)
+
+    def move(self, module: nn.Module) -> nn.Module:
+        """Moves a module from the CPU to the device, in place."""
+        if self.device.name != "cpu":
+            with must_work(f"moving the module to {self.device.name}"):
+                module.to(self.place)
+        return module
+
+    # Views: the same case, observed under other conditions
+
+    def _with(self, **conditions: Any) -> Trial:
+        return attrs.evolve(self, conditions=attrs.evolve(self.conditions, **conditions))
+
+    def on(self, device: Device, replica: int = 0) -> Trial:
+        """The same case on another device, or on another one of its type."""
+        return attrs.evolve(self, device=device)._with(replica=replica)
+
+    @property
+    def on_cpu(self) -> Trial:
+        """The same case on the CPU."""
+        return self.on(CPU)
+
+    def with_layout(self, *, inputs: Layout | None = None, cotangents: Layout | None = None) -> Trial:
+        """The same case, with a function applied to each input or cotangent that gives it other strides."""
+        return self._with(
+            input_layout=inputs or self.conditions.input_layout,
+            cotangent_layout=cotangents or self.conditions.cotangent_layout,
+        )
+
+    def under(self, context: Context) -> Trial:
+        """The same case, with forward and backward inside `context()`."""
+        return self._with(contexts=(*self.conditions.contexts, context))
+
+    def recording_draws(self) -> Trial:
+        """The same case, with observations that keep their random draws for `replaying`."""
+        return self._with(records_draws=True)
+
+    def replaying(self, observation: Observation) -> Trial:
+        """The same case with the draws of that observation. One seed gives others in another dtype or on a device."""
+        return self._with(replayed=observation)
+
+    def with_extras(self, extras: Extras) -> Trial:
+        """The same case, observing also the tensors of `extras(gradients)`, which gets the parameters' by name."""
+        return self._with(extras=extras)
+
+    # Observing and judging
+
+    @accepts_released_options
     def observe(
         self,
         module: nn.Module,
         call: FunctionInput | None = None,
         *,
+        run: Callable[..., Any] | None = None,
+        order: int | None = 1,
         keep_state: bool = False,
-        device: Device | None = None,
         seed: int | None = None,
-        replayable: bool = False,
-        draws_of: Observation | None = None,
-        **manner: Any,
     ) -> Observation:
-        """Outputs, gradients under a random cotangent, and buffers afterwards. `order=0` turns gradients off.
+        """Runs forward and backward, and records outputs, gradients under a random cotangent, and buffers.
 
-        Every observation gets the same seeds, and leaves the module as it was unless `keep_state`. Across
-        dtypes, layouts or devices one seed gives other draws: make one side `replayable`, and pass it to
-        the other as `draws_of`.
+        Args:
+            module: Holds the parameters and buffers to observe.
+            call: The arguments, by default the sample's. The module gets copies.
+            run: What to call in the module's place.
+            order: The highest derivative. 0 turns gradients off; None leaves them on, and runs forward alone.
+            keep_state: Whether the module keeps what the call does to it. By default it is put back.
+            seed: For the random draws and the cotangents. By default every observation gets the same.
         """
-        call, device, how = call or self.call, device or self.device, Manner(**manner)
-        seed = self.seed if seed is None else seed
-        signature = self._signature or module.forward
-
-        def run(call: FunctionInput) -> Observation:
-            with Replay(draws_of.draws) if draws_of and draws_of.draws else contextlib.nullcontext():
-                return observe(module, call, signature, device, seed, how)
-
-        def shaken(amount: float, number: int) -> Observation:
-            source = np.random.default_rng(derive_seed(self.seed, "shake", amount, number))
-            with preserving(module), changing_saturated_outputs(lambda tensor: variation.shake(tensor, amount, source)):
-                start.restore()
-                for parameter in module.parameters():
-                    parameter.data.copy_(variation.shake(parameter, amount, source).detach())
-                return run(map_call(lambda tensor: variation.shake_input(tensor, amount, source), call))
-
-        if draws_of and draws_of.drew:
-            how = attrs.evolve(how, plain_attention=True)
-        if keep_state and (device.lazy or how.run is not None):
-            return run(call)
-        start = Snapshot(module)
-        try:
-            with Record() if replayable else contextlib.nullcontext() as recorded:
-                seen = run(call)
-            if recorded and seen.drew and device.name != "cpu":  # A fused attention kernel draws out of sight.
-                start.restore()
-                how = attrs.evolve(how, plain_attention=True)
-                with Record() as recorded:
-                    seen = run(call)
-            return attrs.evolve(seen, shaken=shaken, draws=recorded.tape if recorded else [])
-        finally:
-            if not keep_state:
-                start.restore()
+        observer = Observer(
+            module=module,
+            run=run,
+            signature=self._shared.signature or module.forward,
+            device=self.device,
+            seed=self.seed if seed is None else seed,
+            order=order,
+            conditions=self.conditions,
+        )
+        return observer.observe(call or self.call, keep_state)
 
     def compare(
         self,
-        actual: Observation,
-        expected: Observation,
+        actual: Any,
+        expected: Any,
         sides: Sides = ("actual", "expected"),
         *,
         precision: torch.dtype | None = None,
         exact_dtype: bool = True,
     ) -> None:
-        """Fails the case unless the two agree up to rounding. `sides` names them in the message."""
-        precision = precision or self.device.matmul_precision(self.dtype)
-        for note in compare(actual, expected, sides, precision, self.surroundings.tolerance, exact_dtype):
-            self.note(note)
+        """Fails the case unless `actual` has every part of `expected`, up to rounding.
+
+        Args:
+            actual: An observation, or tensors in any container.
+            expected: The same. If it is an observation, its rounding is measured before a difference is blamed.
+            sides: What the message calls the two.
+            precision: The dtype whose rounding is allowed, by default the case's.
+            exact_dtype: Whether the two must have the same dtypes.
+        """
+        comparison = Comparison(
+            as_observation(actual),
+            as_observation(expected),
+            sides,
+            precision or self.device.matmul_precision(self.dtype),
+            self.context.tolerance,
+            exact_dtype,
+        )
+        comparison.judge(self.evidence)
+
+    def proved(self, allowance_used: float | None = None) -> None:
+        """Records that the check compared something by its own means. Without that or `compare`, it cannot pass."""
+        self.evidence.record(True, allowance_used)
 
     def note(self, text: str) -> None:
         """Adds a line to the result's message."""
-        if text not in self.notes:
-            self.notes.append(text)
+        self.evidence.note(text)
 
+    @property
+    def evidence(self) -> Evidence:
+        return self._shared.evidence
 
-def declarations(trial: Trial) -> tuple[CustomGradient, ...]:
-    return trial.entry.custom_gradients + trial.sample.custom_gradients
+    @property
+    def notes(self) -> list[str]:
+        return self.evidence.notes

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 import numpy as np
 import torch
 from torch import Tensor, nn
@@ -11,6 +13,14 @@ from gradspec._core.calls import FunctionInput, call_tensors, map_call
 from gradspec._core.dtypes import is_inexact, widest
 from gradspec._core.rng import generator
 from gradspec._core.tensors import copy_tensor, in_layout_of, is_plain, overlaps, same_values
+from gradspec._spec.samples import ModuleInput
+
+# A blend takes a tenth to four tenths from the neighbour. Multiples of the golden ratio spread evenly over that.
+_LEAST_BLEND = 0.1
+_BLEND_RANGE = 0.3
+_GOLDEN_RATIO = 0.618
+# How far training moves a weight, as a share of its size.
+_TRAINING_STEP = (0.05, 0.25)
 
 
 def _is_movable(tensor: Tensor) -> bool:
@@ -27,7 +37,7 @@ def blend(tensor: Tensor, draw: int) -> Tensor:
         return copy_tensor(tensor)
     values = tensor.detach()
     axis = next(at for at, size in enumerate(values.shape) if size > 1)
-    share = 0.1 + 0.3 * (draw * 0.618 % 1)
+    share = _LEAST_BLEND + _BLEND_RANGE * (draw * _GOLDEN_RATIO % 1)
     mixed = (1 - share) * values + share * values.roll(1, axis)
     return _with_values(tensor, torch.where(mixed.isfinite(), mixed, values))
 
@@ -37,40 +47,47 @@ def blended(call: FunctionInput, draw: int) -> FunctionInput:
     return map_call(lambda tensor: blend(tensor, draw if tensor.requires_grad else 0), call)
 
 
+def form_of(call: FunctionInput) -> list[object]:
+    """All about a call but the values of its tensors."""
+    described: list[object] = []
+    for path, _, value in trees.leaves((call.args, call.kwargs)):
+        if isinstance(value, Tensor):
+            described.append((path, value.dtype, value.shape if is_plain(value) else value.layout))
+        else:
+            described.append((path, value if isinstance(value, trees.ATOMS) else type(value)))
+    return [*described, len(call_tensors(call))]
+
+
 def same_form(first: FunctionInput, second: FunctionInput) -> bool:
-    """Whether two calls differ in the values of their tensors at most."""
-
-    def form(call: FunctionInput) -> list[object]:
-        described: list[object] = []
-        for path, _, value in trees.leaves((call.args, call.kwargs)):
-            if isinstance(value, Tensor):
-                described.append((path, value.dtype, value.shape if is_plain(value) else value.layout))
-            else:
-                described.append((path, value if isinstance(value, trees.ATOMS) else type(value)))
-        return [*described, len(call_tensors(call))]
-
-    return form(first) == form(second)
+    return form_of(first) == form_of(second)
 
 
-def same_tensors(first: FunctionInput, second: FunctionInput) -> bool:
-    return all(map(same_values, call_tensors(first), call_tensors(second)))
+def has_other_values(first: ModuleInput, second: ModuleInput) -> bool:
+    """Whether two samples differ in the values of their input tensors, and in nothing else."""
+    if first.forward_input is None or second.forward_input is None:
+        return False
+    return (
+        same_form(first.constructor_input, second.constructor_input)
+        and same_form(first.forward_input, second.forward_input)
+        and not all(map(same_values, call_tensors(first.forward_input), call_tensors(second.forward_input)))
+    )
 
 
-def shake(tensor: Tensor, amount: float, source: np.random.Generator) -> Tensor:
-    """Each element moved by a relative amount, as rounding would move it."""
-    if not _is_movable(tensor) or not amount:
+def perturbed(tensor: Tensor, size: float, source: np.random.Generator) -> Tensor:
+    """Each element moved by up to this share of itself, as rounding would move it."""
+    if not _is_movable(tensor) or not size:
         return copy_tensor(tensor)
     # From NumPy, out of sight of what replays torch's draws.
-    noise = torch.from_numpy(np.asarray(source.uniform(-amount, amount, tuple(tensor.shape))))
+    noise = torch.from_numpy(np.asarray(size * source.uniform(-1, 1, tuple(tensor.shape))))
     moved = (tensor.detach().cpu().to(widest(tensor.dtype)) * (1 + noise)).to(tensor.device, tensor.dtype)
     return _with_values(tensor, torch.where(moved.isfinite(), moved, tensor.detach()))
 
 
-def shake_input(tensor: Tensor, amount: float, source: np.random.Generator) -> Tensor:
+def keeping_units(tensor: Tensor, change: Callable[[Tensor], Tensor]) -> Tensor:
     """1 and -1 are exact in any dtype, and often labels that a module compares with."""
     if not _is_movable(tensor):
         return copy_tensor(tensor)
-    return _with_values(tensor, torch.where(tensor.abs() == 1, tensor, shake(tensor, amount, source)).detach())
+    return _with_values(tensor, torch.where(tensor.abs() == 1, tensor, change(tensor)).detach())
 
 
 def retrain(module: nn.Module, seed: int) -> None:
@@ -79,5 +96,5 @@ def retrain(module: nn.Module, seed: int) -> None:
     with torch.no_grad():
         for parameter in module.parameters():
             if parameter.requires_grad and _is_movable(parameter):
-                noise = torch.empty(parameter.shape).uniform_(0.05, 0.25, generator=source).to(parameter.device)
+                noise = torch.empty(parameter.shape).uniform_(*_TRAINING_STEP, generator=source).to(parameter.device)
                 parameter.add_(noise * torch.where(parameter == 0, 1, parameter))

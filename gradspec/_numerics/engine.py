@@ -1,4 +1,4 @@
-"""Judges the gradients at one site: screen, close look, kinks, blame."""
+"""Judges the gradients at one point: screen them, test each suspect's slope, handle kinks, and assign blame."""
 
 from __future__ import annotations
 
@@ -6,186 +6,228 @@ import itertools
 import math
 from collections.abc import Iterator, Sequence
 
-from gradspec._core.compare import Tolerance
-from gradspec._core.errors import CheckFailed, Inconclusive, within
-from gradspec._core.tensors import same_values
-from gradspec._numerics import explain, jacobians, kinks
-from gradspec._numerics.screen import Screen, Suspect
-from gradspec._numerics.site import Reading, Site, norm
-from gradspec._numerics.verdict import SIGNIFICANCE, USEFUL_BOUND, Outcome, Verdict, allowed_by_user, judge
+import attrs
 
-# Below this, a difference is a constant typed with seven digits or a float32 step inside backward.
-_NEGLIGIBLE = 1e-5
+from gradspec._core import tolerances
+from gradspec._core.errors import CheckFailed, Inconclusive, NothingCompared, NotRepeatable, listed, within
+from gradspec._core.faults import Kind
+from gradspec._core.tensors import same_values
+from gradspec._core.tolerances import Tolerance
+from gradspec._numerics import explain, jacobians, kinks
+from gradspec._numerics.point import Point, Projection, norm
+from gradspec._numerics.screen import Screen, Suspect
+from gradspec._numerics.slope_test import Agreement, SlopeTest, allowed_by_user, compare_slope
+
 _MOST_MOVES = 2
 _MOST_OTHERS_NAMED = 5
+# Large enough to rise above rounding, and small enough to stay on one side of most kinks.
+_STEP_TO_SEE_AN_EFFECT = 1e-6
+_SMOOTH_NEARBY = "choose a sample away from its kinks and jumps"
 
 
-def examine(site: Site) -> list[str]:
-    """Returns notes if every gradient is right. Raises CheckFailed or Inconclusive otherwise."""
-    if not site.readings:
-        raise Inconclusive("no output is finite; choose a sample inside the module's domain")
-    if site.settings.exhaustive:
-        jacobians.require_small(site)
-    notes = _Examination(site, range(len(site.values)), _MOST_MOVES).run()
-    if site.sets_outputs_aside:
-        notes.append("output elements that are not finite were set aside")
-    if site.settings.exhaustive:
-        notes.append(jacobians.compare_every_entry(site))
-    return notes
+@attrs.define
+class Proof:
+    """What an examination showed. `allowance_used` is the worst accepted gap, as a share of the bound for a pass."""
+
+    notes: list[str] = attrs.Factory(list)
+    allowance_used: float = 0.0
+
+
+def examine(point: Point) -> Proof:
+    """Returns if every gradient is right. Raises CheckFailed or Inconclusive otherwise."""
+    if not point.projections:
+        raise NothingCompared("no output is finite; choose a sample inside the module's domain")
+    if point.options.exhaustive:
+        jacobians.require_small(point)
+    proof = Proof()
+    _Examination(point, range(len(point.values)), _MOST_MOVES, proof).run()
+    if point.sets_outputs_aside:
+        proof.notes.append("output elements that are not finite were set aside")
+    if point.options.exhaustive:
+        proof.notes.append(jacobians.compare_every_entry(point))
+    return proof
 
 
 class _Examination:
-    def __init__(self, site: Site, variables: Sequence[int], moves_left: int) -> None:
-        self.site, self.variables, self.moves_left = site, variables, moves_left
-        self.rough: set[int] = set()
+    def __init__(self, point: Point, variables: Sequence[int], moves_left: int, proof: Proof) -> None:
+        self.point = point
+        self.variables = variables
+        self.moves_left = moves_left
+        self.proof = proof
+        self.not_smooth: set[int] = set()
         self.doubts: list[str] = []
-        self.tainted: set[tuple[int, Reading]] = set()
+        #: Gradients that are not finite beside outputs that are not finite either.
+        self.contaminated: set[tuple[int, Projection]] = set()
 
-    def run(self) -> list[str]:
-        screen = Screen(self.site, self.variables)
-        broken = [
-            (variable, reading)
+    def run(self) -> None:
+        screen = Screen(self.point, self.variables)
+        not_finite = [
+            (variable, projection)
             for variable in screen.variables
-            for reading in self.site.judged_readings(variable)
-            if not math.isfinite(screen.sizes[reading][variable])
+            for projection in self.point.projections_for(variable)
+            if not math.isfinite(screen.sizes[projection][variable])
         ]
-        for variable, reading in broken:
-            self._judge_non_finite(variable, reading)
-        if broken:
-            screen = Screen(self.site, [at for at in self.variables if at not in self.rough])
+        for variable, projection in not_finite:
+            self._judge_non_finite(variable, projection)
+        if not_finite:
+            screen = Screen(self.point, [at for at in self.variables if at not in self.not_smooth])
         suspects = screen.suspects()
         for suspect in suspects:
             try:
                 self._look_closely(screen, suspect)
             except CheckFailed as failure:
-                failure.args = (f"{failure}{self._others(suspect, suspects)}",)
+                failure.details += self._other_wrong_variables(suspect, suspects)
                 raise
-        notes = self._move_off() if self.rough else []
+        self._record_gap(screen.largest_accepted_gap)
+        if self.not_smooth:
+            self._examine_nearby()
         if self.doubts:
             self._require_repeatable()
             raise Inconclusive(self.doubts[0])
-        return notes
 
-    def _others(self, first: Suspect, rest: Iterator[Suspect]) -> str:
-        firm = [each for each in itertools.islice(rest, _MOST_OTHERS_NAMED) if each.firm or self._is_missing(each)]
-        names = dict.fromkeys(
-            str(self.site.program.variables[s.variable]) for s in firm if s.variable != first.variable
-        )
-        return f"\nalso wrong: {', '.join(names)}" if names else ""
+    def _record_gap(self, relative_gap: float) -> None:
+        used = min(relative_gap / tolerances.USEFUL_BOUND, 1.0)
+        self.proof.allowance_used = max(self.proof.allowance_used, used)
+
+    def _other_wrong_variables(self, first: Suspect, rest: Iterator[Suspect]) -> list[str]:
+        candidates = itertools.islice(rest, _MOST_OTHERS_NAMED)
+        wrong = [each.variable for each in candidates if each.is_clear_cut or self._is_missing(each)]
+        names = dict.fromkeys(str(self.point.function.variables[at]) for at in wrong if at != first.variable)
+        return [f"also wrong: {', '.join(names)}"] if names else []
 
     def _is_missing(self, suspect: Suspect) -> bool:
-        site, (variable, reading) = self.site, (suspect.variable, suspect.reading)
-        if reading.gradients[variable] is not None:
+        if suspect.projection.gradients[suspect.variable] is not None:
             return False
-        slopes = site.slopes(reading, variable, site.random_direction(variable), 1e-6)
-        return norm(slopes) > 1e-6 * reading.magnitude
+        direction = self.point.random_direction(suspect.variable)
+        slopes = self.point.slopes(suspect.projection, suspect.variable, direction, _STEP_TO_SEE_AN_EFFECT)
+        return norm(slopes) > tolerances.OTHER_ALGORITHM_BOUND * suspect.projection.magnitude
 
-    def _judge_non_finite(self, variable: int, reading: Reading) -> None:
-        site, gradient = self.site, self.site.gradient(reading, variable)
-        movable = site.movable[variable]
+    def _judge_non_finite(self, variable: int, projection: Projection) -> None:
+        point = self.point
+        gradient = point.gradient(projection, variable)
+        movable = point.movable[variable]
         bad = ~gradient.isfinite() if movable is None else ~gradient.isfinite() & movable
-        reading.gradients[variable] = gradient.nan_to_num(0.0, 0.0, 0.0)
+        projection.gradients[variable] = gradient.nan_to_num(0.0, 0.0, 0.0)
         if not bad.any():
             return
-        if site.sets_outputs_aside:  # Zero times infinity, most likely: no fault, but no proof either.
-            self.tainted.add((variable, reading))
+        if point.sets_outputs_aside:  # Zero times infinity, most likely: no fault, but no proof either.
+            self.contaminated.add((variable, projection))
             return
         is_nan = bool(gradient[bad].isnan().any())
-        if not is_nan and judge(site, reading, variable, 0.0, reading.magnitude).outcome is Outcome.NOT_SMOOTH:
-            self.rough.add(variable)
-            return
+        if not is_nan:
+            test = compare_slope(point, projection, variable, 0.0, projection.magnitude)
+            if test.agreement is Agreement.NOT_SMOOTH:
+                self.not_smooth.add(variable)
+                return
         element = int((bad & gradient.isnan() if is_nan else bad).nonzero()[0])
         raise CheckFailed(
-            f"{site.title(reading, variable)} is {'NaN' if is_nan else 'infinite'} where the output is finite: "
-            f"first at {explain.element_label(site, variable, element)} = {site.vectors[variable][element]:.4g} "
-            f"({int(bad.sum())} of {bad.numel()} elements)\n"
-            "often a square root, logarithm or division in a branch that torch.where or a mask discards"
+            f"{point.title(projection, variable)} is {'NaN' if is_nan else 'infinite'} where the output is finite: "
+            f"first at {explain.element_label(point, variable, element)} = {point.vectors[variable][element]:.4g} "
+            f"({int(bad.sum())} of {bad.numel()} elements)",
+            "often a square root, logarithm or division in a branch that torch.where or a mask discards",
+            kind=Kind.NOT_FINITE,
+            tensor=point.gradient_label(variable),
         )
 
+    def _agreement(self, test: SlopeTest, suspect: Suspect) -> Agreement:
+        if test.agreement is not Agreement.DIFFERS:
+            return test.agreement
+        is_at_sample = self.moves_left == _MOST_MOVES  # A point that was moved at random is on no tie.
+        if is_at_sample and kinks.is_tie(self.point, suspect.projection, suspect.variable, test):
+            return Agreement.NOT_SMOOTH
+        return Agreement.UNRESOLVED if test.gap < self.point.options.residue else Agreement.DIFFERS
+
     def _look_closely(self, screen: Screen, suspect: Suspect) -> None:
-        site, variable, reading = self.site, suspect.variable, suspect.reading
-        size = screen.sizes[reading][variable]
-        verdict = judge(site, reading, variable, size, screen.loudness[reading])
-        outcome = verdict.outcome
-        # A point that was moved at random is on no tie.
-        if outcome is Outcome.DIFFERS and self.moves_left == _MOST_MOVES:
-            outcome = Outcome.NOT_SMOOTH if kinks.is_tie(site, reading, variable, verdict) else outcome
-        if outcome is Outcome.AGREES:
-            return
-        if outcome is Outcome.DIFFERS and verdict.gap < site.settings.residue:
-            outcome = Outcome.UNRESOLVED
-        if (variable, reading) in self.tainted:
+        variable = suspect.variable
+        projection = suspect.projection
+        size = screen.sizes[projection][variable]
+        test = compare_slope(self.point, projection, variable, size, screen.scales[projection])
+        agreement = self._agreement(test, suspect)
+        title = self.point.title(projection, variable)
+        if agreement is Agreement.AGREES:
+            self._record_gap(test.resolution(size) if size else 0.0)
+        elif (variable, projection) in self.contaminated:
             self.doubts.append(
-                f"{site.title(reading, variable)} is not finite, and neither is part of the output; "
-                "choose a sample with finite outputs"
+                f"{title} is not finite, and neither is part of the output; choose a sample with finite outputs"
             )
-        elif outcome is Outcome.DIFFERS:
-            self._blame(reading, variable, verdict, size)
-        elif outcome is Outcome.NOT_SMOOTH:
-            self._judge_at_kink(screen, reading, variable, verdict)
-            self.rough.add(variable)
+        elif agreement is Agreement.DIFFERS:
+            self._blame(projection, variable, test, size)
+        elif agreement is Agreement.NOT_SMOOTH:
+            self._judge_at_kink(screen, projection, variable, test)
+            self.not_smooth.add(variable)
         else:
-            resolution = (verdict.gap + 3 * verdict.error) / size if size else math.inf
+            resolution = test.resolution(size)
             reach = f"only to {resolution:.0e} of its size" if resolution < 1 else "no digit of it"
             self.doubts.append(
-                f"{site.title(reading, variable)}: finite differences resolve {reach}, and a pass needs "
-                f"{USEFUL_BOUND:.0e}; rounding drowns the effect. Use a sample with no large offset or saturation, "
+                f"{title}: finite differences resolve {reach}, and a pass needs {tolerances.USEFUL_BOUND:.0e}; "
+                "rounding drowns the effect. Use a sample with no large offset or saturation, "
                 "compute in float64, or accept a looser bound with a tolerance() rule"
             )
 
-    def _blame(self, reading: Reading, variable: int, verdict: Verdict, size: float) -> None:
+    def _blame(self, projection: Projection, variable: int, test: SlopeTest, size: float) -> None:
         """Raises unless the difference is negligible both overall and in the worst element."""
-        site, asked = self.site, self.site.settings.tolerance
+        point = self.point
         self._require_repeatable()
-        reading = explain.guilty_output(site, reading, variable, verdict)
-        worst = explain.worst_element(site, reading, variable, verdict)
-        negligible = max(_NEGLIGIBLE, 1e3 * site.eps)
-        typical = size / site.scales[variable] / math.sqrt(verdict.direction.numel())
-        bounds = asked or Tolerance(negligible * typical, negligible)
-        overall = allowed_by_user(site, verdict.direction, size) if asked else negligible * size
-        element = max(bounds.atol + bounds.rtol * abs(worst.measured), SIGNIFICANCE * worst.error)
-        if verdict.gap > (3 if asked else 1) * overall or abs(worst.claimed - worst.measured) > element:
-            raise explain.fault(site, reading, variable, verdict, worst)
+        projection = explain.worst_output(point, projection, variable, test)
+        worst = explain.worst_element(point, projection, variable, test)
+        if (bounds := point.options.tolerance) is not None:
+            overall = tolerances.CONFIDENCE * allowed_by_user(point, test.direction, size)
+        else:
+            negligible = max(tolerances.NEGLIGIBLE_GAP, tolerances.RESIDUE_IN_EPS * point.eps)
+            typical_element = size / point.scales[variable] / math.sqrt(test.direction.numel())
+            bounds = Tolerance(negligible * typical_element, negligible)
+            overall = negligible * size
+        for_element = max(bounds.atol + bounds.rtol * abs(worst.measured), tolerances.SIGNIFICANCE * worst.error)
+        if test.gap <= overall and abs(worst.claimed - worst.measured) <= for_element:
+            self._record_gap(test.resolution(size))
+            return
+        failure = explain.fault(point, projection, variable, test, worst)
+        failure.allowance_used = test.gap / overall if overall else math.inf
+        raise failure
 
-    def _judge_at_kink(self, screen: Screen, reading: Reading, variable: int, verdict: Verdict) -> None:
+    def _judge_at_kink(self, screen: Screen, projection: Projection, variable: int, test: SlopeTest) -> None:
         """Moving off would hide a gradient that is wrong at just this point, so look here first."""
-        site = self.site
-        smooth = kinks.smooth_elements(site, reading, variable, verdict.step)
+        point = self.point
+        smooth = kinks.smooth_elements(point, projection, variable, test.step)
         if smooth.any() and not smooth.all():
-            part = site.restricted(reading, smooth)
-            size = site.size(part, variable)
+            part = point.restricted(projection, smooth)
+            size = point.size(part, variable)
             if math.isfinite(size):
-                again = judge(site, part, variable, size, screen.loudness[reading])
-                if again.outcome is Outcome.DIFFERS and not kinks.is_tie(site, part, variable, again):
+                again = compare_slope(point, part, variable, size, screen.scales[projection])
+                if again.agreement is Agreement.DIFFERS and not kinks.is_tie(point, part, variable, again):
                     self._blame(part, variable, again, size)
-        kinks.require_plausible_gradient(site, reading, variable, verdict.step)
-        kinks.require_slope_along_ties(site, reading, variable, verdict.step)
+        kinks.require_plausible_gradient(point, projection, variable, test.step)
+        kinks.require_slope_along_ties(point, projection, variable, test.step)
 
-    def _move_off(self) -> list[str]:
-        site, rough = self.site, sorted(self.rough)
-        names = ", ".join(str(site.program.variables[at]) for at in rough[:3]) + (", ..." if rough[3:] else "")
+    def _examine_nearby(self) -> None:
+        point = self.point
+        variables = sorted(self.not_smooth)
+        names = listed((point.function.variables[at] for at in variables), 3)
         self._require_repeatable()
-        values = next(kinks.points_nearby(site, rough), None) if self.moves_left else None
+        values = next(kinks.points_nearby(point, variables), None) if self.moves_left else None
         if values is None:
-            self.doubts.append(
-                f"the function is not smooth in {names}, here or nearby; choose a sample away from its kinks and jumps"
-            )
-            return []
+            self.doubts.append(f"the function is not smooth in {names}, here or nearby; {_SMOOTH_NEARBY}")
+            return
         with within("next to the sample, which is on a kink"):
-            _Examination(Site(site.program, values, site.settings, site.source), rough, self.moves_left - 1).run()
-        return [f"not smooth in {names} at the sample (a kink, tie or edge); proved next to it"]
+            nearby = Point(point.function, values, point.options, point.source)
+            _Examination(nearby, variables, self.moves_left - 1, self.proof).run()
+        if self.moves_left == _MOST_MOVES:
+            self.proof.notes.append(f"not smooth in {names} at the sample (a kink, tie or edge); proved next to it")
 
     def _require_repeatable(self) -> None:
-        site = self.site
-        first, second = site.outputs_at(site.values), site.outputs_at(site.values)
-        if first is not None and second is not None and all(map(same_values, first, second)):
-            return
-        for reading in site.readings:
-            drift = (
-                math.inf if first is None or second is None else norm(reading.change(first) - reading.change(second))
-            )
-            if not drift <= 1e3 * site.eps * reading.magnitude:
-                raise Inconclusive(
-                    "two calls from the same state and seeds give different outputs; keep state in the module, "
-                    "and draw from the global generators or from one that is an attribute of it"
-                )
+        point = self.point
+        first = point.outputs_at(point.values)
+        second = point.outputs_at(point.values)
+        if first is not None and second is not None:
+            if all(map(same_values, first, second)):
+                return
+            rounding = tolerances.RESIDUE_IN_EPS * point.eps
+            if all(
+                norm(each.change(first) - each.change(second)) <= rounding * each.magnitude
+                for each in point.projections
+            ):
+                return
+        raise NotRepeatable(
+            "two calls from the same state and seeds give different outputs; keep state in the module, "
+            "and draw from the global generators or from one that is an attribute of it"
+        )

@@ -1,95 +1,153 @@
-"""Finds where a gradient is wrong, and in what pattern, with a few dozen evaluations at any size."""
+"""Finds where a gradient is wrong, and in what pattern, with a few dozen evaluations at any size.
+
+The constants here choose the words of a failure. None of them decides a verdict.
+"""
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import attrs
 import torch
 from torch import Tensor
 
-from gradspec._core.compare import number
+from gradspec._core import tolerances
+from gradspec._core.differences import number
 from gradspec._core.error_map import error_map
 from gradspec._core.errors import CheckFailed
-from gradspec._core.tensors import as_real_vector, from_real_vector, index_label
-from gradspec._numerics.site import Reading, Site
-from gradspec._numerics.verdict import Verdict
+from gradspec._core.faults import Kind
+from gradspec._core.tensors import as_real_vector, from_real_vector, index_label, unravel
+from gradspec._numerics.point import Point, Projection
+from gradspec._numerics.slope_test import SlopeTest
 
 _MOST_ELEMENTS_TRIED = 48
+# The error map of a larger tensor has a cell for each of this many runs of elements.
+_MAP_CELLS = 12
 _PATTERN_DIRECTIONS = 3
+# An output that holds this share of the gap is worth naming, without trying the others.
+_TELLING_SHARE = 0.3
+# A second step, whose estimate shows the error of the first.
+_OTHER_STEP = 1.7
+# An element counts as wrong from this share of the worst one's gap.
+_VISIBLE_GAP = 1e-4
+# A guess at the true gradient must leave no more than this share of the gap unexplained.
+_PATTERN_FIT = 0.01
+# A factor must hold to the first share, and is taken for a round number within the second.
+_FACTOR_FIT = 1e-3
+_ROUND_FACTOR = 1e-4
 
 
 @attrs.frozen
 class Element:
-    """One real element of a gradient. `wrong` counts the wrong ones, if all were measured."""
+    """One real element of a gradient. If all were measured, `gaps` holds those of the wrong ones."""
 
     at: int
     claimed: float
     measured: float
     error: float
-    wrong: int | None
-    gaps: dict[int, float]
+    gaps: dict[int, float] | None
 
 
-def element_label(site: Site, variable: int, element: int) -> str:
-    value = site.values[variable]
+class _Pattern(NamedTuple):
+    description: str
+    kind: Kind = Kind.WRONG_GRADIENT
+    #: Whether it is what a straight-through estimator or a stopped gradient looks like.
+    may_be_intended: bool = False
+
+
+def _flat_index(point: Point, variable: int, element: int) -> int:
+    return element // (1 + point.values[variable].is_complex())
+
+
+def element_label(point: Point, variable: int, element: int) -> str:
+    value = point.values[variable]
     part = (".real", ".imag")[element % 2] if value.is_complex() else ""
-    return site.program.variables[variable].name + index_label(element // (1 + value.is_complex()), value.shape) + part
+    return (
+        point.function.variables[variable].name + index_label(_flat_index(point, variable, element), value.shape) + part
+    )
 
 
-def guilty_output(site: Site, reading: Reading, variable: int, verdict: Verdict) -> Reading:
-    """Of the outputs that share a reading, the one whose gradient is farthest off."""
-    if len(reading.members) == 1:
-        return reading
-    measured = site.parts(reading, site.slopes(reading, variable, verdict.direction, verdict.step))
-    weights = site.parts(reading, reading.weights)
-    forward, worst = site.program.forward(site.values), (-1.0, reading)
-    for member, slopes, weight in zip(reading.members, measured, weights, strict=True):
-        alone = site.complete(Reading([member], weight, weight != 0), forward)
-        gap = abs(slopes.sum().item() - site.slope(alone, variable, verdict.direction))
-        worst = max(worst, (gap, alone), key=lambda pair: pair[0])
-        if gap > 0.3 * verdict.gap:
+def worst_output(point: Point, projection: Projection, variable: int, test: SlopeTest) -> Projection:
+    """Of the outputs that share a projection, the one whose gradient is farthest off."""
+    if len(projection.members) == 1:
+        return projection
+    measured = point.parts(projection, point.slopes(projection, variable, test.direction, test.step))
+    weights = point.parts(projection, projection.weights)
+    forward = point.function.forward(point.values)
+    worst = projection
+    worst_gap = -1.0
+    for member, slopes, weight in zip(projection.members, measured, weights, strict=True):
+        alone = point.complete(Projection([member], weight, weight != 0), forward)
+        gap = abs(slopes.sum().item() - point.slope(alone, variable, test.direction))
+        if gap > worst_gap:
+            worst = alone
+            worst_gap = gap
+        if gap > _TELLING_SHARE * test.gap:
             break
-    return worst[1]
+    return worst
 
 
-def _partial(site: Site, reading: Reading, variable: int, element: int, step: float) -> float:
-    slopes = site.slopes(reading, variable, site.unit_direction(variable, element), step)
-    return slopes.sum().item() / site.scales[variable]
+def _partial(point: Point, projection: Projection, variable: int, element: int, step: float) -> float:
+    slopes = point.slopes(projection, variable, point.unit_direction(variable, element), step)
+    return slopes.sum().item() / point.scales[variable]
 
 
-def _bisect(site: Site, reading: Reading, variable: int, verdict: Verdict) -> int:
+def _gap_of_run(point: Point, projection: Projection, variable: int, test: SlopeTest, start: int, stop: int) -> float:
+    """The part of the gap that comes from a run of elements."""
+    part = torch.zeros_like(test.direction)
+    part[start:stop] = test.direction[start:stop]
+    return point.slopes(projection, variable, part, test.step).sum().item() - point.slope(projection, variable, part)
+
+
+def _bisect(point: Point, projection: Projection, variable: int, test: SlopeTest) -> int:
     """Follows the larger half of the gap down to one element."""
-
-    def gap(start: int, stop: int) -> float:
-        part = torch.zeros_like(verdict.direction)
-        part[start:stop] = verdict.direction[start:stop]
-        return site.slopes(reading, variable, part, verdict.step).sum().item() - site.slope(reading, variable, part)
-
-    start, stop = 0, verdict.direction.numel()
-    whole = gap(start, stop)
+    start = 0
+    stop = test.direction.numel()
+    whole = _gap_of_run(point, projection, variable, test, start, stop)
     while stop - start > 1:
         middle = (start + stop) // 2
-        first = gap(start, middle)
-        start, stop, whole = (
-            (start, middle, first) if abs(first) >= abs(whole - first) else (middle, stop, whole - first)
-        )
+        first_half = _gap_of_run(point, projection, variable, test, start, middle)
+        if abs(first_half) >= abs(whole - first_half):
+            stop = middle
+            whole = first_half
+        else:
+            start = middle
+            whole -= first_half
     return start
 
 
-def worst_element(site: Site, reading: Reading, variable: int, verdict: Verdict) -> Element:
-    claimed = site.gradient(reading, variable)
-    complete = claimed.numel() <= _MOST_ELEMENTS_TRIED
-    tried = range(claimed.numel()) if complete else (_bisect(site, reading, variable, verdict), claimed.abs().argmax())
-    measured = {int(at): _partial(site, reading, variable, int(at), verdict.step) for at in tried}
-    gaps = torch.tensor([value - claimed[at].item() for at, value in measured.items()], dtype=torch.float64)
-    gaps = gaps.abs().nan_to_num(0.0)
-    at = list(measured)[int(gaps.argmax())]
-    error = abs(_partial(site, reading, variable, at, verdict.step * 1.7) - measured[at])
-    error = max(error, site.eps * reading.magnitude / (verdict.step * site.scales[variable]))
-    least = max(10 * error, 1e-4 * gaps.max().item())
-    wrong = {each: gap for each, gap in zip(measured, gaps.tolist(), strict=True) if gap > least}
-    return Element(at, claimed[at].item(), measured[at], error, len(wrong) if complete else None, wrong)
+def worst_element(point: Point, projection: Projection, variable: int, test: SlopeTest) -> Element:
+    claimed = point.gradient(projection, variable)
+    is_small = claimed.numel() <= _MOST_ELEMENTS_TRIED
+    if is_small:
+        tried = list(range(claimed.numel()))
+    else:
+        tried = [_bisect(point, projection, variable, test), int(claimed.abs().argmax())]
+    measured = {at: _partial(point, projection, variable, at, test.step) for at in tried}
+    gaps = {at: abs(value - claimed[at].item()) for at, value in measured.items()}
+    gaps = {at: 0.0 if math.isnan(gap) else gap for at, gap in gaps.items()}
+    worst = max(gaps, key=gaps.__getitem__)
+    error = abs(_partial(point, projection, variable, worst, test.step * _OTHER_STEP) - measured[worst])
+    error = max(error, point.eps * projection.magnitude / (test.step * point.scales[variable]))
+    least = max(tolerances.SIGNIFICANCE * error, _VISIBLE_GAP * gaps[worst])
+    wrong = {at: gap for at, gap in gaps.items() if gap > least}
+    return Element(worst, claimed[worst].item(), measured[worst], error, wrong if is_small else None)
+
+
+def _gaps_by_element(point: Point, projection: Projection, variable: int, test: SlopeTest, worst: Element) -> Tensor:
+    """Of a large tensor, each element gets the gap of the run that it is in."""
+    gaps = torch.zeros_like(test.direction)
+    if worst.gaps is not None:
+        gaps[list(worst.gaps)] = gaps.new_tensor(list(worst.gaps.values()))
+        return gaps
+    length = math.ceil(gaps.numel() / _MAP_CELLS)
+    for start in range(0, gaps.numel(), length):
+        gap = abs(_gap_of_run(point, projection, variable, test, start, start + length))
+        if gap > max(tolerances.SIGNIFICANCE * test.error, _PATTERN_FIT * test.gap):
+            gaps[start : start + length] = gap
+    return gaps
 
 
 def _rearrangements(gradient: Tensor) -> Iterator[tuple[str, Tensor]]:
@@ -100,60 +158,68 @@ def _rearrangements(gradient: Tensor) -> Iterator[tuple[str, Tensor]]:
         yield "backward is the transpose of the true gradient", gradient.reshape(*batch, columns, rows).mT
 
 
-def _factor(factor: float, site: Site) -> str:
-    if abs(factor + 1) < 1e-4:
+def _describe_factor(factor: float, point: Point) -> str:
+    if abs(factor + 1) < _ROUND_FACTOR:
         return "backward has the wrong sign everywhere"
-    shapes = [tensor.shape for tensor in (*site.values, *site.outputs)]
+    shapes = [tensor.shape for tensor in (*point.values, *point.outputs)]
     counts = {count for shape in shapes for count in (*shape, shape.numel(), shape[:-1].numel()) if count > 1}
     hint = ""
-    if any(abs(factor * count - 1) < 1e-4 for count in counts):
+    if any(abs(factor * count - 1) < _ROUND_FACTOR for count in counts):
         hint = " (a mean where a sum belongs?)"
-    elif any(abs(factor / count - 1) < 1e-4 for count in counts):
+    elif any(abs(factor / count - 1) < _ROUND_FACTOR for count in counts):
         hint = " (a sum where a mean belongs?)"
     return f"backward is {number(factor, 1.0)} times the true gradient everywhere{hint}"
 
 
-def pattern(site: Site, reading: Reading, variable: int, verdict: Verdict) -> str | None:
+def _pattern(point: Point, projection: Projection, variable: int, test: SlopeTest) -> _Pattern | None:
     """Tests each guess at the true gradient against the slopes along a few random directions."""
-    claimed = reading.gradients[variable]
+    claimed = projection.gradients[variable]
     if claimed is None:
-        return "backward gives no gradient (a .detach(), .data or no_grad on the way, or a None returned?)"
+        text = "backward gives no gradient (a .detach(), .data or no_grad on the way, or a None returned?)"
+        return _Pattern(text, Kind.MISSING_GRADIENT, may_be_intended=True)
     if not claimed.any():
-        return "backward gives zero everywhere: the gradient is missing"
-    directions = [site.random_direction(variable) for _ in range(_PATTERN_DIRECTIONS)]
-    measured = torch.stack([site.slopes(reading, variable, each, verdict.step).sum() for each in directions])
+        text = "backward gives zero everywhere: the gradient is missing"
+        return _Pattern(text, Kind.MISSING_GRADIENT, may_be_intended=True)
+    directions = [point.random_direction(variable) for _ in range(_PATTERN_DIRECTIONS)]
+    measured = torch.stack([point.slopes(projection, variable, each, test.step).sum() for each in directions])
 
     def along(gradient: Tensor) -> Tensor:
         return torch.stack([torch.dot(gradient, each) for each in directions])
 
     slopes = along(claimed)
-    allowed = 0.01 * (slopes - measured).norm()
+    allowed = _PATTERN_FIT * (slopes - measured).norm()
     if measured.norm() <= allowed:
-        return "the true gradient is zero here (if that is on purpose, declare a CustomGradient)"
+        text = "the true gradient is zero here (if that is on purpose, declare a CustomGradient)"
+        return _Pattern(text, may_be_intended=True)
     factor = (slopes @ measured / (measured @ measured)).item()
-    if (slopes - factor * measured).norm() <= min(allowed, 1e-3 * slopes.norm()):
-        return _factor(factor, site)
-    for description, guess in _rearrangements(from_real_vector(claimed, site.values[variable])):
+    if (slopes - factor * measured).norm() <= min(allowed, _FACTOR_FIT * slopes.norm()):
+        return _Pattern(_describe_factor(factor, point))
+    for description, guess in _rearrangements(from_real_vector(claimed, point.values[variable])):
         if (along(as_real_vector(guess)) - measured).norm() <= allowed:
-            return description
+            return _Pattern(description)
     return None
 
 
-def fault(site: Site, reading: Reading, variable: int, verdict: Verdict, worst: Element) -> CheckFailed:
-    place = "worst found at" if worst.wrong is None else "worst at"
-    headline = (
-        f"{site.title(reading, variable)} is wrong: {place} {element_label(site, variable, worst.at)}, "
-        f"backward {number(worst.claimed, worst.measured)}, "
-        f"finite differences {number(worst.measured, worst.claimed)} ± {worst.error:.0e}"
-    )
-    count = worst.wrong and f"{worst.wrong} of {verdict.direction.numel()} elements are wrong"
+def fault(point: Point, projection: Projection, variable: int, test: SlopeTest, worst: Element) -> CheckFailed:
+    title = point.title(projection, variable)
+    value = point.values[variable]
     failure = CheckFailed(
-        "\n".join(line for line in (headline, pattern(site, reading, variable, verdict) or count) if line)
+        f"{title} is wrong: {'worst found' if worst.gaps is None else 'worst'} at "
+        f"{element_label(point, variable, worst.at)}, backward {number(worst.claimed, worst.measured)}, "
+        f"finite differences {number(worst.measured, worst.claimed)} ± {worst.error:.0e}",
+        kind=Kind.WRONG_GRADIENT,
+        tensor=point.gradient_label(variable),
     )
-    if worst.wrong:
-        gaps = torch.zeros_like(verdict.direction)
-        gaps[list(worst.gaps)] = gaps.new_tensor(list(worst.gaps.values()))
-        failure.error_map = error_map(
-            site.title(reading, variable), from_real_vector(gaps, site.values[variable]).abs()
-        )
+    failure.locate(element=unravel(_flat_index(point, variable, worst.at), value.shape))
+    if pattern := _pattern(point, projection, variable, test):
+        failure.details.append(pattern.description)
+        failure.kind = pattern.kind
+        if pattern.may_be_intended:
+            name = point.function.variables[variable].name
+            failure.suggestion = f'custom_gradients=gradspec.CustomGradient(wrt={name!r}, reason="...")'
+    elif worst.gaps:
+        failure.details.append(f"{len(worst.gaps)} of {test.direction.numel()} elements are wrong")
+    gaps = _gaps_by_element(point, projection, variable, test, worst)
+    if gaps.any():
+        failure.error_map = error_map(title, from_real_vector(gaps, value).abs())
     return failure

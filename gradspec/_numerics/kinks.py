@@ -8,103 +8,124 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import Tensor
 
-from gradspec._core.compare import number
+from gradspec._core import tolerances
+from gradspec._core.differences import number
 from gradspec._core.errors import CheckFailed
+from gradspec._core.faults import Kind
 from gradspec._core.tensors import as_real_vector
 from gradspec._numerics.explain import element_label
-from gradspec._numerics.site import Reading, Site, norm
-from gradspec._numerics.verdict import Verdict
+from gradspec._numerics.point import Point, Projection, norm
+from gradspec._numerics.slope_test import SlopeTest
 
+# Far enough that no step of the next examination reaches back to the kink.
 _DISTANCE = 3e-3
 _NEIGHBOURS = 4
+_DIRECTIONS_TRIED = 3
 
 
-def _nonlinearity(site: Site, reading: Reading, variable: int, first: Tensor, step: float) -> Tensor:
+def _nonlinearity(point: Point, projection: Projection, variable: int, first: Tensor, step: float) -> Tensor:
     """For each output element, how far its slopes are from adding up over directions."""
-    second = site.random_direction(variable)
-    along = [site.slopes(reading, variable, direction, step) for direction in (first, second, first + second)]
+    second = point.random_direction(variable)
+    along = [point.slopes(projection, variable, direction, step) for direction in (first, second, first + second)]
     return along[0] + along[1] - along[2]
 
 
-def is_tie(site: Site, reading: Reading, variable: int, verdict: Verdict) -> bool:
+def is_tie(point: Point, projection: Projection, variable: int, test: SlopeTest) -> bool:
     """A median of equal values has equal one-sided slopes, yet no gradient: its slopes do not add up."""
-    excess = norm(_nonlinearity(site, reading, variable, verdict.direction, verdict.step))
-    return excess > max(0.03 * verdict.gap, 30 * verdict.error)
+    excess = norm(_nonlinearity(point, projection, variable, test.direction, test.step))
+    return excess > max(tolerances.TIE_SHARE * test.gap, tolerances.KINK_SIGNIFICANCE * test.error)
 
 
-def smooth_elements(site: Site, reading: Reading, variable: int, step: float) -> Tensor:
+def smooth_elements(point: Point, projection: Projection, variable: int, step: float) -> Tensor:
     """The output elements whose one-sided slopes agree and add up."""
-    smooth = torch.ones_like(reading.centre, dtype=torch.bool)
-    noise = 100 * site.eps * (reading.centre * reading.weights).abs() / step
-    for _ in range(3):
-        direction = site.random_direction(variable)
-        sides = site.both_sides([reading], {variable: direction}, step)
+    smooth = torch.ones_like(projection.centre, dtype=torch.bool)
+    noise = tolerances.ELEMENT_ROUNDING_IN_EPS * point.eps * (projection.centre * projection.weights).abs() / step
+    for _ in range(_DIRECTIONS_TRIED):
+        direction = point.random_direction(variable)
+        sides = point.both_sides([projection], {variable: direction}, step)
         if sides is None:
-            return ~smooth.fill_(True)
+            return torch.zeros_like(smooth)
         ahead, behind = sides[0]
-        allowed = noise + 1e-4 * (ahead - behind).abs() / step
+        allowed = noise + tolerances.ELEMENT_SMOOTHNESS_BOUND * (ahead - behind).abs() / step
         smooth &= (ahead + behind).abs() / step <= allowed
-        smooth &= _nonlinearity(site, reading, variable, direction, step).abs() <= allowed
+        smooth &= _nonlinearity(point, projection, variable, direction, step).abs() <= allowed
     return smooth
 
 
-def require_plausible_gradient(site: Site, reading: Reading, variable: int, step: float) -> None:
-    """At a kink any value between the one-sided slopes is right, and by convention so is zero."""
-    claimed, nearby = site.gradient(reading, variable), []
+def _gradients_nearby(point: Point, projection: Projection, variable: int, step: float) -> Iterator[Tensor]:
     for _ in range(_NEIGHBOURS):
-        direction = {variable: site.random_direction(variable)}
+        direction = {variable: point.random_direction(variable)}
         for signed_step in (step, -step):
-            try:
-                found = site.program.forward(site.moved(direction, signed_step)).pull(reading.cotangents)[variable]
-            except CheckFailed:
-                return
-            nearby.append(torch.zeros_like(claimed) if found is None else as_real_vector(found))
-    seen = torch.stack([*nearby, torch.zeros_like(claimed)])
-    element = int((claimed - claimed.clamp(seen.amin(0), seen.amax(0))).abs().argmax())
-    sides = site.both_sides([reading], {variable: site.unit_direction(variable, element)}, step)
+            found = point.function.forward(point.moved(direction, signed_step)).pull(projection.cotangents)[variable]
+            if found is not None:
+                yield as_real_vector(found)
+
+
+def require_plausible_gradient(point: Point, projection: Projection, variable: int, step: float) -> None:
+    """At a kink any value between the one-sided slopes is right, and by convention so is zero."""
+    claimed = point.gradient(projection, variable)
+    try:
+        nearby = torch.stack([*_gradients_nearby(point, projection, variable, step), torch.zeros_like(claimed)])
+    except CheckFailed:  # The kink is the edge of the domain.
+        return
+    element = int((claimed - claimed.clamp(nearby.amin(0), nearby.amax(0))).abs().argmax())
+    sides = point.both_sides([projection], {variable: point.unit_direction(variable, element)}, step)
     if sides is None:
         return
-    ahead, behind = (side / (step * site.scales[variable]) for side in sides[0])
-    right, left, value = ahead.sum().item(), -behind.sum().item(), claimed[element].item()
+    ahead, behind = (side / (step * point.scales[variable]) for side in sides[0])
+    right = ahead.sum().item()
+    left = -behind.sum().item()
     steepest = max(abs(left), abs(right))
-    if not math.isfinite(left + right) or abs(right - left) <= 1e-3 * steepest:
+    if not math.isfinite(left + right) or abs(right - left) <= tolerances.SMOOTHNESS_BOUND * steepest:
         return
-    # Where several kinks feed one element, mixed choices of side can add up to more than either slope.
-    elementwise = ahead.numel() == claimed.numel() > 1 and int(((ahead != 0) | (behind != 0)).sum()) == 1
-    outside = max(min(left, right, 0) - value, value - max(left, right, 0))
-    if (elementwise and outside > 0.4 * steepest) or abs(value) > 3 * max(steepest, seen.abs().max().item()):
+    value = claimed[element].item()
+    is_elementwise = ahead.numel() == claimed.numel() > 1 and int(((ahead != 0) | (behind != 0)).sum()) == 1
+    is_outside = (
+        max(min(left, right, 0) - value, value - max(left, right, 0)) > tolerances.SUBGRADIENT_MARGIN * steepest
+    )
+    is_too_steep = abs(value) > tolerances.MIXED_SUBGRADIENT_FACTOR * max(steepest, nearby.abs().max().item())
+    if (is_elementwise and is_outside) or is_too_steep:
         raise CheckFailed(
-            f"{site.title(reading, variable)} is wrong at a kink: at {element_label(site, variable, element)} "
-            f"backward gives {number(value)}, but the one-sided slopes are {number(left)} and {number(right)}"
+            f"{point.title(projection, variable)} is wrong at a kink: at {element_label(point, variable, element)} "
+            f"backward gives {number(value)}, but the one-sided slopes are {number(left)} and {number(right)}",
+            kind=Kind.WRONG_GRADIENT,
+            tensor=point.gradient_label(variable),
         )
 
 
-def require_slope_along_ties(site: Site, reading: Reading, variable: int, step: float) -> None:
+def require_slope_along_ties(point: Point, projection: Projection, variable: int, step: float) -> None:
     """Moving all elements together keeps their ties. If that is smooth, tied elements must share the gradient."""
-    together = torch.full_like(site.vectors[variable], site.scales[variable])
-    sides = site.both_sides([reading], {variable: together}, step)
-    if sides is None or not norm(sides[0][0] + sides[0][1]) < 1e-3 * norm(sides[0][0] - sides[0][1]):
+    scale = point.scales[variable]
+    together = torch.full_like(point.vectors[variable], scale)
+    sides = point.both_sides([projection], {variable: together}, step)
+    if sides is None:
         return
-    slopes, claimed = (sides[0][0] - sides[0][1]) / (2 * step), site.slope(reading, variable, together)
-    measured, noise = slopes.sum().item(), 1e3 * site.eps * reading.magnitude / step
-    if abs(claimed) > abs(measured) and abs(claimed - measured) > 0.05 * norm(slopes) + noise:
-        scale = site.scales[variable]
+    ahead, behind = sides[0]
+    if not norm(ahead + behind) < tolerances.SMOOTHNESS_BOUND * norm(ahead - behind):
+        return
+    slopes = (ahead - behind) / (2 * step)
+    measured = slopes.sum().item()
+    claimed = point.slope(projection, variable, together)
+    noise = tolerances.RESIDUE_IN_EPS * point.eps * projection.magnitude / step
+    if abs(claimed) > abs(measured) and abs(claimed - measured) > tolerances.TIE_SUM_BOUND * norm(slopes) + noise:
         raise CheckFailed(
-            f"{site.title(reading, variable)} is wrong at a tie: its elements sum to {number(claimed / scale)}, but "
-            f"moving them together has slope {number(measured / scale)} (does each tied element get all of it?)"
+            f"{point.title(projection, variable)} is wrong at a tie: its elements sum to {number(claimed / scale)}, "
+            f"but moving them together has slope {number(measured / scale)} (does each tied element get all of it?)",
+            kind=Kind.WRONG_GRADIENT,
+            tensor=point.gradient_label(variable),
         )
 
 
-def points_nearby(site: Site, variables: Sequence[int]) -> Iterator[list[Tensor]]:
+def points_nearby(point: Point, variables: Sequence[int]) -> Iterator[list[Tensor]]:
     """Points close by with finite outputs. At the edge of a domain, only a move inward finds one."""
-    random = {at: site.random_direction(at) for at in variables}
+    random = {at: point.random_direction(at) for at in variables}
     inward = {}
     for at, direction in random.items():
-        vector = site.vectors[at].nan_to_num(0.0, 0.0, 0.0)
+        vector = point.vectors[at].nan_to_num(0.0, 0.0, 0.0)
         inward[at] = direction.abs() * torch.where(vector <= vector.mean(), 1.0, -1.0)
     upward = {at: direction.abs() for at, direction in random.items()}
     for way, step in ((random, _DISTANCE), (inward, _DISTANCE), (upward, _DISTANCE), (upward, -_DISTANCE)):
-        values = site.moved(way, step)
-        outputs = site.outputs_at(values)
-        if outputs is not None and all(each.read(outputs).isfinite().all() for each in site.readings):
+        values = point.moved(way, step)
+        outputs = point.outputs_at(values)
+        if outputs is not None and all(each.read(outputs).isfinite().all() for each in point.projections):
             yield values

@@ -8,64 +8,78 @@ from collections.abc import Iterator, Sequence
 import attrs
 from torch import Tensor
 
+from gradspec._core import tolerances
 from gradspec._core.tensors import as_real_vector
-from gradspec._numerics.site import Reading, Site, norm
+from gradspec._numerics.point import Point, Projection, norm
 
-_AGREEMENT = 1e-7
 # The first suits most functions; the second stays inside the kinks of a large ReLU network.
-_STEPS = (2e-6, 3e-8)
+_USUAL_STEP = 2e-6
+_SMALL_STEP = 3e-8
+# Where backward claims no slope at all, a large step shows best whether there is one.
 _STEP_FOR_ZEROS = 0.03
+# Variables share a direction if weights of at most the first bring their slopes within the second of each other.
 _MOST_AMPLIFICATION = 30.0
 _MOST_IMBALANCE = 10.0
-_RESIDUE = 1e3
+_LEAST_SLOPE_SHARE = 0.05
+# Not powers of two, which would scale the rounding exactly.
+_LINEARITY_FACTORS = (1.37, 0.61)
+# Outputs that are this much smaller than their cotangents are taken for zero.
+_ZERO_OUTPUT = 1e-13
+# A gap of this many times its uncertainty is named beside the first fault, without a closer look.
+_CLEAR_CUT = 100
 
 
 @attrs.frozen
 class Suspect:
-    """`firm`: both steps measured one smooth slope, and it is far from backward's."""
+    """`is_clear_cut`: both steps measured one smooth slope, and it is far from backward's."""
 
     variable: int
-    reading: Reading
-    firm: bool
+    projection: Projection
+    is_clear_cut: bool
 
 
-def agreement(site: Site) -> float:
-    """A slope this close to backward's, relative to its typical size, is no coincidence."""
-    asked = site.settings.tolerance
-    return _AGREEMENT if asked is None or asked.atol else min(_AGREEMENT, asked.rtol)
+def screening_bound(point: Point) -> float:
+    asked = point.options.tolerance
+    if asked is None or asked.atol:
+        return tolerances.SCREENING_BOUND
+    return min(tolerances.SCREENING_BOUND, asked.rtol)
 
 
 class Screen:
-    def __init__(self, site: Site, variables: Sequence[int]) -> None:
-        self.site = site
-        self.variables = [at for at in variables if site.vectors[at].numel() and site.judged_readings(at)]
-        self.sizes = {each: [site.size(each, at) for at in range(len(site.values))] for each in site.readings}
-        self.loudness = {
-            each: max([each.magnitude, *filter(math.isfinite, sizes)]) for each, sizes in self.sizes.items()
-        }
+    def __init__(self, point: Point, variables: Sequence[int]) -> None:
+        self.point = point
+        self.variables = [at for at in variables if point.vectors[at].numel() and point.projections_for(at)]
+        #: For each projection, the typical slope in each variable.
+        self.sizes = {each: [point.size(each, at) for at in range(len(point.values))] for each in point.projections}
+        #: For each projection, the largest of its value and its slopes.
+        self.scales = {each: max([each.magnitude, *filter(math.isfinite, sizes)]) for each, sizes in self.sizes.items()}
+        self.largest_accepted_gap = 0.0
         self._directions: dict[int, Tensor] = {}
-        for reading in site.readings:
-            self._silence_residue(reading)
+        for projection in point.projections:
+            self._discard_residue(projection)
 
-    def _silence_residue(self, reading: Reading) -> None:
-        """A gradient that cancels to zero leaves rounding residue. Unlike a faint one, it is not linear."""
-        site, sizes = self.site, self.sizes[reading]
-        loudest = max(self.loudness[reading], min(norm(reading.weights), 1e13 * reading.magnitude))
-        faint = [at for at in self.variables if 0 < sizes[at] < _RESIDUE * site.eps * loudest]
-        for factor in (1.37, 0.61) if faint else ():
-            scaled = [None if each is None else each * factor for each in reading.cotangents]
-            again = site.program.forward(site.values).pull(scaled)
-            for at in faint:
-                first, second = site.gradient(reading, at), again[at]
-                if second is None or norm(as_real_vector(second) / factor - first) > 0.01 * norm(first):
+    def _discard_residue(self, projection: Projection) -> None:
+        """A gradient that cancels to zero leaves rounding residue. Unlike a small gradient, it is not linear."""
+        point = self.point
+        sizes = self.sizes[projection]
+        scale = max(self.scales[projection], min(norm(projection.weights), projection.magnitude / _ZERO_OUTPUT))
+        small = [at for at in self.variables if 0 < sizes[at] < tolerances.RESIDUE_IN_EPS * point.eps * scale]
+        for factor in _LINEARITY_FACTORS if small else ():
+            scaled = [None if each is None else each * factor for each in projection.cotangents]
+            again = point.function.forward(point.values).pull(scaled)
+            for at in small:
+                first = point.gradient(projection, at)
+                second = again[at]
+                gap = math.inf if second is None else norm(as_real_vector(second) / factor - first)
+                if gap > tolerances.LINEARITY_BOUND * norm(first):
                     sizes[at] = 0.0
 
     def suspects(self) -> Iterator[Suspect]:
         for group in self._groups():
-            yield from self._narrow(group, self.site.judged_readings(next(iter(group))))
+            yield from self._bisect(group, self.point.projections_for(next(iter(group))))
 
     def _groups(self) -> list[dict[int, float]]:
-        """Variables that can move together, each with a weight that makes it about as loud as the rest."""
+        """Variables that can move together, each with a weight that gives it about the same slope as the rest."""
         groups: list[dict[int, float]] = []
         for at in sorted(self.variables, key=lambda at: -sum(sizes[at] for sizes in self.sizes.values())):
             for group in groups:
@@ -77,54 +91,61 @@ class Screen:
         return sorted((dict(sorted(group.items())) for group in groups), key=lambda group: next(iter(group)))
 
     def _weight_beside(self, variable: int, leader: int) -> float | None:
-        readings = self.site.judged_readings(variable)
-        pairs = [(self.sizes[each][leader], self.sizes[each][variable]) for each in readings]
-        if readings != self.site.judged_readings(leader) or any((a == 0) != (b == 0) for a, b in pairs):
+        projections = self.point.projections_for(variable)
+        pairs = [(self.sizes[each][leader], self.sizes[each][variable]) for each in projections]
+        if projections != self.point.projections_for(leader) or any((a == 0) != (b == 0) for a, b in pairs):
             return None
         ratios = [a / b for a, b in pairs if b] or [1.0]
         weight = min(math.sqrt(min(ratios) * max(ratios)), _MOST_AMPLIFICATION)
         return weight if all(1 / _MOST_IMBALANCE < ratio / weight < _MOST_IMBALANCE for ratio in ratios) else None
 
-    def _direction(self, variable: int, weight: float, readings: list[Reading]) -> Tensor:
+    def _direction(self, variable: int, weight: float, projections: list[Projection]) -> Tensor:
         if variable not in self._directions:
-            loudest = max(readings, key=lambda each: self.sizes[each][variable])
-            found = self.site.telling_direction(variable, loudest, 0.05 * self.sizes[loudest][variable])
+            steepest = max(projections, key=lambda each: self.sizes[each][variable])
+            least_slope = _LEAST_SLOPE_SHARE * self.sizes[steepest][variable]
+            found = self.point.informative_direction(variable, steepest, least_slope)
             self._directions[variable] = found if weight == 1 else found.mul_(weight)
         return self._directions[variable]
 
-    def _narrow(self, group: dict[int, float], readings: list[Reading]) -> Iterator[Suspect]:
-        doubted = self._doubted(group, readings)
+    def _bisect(self, group: dict[int, float], projections: list[Projection]) -> Iterator[Suspect]:
+        doubted = self._doubted(group, projections)
         if len(group) == 1:
-            yield from (Suspect(next(iter(group)), reading, firm) for reading, firm in doubted.items())
+            yield from (Suspect(next(iter(group)), each, is_clear_cut) for each, is_clear_cut in doubted.items())
         elif doubted:
             members = list(group.items())
             for half in (members[: len(members) // 2], members[len(members) // 2 :]):
-                yield from self._narrow(dict(half), list(doubted))
+                yield from self._bisect(dict(half), list(doubted))
 
-    def _doubted(self, group: dict[int, float], readings: list[Reading]) -> dict[Reading, bool]:
-        site, doubted = self.site, dict.fromkeys(readings, False)
-        if site.settings.step is not None:
+    def _doubted(self, group: dict[int, float], projections: list[Projection]) -> dict[Projection, bool]:
+        """The projections whose slope is not backward's, each with whether that is clear-cut."""
+        point = self.point
+        doubted = dict.fromkeys(projections, False)
+        if point.options.step is not None:
             return doubted
-        direction = {at: self._direction(at, weight, readings) for at, weight in group.items()}
-        sizes = {each: math.hypot(*(self.sizes[each][at] * by for at, by in group.items())) for each in readings}
-        gaps: dict[Reading, float] = {}
-        for step in _STEPS if any(sizes.values()) else (_STEP_FOR_ZEROS,):
+        direction = {at: self._direction(at, weight, projections) for at, weight in group.items()}
+        sizes = {each: math.hypot(*(self.sizes[each][at] * by for at, by in group.items())) for each in projections}
+        gaps: dict[Projection, float] = {}
+        for step in (_USUAL_STEP, _SMALL_STEP) if any(sizes.values()) else (_STEP_FOR_ZEROS,):
             asked = list(doubted)
-            for reading, (ahead, behind) in zip(
-                asked, site.both_sides(asked, direction, step, glance=step != _STEPS[1]) or (), strict=False
-            ):
-                if sizes[reading] == 0:
-                    if step != _STEPS[1] and norm(ahead - behind) <= 4 * site.eps * self.loudness[reading]:
-                        del doubted[reading]
+            sides = point.both_sides(asked, direction, step, quickly=step != _SMALL_STEP)
+            for projection, (ahead, behind) in zip(asked, sides or (), strict=False):
+                size = sizes[projection]
+                if size == 0:
+                    rounding = 2 * tolerances.CANCELLATION_IN_EPS * point.eps * self.scales[projection]
+                    if step != _SMALL_STEP and norm(ahead - behind) <= rounding:
+                        del doubted[projection]
                     continue
-                claimed = sum(site.slope(reading, at, vector) for at, vector in direction.items())
+                claimed = sum(point.slope(projection, at, vector) for at, vector in direction.items())
                 gap = (ahead - behind).sum().item() / (2 * step) - claimed
-                if abs(gap) <= agreement(site) * sizes[reading]:
-                    del doubted[reading]
-                elif reading in gaps:
-                    doubt = abs(gap - gaps[reading]) + norm(ahead + behind) / step + 1e-6 * sizes[reading]
-                    doubted[reading] = abs(gap) > 100 * doubt
-                gaps[reading] = gap
+                if abs(gap) <= screening_bound(point) * size:
+                    self.largest_accepted_gap = max(self.largest_accepted_gap, abs(gap) / size)
+                    del doubted[projection]
+                elif projection in gaps:
+                    uncertainty = abs(gap - gaps[projection]) + norm(ahead + behind) / step
+                    doubted[projection] = abs(gap) > _CLEAR_CUT * (
+                        uncertainty + tolerances.OTHER_ALGORITHM_BOUND * size
+                    )
+                gaps[projection] = gap
             if not doubted:
                 break
         return doubted

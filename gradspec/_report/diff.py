@@ -6,12 +6,13 @@ from collections.abc import Sized
 
 import attrs
 
+from gradspec._core.faults import Kind
+from gradspec._core.plain_text import one_line
 from gradspec._report import text, wording
 from gradspec._report.report import Report
 from gradspec._report.results import RED, Result, Status
 
 _MOST_LISTED = 20
-_UNEXPECTED_PASS = "was expected to fail, but passed"
 
 
 @attrs.frozen
@@ -27,7 +28,7 @@ class Changes:
 
 
 def _works(result: Result) -> bool:
-    return result.status is Status.PASSED or _UNEXPECTED_PASS in result.message
+    return result.status is Status.PASSED or result.kind is Kind.UNEXPECTED_PASS
 
 
 def _is_broken(result: Result) -> bool:
@@ -55,17 +56,17 @@ def _section(title: str, lines: list[str]) -> list[str]:
     return ["", f"{title}:", *(f"  {line}" for line in lines[:_MOST_LISTED]), *rest] if lines else []
 
 
-def describe(old: Report, new: Report, found: Changes) -> str:
+def describe_changes(old: Report, new: Report, found: Changes) -> str:
     lines = [
-        wording.one_line(f"{key}: {old.environment.get(key)} -> {value}")
+        one_line(f"{key}: {old.environment.get(key)} -> {value}")
         for key, value in new.environment.items()
         if old.environment.get(key) != value
     ]
     for alike in wording.by_cause(found.broke):
         lines += ["", *(line.plain for line in text.failure(alike))]
     for title, pairs in (("fixed", found.fixed), ("no longer proved", found.lost), ("otherwise changed", found.other)):
-        lines += _section(title, [f"{wording.one_line(now.id)}  {was.status} -> {now.status}" for was, now in pairs])
-    lines += _section("only in the old report", [wording.one_line(result.id) for result in found.removed])
+        lines += _section(title, [f"{one_line(now.id)}  {was.status} -> {now.status}" for was, now in pairs])
+    lines += _section("only in the old report", [one_line(result.id) for result in found.removed])
     counts: dict[str, Sized] = {
         "broke": found.broke,
         "fixed": found.fixed,

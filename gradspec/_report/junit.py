@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from xml.etree import ElementTree
 
+from gradspec._core.plain_text import one_line, printable
 from gradspec._report import wording
 from gradspec._report.report import Report
 from gradspec._report.results import Status
@@ -25,12 +26,12 @@ def junit(report: Report) -> str:
     suite.set("time", f"{sum(result.seconds for result in report.results):.3f}")
     properties = ElementTree.SubElement(suite, "properties")
     for name, value in report.environment.items():
-        ElementTree.SubElement(properties, "property", name=wording.one_line(name), value=wording.one_line(str(value)))
+        ElementTree.SubElement(properties, "property", name=one_line(name), value=one_line(str(value)))
     for result in report.results:
-        names = {"classname": wording.one_line(result.entry), "name": wording.one_line(result.id)}
+        names = {"classname": one_line(result.entry), "name": one_line(result.id)}
         case = ElementTree.SubElement(suite, "testcase", names, time=f"{result.seconds:.3f}")
         if result.status is not Status.PASSED:
-            first = wording.printable(result.message).partition("\n")[0]
+            first = printable(result.message).partition("\n")[0]
             outcome = ElementTree.SubElement(
                 case, _ELEMENTS.get(result.status, "skipped"), type=result.status.value, message=first
             )

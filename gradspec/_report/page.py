@@ -11,12 +11,13 @@ from typing import Any
 import attrs
 
 from gradspec._core.dtypes import dtype_name
+from gradspec._core.plain_text import one_line
 from gradspec._report import wording
 from gradspec._report.results import Result
 
 
 def _row(result: Result) -> dict[str, Any]:
-    names = {name: wording.one_line(getattr(result, name)) for name in ("id", "entry", "check", "group", "device")}
+    names = {name: one_line(getattr(result, name)) for name in ("id", "entry", "check", "group", "device")}
     fields = {"dtype": dtype_name(result.dtype), "status": result.status.value, "subject": wording.subject(result)}
     picture = {"map": attrs.asdict(result.error_map)} if result.error_map else {}
     return names | fields | picture | {"text": "\n".join(wording.details(result)).strip()}

@@ -12,12 +12,18 @@ from typing import Any
 import attrs
 import torch
 
+from gradspec import __version__
 from gradspec._core.errors import UsageError, summarize
 from gradspec._core.files import read_text, write_atomically
 from gradspec._report import page, text
-from gradspec._report.results import RED, Result, from_json, to_json
+from gradspec._report.results import RED, Result
+from gradspec._report.stored_results import from_json, to_json
 
 FORMAT = 1
+
+
+class _Newer(UsageError):
+    """The file is a report, but from a later release."""
 
 
 def _installed(package: str) -> str | None:
@@ -29,7 +35,7 @@ def _installed(package: str) -> str | None:
 
 def environment(seed: int, devices: Sequence[str]) -> dict[str, Any]:
     return {
-        "gradspec": _installed("gradspec"),
+        "gradspec": __version__,
         "torch": str(torch.__version__),
         "torch_xla": _installed("torch_xla") if "xla" in devices else None,
         "python": platform.python_version(),
@@ -54,7 +60,7 @@ class Report:
         return self.complete and bool(self.results) and not any(result.status in RED for result in self.results)
 
     def __repr__(self) -> str:
-        return text.render(self.results, self.complete, self.notes).plain
+        return text.render(self).plain
 
     def _repr_html_(self) -> str:
         return page.embedded(self.results, self.environment, self.complete, self.notes)
@@ -72,9 +78,7 @@ class Report:
             data = json.loads(content)
             version = data["format"]
             if type(version) is int and version > FORMAT:
-                raise UsageError(
-                    f"{path} is a report of format {version}, newer than this gradspec's {FORMAT}; upgrade it"
-                )
+                raise _Newer(f"{path} is a report of format {version}, newer than this gradspec's {FORMAT}; upgrade it")
             if version != FORMAT:
                 raise TypeError(f"unknown format {version!r}")
             results = [from_json(each) for each in data["results"]]
@@ -84,36 +88,7 @@ class Report:
                 bool(data.get("complete", True)),
                 list(map(str, data.get("notes", ()))),
             )
-        except (ValueError, TypeError, KeyError, RecursionError) as error:
-            if isinstance(error, UsageError) and "newer" in str(error):
-                raise
+        except _Newer:
+            raise
+        except (ValueError, TypeError, KeyError, AttributeError, RecursionError) as error:
             raise UsageError(f"{path} is not a gradspec report ({summarize(error)})") from None
-
-
-def merged(reports: dict[str, Report]) -> Report:
-    """The shards of one run, by file name, as one report."""
-    (first_name, first), results = next(iter(reports.items())), dict[str, Result]()
-    for name, report in reports.items():
-        for key in ("torch", "seed"):
-            if report.environment.get(key) != first.environment.get(key):
-                values = f"{first.environment.get(key)} and {report.environment.get(key)}"
-                raise UsageError(f"{first_name} and {name} are not from one run: {key} is {values}")
-        for result in report.results:
-            if results.setdefault(result.id, result).status != result.status:
-                raise UsageError(f"{name} has another result for {result.id} than an earlier report")
-    shards = {shard for report in reports.values() for shard in report.environment.get("shards", ())}
-    counts = {int(shard.split("/")[1]) for shard in shards}
-    if len(counts) > 1:
-        raise UsageError(f"the reports are shards of different splits: {', '.join(sorted(shards))}")
-    absent = [f"{at}/{count}" for count in counts for at in range(1, count + 1) if f"{at}/{count}" not in shards]
-    notes = [note for report in reports.values() for note in report.notes if not note.startswith("missing shards")]
-    notes += [f"missing shards: {', '.join(absent)}"] if absent else []
-    environment = {key: value for key, value in first.environment.items() if key != "shards"}
-    environment |= {"shards": sorted(shards)} if absent else {}
-    complete = not absent and all(report.complete for report in reports.values())
-    return Report(
-        sorted(results.values(), key=lambda each: (each.entry, each.id)),
-        environment,
-        complete,
-        list(dict.fromkeys(notes)),
-    )

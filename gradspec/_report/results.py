@@ -5,13 +5,11 @@ from __future__ import annotations
 import enum
 from collections import Counter
 from collections.abc import Iterable
-from typing import Any
 
 import attrs
 import torch
 
-from gradspec._core.dtypes import as_dtypes, dtype_name
-from gradspec._core.error_map import ErrorMap
+from gradspec._core.faults import ErrorMap, Kind, Place
 
 
 class Status(str, enum.Enum):
@@ -52,25 +50,12 @@ class Result:
     again: str = attrs.field(default="", repr=False, eq=False)
     seconds: float = attrs.field(default=0.0, repr=False, eq=False)
     error_map: ErrorMap | None = attrs.field(default=None, repr=False)
-
-
-_TEXTS = ("id", "check", "entry", "sample", "device", "dtype", "status", "message", "group", "again")
-
-
-def to_json(result: Result) -> dict[str, Any]:
-    return attrs.asdict(result) | {"dtype": dtype_name(result.dtype), "status": result.status.value}
-
-
-def from_json(fields: dict[str, Any]) -> Result:
-    """Fields that a later release may add are ignored."""
-    known = {name: fields[name] for name in attrs.fields_dict(Result) if name in fields}
-    for name in _TEXTS:
-        if not isinstance(known.get(name, ""), str):
-            raise TypeError(f"{name} must be text")
-    known["dtype"], known["seconds"] = as_dtypes(fields["dtype"])[0], float(known.get("seconds", 0))
-    if picture := known.get("error_map"):
-        known["error_map"] = ErrorMap(picture["label"], tuple(picture["shape"]), tuple(picture["rows"]))
-    return Result(**known)
+    kind: Kind | None = attrs.field(default=None, converter=attrs.converters.optional(Kind), repr=False)
+    tensor: str = attrs.field(default="", repr=False)
+    place: Place | None = attrs.field(default=None, repr=False)
+    suggestion: str = attrs.field(default="", repr=False)
+    traceback: str = attrs.field(default="", repr=False, eq=False)
+    allowance_used: float | None = attrs.field(default=None, repr=False, eq=False)
 
 
 def tally(results: Iterable[Result]) -> dict[Status, int]:

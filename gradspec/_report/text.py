@@ -3,11 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 from rich.text import Text
 
+from gradspec._core.faults import Kind
+from gradspec._core.plain_text import one_line
 from gradspec._report import wording
 from gradspec._report.results import RED, Result, Status, worst
+
+if TYPE_CHECKING:
+    from gradspec._report.report import Report
 
 _MARKS = {
     Status.PASSED: (".", "green"),
@@ -18,62 +24,79 @@ _MARKS = {
     Status.UNSUPPORTED: ("u", "dim"),
     Status.SKIPPED: ("-", "dim"),
 }
-_MOST_QUIET_ROWS, _MOST_LISTED = 30, 5
+_QUIET = {Status.PASSED, Status.UNSUPPORTED, Status.SKIPPED}
+_MOST_QUIET_ROWS = 30
+_MOST_LISTED = 5
+#: For each group, its checks.
+Columns = dict[str, list[str]]
+
+
+def _columns(results: Sequence[Result]) -> Columns:
+    """Without the checks that had nothing to do anywhere."""
+    shown = [result for result in results if result.kind is not Kind.NOT_APPLICABLE] or results
+    active = {result.check for result in shown}
+    columns: Columns = {}
+    for group, check in dict.fromkeys((result.group, result.check) for result in results if result.check in active):
+        columns.setdefault(one_line(group or "checks"), []).append(check)
+    return columns
+
+
+def _row(name: str, statuses: dict[str, Status], columns: Columns) -> Text:
+    line = Text(name)
+    for group, checks in columns.items():
+        line.append("  ")
+        for check in checks:
+            line.append(*_MARKS[statuses[check]] if check in statuses else (" ", ""))
+        line.append(" " * (len(group) - len(checks)))
+    line.rstrip()
+    return line
 
 
 def _matrix(results: Sequence[Result]) -> list[Text]:
+    columns = _columns(results)
+    shown = {check for checks in columns.values() for check in checks}
     cells: dict[str, dict[str, list[Result]]] = {}
-    groups: dict[str, dict[str, None]] = {}
     for result in results:
-        cells.setdefault(result.entry, {}).setdefault(result.check, []).append(result)
-        groups.setdefault(wording.one_line(result.group or "checks"), {})[result.check] = None
+        if result.check in shown:
+            cells.setdefault(one_line(result.entry), {}).setdefault(result.check, []).append(result)
     rows = {entry: {check: worst(found) for check, found in row.items()} for entry, row in cells.items()}
     if len(rows) > _MOST_QUIET_ROWS:
-        quiet = {Status.PASSED, Status.UNSUPPORTED, Status.SKIPPED}
-        rows = {entry: row for entry, row in rows.items() if set(row.values()) - quiet}
+        rows = {entry: row for entry, row in rows.items() if set(row.values()) - _QUIET}
     hidden = (
-        [Text(f"{len(cells) - len(rows)} entries with nothing to report are not shown")]
-        if len(rows) < len(cells)
-        else []
+        [Text(f"{count} entries with nothing to report are not shown")] if (count := len(cells) - len(rows)) else []
     )
     if not rows:
         return hidden
-    margin = max(len(wording.one_line(entry)) for entry in rows)
-    widths = {group: max(len(group), len(checks)) for group, checks in groups.items()}
-    lines = [Text(" " * margin + "".join(f"  {group:{width}}" for group, width in widths.items()).rstrip(), "bold")]
-    for entry, row in rows.items():
-        line = Text(f"{wording.one_line(entry):{margin}}")
-        for group, checks in groups.items():
-            line.append("  ")
-            for check in checks:
-                line.append(*_MARKS[row[check]] if check in row else (" ", ""))
-            line.append(" " * (widths[group] - len(checks)))
-        line.rstrip()
-        lines.append(line)
+    margin = max(map(len, rows))
+    head = " " * margin + "".join(f"  {group:{len(checks)}}" for group, checks in columns.items())
     seen = {status for row in rows.values() for status in row.values()}
-    legend = [f"{group}: {wording.one_line(' '.join(checks))}" for group, checks in groups.items()]
+    legend = [f"{group}: {one_line(' '.join(checks))}" for group, checks in columns.items()]
     legend.append("   ".join(f"{mark} {status}" for status, (mark, _) in _MARKS.items() if status in seen))
-    return [*lines, *hidden, Text(), *(Text(line, "dim") for line in legend)]
-
-
-def failure(alike: Sequence[Result]) -> list[Text]:
-    first, *others = alike
-    lines = [
-        Text(wording.headline(first), _MARKS[first.status][1]),
-        *(Text(f"  {line}") for line in wording.details(first)),
+    return [
+        Text(head.rstrip(), "bold"),
+        *(_row(entry.ljust(margin), row, columns) for entry, row in rows.items()),
+        *hidden,
+        Text(),
+        *(Text(line, "dim") for line in legend),
     ]
+
+
+def failure(alike: Sequence[Result], with_traceback: bool = False) -> list[Text]:
+    first, *others = alike
+    lines = [Text(wording.headline(first), _MARKS[first.status][1])]
+    lines += [Text(f"  {line}") for line in wording.details(first, with_traceback)]
     if others:
         lines.append(Text(f"  the same in {len(others)} more:", "dim"))
-        listed = [f"    {wording.one_line(each.check)}  {wording.subject(each)}" for each in others[:_MOST_LISTED]]
-        lines += [Text(line, "dim") for line in listed + (["    ..."] if others[_MOST_LISTED:] else [])]
+        named = [f"{one_line(each.check)}  {wording.subject(each)}" for each in others[:_MOST_LISTED]]
+        lines += [Text(f"    {line}", "dim") for line in named + (["..."] if others[_MOST_LISTED:] else [])]
     return lines
 
 
-def render(results: Sequence[Result], complete: bool = True, notes: Sequence[str] = ()) -> Text:
-    blocks = [_matrix(results)]
+def render(report: Report, with_traceback: bool = False) -> Text:
+    blocks = [_matrix(report.results)]
     for statuses in ((Status.INCONCLUSIVE,), RED):
-        blocks += map(failure, wording.by_cause(each for each in results if each.status in statuses))
-    good = complete and not any(result.status in RED for result in results)
-    last = Text(wording.summary(results, complete), "bold green" if good else "bold red")
-    blocks.append([*(Text(wording.one_line(note)) for note in notes), last])
+        chosen = (result for result in report.results if result.status in statuses)
+        blocks += [failure(alike, with_traceback) for alike in wording.by_cause(chosen)]
+    last = Text(wording.summary(report.results, report.complete), "bold green" if report.ok else "bold red")
+    blocks.append([*(Text(one_line(note)) for note in report.notes), last])
     return Text("\n\n").join(Text("\n").join(block) for block in blocks if block)

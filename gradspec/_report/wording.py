@@ -7,30 +7,23 @@ import shlex
 from collections.abc import Iterable, Sequence
 
 from gradspec._core.dtypes import dtype_name
+from gradspec._core.faults import Kind
+from gradspec._core.plain_text import one_line, printable
 from gradspec._report.results import Result, Status, tally
 
-# Control characters would drive a terminal, break XML or reorder what is shown.
-_UNSAFE = re.compile("[\x00-\x09\x0b-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]")
 _NUMBER = re.compile(r"(?<![\w.])[-+]?(\d[\d.,]*(e[-+]?\d+)?j?|nan|inf)\b|\[[\d, ]+\]")
 
 
-def printable(text: str) -> str:
-    return _UNSAFE.sub(lambda found: ascii(found[0])[1:-1], text)
-
-
-def one_line(text: str) -> str:
-    return printable(text).replace("\n", "\\n")
+# On the CPU, a failure of these is the module's own, and is for its author to mend rather than to expect.
+_GROUPS_OF_OWN_FAULTS = ("values", "gradients", "kernels", "laws")
 
 
 def _quoted(word: str) -> str:
     if one_line(word) == word:
         return shlex.quote(word)
     content = word.encode("utf-8", "surrogatepass")
-    return (
-        "$'"
-        + "".join(chr(byte) if 32 <= byte < 127 and byte not in b"'\\" else f"\\x{byte:02x}" for byte in content)
-        + "'"
-    )
+    escaped = (chr(byte) if 32 <= byte < 127 and byte not in b"'\\" else f"\\x{byte:02x}" for byte in content)
+    return f"$'{''.join(escaped)}'"
 
 
 def command(words: Iterable[str]) -> str:
@@ -48,14 +41,11 @@ def headline(result: Result) -> str:
 
 def declaration(result: Result) -> str | None:
     """What to paste into the entry, where a failure may be what the author wants."""
-    if result.status is not Status.FAILED or "expected to fail" in result.message:
+    if result.status is not Status.FAILED or result.kind is Kind.UNEXPECTED_PASS:
         return None
-    if option := re.search(r"set (\w+=(True|False))", result.message):
-        return f"if intended: {option[1]}"
-    if result.check == "grad" and re.search("gives no gradient|gives zero|true gradient is zero", result.message):
-        wrt = re.search(r"/d\((?:input|parameter) ('[\w.]+')\)", result.message)
-        return f'if intended: custom_gradients=gradspec.CustomGradient({f"wrt={wrt[1]}, " if wrt else ""}reason="...")'
-    if result.group in ("values", "gradients") and result.device == "cpu":
+    if result.suggestion:
+        return one_line(f"if intended: {result.suggestion}")
+    if result.group in _GROUPS_OF_OWN_FAULTS and result.device == "cpu":
         return None
     device = "" if result.device == "cpu" else f", device={result.device!r}"
     return one_line(
@@ -63,8 +53,10 @@ def declaration(result: Result) -> str | None:
     )
 
 
-def details(result: Result) -> list[str]:
+def details(result: Result, with_traceback: bool = False) -> list[str]:
     lines = printable(result.message).split("\n")
+    if with_traceback:
+        lines += printable(result.traceback).splitlines()
     if paste := declaration(result):
         lines.append(paste)
     return lines + ([f"again: {one_line(result.again)}"] if result.again else [])
@@ -76,7 +68,7 @@ def by_cause(results: Iterable[Result]) -> list[list[Result]]:
     for result in results:
         cause = _NUMBER.sub("#", result.message.partition("\n")[0])
         # One exception is one cause, whichever check met it. Wrong numbers in two checks are two.
-        is_exception = result.status is Status.ERROR or " raised " in cause
+        is_exception = result.status is Status.ERROR or result.kind is Kind.EXCEPTION
         scope = (result.entry, result.device) if is_exception else (result.entry, result.device, result.check)
         groups.setdefault((result.status, *scope, cause), []).append(result)
     return list(groups.values())

@@ -4,17 +4,12 @@ from __future__ import annotations
 
 import builtins
 import re
-from collections.abc import Iterable
 from typing import Any
 
 import attrs
-import tomli_w
 
-from gradspec._core.dtypes import dtype_name
 from gradspec._core.errors import UsageError, unknown
 from gradspec._core.files import PathLike
-from gradspec._report import wording
-from gradspec._report.results import Result, Status
 from gradspec._run import toml_files as toml
 from gradspec._run.rule_validation import validate_shared_rules
 from gradspec._spec.rules import Rule, tolerance
@@ -42,13 +37,10 @@ def _number(key: str, value: Any) -> Any:
 
 def _versions(text: str) -> str:
     """A bare release such as `2.9` means all of its patches."""
-    return (
-        f"=={text.strip()}.*"
-        if re.fullmatch(r"\s*\d+(\.\d+)?\s*", text)
-        else f"=={text.strip()}"
-        if text.strip()[:1].isdigit()
-        else text
-    )
+    text = text.strip()
+    if re.fullmatch(r"\d+(\.\d+)?", text):
+        return f"=={text}.*"
+    return f"=={text}" if text[:1].isdigit() else text
 
 
 def _exception(name: str) -> Any:
@@ -89,11 +81,13 @@ def _rule(table: Any, source: str) -> Rule:
     fields = {"checks" if key == "check" else key: readers[key](key, value) for key, value in given.items()}
     if action == "tolerance":
         return attrs.evolve(tolerance(reason=reason, **bounds), source=source, **fields)
-    return Rule(action=action, reason=reason, source=source, **fields)  # type: ignore[arg-type]
+    return Rule(action=action, reason=reason, source=source, **fields)  # type: ignore[call-arg]
 
 
 def read_rules(path: PathLike) -> tuple[Rule, ...]:
-    content, place, rules = toml.read_toml(path), str(path), []
+    content = toml.read_toml(path)
+    place = str(path)
+    rules = []
     try:
         version = next((value for key, value in content.items() if key.lower() == "format"), None)
         if type(version) is int and version > FORMAT:
@@ -108,42 +102,3 @@ def read_rules(path: PathLike) -> tuple[Rule, ...]:
         raise UsageError(f"{place}: {error}") from None
     validate_shared_rules(rules)
     return tuple(rules)
-
-
-def _signature(message: str) -> str:
-    """A pattern for the failure's first words, which holds for any seed."""
-    first = message.partition("\n")[0]
-    stable = re.split(r"(?<= differs): |(?<= is wrong): |(?<![\w.'])-?\d|\[\d", first)[0].rstrip(" :([")
-    return re.sub(r"\\([ '\-])", r"\1", re.escape((stable or first)[:120]))
-
-
-def draft(results: Iterable[Result], torch_version: str) -> str:
-    """A strict expected failure for each failure, and a skip for each crash, with the reasons left empty."""
-    rules: dict[tuple[Any, ...], list[Result]] = {}
-    for result in results:
-        crashed = result.status is Status.ERROR and result.message.startswith(("the process", "timed out"))
-        if crashed or (result.status is Status.FAILED and "expected to fail" not in result.message):
-            key = (
-                result.entry,
-                result.check,
-                result.device,
-                result.dtype,
-                result.training,
-                None if crashed else _signature(result.message),
-            )
-            rules.setdefault(key, []).append(result)
-    blocks = [f"format = {FORMAT}\n"]
-    for (entry, check, device, dtype, training, match), alike in rules.items():
-        table = {
-            "action": "xfail" if match else "skip",
-            "entry": entry,
-            "check": check,
-            "device": device,
-            "dtype": dtype_name(dtype),
-        }
-        table |= {"mode": "train" if training else "eval", "sample": [result.sample for result in alike]}
-        table |= {"torch": ".".join(torch_version.split(".")[:2])} if torch_version else {}
-        table |= {"match": match} if match else {}
-        seen = wording.one_line(alike[0].message.partition("\n")[0])
-        blocks.append(f"# {seen:.200}\n[[rule]]\n{tomli_w.dumps(table | {'reason': ''})}")
-    return "\n".join(blocks)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
@@ -12,9 +13,9 @@ import torch
 from gradspec._backends.devices import Device
 from gradspec._backends.registry import available_devices, device_named, require_device
 from gradspec._backends.xla import Xla
-from gradspec._checks.registry import Check, below_64_bits, select_checks, widest_of_each_kind
+from gradspec._checks.registry import Check, select_checks
 from gradspec._core.dtypes import Dtypes, as_dtypes, dtype_name
-from gradspec._core.errors import UsageError
+from gradspec._core.errors import UsageError, listed
 from gradspec._run.rule_validation import validate_entry, validate_shared_rules
 from gradspec._spec.entry import ModuleInfo
 from gradspec._spec.rules import Address, Rule
@@ -28,11 +29,9 @@ def _names(given: Any) -> tuple[Any, ...] | None:
 
 
 def _device_names(given: Any) -> tuple[Any, ...] | None:
-    return (
-        None
-        if given is None
-        else _names([each.type if isinstance(each, torch.device) else each for each in as_tuple(given)])
-    )
+    if given is None:
+        return None
+    return _names([each.type if isinstance(each, torch.device) else each for each in as_tuple(given)])
 
 
 @attrs.frozen(kw_only=True)
@@ -60,7 +59,7 @@ class Options:
 def method_name(
     stem: str, entry: ModuleInfo | None, training: bool | None, device: str, dtype: torch.dtype | None
 ) -> str:
-    mode = None if training is None else "train_mode" if training else "eval_mode"
+    mode = {None: "", True: "train_mode", False: "eval_mode"}[training]
     return "_".join(filter(None, (stem, entry.name if entry else "", mode, device, dtype_name(dtype) if dtype else "")))
 
 
@@ -83,9 +82,15 @@ class Test:
         return method_name(f"test_{self.check.name}", self.entry, mode, self.device, self.dtype)
 
     def address(self, sample: str | None) -> Address:
-        check = self.check
         return Address(
-            self.entry.name, check.name, check.group, self.device, self.dtype, self.training, self.test_class, sample
+            entry=self.entry.name,
+            check=self.check.name,
+            group=self.check.group,
+            device=self.device,
+            dtype=self.dtype,
+            training=self.training,
+            test_class=self.test_class,
+            sample=sample,
         )
 
 
@@ -111,9 +116,8 @@ def dtypes_on(device: Device, offered: Iterable[torch.dtype], wanted: Dtypes | N
 def _tests_of(entry: ModuleInfo, checks: Sequence[Check], device: Device, wanted: Dtypes | None) -> Iterator[Test]:
     dtypes = dtypes_on(device, entry.supported_dtypes(device.name), wanted)
     for check in checks:
-        narrows = wanted is None or check.dtypes in (widest_of_each_kind, below_64_bits)
-        for training in (True, False) if entry.train_and_eval_differ else (True,):
-            for dtype in (check.dtypes(dtypes) if narrows else dtypes) if check.runs_on(device) else ():
+        if check.runs_on(device):
+            for training, dtype in itertools.product(entry.modes, check.chosen_dtypes(dtypes, wanted is not None)):
                 yield Test(entry, check, device.name, dtype, training)
 
 
@@ -133,26 +137,23 @@ def expand(entries: Sequence[ModuleInfo], options: Options, devices: Sequence[De
 
 
 def nothing_selected(entries: Sequence[ModuleInfo], options: Options, devices: Sequence[Device]) -> UsageError:
-    checks, names = (
-        select_checks(options.checks),
-        ", ".join(entry.name for entry in entries[:3]) + (", ..." if entries[3:] else ""),
-    )
+    names = listed((entry.name for entry in entries), 3)
+    return UsageError(f"nothing is selected for {names}: {_why_nothing(options, devices)}")
+
+
+def _why_nothing(options: Options, devices: Sequence[Device]) -> str:
+    checks = select_checks(options.checks)
     if not checks or not devices:
-        cause = f"no {'device' if checks else 'check'} is chosen"
-    elif not any(check.runs_on(device) for check in checks for device in devices):
-        cause = (
-            f"{', '.join(check.name for check in checks)} cannot run on {', '.join(device.name for device in devices)}"
-        )
-        cause += "".join(f"; {note}" for note in options.notes())
-    else:
-        cause = (
-            f"no entry has the dtype {' or '.join(map(dtype_name, options.dtypes or ())) or 'that the device needs'}"
-        )
-    return UsageError(f"nothing is selected for {names}: {cause}")
+        return f"no {'device' if checks else 'check'} is chosen"
+    if not any(check.runs_on(device) for check in checks for device in devices):
+        cause = f"{', '.join(each.name for each in checks)} cannot run on {', '.join(each.name for each in devices)}"
+        return "; ".join([cause, *options.notes()])
+    return f"no entry has the dtype {' or '.join(map(dtype_name, options.dtypes or ())) or 'that the device needs'}"
 
 
 def plan(entries: Any, options: Options) -> list[Test]:
-    entries, devices = as_entries(entries), options.selected_devices()
+    entries = as_entries(entries)
+    devices = options.selected_devices()
     if tests := expand(entries, options, devices):
         return tests
     raise nothing_selected(entries, options, devices)

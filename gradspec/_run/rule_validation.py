@@ -41,7 +41,7 @@ def _unknown_name(rule: Rule, late: bool) -> str | None:
 
 def _never_matches(rule: Rule, entry: ModuleInfo) -> str | None:
     dtypes = {dtype for name in rule.device or known_devices() for dtype in entry.supported_dtypes(name)}
-    if rule.dtype and not dtypes.intersection(rule.dtype) and rule.reason != "toleranceOverride":
+    if rule.dtype and not dtypes.intersection(rule.dtype):
         return f"it can match nothing: the entry's dtypes lack {', '.join(map(dtype_name, rule.dtype))}"
     is_for_checks = all(_is_built_in(name.removeprefix("test_")) for name in rule.checks)
     if rule.mode == "eval" and not entry.train_and_eval_differ and is_for_checks:

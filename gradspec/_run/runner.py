@@ -1,246 +1,107 @@
-"""Runs one case: the one place that applies rules and makes a result."""
+"""Runs one case: applies its rules, makes its trial, and gives its result."""
 
 from __future__ import annotations
 
-import contextlib
 import time
-import unittest
 import warnings
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 
-import attrs
 import torch
 
+from gradspec._backends.devices import Device
 from gradspec._backends.registry import device_named, running_on
-from gradspec._core import errors
-from gradspec._core.error_map import ErrorMap
-from gradspec._core.errors import CheckFailed, UsageError, describe, summarize
+from gradspec._core.errors import NotApplicable, NoVerdict, UsageError
+from gradspec._core.faults import Kind
 from gradspec._core.rng import derive_seed
-from gradspec._harness.locate import declares_more_than_parameters, first_failing_part
-from gradspec._harness.trial import Surroundings, Trial
-from gradspec._report import wording
+from gradspec._harness.trial import CaseContext, Trial
 from gradspec._report.results import Result, Status
-from gradspec._run import isolation
-from gradspec._run.plan import Options, Test
-from gradspec._run.samples import samples_of
-from gradspec._spec.rules import Address, Rule, widest_tolerance
-
-#: The name of the one case that stands for a test whose samples could not be made.
-ALL_SAMPLES = "*"
-
-
-class Verdict(NamedTuple):
-    status: Status
-    message: str
-    error_map: ErrorMap | None = None
+from gradspec._run.cases import Case, samples_for
+from gradspec._run.isolation import call_with_environment
+from gradspec._run.judging import judge
+from gradspec._run.outcomes import Outcome, result_of
+from gradspec._run.plan import Options
+from gradspec._run.rule_matching import rules_for
+from gradspec._spec.rules import Decoration, Rule, Skip, rules_of, widest_tolerance
+from gradspec._spec.samples import ErrorModuleInput
 
 
-@attrs.frozen(eq=False)
-class Case:
-    test: Test
-    sample: str
-
-    @property
-    def id(self) -> str:
-        return f"{self.test.name}[{self.sample}]"
-
-
-def _samples(test: Test, seed: int, draw: int = 0) -> dict[str, Any]:
-    wants_errors = test.check.name == "errors" and test.entry.module_error_inputs_func is not None
-    return samples_of(test.entry, test.dtype, test.training, seed, draw, wants_errors)
-
-
-def cases_of(test: Test, seed: int) -> list[Case]:
-    try:
-        names = list(_samples(test, seed))
-    except UsageError:
-        names = []
-    return [Case(test, name) for name in names or [ALL_SAMPLES]]
-
-
-def rules_for(at: Address, own: Sequence[Rule], shared: Sequence[Rule]) -> list[Rule]:
-    """Those that apply. Where `only` rules exist for the device, a case that none matches is skipped."""
-    rules = [*own, *device_named(at.device).rules, *shared]
-    applying = [rule for rule in rules if rule.applies(at)]
-    allowing = [
-        rule
-        for rule in rules
-        if rule.action == "only" and (not rule.device or at.device in rule.device) and rule.fits_release()
-    ]
-    if allowing and not any(rule.action == "only" for rule in applying):
-        applying.append(
-            Rule(action="skip", reason=f"not on the allow-list: {allowing[0].reason}", source=allowing[0].source)
-        )
-    return applying
-
-
-def causes(error: BaseException | None) -> Iterator[type[BaseException]]:
-    while error is not None:
-        yield type(error)
-        error = error.__cause__
-
-
-def expecting(rules: Sequence[Rule], failure: BaseException) -> Rule | None:
-    return next(
-        (rule for rule in rules if rule.action == "xfail" and rule.expects(str(failure), causes(failure))), None
-    )
-
-
-def unexpected_pass(rules: Sequence[Rule]) -> str | None:
-    rule = next((rule for rule in rules if rule.action == "xfail"), None)
-    return None if rule is None else f"it was expected to fail, but passed; remove or narrow {rule}"
-
-
-@contextlib.contextmanager
-def _clean_globals() -> Iterator[None]:
-    dtype = torch.get_default_dtype()
-    try:
-        with warnings.catch_warnings(), torch.inference_mode(False), torch.enable_grad():
-            warnings.simplefilter("ignore")
-            yield
-    finally:
-        torch.set_default_dtype(dtype)
-
-
-def _decorated(trial: Trial, function: Callable[[Trial], None], rules: Sequence[Rule]) -> None:
-    def test(_self: unittest.TestCase, **_: Any) -> None:
-        function(trial)
-
-    decorators = [rule.decorator for rule in rules if rule.decorator is not None]
-    if not decorators:
-        return function(trial)
-    for decorator in decorators:
-        test = decorator(test)
-    stand_in = unittest.TestCase()
-    vars(stand_in)["device_type"] = trial.device.name
-    return test(stand_in, device=str(trial.device.torch_device()), dtype=trial.dtype)
-
-
-def _locate(test: Test, trial: Trial, failure: CheckFailed) -> None:
-    """The verdict stands whatever happens here."""
-    with contextlib.suppress(Exception):
-        if test.check.group == "gradients" and declares_more_than_parameters(trial):
-            return  # The part with the declared gradient would take the blame.
-        path, part = first_failing_part(trial, test.check.function)
-        culprit = test.check.culprit and test.check.culprit(part)
-        if path:
-            failure.add_line(f"first wrong in submodule {path!r} ({culprit or part.entry.name})")
-        elif culprit:
-            failure.add_line(f"first wrong in {culprit}")
-
-
-def _failed(test: Test, trial: Trial, failure: AssertionError, rules: Sequence[Rule]) -> Verdict:
-    if not isinstance(failure, CheckFailed):
-        cause, failure = failure, CheckFailed(describe(failure))
-        failure.__cause__ = cause
-    if test.check.locates and not expecting(rules, failure):
-        _locate(test, trial, failure)
-    if rule := expecting(rules, failure):
-        return Verdict(Status.XFAILED, f"{rule.reason}\n{failure}", failure.error_map)
-    for rule in rules:
-        if rule.action == "xfail":
-            failure.add_line(f"it was expected to fail in another way: {rule}")
-    return Verdict(Status.FAILED, str(failure), failure.error_map)
-
-
-def _judge(test: Test, trial: Trial, rules: Sequence[Rule], claim: bool | None) -> Verdict:
-    try:
-        _decorated(trial, test.check.function, rules)
-    except AssertionError as raised:
-        if test.device != "cpu" and isinstance(raised.__cause__, NotImplementedError):
-            return Verdict(Status.UNSUPPORTED, f"{test.device} declined: {summarize(raised.__cause__)}")
-        failure = _without_frames(raised)
-    except errors.Unsupported as refusal:
-        if not claim or not refusal.refutes_claim:
-            return Verdict(Status.UNSUPPORTED, str(refusal))
-        failure = CheckFailed(f"{test.check.claim}=True, but {refusal}")
-        failure.__cause__ = refusal.__cause__
-    except errors.Inconclusive as doubt:
-        return Verdict(Status.INCONCLUSIVE, str(doubt))
-    except (errors.NotApplicable, unittest.SkipTest) as reason:
-        return Verdict(Status.SKIPPED, str(reason) or "skipped by a decorator")
-    else:
-        surprise = unexpected_pass(rules)
-        return Verdict(Status.FAILED, surprise) if surprise else Verdict(Status.PASSED, "\n".join(trial.notes))
-    return _failed(test, trial, failure, rules)
-
-
-def _without_frames(failure: AssertionError) -> AssertionError:
-    """The frames hold copies of the module, which the search for the culprit should not have to live with."""
-    return failure.with_traceback(None) if isinstance(failure, CheckFailed) else failure
-
-
-def _verdict(case: Case, options: Options, isolate: bool) -> Verdict:
-    test, device = case.test, device_named(case.test.device)
-    rules = rules_for(test.address(case.sample), test.entry.rules, options.rules)
-    claim = getattr(test.entry, test.check.claim) if test.check.claim else None
+def _rules_and_claim(case: Case, options: Options) -> tuple[list[Rule], bool | None]:
+    test = case.test
+    rules = rules_for(case.address, test.entry.rules, options.rules)
+    claim = test.entry.claim(test.check.claim) if test.check.claim else None
     if options.audit:
-        rules, claim = [rule for rule in rules if rule.action == "decorate"], claim or None
-    if skip := next((rule for rule in rules if rule.action == "skip"), None):
-        return Verdict(Status.SKIPPED, skip.reason)
+        return list(rules_of(Decoration, rules)), claim or None
+    return rules, claim
+
+
+def outcome_without_running(case: Case, options: Options) -> Outcome | None:
+    """The outcome of a case that a rule or the entry's options skip."""
+    check = case.test.check
+    rules, claim = _rules_and_claim(case, options)
+    if skips := rules_of(Skip, rules):
+        return Outcome(Status.SKIPPED, skips[0].reason, Kind.RULE)
     if claim is False:
-        return Verdict(Status.SKIPPED, f"{test.check.claim}=False")
-    samples = _samples(test, options.seed)
+        return Outcome(Status.SKIPPED, f"{check.claim}=False", Kind.RULE)
+    if lacking := check.missing_fact(case.test.entry):
+        return Outcome.of_no_verdict(NotApplicable(lacking))
+    return None
+
+
+def environment_of(case: Case) -> Mapping[str, str] | None:
+    """The variables, if the case needs a process that starts with them."""
+    return device_named(case.test.device).environment_for(case.test.check.name)
+
+
+def trial_for(case: Case, options: Options, rules: Sequence[Rule] = ()) -> Trial:
+    test = case.test
+    samples = samples_for(test, options.seed)
     if not samples:
-        return Verdict(Status.SKIPPED, "the entry has no sample for this dtype and mode")
+        raise NotApplicable("the entry has no sample for this dtype and mode")
     if case.sample not in samples:
         raise UsageError("the sample function gives other names from one call to the next")
-    if test.check.needs_batch and test.entry.batch_dim is None:
-        return Verdict(Status.SKIPPED, "the entry declares no batch_dim")
-    if isolate and (environment := device.environment_for(test.check.name)) is not None:
-        return isolation.call(environment, _guarded, case, options, False)
     sample = samples[case.sample]
-    surroundings = Surroundings(
+    error = sample if isinstance(sample, ErrorModuleInput) else None
+    context = CaseContext(
         tolerance=widest_tolerance(rules),
-        draw=lambda draw: list(_samples(test, options.seed, draw).values()),
+        draw=lambda draw: list(samples_for(test, options.seed, draw).values()),
         position=list(samples).index(case.sample),
-        error=sample if hasattr(sample, "module_error_input") else None,
+        error=error,
         forbid_fallback=options.forbid_fallback,
     )
-    sample, seed = getattr(sample, "module_error_input", sample), derive_seed(options.seed, case.id)
-    with _clean_globals(), running_on(device):
-        return _judge(
-            test, Trial(test.entry, sample, device, test.dtype, test.training, seed, surroundings), rules, claim
-        )
+    sample = sample if error is None else error.module_error_input
+    seed = derive_seed(options.seed, case.id)
+    return Trial(test.entry, sample, device_named(test.device), test.dtype, test.training, seed, context)
 
 
-def _guarded(case: Case, options: Options, isolate: bool) -> Verdict:
+@contextmanager
+def running_case(device: Device) -> Iterator[None]:
+    # In this order, since inference_mode resets what a device may set.
+    with warnings.catch_warnings(), torch.inference_mode(False), torch.enable_grad(), running_on(device):
+        warnings.simplefilter("ignore")
+        yield
+
+
+def _outcome(case: Case, options: Options, is_in_place: bool) -> Outcome:
     try:
-        return _verdict(case, options, isolate)
-    except errors.Unsupported as refusal:
-        return Verdict(Status.UNSUPPORTED, str(refusal))
-    except (UsageError, isolation.Crashed) as error:
-        return Verdict(Status.ERROR, str(error))
+        if skipped := outcome_without_running(case, options):
+            return skipped
+        if not is_in_place and (environment := environment_of(case)) is not None:
+            return call_with_environment(environment, _outcome, case, options, True)
+        rules, claim = _rules_and_claim(case, options)
+        trial = trial_for(case, options, rules)
+        with running_case(trial.device):
+            return judge(case.test.check, trial, rules, claim)
+    except NoVerdict as reason:
+        return Outcome.of_no_verdict(reason)
     except KeyboardInterrupt:
         raise
     except BaseException as error:
-        return Verdict(Status.ERROR, f"the case ended with {describe(error)}")
+        return Outcome.of_error(error)
 
 
-def result_of(case: Case, options: Options, verdict: Verdict, seconds: float = 0.0) -> Result:
-    test, again = case.test, ""
-    if options.command and verdict.status not in (Status.PASSED, Status.SKIPPED, Status.UNSUPPORTED):
-        again = wording.command([*options.command, "--case", case.id, "--seed", str(options.seed)])
-    return Result(
-        id=case.id,
-        check=test.check.name,
-        group=test.check.group,
-        entry=test.entry.name,
-        sample=case.sample,
-        device=test.device,
-        dtype=test.dtype,
-        training=test.training,
-        status=verdict.status,
-        message=verdict.message,
-        error_map=verdict.error_map,
-        again=again,
-        seconds=round(seconds, 4),
-    )
-
-
-def run_case(case: Case, options: Options) -> Result:
-    """Never raises, unless interrupted."""
+def run_case(case: Case, options: Options, is_in_place: bool = False) -> Result:
+    """Never raises, unless interrupted. `is_in_place` says that this process has the case's environment."""
     start = time.perf_counter()
-    verdict = _guarded(case, options, isolate=True)
-    return result_of(case, options, verdict, time.perf_counter() - start)
+    outcome = _outcome(case, options, is_in_place)
+    return result_of(case, options, outcome, time.perf_counter() - start)

@@ -57,7 +57,7 @@ def _all_sample_names(entry: ModuleInfo, seed: int) -> Iterator[str]:
     dtypes = dict.fromkeys(dtype for listed in (entry.dtypes, *entry.device_dtypes.values()) for dtype in listed)
     for errors in (False, True) if entry.module_error_inputs_func else (False,):
         for dtype in dtypes:
-            for training in (True, False) if entry.train_and_eval_differ else (True,):
+            for training in entry.modes:
                 yield from samples_of(entry, dtype, training, seed, errors=errors)
 
 
@@ -65,7 +65,8 @@ def _all_sample_names(entry: ModuleInfo, seed: int) -> Iterator[str]:
 def require_sound_entry(entry: ModuleInfo, seed: int) -> None:
     """What can be judged only once samples exist. A sample function that raises is left for its tests to report."""
     validate_entry(entry, late=True)
-    wanted, names = {name for rule in entry.rules for name in rule.sample}, dict[str, None]()
+    wanted = {name for rule in entry.rules for name in rule.sample}
+    names: dict[str, None] = {}
     try:
         for name in _all_sample_names(entry, seed):
             names[name] = None

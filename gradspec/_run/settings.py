@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +17,7 @@ from gradspec._core.files import read_text
 from gradspec._run import toml_files as toml
 from gradspec._run.expectations import read_rules
 from gradspec._run.plan import Options
+from gradspec._run.pytest_settings import pytest_pythonpath
 from gradspec._spec.validation import boolean, is_int, must_be
 
 _LISTS = ("targets", "checks", "devices", "dtypes", "rules")
@@ -46,10 +48,11 @@ class Settings:
         validator=must_be("a positive number of seconds", lambda n: type(n) in (int, float) and 0 < n < 1e8),
     )
     audit: bool = False
+    #: Folders to import from: those of pytest's `pythonpath`.
+    pythonpath: list[str] = attrs.Factory(list)
 
     def options(self) -> Options:
         """Call it once the targets are imported, since they may register checks and devices."""
-        command = ["gradspec", "run", *self.targets, *(word for path in self.rules for word in ("--rules", path))]
         return Options(
             checks=self.checks and toml.check_names("checks", self.checks),
             devices=self.devices and toml.lower_words("devices", self.devices),
@@ -58,8 +61,17 @@ class Settings:
             rules=tuple(rule for path in self.rules for rule in read_rules(path)),
             forbid_fallback=not self.cpu_fallback,
             audit=self.audit,
-            command=(*command, *["--no-cpu-fallback"] * (not self.cpu_fallback), *["--no-rules"] * self.audit),
+            command=tuple(self._command()),
         )
+
+    def _command(self) -> Iterator[str]:
+        yield from ("gradspec", "run", *self.targets)
+        for path in self.rules:
+            yield from ("--rules", path)
+        if not self.cpu_fallback:
+            yield "--no-cpu-fallback"
+        if self.audit:
+            yield "--no-rules"
 
 
 _KEYS = toml.spellings(*_LISTS, "seed", "cpu_fallback", "workers", "timeout")
@@ -85,7 +97,7 @@ def _from_project() -> Settings:
         given |= {key: toml.texts(key, given[key]) for key in _LISTS if key in given}
         for key in {"targets", "rules"} & given.keys():  # Paths are relative to the file.
             paths = [(each, path.parent / each) for each in given[key]]
-            given[key] = [os.path.relpath(full) if key == "rules" or full.is_file() else each for each, full in paths]
+            given[key] = [os.path.relpath(full) if key == "rules" or full.exists() else each for each, full in paths]
         if "dtypes" in given:
             as_dtypes(toml.words("dtypes", given["dtypes"]))
         return Settings(**given)
@@ -113,4 +125,4 @@ def load_settings() -> Settings:
             changes["seed"] = int(seed)
         except ValueError:
             raise UsageError(f"GRADSPEC_SEED must be a whole number, not {seed!r}") from None
-    return attrs.evolve(_from_project(), **changes)
+    return attrs.evolve(_from_project(), pythonpath=pytest_pythonpath(), **changes)

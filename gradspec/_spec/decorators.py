@@ -8,20 +8,20 @@ from typing import Any, NamedTuple, TypeVar
 import attrs
 import torch
 
-from gradspec._core.compare import Tolerance
 from gradspec._core.dtypes import as_dtypes
 from gradspec._core.errors import UsageError
-from gradspec._spec.rules import Rule
+from gradspec._core.tolerances import Tolerance
+from gradspec._spec.rules import Rule, Skip, WiderTolerance
 from gradspec._spec.validation import as_tuple
 
-Test = TypeVar("Test", bound=Callable[..., Any])
+TestMethod = TypeVar("TestMethod", bound=Callable[..., Any])
 
 
 def marks_of(test: Callable[..., Any]) -> dict[str, Any]:
     return getattr(test, "_gradspec_marks", {})
 
 
-def mark(test: Test, **marks: Any) -> Test:
+def mark(test: TestMethod, **marks: Any) -> TestMethod:
     test._gradspec_marks = {**marks_of(test), **marks}  # type: ignore[attr-defined]
     return test
 
@@ -32,7 +32,7 @@ class RuleDecorator:
 
     rules: tuple[Rule, ...]
 
-    def __call__(self, test: Test) -> Test:
+    def __call__(self, test: TestMethod) -> TestMethod:
         return mark(test, rules=(*marks_of(test).get("rules", ()), *self.rules))
 
 
@@ -43,7 +43,7 @@ class tol(NamedTuple):
     rtol: float
 
 
-def dtypes(*given: torch.dtype) -> Callable[[Test], Test]:
+def dtypes(*given: torch.dtype) -> Callable[[TestMethod], TestMethod]:
     """Runs the test once for each dtype."""
     chosen = as_dtypes([dtype for item in given for dtype in as_tuple(item)])
     if not chosen:
@@ -55,18 +55,18 @@ def onlyOn(device_types: str | Iterable[str]) -> RuleDecorator:
     """Skips the test on every other device."""
     allowed = as_tuple(device_types)
     reason = f"runs only on {', '.join(allowed)}"
-    elsewhere = Rule(action="skip", reason=reason, active_if=lambda case: case["device"] not in allowed)
+    elsewhere = Skip(reason=reason, active_if=lambda case: case["device"] not in allowed)
     # Never active: it has the names validated like those of any rule.
-    return RuleDecorator((elsewhere, Rule(action="skip", reason=reason, device=allowed, active_if=False)))
+    return RuleDecorator((elsewhere, Skip(reason=reason, device=allowed, active_if=False)))
 
 
-def onlyCPU(test: Test) -> Test:
+def onlyCPU(test: TestMethod) -> TestMethod:
     """Skips the test on every device but the CPU."""
     return onlyOn("cpu")(test)
 
 
 def _skip_on(device: str, condition: bool, reason: str) -> RuleDecorator:
-    return RuleDecorator((Rule(action="skip", reason=reason, device=device, active_if=bool(condition)),))
+    return RuleDecorator((Skip(reason=reason, device=device, active_if=bool(condition)),))
 
 
 def skipCPUIf(condition: bool, reason: str) -> RuleDecorator:
@@ -90,7 +90,9 @@ def toleranceOverride(by_dtype: Mapping[torch.dtype, tol]) -> RuleDecorator:
         raise UsageError("toleranceOverride takes {dtype: tol(atol=..., rtol=...)}")
     return RuleDecorator(
         tuple(
-            Rule(action="tolerance", reason="toleranceOverride", dtype=dtype, bounds=Tolerance(each.atol, each.rtol))
+            WiderTolerance(
+                reason="toleranceOverride", dtype=dtype, bounds=Tolerance(each.atol, each.rtol), borrowed=True
+            )
             for dtype, each in by_dtype.items()
         )
     )

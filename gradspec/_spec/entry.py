@@ -6,7 +6,7 @@ import functools
 import inspect
 import re
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any
+from typing import Any, TypeVar
 
 import attrs
 import torch
@@ -17,13 +17,13 @@ from gradspec._core.errors import UsageError, unknown
 from gradspec._spec import declarations
 from gradspec._spec import validation as v
 from gradspec._spec.declarations import Autodiff, CustomGradient
-from gradspec._spec.rules import Address, Rule
+from gradspec._spec.rules import Address, DtypeNames, Rule, Skip, rules_of
 from gradspec._spec.samples import ModuleInput
 from gradspec._spec.short_form import ShortForm, ranges_of
 from gradspec._spec.torch_rules import CHECK_FOR_TEST, as_rules
 
 _DEVICE_DTYPES = re.compile(r"dtypesIf(\w+)")
-_some_dtypes = v.must_be("at least one dtype", bool)
+Entry = TypeVar("Entry", bound=type)
 
 
 def name_of(module_cls: Any) -> str:
@@ -38,7 +38,8 @@ def name_of(module_cls: Any) -> str:
     return name
 
 
-def _as_call(given: Any) -> FunctionInput | None:
+def written_call(given: Any) -> FunctionInput | None:
+    """A call as users write it: a tuple, a dict of keywords, one value or a FunctionInput."""
     if given is None or isinstance(given, FunctionInput):
         return given
     if isinstance(given, dict):
@@ -46,13 +47,30 @@ def _as_call(given: Any) -> FunctionInput | None:
     return FunctionInput(*given) if type(given) in (tuple, list) else FunctionInput(given)
 
 
-def _dtypes_by_device(given: Any) -> dict[str, Dtypes]:
+def _listed_samples(samples: Iterable[ModuleInput] | None) -> tuple[ModuleInput, ...] | None:
+    if samples is None:
+        return None
+    given = v.as_tuple(samples)
+    if not given:
+        raise UsageError("it has no samples")
+    if not all(isinstance(sample, ModuleInput) for sample in given):
+        raise UsageError("samples must be ModuleInput records")
+    return given
+
+
+def _some_dtypes(given: DtypeNames) -> Dtypes:
+    if not (found := as_dtypes(given)):
+        raise UsageError("dtypes must be at least one dtype, not ()")
+    return found
+
+
+def _dtypes_by_device(given: Mapping[str, DtypeNames]) -> dict[str, Dtypes]:
     if not isinstance(given, Mapping):
         raise UsageError(f"device_dtypes must be a dict such as {{'xla': (torch.float32,)}}, not {given!r:.80}")
     return {device: as_dtypes(dtypes) for device, dtypes in given.items()}
 
 
-def _axes_by_argument(given: Any) -> dict[str, tuple[int, ...]]:
+def _axes_by_argument(given: Mapping[str, int | Iterable[int]]) -> dict[str, tuple[int, ...]]:
     axes = {name: v.as_tuple(each) for name, each in given.items()} if isinstance(given, Mapping) else None
     if axes is None or not all(isinstance(name, str) and all(map(v.is_int, each)) for name, each in axes.items()):
         raise UsageError(f"dynamic_axes must be a dict such as {{'x': (0, 1)}}, not {given!r:.80}")
@@ -65,25 +83,61 @@ def _is_module_maker(value: object) -> bool:
     return callable(value) and not isinstance(value, torch.nn.Module)
 
 
-@attrs.frozen(kw_only=True, init=False, eq=False, repr=False)
-class ModuleInfo:
-    """One module and its samples. docs/entries.md describes each option.
+def _is_name(value: object) -> bool:
+    return not value or (isinstance(value, str) and re.fullmatch(r"\w+", value) is not None)
 
-    Samples come from one of: `init=` and `inputs=` (with `reference_fn=`) for a single one, `samples=` for
-    several, or `module_inputs_func=` for PyTorch's form.
-    """
+
+def _with_device_dtypes(options: dict[str, Any]) -> dict[str, Any]:
+    """Turns PyTorch's `dtypesIfCUDA=` and its kin into `device_dtypes=`."""
+    spelled = {key: found[1].lower() for key in options if (found := _DEVICE_DTYPES.fullmatch(key))}
+    if not spelled:
+        return options
+    by_device = _dtypes_by_device(options.get("device_dtypes", {}))
+    by_device |= {device: options[key] for key, device in spelled.items() if options[key] is not None}
+    return {key: value for key, value in options.items() if key not in spelled} | {"device_dtypes": by_device}
+
+
+def explains_misuse(cls: Entry) -> Entry:
+    """Makes the constructor name the entry in its errors, and suggest the nearest option for an unknown one."""
+    construct = vars(cls)["__init__"]
+    subject, *known = list(inspect.signature(construct).parameters)[1:]
+
+    @functools.wraps(construct)
+    def __init__(self: Any, *args: Any, **options: Any) -> None:
+        try:
+            options = _with_device_dtypes(options)
+            for key in options.keys() - {subject, *known}:
+                raise UsageError(unknown("option", key, known))
+            construct(self, *args, **options)
+        except UsageError as error:
+            name = options.get("name") or name_of(args[0] if args else options.get(subject))
+            raise UsageError(f"entry {name}: {error}") from None
+
+    cls.__init__ = __init__  # type: ignore[misc]
+    return cls
+
+
+@explains_misuse
+@attrs.frozen(kw_only=True, eq=False, repr=False)
+class ModuleInfo:
+    """One module, its samples, and the facts that the checks hold it to."""
 
     module_cls: Callable[..., torch.nn.Module] = attrs.field(
-        validator=v.must_be("an nn.Module class or a factory (check_module takes an instance)", _is_module_maker)
+        kw_only=False,
+        validator=v.must_be("an nn.Module class or a factory (check_module takes an instance)", _is_module_maker),
     )
-    name: str = attrs.field(
-        validator=v.must_be(
-            "letters, digits and underscores", lambda name: isinstance(name, str) and bool(re.fullmatch(r"\w+", name))
-        )
+    init: FunctionInput | None = attrs.field(default=None, converter=written_call)
+    inputs: FunctionInput | None = attrs.field(default=None, converter=written_call)
+    reference_fn: Callable[..., Any] | None = None
+    samples: tuple[ModuleInput, ...] | None = attrs.field(default=None, converter=_listed_samples)
+    _module_inputs_func: Callable[..., Any] | None = attrs.field(
+        default=None, alias="module_inputs_func", validator=v.optional_callable
     )
-    module_inputs_func: Callable[..., Any] = attrs.field(validator=v.must_be("a function", callable))
     module_error_inputs_func: Callable[..., Any] | None = attrs.field(default=None, validator=v.optional_callable)
-    dtypes: Dtypes = attrs.field(factory=floating_types, converter=as_dtypes, validator=_some_dtypes)
+    _name: str | None = attrs.field(
+        default=None, alias="name", validator=v.must_be("letters, digits and underscores", _is_name)
+    )
+    dtypes: Dtypes = attrs.field(default=floating_types(), converter=_some_dtypes)
     device_dtypes: dict[str, Dtypes] = attrs.field(factory=dict, converter=_dtypes_by_device)
     skips: tuple[Rule, ...] = attrs.field(default=(), converter=as_rules)
     decorators: tuple[Rule, ...] = attrs.field(default=(), converter=as_rules)
@@ -95,12 +149,12 @@ class ModuleInfo:
         default=None, validator=v.must_be("an axis, 0 or more", lambda at: at is None or (v.is_int(at) and at >= 0))
     )
     dynamic_axes: dict[str, tuple[int, ...]] = attrs.field(factory=dict, converter=_axes_by_argument)
-    supports_gradgrad: bool = attrs.field(default=True, validator=v.boolean)
     gradcheck_nondet_tol: float = attrs.field(default=0.0, validator=v.non_negative)
     exhaustive: bool = attrs.field(default=False, validator=v.boolean)
     custom_gradients: tuple[CustomGradient, ...] = attrs.field(
         default=(), converter=v.as_tuple, validator=declarations.custom_gradients
     )
+    _supports_gradgrad: bool | None = attrs.field(default=None, alias="supports_gradgrad", validator=v.optional_boolean)
     supports_script: bool | None = attrs.field(default=None, validator=v.optional_boolean)
     supports_trace: bool | None = attrs.field(default=None, validator=v.optional_boolean)
     supports_compile: bool | None = attrs.field(default=None, validator=v.optional_boolean)
@@ -112,41 +166,53 @@ class ModuleInfo:
     autodiff: Autodiff | None = attrs.field(default=None, validator=declarations.optional_autodiff)
     allow_cpu_fallback: bool = attrs.field(default=True, validator=v.boolean)
 
-    def __init__(
-        self,
-        module_cls: Callable[..., torch.nn.Module],
-        *,
-        init: Any = None,
-        inputs: Any = None,
-        reference_fn: Callable[..., Any] | None = None,
-        samples: Iterable[ModuleInput] | None = None,
-        **options: Any,
-    ) -> None:
-        options["name"] = options.get("name") or name_of(module_cls)
-        try:
-            if sum(given is not None for given in (inputs, samples, options.get("module_inputs_func"))) != 1:
-                raise UsageError("give its samples in exactly one way: inputs=, samples= or module_inputs_func=")
-            if inputs is not None:
-                samples = [ModuleInput(_as_call(init) or FunctionInput(), _as_call(inputs), reference_fn=reference_fn)]
-            elif init is not None or reference_fn is not None:
-                raise UsageError("init= and reference_fn= go with inputs=")
-            if samples is not None:
-                options["module_inputs_func"] = ShortForm(_listed_samples(samples))
-            self.__attrs_init__(module_cls=module_cls, **_known_options(options))
-        except UsageError as error:
-            raise UsageError(f"entry {options['name']}: {error}") from None
+    def __attrs_post_init__(self) -> None:
+        if sum(given is not None for given in (self.inputs, self.samples, self._module_inputs_func)) != 1:
+            raise UsageError("give its samples in exactly one way: inputs=, samples= or module_inputs_func=")
+        if self.inputs is None and (self.init is not None or self.reference_fn is not None):
+            raise UsageError("init= and reference_fn= go with inputs=")
+        if isinstance(self.module_inputs_func, ShortForm):
+            for sample in self.module_inputs_func.samples:
+                ranges_of(sample)
 
     def __repr__(self) -> str:
         return f"ModuleInfo({self.name})"
+
+    @functools.cached_property
+    def name(self) -> str:
+        return self._name or name_of(self.module_cls)
 
     @property
     def formatted_name(self) -> str:
         """PyTorch's spelling of `name`."""
         return self.name
 
+    @functools.cached_property
+    def module_inputs_func(self) -> Callable[..., Any]:
+        """The sample function, in whichever way the samples were given."""
+        if self._module_inputs_func is not None:
+            return self._module_inputs_func
+        if self.samples is not None:
+            return ShortForm(self.samples)
+        return ShortForm((ModuleInput(self.init or FunctionInput(), self.inputs, reference_fn=self.reference_fn),))
+
+    @property
+    def supports_gradgrad(self) -> bool:
+        """Whether second order is tried."""
+        return self._supports_gradgrad is not False
+
     @property
     def rules(self) -> tuple[Rule, ...]:
         return self.skips + self.decorators
+
+    @property
+    def modes(self) -> tuple[bool, ...]:
+        """The values of `training` that the checks run with."""
+        return (True, False) if self.train_and_eval_differ else (True,)
+
+    def claim(self, option: str) -> bool | None:
+        """What the entry says in so many words for a `supports_*` option, or None."""
+        return self._supports_gradgrad if option == "supports_gradgrad" else getattr(self, option)
 
     def supported_dtypes(self, device_type: str) -> Dtypes:
         return self.device_dtypes.get(device_type, self.dtypes)
@@ -154,44 +220,18 @@ class ModuleInfo:
     def should_skip(self, cls_name: str, test_name: str, device_type: str, dtype: torch.dtype) -> bool:
         """Whether a rule skips this test whole: every sample, in every mode."""
         check = CHECK_FOR_TEST.get(test_name, test_name).removeprefix("test_")
-        skips = [rule for rule in self.rules if rule.action == "skip"]
-        return all(
-            any(rule.applies(Address(self.name, check, "", device_type, dtype, training, cls_name)) for rule in skips)
-            for training in ((True, False) if self.train_and_eval_differ else (True,))
-        )
+        addresses = [
+            Address(entry=self.name, check=check, device=device_type, dtype=dtype, training=mode, test_class=cls_name)
+            for mode in self.modes
+        ]
+        return all(any(rule.applies(at) for rule in rules_of(Skip, self.rules)) for at in addresses)
 
 
-def _listed_samples(samples: Any) -> tuple[ModuleInput, ...]:
-    listed = v.as_tuple(samples)
-    if not listed:
-        raise UsageError("it has no samples")
-    if not all(isinstance(sample, ModuleInput) for sample in listed):
-        raise UsageError("samples must be ModuleInput records")
-    for sample in listed:
-        ranges_of(sample)
-    return listed
+CLAIMS = tuple(name for name in inspect.signature(ModuleInfo).parameters if name.startswith("supports_"))
 
 
 def with_samples(entry: ModuleInfo, samples: Iterable[ModuleInput]) -> ModuleInfo:
-    options = {field.name: getattr(entry, field.name) for field in attrs.fields(ModuleInfo)}
-    options["module_inputs_func"] = ShortForm(tuple(samples))
-    return ModuleInfo(**options)
-
-
-def _known_options(options: dict[str, Any]) -> dict[str, Any]:
-    known = [*attrs.fields_dict(ModuleInfo), "init", "inputs", "reference_fn", "samples"]
-    kept: dict[str, Any] = {}
-    by_device = {}
-    for key, value in options.items():
-        if spelled := _DEVICE_DTYPES.fullmatch(key):
-            by_device[spelled[1].lower()] = value
-        elif key in known:
-            kept[key] = value
-        else:
-            raise UsageError(unknown("option", key, known))
-    if by_device:
-        kept["device_dtypes"] = _dtypes_by_device(kept.get("device_dtypes", {})) | by_device
-    return kept
+    return attrs.evolve(entry, samples=samples, init=None, inputs=None, reference_fn=None, module_inputs_func=None)
 
 
 def call_sample_function(function: Callable[..., Any], entry: Any, dtype: torch.dtype, training: bool) -> Any:

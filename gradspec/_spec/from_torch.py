@@ -13,7 +13,7 @@ from gradspec._core.calls import FunctionInput
 from gradspec._core.dtypes import as_dtypes
 from gradspec._core.errors import UsageError
 from gradspec._spec.entry import ModuleInfo, call_sample_function
-from gradspec._spec.rules import Rule
+from gradspec._spec.rules import Decoration, ExpectedFailure, Rule, Skip
 from gradspec._spec.samples import ErrorModuleInput, ModuleInput
 from gradspec._spec.torch_rules import as_rules
 
@@ -54,8 +54,9 @@ def _adapted(
 
 def _borrowed(rule: Rule) -> Rule:
     """Its expected failures describe PyTorch's tests, which ours need not fail in the same way."""
-    action = "skip" if rule.action == "xfail" else rule.action
-    return attrs.evolve(rule, action=action, reason=f"in PyTorch's database: {rule.reason}", borrowed=True)
+    if isinstance(rule, ExpectedFailure):
+        rule = Skip(**{name: getattr(rule, name) for name in attrs.fields_dict(Skip)})
+    return attrs.evolve(rule, reason=f"in PyTorch's database: {rule.reason}", borrowed=True)
 
 
 def from_torch(entry: Any) -> ModuleInfo:
@@ -73,6 +74,6 @@ def from_torch(entry: Any) -> ModuleInfo:
         entry.module_cls,
         module_inputs_func=functools.partial(_adapted, entry, entry.module_inputs_func, _sample),
         module_error_inputs_func=errors and functools.partial(_adapted, entry, errors, _error),
-        skips=[_borrowed(rule) for rule in rules if rule.action != "decorate"],
+        skips=[_borrowed(rule) for rule in rules if not isinstance(rule, Decoration)],
         **options,
     )

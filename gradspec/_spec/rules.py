@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable, Iterable
-from typing import Any, Literal, TypedDict
+from typing import Any, ClassVar, Literal, TypedDict, TypeVar
 
 import attrs
 import torch
@@ -12,22 +12,22 @@ from packaging.specifiers import InvalidSpecifier, SpecifierSet
 from packaging.version import Version
 from typing_extensions import Unpack
 
-from gradspec._core.compare import Tolerance
 from gradspec._core.dtypes import Dtypes, as_dtypes
-from gradspec._core.errors import UsageError, unknown
+from gradspec._core.errors import Exceptions, UsageError, causes, unknown
+from gradspec._core.tolerances import Tolerance
 from gradspec._spec import validation as v
-from gradspec._spec.samples import is_pattern
 
 Names = str | Iterable[str] | None
+DtypeNames = torch.dtype | str | Iterable[torch.dtype | str] | None
 
 
-@attrs.frozen
+@attrs.frozen(kw_only=True)
 class Address:
     """Where a case is. `check` is a check's name, or the name of a user's test without `test_`."""
 
     entry: str
     check: str
-    group: str
+    group: str = ""
     device: str
     dtype: torch.dtype
     training: bool
@@ -46,11 +46,25 @@ def _optional_dtypes(given: object) -> Dtypes:
     return () if given is None else as_dtypes(given)
 
 
-@attrs.frozen(kw_only=True)
-class Rule:
-    """Made by `skip`, `xfail` and `tolerance`. A selector that is empty matches everything."""
+class _ByAction(type):
+    """Lets `Rule(action="skip", ...)` make a rule of that kind."""
 
-    action: Literal["skip", "xfail", "tolerance", "only", "decorate"]
+    def __call__(cls, **fields: Any) -> Any:
+        if cls is not Rule:
+            return super().__call__(**fields)
+        kinds = {kind.action: kind for kind in (Skip, ExpectedFailure, WiderTolerance, AllowList, Decoration)}
+        action = fields.pop("action", None)
+        if action not in kinds:
+            raise UsageError(unknown("action", action, kinds))
+        return kinds[action](**fields)
+
+
+@attrs.frozen(kw_only=True)
+class Rule(metaclass=_ByAction):
+    """What `skip`, `xfail` and `tolerance` make. A selector that is empty matches everything."""
+
+    action: ClassVar[str]
+
     reason: str = attrs.field(validator=v.explanation)
     checks: tuple[str, ...] = attrs.field(default=(), converter=v.as_tuple, validator=v.names)
     entry: tuple[str, ...] = attrs.field(default=(), converter=v.as_tuple, validator=v.names)
@@ -63,23 +77,15 @@ class Rule:
     torch: SpecifierSet | None = attrs.field(default=None, converter=_as_versions)
     test_class: str | None = None
     active_if: bool | Callable[[dict[str, Any]], bool] = True
-    raises: tuple[type[BaseException], ...] = attrs.field(
-        default=(),
-        converter=v.as_tuple,
-        validator=v.must_be("exception classes", lambda kinds: all(map(v.is_exception_type, kinds))),
-    )
-    match: str = attrs.field(default="", validator=v.must_be("a regular expression", is_pattern))
-    bounds: Tolerance | None = None
-    decorator: Callable[..., Any] | None = None
     #: The file and the rule's number, if it was read from one. Its names then match in any letter case.
     source: str = ""
-    #: Taken over from another suite, so it may name tests and devices that do not exist here.
+    #: Written for PyTorch's suite, so it may name tests, devices and dtypes that do not exist here.
     borrowed: bool = False
 
-    def _names(self, name: str | None, listed: tuple[str, ...]) -> bool:
+    def _lists(self, name: str | None, names: tuple[str, ...]) -> bool:
         if self.source and name is not None:
-            return not listed or name.casefold() in map(str.casefold, listed)
-        return not listed or name in listed
+            return not names or name.casefold() in map(str.casefold, names)
+        return not names or name in names
 
     def selects(self, at: Address) -> bool:
         """Whether the selectors match. A rule for one sample does not match a whole test."""
@@ -87,10 +93,10 @@ class Rule:
         return (
             (not names or at.check in names or at.group in names)
             and self.test_class in (None, at.test_class, "TestModule" if at.group else None)
-            and self._names(at.entry, self.entry)
+            and self._lists(at.entry, self.entry)
             and (not self.device or at.device in self.device)
             and (not self.dtype or at.dtype in self.dtype)
-            and self._names(at.sample, self.sample)
+            and self._lists(at.sample, self.sample)
             and self.mode in (None, "train" if at.training else "eval")
         )
 
@@ -104,47 +110,93 @@ class Rule:
             return bool(self.active_if({"device": at.device, "dtype": at.dtype, "training": at.training}))
         return bool(self.active_if)
 
-    def expects(self, message: str, causes: Iterable[type[BaseException]]) -> bool:
-        """Whether a failure is the one that this expected failure describes."""
-        is_kind = not self.raises or any(issubclass(cause, self.raises) for cause in causes)
-        return is_kind and re.search(self.match, message) is not None
-
     def __str__(self) -> str:
-        return (
-            self.source
-            or f"{self.action}({', '.join(map(repr, self.checks))}{', ' if self.checks else ''}reason={self.reason!r})"
-        )
+        arguments = [*map(repr, self.checks), f"reason={self.reason!r}"]
+        return self.source or f"{self.action}({', '.join(arguments)})"
+
+
+@attrs.frozen(kw_only=True)
+class Skip(Rule):
+    action = "skip"
+
+
+@attrs.frozen(kw_only=True)
+class ExpectedFailure(Rule):
+    action = "xfail"
+
+    raises: Exceptions = attrs.field(default=(), converter=v.as_tuple, validator=v.exception_types)
+    match: str = attrs.field(default="", validator=v.pattern)
+
+    def expects(self, failure: BaseException) -> bool:
+        """Whether the failure is the one that this rule describes."""
+        is_kind = not self.raises or any(isinstance(cause, self.raises) for cause in causes(failure))
+        return is_kind and re.search(self.match, str(failure)) is not None
+
+
+@attrs.frozen(kw_only=True)
+class WiderTolerance(Rule):
+    action = "tolerance"
+
+    bounds: Tolerance
+
+
+@attrs.frozen(kw_only=True)
+class AllowList(Rule):
+    """Where a device has such rules, its cases that match none of them are skipped."""
+
+    action = "only"
+
+
+@attrs.frozen(kw_only=True)
+class NotOnAllowList(Skip):
+    """The skip of such a case."""
+
+
+@attrs.frozen(kw_only=True)
+class Decoration(Rule):
+    """A test decorator whose meaning is not known. It is put around the case."""
+
+    action = "decorate"
+
+    decorator: Callable[..., Any]
+
+
+Chosen = TypeVar("Chosen", bound=Rule)
+
+
+def rules_of(kind: type[Chosen], rules: Iterable[Rule]) -> list[Chosen]:
+    return [rule for rule in rules if isinstance(rule, kind)]
 
 
 class Selectors(TypedDict, total=False):
     entry: Names
     device: Names
-    dtype: torch.dtype | str | Iterable[torch.dtype | str] | None
+    dtype: DtypeNames
     mode: Literal["train", "eval"] | None
     sample: Names
     torch: str | None
 
 
-def _rule(checks: tuple[Names, ...], selectors: Selectors, **fields: Any) -> Rule:
+def _rule(kind: type[Rule], checks: tuple[Names, ...], selectors: Selectors, **fields: Any) -> Rule:
     for key in selectors.keys() - Selectors.__optional_keys__:
-        raise UsageError(f"{fields['action']}: {unknown('selector', key, sorted(Selectors.__optional_keys__))}")
-    return Rule(checks=[name for given in checks for name in v.as_tuple(given)], **selectors, **fields)
+        raise UsageError(f"{kind.action}: {unknown('selector', key, sorted(Selectors.__optional_keys__))}")
+    return kind(checks=[name for given in checks for name in v.as_tuple(given)], **selectors, **fields)
 
 
 def skip(*checks: Names, reason: str, **selectors: Unpack[Selectors]) -> Rule:
-    """Does not run the cases that match: `skip("compile", device="cpu", reason="...")`."""
-    return _rule(checks, selectors, action="skip", reason=reason)
+    """Does not run the cases that match."""
+    return _rule(Skip, checks, selectors, reason=reason)
 
 
 def xfail(
     *checks: Names,
     reason: str,
-    raises: type[BaseException] | tuple[type[BaseException], ...] | None = None,
+    raises: type[BaseException] | Exceptions | None = None,
     match: str = "",
     **selectors: Unpack[Selectors],
 ) -> Rule:
-    """Each case that matches must fail: with the exception `raises` and a message that holds `match`, if given."""
-    return _rule(checks, selectors, action="xfail", reason=reason, raises=raises, match=match)
+    """Expects each case that matches to fail."""
+    return _rule(ExpectedFailure, checks, selectors, reason=reason, raises=raises, match=match)
 
 
 def tolerance(
@@ -153,12 +205,11 @@ def tolerance(
     """Allows at least `atol + rtol * |expected|` for each element, in the cases that match."""
     if not all(isinstance(bound, (int, float)) and bound >= 0 for bound in (atol, rtol)) or not (atol or rtol):
         raise UsageError(f"tolerance needs a positive atol or rtol, not atol={atol!r} and rtol={rtol!r}")
-    return _rule(checks, selectors, action="tolerance", reason=reason, bounds=Tolerance(atol, rtol))
+    return _rule(WiderTolerance, checks, selectors, reason=reason, bounds=Tolerance(atol, rtol))
 
 
 def widest_tolerance(rules: Iterable[Rule]) -> Tolerance | None:
     found = None
-    for rule in rules:
-        if rule.bounds is not None:
-            found = rule.bounds.widened(found)
+    for rule in rules_of(WiderTolerance, rules):
+        found = rule.bounds.widened(found)
     return found

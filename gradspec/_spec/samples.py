@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import enum
-import re
 from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -85,14 +84,6 @@ def _as_stage(given: Any) -> ModuleErrorEnum:
     raise UsageError(f"error_on must be 'construction' or 'forward', not {given!r}")
 
 
-def is_pattern(value: object) -> bool:
-    try:
-        re.compile(value)  # type: ignore[call-overload]
-    except (re.error, TypeError):
-        return False
-    return True
-
-
 @attrs.frozen(eq=False)
 class ErrorModuleInput:
     """A bad sample, and the exception that it must raise."""
@@ -106,7 +97,7 @@ class ErrorModuleInput:
     error_type: type[BaseException] = attrs.field(
         default=RuntimeError, kw_only=True, validator=v.must_be("an exception class", v.is_exception_type)
     )
-    error_regex: str = attrs.field(default="", kw_only=True, validator=v.must_be("a regular expression", is_pattern))
+    error_regex: str = attrs.field(default="", kw_only=True, validator=v.pattern)
 
     @property
     def desc(self) -> str:

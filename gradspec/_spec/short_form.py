@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import random
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import attrs
@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from gradspec._core import trees
-from gradspec._core.calls import FunctionInput, call_tensors, map_call
+from gradspec._core.calls import FunctionInput, call_tensors, map_arguments, map_call
 from gradspec._core.dtypes import at_precision, is_inexact
 from gradspec._core.errors import UsageError
 from gradspec._core.rng import freeze_rng_state
@@ -21,11 +21,6 @@ from gradspec._spec.samples import ModuleInput
 from gradspec._spec.tensor_specs import TensorSpec
 
 _MOST_TRIED = 100
-
-
-def _mapped(change: Callable[[Any], Any], call: FunctionInput) -> FunctionInput:
-    args, kwargs = trees.map_leaves(change, (call.args, call.kwargs))
-    return FunctionInput(*args, **kwargs)
 
 
 def _leaves(*calls: FunctionInput | None) -> list[Any]:
@@ -49,8 +44,10 @@ def assigned(sample: ModuleInput, assignment: Assignment) -> ModuleInput:
         shape = tuple(resolved(size, assignment) for size in leaf.shape)
         return attrs.evolve(leaf, shape=shape, high=resolved(leaf.high, assignment))
 
-    forward = sample.forward_input and _mapped(settle, sample.forward_input)
-    return attrs.evolve(sample, constructor_input=_mapped(settle, sample.constructor_input), forward_input=forward)
+    forward = sample.forward_input and map_arguments(settle, sample.forward_input)
+    return attrs.evolve(
+        sample, constructor_input=map_arguments(settle, sample.constructor_input), forward_input=forward
+    )
 
 
 def _adopt(tensor: Tensor, dtype: torch.dtype, requires_grad: bool) -> Tensor:
@@ -65,7 +62,9 @@ def _materialize(call: FunctionInput, device: Any, dtype: torch.dtype, requires_
     has_specs = any(isinstance(leaf, TensorSpec) for leaf in _leaves(call))
     chosen = has_specs or any(tensor.requires_grad for tensor in call_tensors(call))
     call = map_call(lambda t: _adopt(t.to(device), dtype, requires_grad and (t.requires_grad or not chosen)), call)
-    return _mapped(lambda leaf: leaf.make(device, dtype, requires_grad) if isinstance(leaf, TensorSpec) else leaf, call)
+    return map_arguments(
+        lambda leaf: leaf.make(device, dtype, requires_grad) if isinstance(leaf, TensorSpec) else leaf, call
+    )
 
 
 def _made(sample: ModuleInput, device: Any, dtype: torch.dtype, requires_grad: bool) -> ModuleInput:

@@ -11,7 +11,7 @@ import torch
 from gradspec._core.errors import UsageError
 from gradspec._spec import validation as v
 from gradspec._spec.decorators import marks_of, tol, toleranceOverride
-from gradspec._spec.rules import Rule
+from gradspec._spec.rules import Decoration, ExpectedFailure, Rule, Skip
 
 # Tests of PyTorch's suite that go by another name here.
 CHECK_FOR_TEST = {
@@ -61,24 +61,30 @@ def _meaning_of(decorator: Callable[..., Any]) -> list[Rule]:
 
     decorated = decorator(blank)
     if getattr(decorated, "__unittest_skip__", False):
-        return [Rule(action="skip", reason=decorated.__unittest_skip_why__ or "unittest.skip")]
+        return [Skip(reason=decorated.__unittest_skip_why__ or "unittest.skip")]
     if getattr(decorated, "__unittest_expecting_failure__", False):
-        return [Rule(action="xfail", reason="unittest.expectedFailure")]
+        return [ExpectedFailure(reason="unittest.expectedFailure")]
     precisions = {dtype: tol(atol, 0) for dtype, atol in getattr(decorated, "precision_overrides", {}).items()}
     bounds = toleranceOverride({**precisions, **getattr(decorated, "tolerance_overrides", {})})
     if found := [*bounds.rules, *marks_of(decorated).get("rules", ())]:
         return found
     if decorated is blank and not vars(blank):  # skipIf with a false condition
         return []
-    return [Rule(action="decorate", reason=getattr(decorator, "__name__", "a decorator"), decorator=decorator)]
+    return [Decoration(reason=getattr(decorator, "__name__", "a decorator"), decorator=decorator)]
+
+
+def _common(first: tuple[Any, ...], second: tuple[Any, ...]) -> tuple[Any, ...] | None:
+    """What two selectors both match, or None for nothing. An empty one matches everything."""
+    if not first or not second:
+        return first or second
+    return tuple(each for each in first if each in second) or None
 
 
 def _narrowed(rule: Rule, info: Any) -> Iterator[Rule]:
     """The part of `rule` that the selectors of a DecorateInfo or SkipInfo leave, if any."""
-    devices, dtypes = v.as_tuple(info.device_type), v.as_tuple(info.dtypes)
-    device = [name for name in devices if name in rule.device] if devices and rule.device else devices or rule.device
-    dtype = [each for each in dtypes if each in rule.dtype] if dtypes and rule.dtype else dtypes or rule.dtype
-    if (devices and not device) or (dtypes and not dtype):
+    device = _common(v.as_tuple(info.device_type), rule.device)
+    dtype = _common(v.as_tuple(info.dtypes), rule.dtype)
+    if device is None or dtype is None:
         return
     conditions = rule.active_if, info.active_if
     yield attrs.evolve(
@@ -98,7 +104,8 @@ def as_rules(given: Any) -> tuple[Rule, ...]:
         if isinstance(item, Rule):
             rules.append(item)
         elif isinstance(item, SkipInfo):
-            rules += _narrowed(Rule(action="xfail" if item.expected_failure else "skip", reason=item.reason), item)
+            kind = ExpectedFailure if item.expected_failure else Skip
+            rules += _narrowed(kind(reason=item.reason), item)
         elif hasattr(item, "decorators") and hasattr(item, "test_name"):
             meanings = [rule for decorator in item.decorators for rule in _meaning_of(decorator)]
             rules += [part for rule in meanings for part in _narrowed(rule, item)]

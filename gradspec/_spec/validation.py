@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+import re
+from collections.abc import Callable, Collection, Iterable
 from typing import Any
 
 import attrs
@@ -22,9 +23,13 @@ def as_tuple(given: Any) -> tuple[Any, ...]:
 def must_be(wanted: str, holds: Callable[[Any], bool]) -> Validator:
     def validate(_record: Any, field: attrs.Attribute[Any], value: Any) -> None:
         if not holds(value):
-            raise UsageError(f"{field.name} must be {wanted}, not {value!r:.80}")
+            raise UsageError(f"{field.alias} must be {wanted}, not {value!r:.80}")
 
     return validate
+
+
+def among(choices: Collection[Any]) -> Validator:
+    return must_be(f"one of {', '.join(map(repr, choices))}", lambda value: value in list(choices))
 
 
 def each_a(kind: type, wanted: str) -> Validator:
@@ -39,6 +44,16 @@ def is_exception_type(value: object) -> bool:
     return isinstance(value, type) and issubclass(value, BaseException)
 
 
+def is_pattern(value: object) -> bool:
+    try:
+        re.compile(value)  # type: ignore[call-overload]
+    except (re.error, TypeError):
+        return False
+    return True
+
+
+pattern = must_be("a regular expression", is_pattern)
+exception_types = must_be("exception classes", lambda kinds: all(map(is_exception_type, kinds)))
 boolean = must_be("True or False", lambda value: isinstance(value, bool))
 optional_boolean = must_be("True, False or None", lambda value: value is None or isinstance(value, bool))
 optional_callable = must_be("a function", lambda value: value is None or callable(value))

@@ -1,0 +1,1 @@
+"""What PyTorch's users expect of every module: state, modes, layouts and placement."""

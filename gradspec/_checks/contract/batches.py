@@ -1,0 +1,107 @@
+"""`batch_independence`: one row of a batch knows nothing of the others."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gradspec._checks.registry import register_check
+from gradspec._core import trees
+from gradspec._core.calls import named_tensors
+from gradspec._core.errors import CheckFailed, NotApplicable, within
+from gradspec._core.faults import Kind
+from gradspec._core.tensors import has_information, largest
+from gradspec._core.tolerances import other_algorithm
+from gradspec._harness.axes import DRAWS, batch_axis, pooled
+from gradspec._harness.observation import OUTPUT, Observation, Part, Parts, derived, gradient_key, output_parts
+from gradspec._harness.trial import Trial
+
+_ROWS_TRIED = 4
+_BATCH = 3
+# How far along in the pool of rows the second set of neighbours lies.
+_OTHER_NEIGHBOURS = 4
+
+
+class _Rows:
+    """Observes single rows of batches that are put together from several draws of the sample."""
+
+    def __init__(self, trial: Trial) -> None:
+        self.trial = trial
+        self.module = trial.on_cpu.build()
+        self.axis, self.output_axes = batch_axis(trial, self.module)
+        if not self.output_axes:
+            raise NotApplicable("no output has the batch axis")
+        trial.move(self.module)
+        self.pool = pooled(trial, self.axis)
+        names = list(named_tensors(self.module.forward, trial.call))
+        self.gradient_axes = {gradient_key("input", names[at]): axes[0] for at, axes in self.axis.places.items()}
+
+    def observe(self, rows: Sequence[int], position: int) -> Observation:
+        """The outputs and input gradients of the row at `position`, in a batch of these rows of the pool."""
+
+        def run(*args: Any, **kwargs: Any) -> Any:
+            parts = output_parts(self.module(*args, **kwargs))
+            axes = self.output_axes.items()
+            return trees.from_paths((key[1:], parts[key].value.narrow(at, position, 1)) for key, at in axes)
+
+        call = self.axis.select(self.pool, [row % (DRAWS * self.axis.size) for row in rows])
+        return derived(functools.partial(self._own_parts, position), self.trial.observe(self.module, call, run=run))
+
+    def _own_parts(self, position: int, seen: Observation) -> Parts:
+        parts = seen.of_kind(OUTPUT)
+        for key, axis in self.gradient_axes.items():
+            if key not in seen.parts:
+                continue
+            label, gradient = seen.parts[key]
+            parts[key] = Part(label, gradient.narrow(axis, position, 1))
+            elsewhere = gradient.index_fill(axis, torch.tensor(position), 0)
+            allowed = other_algorithm(largest(gradient), gradient.dtype, 0.0).widened(self.trial.context.tolerance)
+            if largest(elsewhere) > max(allowed.atol, allowed.rtol * largest(gradient)):
+                raise CheckFailed(
+                    f"row {position} of the output has a {label} in other rows", kind=Kind.WRONG_GRADIENT, tensor=label
+                )
+        return parts
+
+
+def _require_indifference(trial: Trial, rows: _Rows, row: int, position: int) -> Observation:
+    batch = [row + at - position for at in range(_BATCH)]
+    other_batch = [each if each == row else each + _OTHER_NEIGHBOURS for each in batch]
+    expected = rows.observe(batch, position)
+    generator_state = trial.device.rng_state()
+    actual = rows.observe(other_batch, position)
+    if torch.equal(generator_state, trial.device.rng_state()):
+        trial.compare(actual, expected, ("then", "before"))
+    else:
+        trial.note("how much it draws depends on the values, so only gradients show the rows to be separate")
+        trial.evidence.record(any(map(has_information, expected.gradients.values())), None)
+    return expected
+
+
+def _require_batch_of_one(trial: Trial, rows: _Rows, expected: Observation) -> None:
+    alone = trial.observe(rows.module, rows.axis.select(rows.pool, [0]), order=0).parts
+    for key, (label, wanted) in expected.of_kind(OUTPUT).items():
+        got = alone[key].value if key in alone else None
+        shape = tuple(got.shape) if isinstance(got, Tensor) else None
+        if shape != wanted.shape:
+            raise CheckFailed(
+                f"{label} has shape {shape}, not {tuple(wanted.shape)} (a squeeze()?)",
+                kind=Kind.WRONG_STRUCTURE,
+                tensor=label,
+            )
+    if not expected.drew:
+        trial.compare(rows.observe([0], 0), expected, ("alone", "in a batch"))
+
+
+@register_check("batch_independence", group="contract", devices="eager", dtypes="one", weights="moved")
+def check_batch_independence(trial: Trial) -> None:
+    rows = _Rows(trial)
+    # Several rows take their turn, since one that holds the batch's maximum would notice nothing.
+    with within("when the other rows of the batch change"):
+        for row in reversed(range(_ROWS_TRIED)):
+            expected = _require_indifference(trial, rows, row, position=0 if row % 2 else _BATCH - 1)
+    with within("for a batch of one"):
+        _require_batch_of_one(trial, rows, expected)

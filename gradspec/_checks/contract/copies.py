@@ -1,0 +1,84 @@
+"""`pickle` and `deepcopy`: a copy behaves the same, and shares nothing."""
+
+from __future__ import annotations
+
+import copy
+import io
+import pickle
+
+from torch import nn
+from torch.nn.utils import parametrize
+
+from gradspec._backends.autograd import graph_leaves
+from gradspec._checks.registry import register_check
+from gradspec._core.errors import CheckFailed, Unsupported, explaining, must_work
+from gradspec._core.tensors import is_plain
+from gradspec._harness import variation
+from gradspec._harness.attributes import hook_tables, plain_tensors, registered_tensors
+from gradspec._harness.trial import Trial
+
+
+def _storages(module: nn.Module) -> dict[int, str]:
+    tensors = registered_tensors(module) | plain_tensors(module)
+    return {
+        each.untyped_storage().data_ptr(): name for name, each in tensors.items() if is_plain(each) and each.numel()
+    }
+
+
+def _require_independent_copy(trial: Trial, original: nn.Module, copied: nn.Module) -> None:
+    theirs = _storages(original)
+    for address, name in _storages(copied).items():
+        if address in theirs:
+            raise CheckFailed(f"the copy shares {name!r} with the original", tensor=name)
+    expected = trial.observe(original)
+    variation.retrain(original, trial.seed)  # The copy must not notice.
+    actual = trial.observe(copied)
+    names = {id(each): name for name, each in original.named_parameters()}
+    used = [names[id(leaf)] for leaf in graph_leaves(actual.raw_outputs()) if id(leaf) in names]
+    hints = [f"the copy still uses the original's {name!r} (a hook or closure that holds self?)" for name in used]
+    with explaining(*hints[:1]):
+        trial.compare(actual, expected, ("the copy", "the original"))
+
+
+def _pickled_and_loaded(module: nn.Module) -> nn.Module:
+    """A class defined inside a test function has no name to pickle by, which is no fault of the module."""
+    local_classes: list[type] = []
+
+    class Writer(pickle.Pickler):
+        def persistent_id(self, value: object) -> int | None:
+            if isinstance(value, type) and "<locals>" in value.__qualname__ and issubclass(value, nn.Module):
+                local_classes.append(value)
+                return len(local_classes) - 1
+            return None
+
+    class Reader(pickle.Unpickler):
+        def persistent_load(self, key: int) -> type:
+            return local_classes[key]
+
+    Writer(file := io.BytesIO()).dump(module)
+    return Reader(io.BytesIO(file.getvalue())).load()
+
+
+@register_check("pickle", group="contract", devices="cpu", dtypes="one", weights="moved")
+def check_pickle(trial: Trial) -> None:
+    module = trial.build()
+    if any(map(parametrize.is_parametrized, module.modules())):
+        raise Unsupported("torch saves a parametrized module through its state_dict only")
+    with must_work("pickling"):
+        copied = _pickled_and_loaded(module)
+    _require_independent_copy(trial, module, copied)
+
+
+def _is_old_reparametrization(module: nn.Module) -> bool:
+    hooks = (hook for each in module.modules() for table in hook_tables(each) for hook in table.values())
+    return any(type(hook).__module__.startswith("torch.nn.utils") for hook in hooks)
+
+
+@register_check("deepcopy", group="contract", devices="cpu", dtypes="one", weights="moved")
+def check_deepcopy(trial: Trial) -> None:
+    module = trial.build()
+    if _is_old_reparametrization(module) and any(each.grad_fn for each in plain_tensors(module).values()):
+        raise Unsupported("torch cannot deep-copy a module under the old weight_norm or under pruning")
+    with must_work("copy.deepcopy"):
+        copied = copy.deepcopy(module)
+    _require_independent_copy(trial, module, copied)

@@ -1,0 +1,137 @@
+"""`inplace`, `train_eval` and `grad_mode`: switches that must not change the result."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import nn
+
+from gradspec._checks.registry import register_check
+from gradspec._checks.shared.inputs import changed_inputs
+from gradspec._core.differences import differences
+from gradspec._core.errors import CheckFailed, NotApplicable, within
+from gradspec._core.faults import Kind
+from gradspec._core.rng import fingerprint, seed_globals
+from gradspec._core.tensors import has_information
+from gradspec._core.tolerances import Tolerance
+from gradspec._harness.attributes import changed_state, copied_state
+from gradspec._harness.cloning import clone_module
+from gradspec._harness.observation import GRADIENT, OUTPUT
+from gradspec._harness.observer import Context
+from gradspec._harness.trial import Trial
+
+_CALLS = 3
+# A module that draws numbers may use them rarely, as stochastic depth does.
+_CALLS_IF_RANDOM = 60
+
+
+def _with_and_without_inplace(trial: Trial) -> tuple[nn.Module, nn.Module]:
+    if trial.builder.takes("inplace"):
+        return trial.build(inplace=True), trial.build(inplace=False)
+    plain = trial.build()
+    if not isinstance(getattr(plain, "inplace", None), bool):
+        raise NotApplicable("the module has no inplace option")
+    inplace = clone_module(plain)
+    vars(inplace)["inplace"] = True
+    vars(plain)["inplace"] = False
+    return inplace, plain
+
+
+@register_check("inplace", group="contract", devices="eager", dtypes="full_precision", weights="moved")
+def check_inplace(trial: Trial) -> None:
+    inplace, plain = _with_and_without_inplace(trial)
+    trial = trial.with_layout(inputs=torch.clone)
+    expected = trial.recording_draws().observe(plain)
+    if changed := changed_inputs(trial, plain, expected):
+        raise CheckFailed(f"with inplace=False, forward changed its input {changed[0]!r}", tensor=changed[0])
+    with within("with inplace=True"):
+        actual = trial.replaying(expected).observe(inplace)
+        trial.compare(actual, expected, ("in place", "out of place"))
+    if not changed_inputs(trial, inplace, actual):
+        trial.note("with inplace=True, the input stayed as it was")
+
+
+def _is_random(trial: Trial, module: nn.Module) -> bool:
+    seed_globals(trial.seed)
+    untouched = fingerprint()
+    return trial.observe(module, order=None).drew or fingerprint() != untouched
+
+
+@contextmanager
+def _advising(advice: str, option: str) -> Iterator[None]:
+    try:
+        yield
+    except CheckFailed as failure:
+        if failure.kind is not Kind.EXCEPTION:
+            failure.advise(advice, option)
+        raise
+
+
+def _require_steady_eval(trial: Trial, module: nn.Module) -> None:
+    state = copied_state(module)
+    calls = _CALLS_IF_RANDOM if _is_random(trial, module) else _CALLS
+    allowed = trial.context.tolerance or Tolerance()
+    first = trial.observe(module, order=None, keep_state=True)
+    for seed in range(calls):
+        if changed := changed_state(module, state):
+            raise CheckFailed(f"a call in eval mode changed {changed[0]!r}", tensor=changed[0])
+        again = dict(trial.observe(module, order=None, keep_state=True, seed=seed).of_kind(OUTPUT).values())
+        for label, value in first.of_kind(OUTPUT).values():
+            with within("eval mode does not repeat"):
+                for found in differences(again.get(label), value, label, lambda _: allowed, ("later", "first")):
+                    raise found.as_failure()
+    trial.evidence.record(any(map(has_information, first.outputs.values())), None)
+
+
+def _require_equal_modes(trial: Trial, training: nn.Module, evaluating: nn.Module) -> None:
+    for seed in range(_CALLS_IF_RANDOM if _is_random(trial, training) else 1):
+        expected = trial.observe(evaluating, seed=seed).only(OUTPUT, GRADIENT)
+        trial.compare(trial.observe(training, seed=seed), expected, ("train", "eval"))
+
+
+@register_check("train_eval", group="contract", devices="eager", dtypes="one", weights="moved", locate=True)
+def check_train_eval(trial: Trial) -> None:
+    module = trial.build()
+    evaluating = clone_module(module)
+    evaluating.eval()
+    compares_modes = not trial.entry.train_and_eval_differ and not trial.builder.is_instance
+    if not trial.entry.deterministic_eval and not compares_modes:
+        raise NotApplicable("deterministic_eval=False, and the modes are declared to differ")
+    if trial.entry.deterministic_eval:
+        with _advising("if that is on purpose,", "deterministic_eval=False"):
+            _require_steady_eval(trial, clone_module(evaluating))
+    if compares_modes:
+        with _advising("eval mode is never tested:", "train_and_eval_differ=True"):
+            _require_equal_modes(trial, module, evaluating)
+
+
+def _run_under(mode: Context, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    with mode():
+        return module(*args, **kwargs)
+
+
+@register_check("grad_mode", group="contract", devices="eager", dtypes="full_precision", weights="moved", locate=True)
+def check_grad_mode(trial: Trial) -> None:
+    pristine = trial.build()
+    baseline = clone_module(pristine)
+    expected = trial.observe(baseline, order=None, keep_state=True)
+    later = trial.observe(baseline)
+    can_train = False
+    with contextlib.suppress(CheckFailed):  # A sample made for eval mode may not fit train mode.
+        baseline.train()
+        later = trial.observe(baseline)
+        can_train = True
+    for name, mode in (("no_grad", torch.no_grad), ("inference_mode", torch.inference_mode)):
+        module = clone_module(pristine)
+        with within(f"under {name}"):
+            actual = trial.observe(module, run=functools.partial(_run_under, mode, module), order=0, keep_state=True)
+            trial.compare(actual, expected, (name, "with grad"))
+        if can_train:
+            module.train()
+        with within(f"after a call under {name}"):
+            trial.compare(trial.observe(module, keep_state=True), later, ("then", "otherwise"))

@@ -1,0 +1,152 @@
+"""`factory_kwargs`, `conversion` and `meta_init`: a dtype or a device must reach every tensor."""
+
+from __future__ import annotations
+
+import itertools
+import operator
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from gradspec._checks.registry import register_check
+from gradspec._checks.shared.reach import (
+    converted_arguments,
+    made_on_meta,
+    meta_arguments,
+    naming_plain_tensors,
+    not_in,
+    not_on_meta,
+    require_each,
+    require_works_from_meta,
+)
+from gradspec._core.calls import invoke, map_call
+from gradspec._core.dtypes import at_precision, is_inexact, widest
+from gradspec._core.errors import CheckFailed, NotApplicable, must_work, within
+from gradspec._core.faults import Kind
+from gradspec._harness.attributes import held, plain_tensors, registered_tensors, ties
+from gradspec._harness.casting import CAST_METHODS, cast_call, cast_module
+from gradspec._harness.cloning import clone_module
+from gradspec._harness.observation import OUTPUT, Observation
+from gradspec._harness.trial import Trial
+
+
+def _made_with_dtype(trial: Trial) -> dict[str, Tensor]:
+    is_telling = is_inexact(trial.dtype) and trial.dtype != torch.get_default_dtype()
+    dtype = trial.dtype if is_telling else torch.float64
+
+    def cast(thing: Tensor | nn.Module) -> Any:
+        return cast_module(thing, dtype) if isinstance(thing, nn.Module) else thing.to(at_precision(thing.dtype, dtype))
+
+    call = converted_arguments(trial, cast)
+    with must_work(f"the constructor with dtype={dtype}"):
+        tensors = registered_tensors(trial.builder.construct(0, call, dtype=dtype))
+    require_each(tensors, f"with dtype={dtype}", not_in(dtype))
+    return tensors
+
+
+def _made_with_device(trial: Trial) -> dict[str, Tensor]:
+    with must_work("the constructor with device='meta'"):
+        tensors = registered_tensors(trial.builder.construct(0, meta_arguments(trial), device="meta"))
+    require_each(tensors, "with device='meta'", not_on_meta)
+    return tensors
+
+
+@register_check("factory_kwargs", group="contract", devices="cpu", dtypes="one")
+def check_factory_kwargs(trial: Trial) -> None:
+    ways = {"dtype": _made_with_dtype, "device": _made_with_device}
+    made = [make(trial) for option, make in ways.items() if trial.builder.takes(option)]
+    if not made:
+        raise NotApplicable("the constructor takes neither device= nor dtype=")
+    if not any(made):
+        raise NotApplicable("the module has no parameter or buffer")
+    trial.proved()
+
+
+@contextmanager
+def _swapping(enabled: bool) -> Iterator[None]:
+    before = torch.__future__.get_swap_module_params_on_conversion()
+    torch.__future__.set_swap_module_params_on_conversion(enabled)
+    try:
+        yield
+    finally:
+        torch.__future__.set_swap_module_params_on_conversion(before)
+
+
+def _require_device_follows(trial: Trial, module: nn.Module) -> None:
+    """A plain tensor is no fault if forward moves it, so this goes by behaviour."""
+    with must_work(".to('meta')"):
+        module.to("meta")
+    require_each(registered_tensors(module), "after .to('meta')", not_on_meta)
+    if all(tensor.dim() == 0 or tensor.is_meta for tensor in plain_tensors(module).values()):
+        return
+    try:
+        invoke(module, map_call(lambda tensor: tensor.detach().to("meta"), trial.call))
+    except Exception as error:  # Any other exception is an operation that needs values.
+        if all(word in str(error) for word in ("device", "cpu", "meta")):
+            with within("after .to('meta')"), naming_plain_tensors(module, not_on_meta), must_work("forward"):
+                raise
+
+
+def _require_same_shapes(actual: Observation, expected: Observation) -> None:
+    """How close the values are is for `precision` to judge."""
+    for key, (label, before) in expected.of_kind(OUTPUT).items():
+        after = actual.parts[key].value if key in actual.parts else None
+        if isinstance(before, Tensor) and not (isinstance(after, Tensor) and after.shape == before.shape):
+            raise CheckFailed(
+                f"{label} is no longer a tensor of shape {tuple(before.shape)}", kind=Kind.WRONG_STRUCTURE, tensor=label
+            )
+
+
+def _require_converts(module: nn.Module, convert: Callable[[nn.Module], object], dtype: torch.dtype) -> None:
+    tied = ties(module)
+    with must_work("the conversion"):
+        convert(module)
+    floating = {name: each for name, each in registered_tensors(module).items() if each.is_floating_point()}
+    require_each(floating, "not every tensor followed", not_in(dtype))
+    if ties(module) != tied:
+        raise CheckFailed(f"{' and '.join(tied[0])} are no longer one parameter", tensor=tied[0][0])
+
+
+def _conversions(module: nn.Module, dtype: torch.dtype) -> Iterator[tuple[str, Callable[[nn.Module], object]]]:
+    yield f".{CAST_METHODS[dtype]}()", operator.methodcaller(CAST_METHODS[dtype])
+    if not any(tensor.is_complex() for tensor in registered_tensors(module).values()):
+        yield f".to({dtype})", operator.methodcaller("to", dtype)
+
+
+def _holds_tensors(module: nn.Module) -> bool:
+    return bool(registered_tensors(module)) or any(isinstance(each, (Tensor, nn.Module)) for _, each in held(module))
+
+
+@register_check("conversion", group="contract", devices="cpu", dtypes="one")
+def check_conversion(trial: Trial) -> None:
+    original = trial.build()
+    if not _holds_tensors(original):
+        raise NotApplicable("the module holds no tensor")
+    dtype = torch.float32 if widest(trial.dtype) == trial.dtype else torch.float64
+    expected = trial.observe(original, order=None)
+    for swap, (name, convert) in itertools.product((False, True), _conversions(original, dtype)):
+        module = clone_module(original)
+        with within(f"after {name}{' with swapped parameters' if swap else ''}"), _swapping(swap):
+            _require_converts(module, convert, dtype)
+            with naming_plain_tensors(module, not_in(dtype)):
+                actual = trial.observe(cast_module(module, dtype), cast_call(trial.call, dtype), order=None)
+            _require_same_shapes(actual, expected)
+    _require_device_follows(trial, original)
+    trial.proved()
+
+
+@register_check("meta_init", group="contract", devices="cpu", dtypes="one", weights="moved")
+def check_meta_init(trial: Trial) -> None:
+    module, ordinary = made_on_meta(trial)
+    values = registered_tensors(ordinary)
+    for name, tensor in registered_tensors(module).items():
+        if name not in values or values[name].shape != tensor.shape:
+            raise CheckFailed(
+                f"made on the meta device, {name!r} has shape {tuple(tensor.shape)}, unlike otherwise", tensor=name
+            )
+        tensor.data = values[name].detach().clone()
+    with within("made on the meta device, then given memory and values"):
+        require_works_from_meta(trial, module, ordinary)

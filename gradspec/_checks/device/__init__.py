@@ -1,0 +1,1 @@
+"""Other devices, against the CPU."""

@@ -1,0 +1,114 @@
+"""`compile_once`: on a lazy device, new values must not mean a new graph."""
+
+from __future__ import annotations
+
+import gc
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import attrs
+import torch
+from torch import nn
+
+from gradspec._backends.autograd import backward
+from gradspec._checks.registry import register_check
+from gradspec._checks.shared.on_device import Salt
+from gradspec._core import trees
+from gradspec._core.calls import FunctionInput, call_tensors, invoke, map_call
+from gradspec._core.errors import CheckFailed, NotApplicable, Unsupported, listed, must_work, within
+from gradspec._core.faults import Kind
+from gradspec._core.rng import seed_globals
+from gradspec._harness.attributes import plain_values
+from gradspec._harness.observer import cotangent_for
+from gradspec._harness.trial import Trial
+
+_STEPS = 10
+_WARM_UP = 3
+_MOST_COINCIDENCES = 2
+_NAMES_AND_PLACES = re.compile(r"%\d+( = )?|, location=\S+")
+_SCALAR = re.compile(r"\[\] (prim::Constant|xla::device_data)")
+
+
+@attrs.frozen
+class _TrainingStep:
+    compilations: int
+    graph: list[str]
+    attributes: dict[str, Any]
+    fallbacks: dict[str, int]
+
+    @property
+    def operations(self) -> list[str]:
+        """XLA makes constants of the scalars 0 and 1, and shares equal ones, which gives a few graphs more."""
+        return [line for line in self.graph if not _SCALAR.search(line)]
+
+
+@contextmanager
+def _without_garbage_collection() -> Iterator[None]:
+    """A step computes every live tensor, so the moment at which a cycle is freed would change the graph."""
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_on:
+            gc.enable()
+
+
+def _training_step(trial: Trial, module: nn.Module, call: FunctionInput, salt: Salt) -> _TrainingStep:
+    device = trial.device
+    call = map_call(salt.sent, call)
+    leaves = [each for each in (*call_tensors(call), *module.parameters()) if each.requires_grad]
+    with must_work("forward"):
+        outputs = trees.tensors(invoke(module, map_call(torch.clone, call)))
+    with must_work("backward"):
+        roots = [each for each in outputs if each.requires_grad]
+        cotangents = [cotangent_for(each, trial.seed, ()).to(salt.place) for each in roots]
+        gradients = [each for each in backward(roots, cotangents, leaves, retain_graph=False) if each is not None]
+        graph = device.graph_text([*outputs, *gradients])
+        device.sync()
+    lines = [_NAMES_AND_PLACES.sub("", line).strip() for line in graph.splitlines()]
+    return _TrainingStep(device.compile_count() or 0, lines, plain_values(module), dict(device.fallbacks()))
+
+
+def _causes(before: _TrainingStep, after: _TrainingStep) -> Iterator[str]:
+    for old, new in zip(before.graph, after.graph, strict=False):
+        if old != new:
+            yield f"the graph first differs at: {old:.110} -> {new:.110}"
+            break
+    if changed := [name for name, value in after.attributes.items() if before.attributes.get(name, value) != value]:
+        yield f"Python attributes that change with each call: {listed(changed)}"
+    if read := [name for name, count in after.fallbacks.items() if count > before.fallbacks.get(name, 0)]:
+        yield f"values go to the CPU in mid-step, and may decide a shape or a branch: {listed(read)}"
+
+
+@register_check("compile_once", group="device", devices="lazy", dtypes="one", weights="moved", locate=True, slow=True)
+def check_compile_once(trial: Trial) -> None:
+    device = trial.device
+    if device.compile_count() is None:
+        raise Unsupported(f"{device.name} does not count its compilations")
+    module = trial.build()
+    salt = Salt(trial.place)
+    calls = [trial.other_call(draw) for draw in range(_STEPS)]
+    seed_globals(trial.seed)
+    device.seed(trial.seed)
+    device.sync()
+    compilations_before = device.compile_count()
+    steps: list[_TrainingStep] = []
+    coincidences = 0
+    with _without_garbage_collection():
+        for count, call in enumerate(calls, start=1):
+            with within(f"in step {count}"):
+                steps.append(_training_step(trial, module, call, salt))
+            if count <= _WARM_UP or steps[-1].compilations == steps[-2].compilations:
+                continue
+            coincidences += 1
+            if coincidences > _MOST_COINCIDENCES or steps[-1].operations != steps[-2].operations:
+                headline = f"step {count} of {_STEPS} compiles a new graph, after {_WARM_UP} steps of warm-up"
+                raise CheckFailed(headline, *_causes(*steps[-2:]), kind=Kind.RECOMPILATION)
+    if coincidences:
+        trial.note("the same operations were compiled again when a scalar happened to be 0, 1 or equal to another")
+    if steps[-1].compilations == compilations_before:
+        raise NotApplicable("nothing was compiled")
+    trial.proved()

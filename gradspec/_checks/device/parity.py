@@ -1,0 +1,104 @@
+"""`device_parity`: the same weights and inputs on the CPU and on a device."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+from torch import nn
+
+from gradspec._backends import dynamo
+from gradspec._checks.registry import register_check
+from gradspec._checks.shared.on_device import stepping, with_draws_of
+from gradspec._core.errors import CheckFailed, Unsupported, may_decline, within
+from gradspec._core.faults import Kind
+from gradspec._harness.attributes import ties
+from gradspec._harness.builder import is_lazy
+from gradspec._harness.cloning import clone_module
+from gradspec._harness.observation import BUFFER, GRADIENT, OUTPUT, Observation
+from gradspec._harness.trial import Trial
+
+# Reading a number back with `.item()` is a transfer, not a missing kernel.
+_NOT_FALLBACKS = {"aten::_local_scalar_dense"}
+
+
+def _moved_with_its_ties(trial: Trial, module: nn.Module) -> nn.Module:
+    moved = trial.move(clone_module(module))
+    if lost := [names for names in ties(module) if names not in ties(moved)]:
+        raise CheckFailed(
+            f"{' and '.join(map(repr, lost[0]))} are one parameter on the CPU, "
+            f"and separate after .to({trial.device.name!r})",
+            "tie them again after the move",
+            tensor=lost[0][0],
+        )
+    return moved
+
+
+def _require_order(trial: Trial, module: nn.Module, expected: Observation, order: int) -> None:
+    def on_device(trial: Trial) -> Observation:
+        moved = _moved_with_its_ties(trial, module)
+        with within(f"on {trial.device.name}"):
+            return stepping(trial, moved).observe(moved, order=order, keep_state=True)
+
+    trial.compare(with_draws_of(expected, trial, on_device), expected, (trial.device.name, "cpu"))
+
+
+def _require_same_results(trial: Trial, module: nn.Module) -> Observation:
+    on_cpu = stepping(trial.on_cpu.recording_draws(), module)
+    second_order = None
+    if trial.entry.supports_gradgrad:
+        with contextlib.suppress(CheckFailed):
+            second_order = on_cpu.observe(module, order=2)
+    if second_order is not None:
+        _require_order(trial, module, second_order, 2)
+        return second_order
+    with within("on the CPU"):
+        first_order = on_cpu.observe(module)
+    _require_order(trial, module, first_order, 1)
+    return first_order
+
+
+@contextmanager
+def _watching_fallbacks(trial: Trial) -> Iterator[None]:
+    before = dict(trial.device.fallbacks())
+    yield
+    fallbacks = {name for name, count in trial.device.fallbacks().items() if count > before.get(name, 0)}
+    if fallbacks := fallbacks - _NOT_FALLBACKS:
+        text = f"ran on the CPU instead of {trial.device.name}: {', '.join(sorted(fallbacks))}"
+        if trial.context.forbid_fallback or not trial.entry.allow_cpu_fallback:
+            raise CheckFailed(text, kind=Kind.BROKEN_CLAIM)
+        trial.note(text)
+
+
+def _require_compiled(trial: Trial, module: nn.Module, expected: Observation, backend: str) -> None:
+    moved = trial.move(clone_module(module))
+    counting = dynamo.Counting(backend)
+    try:
+        with dynamo.fresh_compiler(backend), within(f"compiled with {backend}"), may_decline(backend):
+            actual = trial.observe(moved, run=dynamo.compiled(moved, counting), keep_state=True)
+            trial.compare(actual, expected.only(OUTPUT, GRADIENT, BUFFER), (backend, "cpu"))
+    except Unsupported as refusal:
+        if trial.entry.supports_compile:
+            raise CheckFailed(str(refusal), kind=Kind.BROKEN_CLAIM) from refusal.__cause__
+        trial.note(str(refusal))
+    else:
+        if not counting.ran:
+            trial.note(f"{backend} compiled no graph")
+
+
+@register_check("device_parity", group="device", devices="accelerators", weights="moved", locate=True, slow=True)
+def check_device_parity(trial: Trial) -> None:
+    module = trial.on_cpu.build()
+    with _watching_fallbacks(trial):
+        expected = _require_same_results(trial, module)
+    if expected.draws:
+        trial.note("the module draws random numbers; the CPU's draws were replayed on the device")
+    # Compiling costs five times the rest, so the first sample stands for the others.
+    is_worth_compiling = trial.context.position == 0 and trial.dtype == torch.float32 and not expected.drew
+    if trial.device.compile_backend and is_worth_compiling and trial.entry.supports_compile is not False:
+        _require_compiled(trial, module, expected, trial.device.compile_backend)
+    if is_lazy(uninitialized := trial.builder.build(materialize=False)):
+        with within(f"for a lazy module moved to {trial.device.name} before its first call"):
+            trial.observe(trial.move(uninitialized), order=0, keep_state=True)

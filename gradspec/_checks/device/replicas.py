@@ -1,0 +1,51 @@
+"""`replicas`: one module on several devices."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+from gradspec._checks.registry import register_check
+from gradspec._core.errors import NotApplicable, must_work, within
+from gradspec._harness.cloning import clone_module
+from gradspec._harness.observation import GRADIENT, Observation, Part, derived, gradient_key, summed
+from gradspec._harness.trial import Trial
+
+_MOST_REPLICAS = 3
+
+
+def _require_summed_gradients(trial: Trial, on_cpu: list[Observation], on_devices: list[dict[str, Tensor]]) -> None:
+    keys = {name: gradient_key("parameter", name) for name in on_devices[0] if all(name in each for each in on_devices)}
+    if not keys:
+        return
+    with must_work("summing gradients across devices"):
+        # Through the host: all_reduce hangs on the CPU runtime.
+        hosted = [trial.device.fetch([gradients[name].to_dense() for name in keys]) for gradients in on_devices]
+        columns = [[each.to(trial.place) for each in column] for column in zip(*hosted, strict=True)]
+        totals = trial.device.fetch([torch.stack(column).sum(0) for column in columns])
+    actual = Observation({key: Part(key[1], total) for key, total in zip(keys.values(), totals, strict=True)})
+    expected = derived(summed, *(each.only(GRADIENT) for each in on_cpu)).where(actual.parts.__contains__)
+    with within("summed over the replicas"):
+        trial.compare(actual, expected, (trial.device.name, "cpu"))
+
+
+@register_check("replicas", group="device", devices="accelerators", dtypes="one", weights="moved", slow=True)
+def check_replicas(trial: Trial) -> None:
+    if trial.device.count() < 2:
+        raise NotApplicable(f"there is only one {trial.device.name} device")
+    module = trial.on_cpu.build()
+    on_cpu: list[Observation] = []
+    on_devices: list[dict[str, Tensor]] = []
+
+    def keep(gradients: dict[str, Tensor]) -> dict[str, Tensor]:
+        on_devices.append(gradients)
+        return {}
+
+    for number in range(min(trial.device.count(), _MOST_REPLICAS)):
+        call = trial.other_call(number)
+        on_cpu.append(expected := trial.on_cpu.recording_draws().observe(module, call))
+        replica = trial.on(trial.device, number).replaying(expected).with_extras(keep)
+        with within(f"on replica {number}"):
+            actual = replica.observe(replica.move(clone_module(module)), call, keep_state=True)
+            trial.compare(actual, expected, (str(replica.place), "cpu"))
+    _require_summed_gradients(trial, on_cpu, on_devices)

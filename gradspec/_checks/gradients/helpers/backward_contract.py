@@ -1,0 +1,180 @@
+"""What every backward owes its callers, beyond the right numbers for one cotangent."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import attrs
+import torch
+from torch import Tensor
+
+from gradspec._backends.autograd import (
+    expected_dtypes,
+    graph_nodes,
+    is_custom,
+    is_extension,
+    node_name,
+    watching_backward,
+    with_undefined_cotangent,
+)
+from gradspec._core import tolerances
+from gradspec._core.differences import Sides, tensor_difference
+from gradspec._core.dtypes import dtype_name, epsilon
+from gradspec._core.errors import CheckFailed, explaining, listed, within
+from gradspec._core.faults import Kind
+from gradspec._core.tensors import largest, same_values, transposed, with_gaps
+from gradspec._core.tolerances import Tolerance, largest_scale, other_algorithm
+from gradspec._harness.module_function import GraphFunction, GraphPass
+from gradspec._harness.observer import Layout
+from gradspec._numerics.point import Point
+
+Gradients = Sequence[Tensor | None]
+_MOST_ALONE = 24
+
+
+@attrs.frozen
+class SameGradients:
+    """Holds two backward passes of one function to each other. `by_rule` is what the entry allows."""
+
+    function: GraphFunction
+    by_rule: Tolerance
+
+    @classmethod
+    def at(cls, point: Point, function: GraphFunction) -> SameGradients:
+        return cls(function, Tolerance(point.options.nondet_tol).widened(point.options.tolerance))
+
+    def require(
+        self, got: Gradients, wanted: Gradients, sides: Sides, only: Sequence[int] = (), exactly: bool = False
+    ) -> None:
+        """Unless `exactly`, another kernel or order of summation may have run."""
+        largest_gradient = functools.cache(lambda: largest_scale(wanted))
+        for at in only or range(len(wanted)):
+            like = wanted[at] if got[at] is None else got[at]
+            if like is None:
+                continue
+            first, second = (torch.zeros_like(like) if side is None else side for side in (got[at], wanted[at]))
+            if torch.equal(first, second) or torch.dist(first, second) <= tolerances.SAME_NORM * second.norm():
+                continue
+            scale = largest(second)
+            rounding = other_algorithm(0.0 if exactly else scale, second.dtype, largest_gradient()).atol
+            allowed = Tolerance(rounding + self.by_rule.atol + self.by_rule.rtol * scale)
+            label = f"the gradient of {self.function.variables[at]}"
+            if found := tensor_difference(label, first.where(second.isfinite(), second), second, allowed, sides):
+                raise attrs.evolve(found, kind=Kind.WRONG_GRADIENT).as_failure()
+
+
+def _watch(node: Any, backward: Callable[..., Any], cotangents: Sequence[Any]) -> Any:
+    before = [each.clone() if isinstance(each, Tensor) else None for each in cotangents]
+    result = backward(*cotangents)
+    if not all(old is None or same_values(old, new) for old, new in zip(before, cotangents, strict=True)):
+        raise CheckFailed(f"{node_name(node)} writes to its cotangent, which other branches of the graph may share")
+    coarsest = max(map(epsilon, expected_dtypes(node)), default=1.0)
+    asked = getattr(node, "needs_input_grad", ())
+    for wanted, gradient in zip(asked, result if isinstance(result, tuple) else (result,), strict=False):
+        if wanted and isinstance(gradient, Tensor) and epsilon(gradient.dtype) > coarsest:
+            raise CheckFailed(
+                f"{node_name(node)} returns a {dtype_name(gradient.dtype)} gradient for a wider input; "
+                "autograd casts it back without a word, and the precision is lost",
+                kind=Kind.WRONG_STRUCTURE,
+            )
+    return result
+
+
+class _Contract:
+    def __init__(self, point: Point, function: GraphFunction, forward: GraphPass) -> None:
+        self.point = point
+        self.function = function
+        self.forward = forward
+        self.cotangents: list[Tensor | None] = [None] * len(point.outputs)
+        for projection in point.projections:
+            for at in projection.members:
+                self.cotangents[at] = projection.cotangents[at]
+        self.gradients = [point.total_gradient(at) for at in range(len(point.values))]
+        self.same = SameGradients.at(point, function)
+        nodes = graph_nodes(forward.results)
+        self.custom = list(filter(is_custom, nodes))
+        is_foreign = function.device.name != "cpu" or bool(self.custom) or any(map(is_extension, nodes))
+        # A graph of torch's own CPU derivatives gets a shorter course, since its Python cannot break the contract.
+        self.is_handwritten = is_foreign or function.steers_autograd or point.options.exhaustive
+
+    def _sent(self, change: Layout) -> list[Tensor | None]:
+        return [None if each is None else change(self.function.send(each)) for each in self.cotangents]
+
+    def _pull_and_watch(self, layout: Layout) -> Gradients:
+        given = self._sent(layout)
+        with watching_backward(self.custom, _watch):
+            gradients = self.forward.pull_exactly(given)
+        for name, before, after in zip(self.function.output_names, self.cotangents, given, strict=True):
+            if before is not None and after is not None and not torch.equal(before, after.cpu()):
+                raise CheckFailed(f"backward writes to the cotangent of {name}, which its caller still owns")
+        return gradients
+
+    def _require_repeatable(self) -> None:
+        again = self._pull_and_watch(torch.clone)
+        hint = "backward uses up what forward saved, or is not deterministic (gradcheck_nondet_tol)"
+        with within("in a second backward through the same graph"), explaining(hint):
+            self.same.require(again, self.gradients, ("second", "first"), exactly=len(self.point.projections) == 1)
+
+    def _require_layout(self, layout: Layout, exactly: bool = False) -> None:
+        with within("for a non-contiguous cotangent"):
+            self.same.require(self._pull_and_watch(layout), self.gradients, ("strided", "contiguous"), exactly=exactly)
+
+    def require_repeatable_in_any_layout(self) -> None:
+        if not self.is_handwritten:
+            with contextlib.suppress(CheckFailed):  # One backward shows both, if it agrees exactly.
+                return self._require_layout(with_gaps, exactly=True)
+        self._require_repeatable()
+        self._require_layout(with_gaps)
+        self._require_layout(transposed)
+
+    def _require_zero_from(self, roots: Sequence[Tensor]) -> None:
+        found = self.forward.pull_exactly(self._sent(torch.zeros_like), roots)
+        for variable, each, usual in zip(self.function.variables, found, self.gradients, strict=True):
+            if each is not None and each.any() and (usual is None or usual.isfinite().all()):
+                label = f"gradient of {variable}"
+                text = f"the {label} is not zero, but up to {each.abs().max():.4g}"
+                raise CheckFailed(text, kind=Kind.WRONG_GRADIENT, tensor=label)
+
+    def require_zero_for_zero(self) -> None:
+        if self.is_handwritten:
+            with within("for a zero cotangent"):
+                self._require_zero_from(self.forward.results)
+        with within("for an undefined cotangent"):
+            self._require_zero_from(list(map(with_undefined_cotangent, self.forward.results)))
+
+    def _subsets(self) -> Iterator[list[int]]:
+        everything = list(range(len(self.function.variables)))
+        inputs = [at for at in everything if self.function.variables[at].kind == "input"]
+        weights = everything[len(inputs) :]
+        if len(everything) == 1:
+            return
+        if not self.is_handwritten:
+            yield weights if inputs and weights else everything[1::2]
+            return
+        yield from (
+            ([at] for at in everything) if len(everything) <= _MOST_ALONE else (everything[0::2], everything[1::2])
+        )
+        yield from (group for group in (inputs, weights) if 1 < len(group) < len(everything))
+
+    def require_subsets(self) -> None:
+        for live in self._subsets():
+            names = listed((self.function.variables[at] for at in live), 3)
+            with within(f"when only {names} require{'' if live[1:] else 's'} grad"):
+                found = self.function.forward(self.point.values, live).pull(self.cotangents)
+                self.same.require(found, self.gradients, ("then", "otherwise"), only=live)
+                del found
+
+
+def breach_of_contract(point: Point, function: GraphFunction, forward: GraphPass) -> CheckFailed | None:
+    """`forward` is the pass that the point was made from, and no other has run since."""
+    contract = _Contract(point, function, forward)
+    try:
+        contract.require_repeatable_in_any_layout()
+        contract.require_zero_for_zero()
+        contract.require_subsets()
+    except CheckFailed as breach:
+        return breach.with_traceback(None)
+    return None

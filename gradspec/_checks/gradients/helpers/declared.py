@@ -1,0 +1,96 @@
+"""Gradients that an entry declares not to be the derivative."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+
+import attrs
+import torch
+from torch import Tensor
+
+from gradspec._core.calls import copy_call, invoke
+from gradspec._core.differences import differences
+from gradspec._core.errors import UsageError, entry_code, unknown
+from gradspec._core.faults import Kind
+from gradspec._core.tensors import has_information
+from gradspec._core.tolerances import Tolerance, same_algorithm
+from gradspec._harness.module_function import ModuleFunction
+from gradspec._harness.observer import cotangent_for
+from gradspec._harness.trial import Trial
+from gradspec._spec.declarations import CustomGradient
+
+Pairs = frozenset[tuple[int, int]]
+
+
+def _covered(declared: CustomGradient, function: ModuleFunction) -> tuple[list[int], list[int]]:
+    names = [variable.name for variable in function.variables]
+    variables = [at for at, name in enumerate(names) if declared.covers_variable(name, function.arguments)]
+    labelled = enumerate(zip(function.output_paths, function.output_names, strict=True))
+    outputs = [at for at, (path, label) in labelled if declared.covers_output(path, label)]
+    known = [*function.arguments, *(name for name, _ in function.module.named_parameters())]
+    if not variables and not any(declared.covers_variable(name, function.arguments) for name in known):
+        raise UsageError(f"CustomGradient: {unknown('input or parameter', declared.wrt, known)}")
+    if not outputs:
+        raise UsageError(f"CustomGradient: {unknown('output', declared.output, function.output_names)}")
+    return variables, outputs
+
+
+def exempt_pairs(trial: Trial, function: ModuleFunction) -> Pairs:
+    """The (variable, output) pairs whose gradient is declared not to be the derivative."""
+    pairs: set[tuple[int, int]] = set()
+    for declared in trial.custom_gradients:
+        variables, outputs = _covered(declared, function)
+        pairs |= {(variable, output) for variable in variables for output in outputs}
+        if variables and declared.reference is None:
+            trial.note(f"not checked, as declared: {declared.reason}")
+    return frozenset(pairs)
+
+
+def undeclared(function: ModuleFunction, exempt: Pairs) -> tuple[list[int], list[int]]:
+    """Variables and outputs with no exempt pair between them. Whole outputs go first, then variables."""
+    variables = range(len(function.variables))
+    outputs = [at for at in range(len(function.output_names)) if not all((each, at) in exempt for each in variables)]
+    return [at for at in variables if not any((at, each) in exempt for each in outputs)], outputs
+
+
+def leaves_submodules_checkable(trial: Trial) -> bool:
+    """A declaration for an input or an output has no counterpart in a submodule, which would take the blame."""
+    if not trial.custom_gradients:
+        return True
+    names = [name for name, _ in trial.on_cpu.build().named_parameters()]
+    return all(
+        each.wrt is not None and any(each.covers_variable(name, []) for name in names)
+        for each in trial.custom_gradients
+    )
+
+
+def _alone(tensors: Sequence[Tensor]) -> object:
+    return tensors[0] if len(tensors) == 1 else tuple(tensors)
+
+
+def require_declared_references(trial: Trial, function: ModuleFunction) -> bool:
+    """Holds backward to each declaration's reference. Returns whether there was any."""
+    has_compared = False
+    for declared in trial.custom_gradients:
+        variables, outputs = _covered(declared, function)
+        if declared.reference is None or not variables:
+            continue
+        forward = function.forward(function.values)
+        cotangents = {at: cotangent_for(forward.outputs[at], trial.seed, (str(at),)) for at in outputs}
+        found = forward.pull([cotangents.get(at) for at in range(len(forward.outputs))])
+        got = [torch.zeros_like(function.values[at]) if (each := found[at]) is None else each for at in variables]
+        function.restart()
+        with entry_code("the reference of a CustomGradient"):
+            reference = functools.partial(declared.reference, function.module, _alone(list(cotangents.values())))
+            wanted = invoke(reference, copy_call(function.call))
+        label = f"the gradient of {', '.join(str(function.variables[at]) for at in variables)}"
+
+        def allowance(expected: Tensor) -> Tolerance:
+            return same_algorithm(expected).widened(trial.context.tolerance)
+
+        for difference in differences(_alone(got), wanted, label, allowance, ("backward", "declared"), False):
+            raise attrs.evolve(difference, kind=Kind.WRONG_GRADIENT).as_failure(f"declared: {declared.reason}")
+        trial.evidence.record(any(map(has_information, got)), None)
+        has_compared = True
+    return has_compared

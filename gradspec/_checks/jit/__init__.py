@@ -1,0 +1,1 @@
+"""Compiled forms of a module, against eager."""

@@ -1,0 +1,95 @@
+"""`compile`, `aot_autograd` and `dynamic_shapes`."""
+
+from __future__ import annotations
+
+from torch import nn
+
+from gradspec._backends import dynamo
+from gradspec._backends.flat_module import Flat
+from gradspec._checks.registry import register_check
+from gradspec._checks.shared.side_by_side import USUAL_STEPS, Captured, Step, side_by_side
+from gradspec._checks.shared.torch_compile import compiled_beside_eager, compiles_like_eager, require_graph_ran
+from gradspec._core.calls import FunctionInput
+from gradspec._core.errors import CheckFailed, NotApplicable
+from gradspec._core.faults import Kind
+from gradspec._harness.attributes import plain_values, put_plain_values
+from gradspec._harness.axes import varying_axes
+from gradspec._harness.trial import Trial
+
+# Sizes that no other axis is likely to have, since dynamo ties equal sizes together.
+_WARM_UP_SIZES = (7, 11)
+_LATER_SIZES = (2, 10, 13)
+_SIZE_BETWEEN_AXES = 7
+
+
+@register_check(
+    "compile",
+    group="jit",
+    devices="eager",
+    dtypes="one_of_each_kind",
+    weights="moved",
+    claim="supports_compile",
+    locate=True,
+    slow=True,
+)
+def check_compile(trial: Trial) -> None:
+    compiles_like_eager(trial, "aot_eager")
+
+
+@register_check(
+    "aot_autograd",
+    group="jit",
+    devices="eager",
+    dtypes="one_of_each_kind",
+    weights="moved",
+    claim="supports_compile",
+    locate=True,
+    slow=True,
+)
+def check_aot_autograd(trial: Trial) -> None:
+    graphs: list[str] = []
+
+    def capture(module: nn.Module, call: FunctionInput) -> Captured:
+        flat = Flat(module, call)
+        values = plain_values(module)
+        # It runs forward more than once to capture it, and a counter must not notice.
+        module.register_forward_pre_hook(lambda *_: put_plain_values(module, values))
+        return Captured(run=flat.in_place_of(dynamo.separate_graphs(flat, graphs)), owner=module, frozen=True)
+
+    with dynamo.quiet():
+        side_by_side(trial, "AOTAutograd", capture).steps(*USUAL_STEPS)
+    if "backward" not in graphs:
+        trial.note("there is no backward graph; compared outputs and buffers")
+
+
+@register_check(
+    "dynamic_shapes", group="jit", devices="eager", dtypes="one", weights="moved", claim="supports_compile", slow=True
+)
+def check_dynamic_shapes(trial: Trial) -> None:
+    if trial.entry.batch_dim is None and not trial.entry.dynamic_axes:
+        raise NotApplicable("the entry declares neither batch_dim nor dynamic_axes")
+    axes = varying_axes(trial, trial.on_cpu.build())
+
+    def step_at(size: int) -> None:
+        call = trial.call
+        for offset, axis in enumerate(axes):
+            call = axis.resized(call, size + _SIZE_BETWEEN_AXES * offset)
+        pair.step(Step(f"at size {size}"), call)
+
+    counting = dynamo.Counting("aot_eager")
+    with dynamo.fresh_compiler("aot_eager"):
+        pair = compiled_beside_eager(trial, counting)
+        for size in _WARM_UP_SIZES:
+            step_at(size)
+        require_graph_ran(trial, counting)
+        symbolic = counting.compiled
+        for size in _LATER_SIZES:
+            ran = counting.ran
+            step_at(size)
+            if counting.compiled > symbolic or counting.ran == ran:
+                raise CheckFailed(
+                    f"it is compiled again at size {size}, after sizes {_WARM_UP_SIZES[0]} and {_WARM_UP_SIZES[1]} "
+                    "should have given a symbolic graph",
+                    "forward branches or loops on the size, or makes a Python number of it",
+                    kind=Kind.RECOMPILATION,
+                )

@@ -1,0 +1,85 @@
+"""`export`: `torch.export`, also after saving and loading."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from torch import nn
+
+from gradspec._backends import dynamo
+from gradspec._backends.autograd import graph_nodes, is_custom, node_name
+from gradspec._backends.flat_module import Flat, example_tensors, inner_of
+from gradspec._checks.registry import register_check
+from gradspec._checks.shared.side_by_side import (
+    FIRST_CALL,
+    NEW_VALUES,
+    SECOND_CALL,
+    SECOND_DERIVATIVES,
+    WITHOUT_GRADIENTS,
+    Captured,
+    side_by_side,
+)
+from gradspec._core.calls import FunctionInput
+from gradspec._core.errors import Unsupported, may_decline, within
+from gradspec._harness.attributes import retie, ties
+from gradspec._harness.trial import Trial
+
+
+def _highest_order(trial: Trial) -> int:
+    nodes = graph_nodes(trial.observe(trial.build(), order=None).raw_outputs())
+    if dropped := next(filter(is_custom, nodes), None):
+        trial.note(f"export drops the custom backward {node_name(dropped)}; compared outputs and buffers")
+        return 0
+    if any(node_name(node).startswith("ScaledDotProduct") for node in nodes):
+        return 1  # An export is tied to the strides of a fused attention kernel, which has no second derivative.
+    return 2
+
+
+class _Exporter:
+    def __init__(self, trial: Trial) -> None:
+        self.trial = trial
+        self.order = _highest_order(trial)
+
+    def __call__(self, module: nn.Module, call: FunctionInput) -> Captured:
+        self.flat = Flat(module, call)
+        self.program = dynamo.export(self.flat, example_tensors(call, self.trial.place))
+        return self._captured(self.program)
+
+    def reloaded(self) -> Captured | Unsupported:
+        try:
+            with may_decline("saving"):
+                return self._captured(dynamo.reloaded(self.program))
+        except Unsupported as refusal:
+            return refusal
+
+    def _captured(self, program: Any) -> Captured:
+        module = program.module()
+        if retie(module, ties(self.flat)):
+            self.trial.note("loading the export unties shared parameters; they were tied again to compare gradients")
+        return Captured(run=self.flat.in_place_of(module), owner=inner_of(module), order=self.order, frozen=True)
+
+
+@register_check(
+    "export",
+    group="jit",
+    devices="eager",
+    dtypes="one_of_each_kind",
+    weights="moved",
+    claim="supports_export",
+    locate=True,
+    slow=True,
+)
+def check_export(trial: Trial) -> None:
+    exporter = _Exporter(trial)
+    with dynamo.quiet():
+        pair = side_by_side(trial, "the export", exporter)
+        reloaded = exporter.reloaded()  # Now, while its buffers are as they started.
+        pair.steps(FIRST_CALL, SECOND_CALL, NEW_VALUES, SECOND_DERIVATIVES, WITHOUT_GRADIENTS)
+        if isinstance(reloaded, Captured):
+            pair.start.restore()
+            with within("saved and loaded"):
+                pair.replace(reloaded).steps(FIRST_CALL, NEW_VALUES)
+        elif trial.entry.supports_export:
+            raise reloaded
+        else:
+            trial.note(f"compared, but not saved; {reloaded}")

@@ -1,0 +1,182 @@
+"""`jit_script`, `jit_trace` and `jit_autodiff`."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from typing import Any
+
+import torch
+from torch import nn
+
+from gradspec._backends import torchscript
+from gradspec._backends.flat_module import Flat, example_tensors, inner_of
+from gradspec._checks.registry import register_check
+from gradspec._checks.shared.side_by_side import (
+    FIRST_CALL,
+    NEW_VALUES,
+    SECOND_CALL,
+    SECOND_DERIVATIVES,
+    THIRD_CALL,
+    WITHOUT_GRADIENTS,
+    Captured,
+    SideBySide,
+    Step,
+    side_by_side,
+)
+from gradspec._core.calls import FunctionInput, call_tensors
+from gradspec._core.errors import CheckFailed, NotApplicable, Unsupported, may_decline, must_work, within
+from gradspec._core.faults import Kind
+from gradspec._harness.observation import Observation
+from gradspec._harness.trial import Trial
+from gradspec._spec.declarations import Autodiff
+
+_DRAWS_TO_FLIP_A_BRANCH = 40
+_UNTIL_OPTIMISED = (FIRST_CALL, SECOND_CALL, THIRD_CALL, NEW_VALUES, Step("on the fifth call"))
+_register = functools.partial(
+    register_check, group="jit", devices="eager", dtypes="one_of_each_kind", weights="moved", locate=True, slow=True
+)
+
+
+class _Scripter:
+    """Scripts a module, and can then stand any reloaded copy in its place."""
+
+    side = "the script"
+    claim = "supports_script"
+
+    def __init__(self, trial: Trial) -> None:
+        self.trial = trial
+        self.warnings: list[str] = []
+
+    def __call__(self, module: nn.Module, call: FunctionInput) -> Captured:
+        self.module = torchscript.script(module)
+        return self.captured(self.module)
+
+    def captured(self, scripted: Any) -> Captured:
+        return Captured(run=scripted, owner=scripted, order=2)
+
+    def arguments(self, seen: Observation) -> FunctionInput:
+        return seen.arguments
+
+    def result(self, seen: Observation) -> Any:
+        return seen.result
+
+
+class _Tracer(_Scripter):
+    side = "the trace"
+    claim = "supports_trace"
+
+    def __call__(self, module: nn.Module, call: FunctionInput) -> Captured:
+        self.flat = Flat(module, call)
+        with torchscript.noticing_frozen_values(self.warnings):
+            self.module = torchscript.trace(self.flat, example_tensors(call, self.trial.place))
+        return self.captured(self.module)
+
+    def captured(self, scripted: Any) -> Captured:
+        return Captured(run=self.flat.in_place_of(scripted), owner=inner_of(scripted), order=2, frozen=True)
+
+    def arguments(self, seen: Observation) -> FunctionInput:
+        return FunctionInput(*call_tensors(seen.arguments))
+
+    def result(self, seen: Observation) -> Any:
+        return tuple(seen.outputs.values())
+
+
+def _require_reloads(trial: Trial, compiler: _Scripter, pair: SideBySide) -> None:
+    module = compiler.module
+    for medium, reload in (("a buffer", torchscript.through_buffer), ("a file", torchscript.through_file)):
+        try:
+            with may_decline("saving"):
+                module = reload(module)
+        except Unsupported as refusal:
+            if trial.entry.claim(compiler.claim):
+                raise
+            trial.note(f"compared, but not saved; {refusal}")
+            return
+        with within(f"saved to {medium} and loaded"):
+            pair.replace(compiler.captured(module)).steps(FIRST_CALL)
+
+
+def _behaves_like_eager(trial: Trial, compiler: _Scripter) -> None:
+    torchscript.require()
+    pair = side_by_side(trial, compiler.side, compiler).steps(FIRST_CALL)
+    assert pair.last is not None
+    if misfit := torchscript.misfit(torchscript.output_type(compiler.module), compiler.result(pair.last)):
+        raise CheckFailed(misfit, kind=Kind.WRONG_STRUCTURE)
+    pair.steps(SECOND_CALL, THIRD_CALL, NEW_VALUES, SECOND_DERIVATIVES, WITHOUT_GRADIENTS)
+    if compiler.warnings:
+        pair.steps(*(NEW_VALUES._replace(draw=draw) for draw in range(2, _DRAWS_TO_FLIP_A_BRANCH)))
+    _require_reloads(trial, compiler, pair)
+
+
+@_register("jit_script", claim="supports_script")
+def check_jit_script(trial: Trial) -> None:
+    _behaves_like_eager(trial, _Scripter(trial))
+
+
+@_register("jit_trace", claim="supports_trace")
+def check_jit_trace(trial: Trial) -> None:
+    _behaves_like_eager(trial, _Tracer(trial))
+
+
+def _optimised_by(compiler: _Scripter, trial: Trial, fuse: bool) -> torchscript.Placement:
+    with torchscript.keeping_subgraphs(fuse):
+        pair = side_by_side(trial, compiler.side, compiler).steps(*_UNTIL_OPTIMISED)
+        assert pair.last is not None
+        call = compiler.arguments(pair.last)
+        with must_work("reading the optimised graph"), torch.enable_grad():
+            return torchscript.placement(torchscript.optimised_graph(compiler.module, call.args, call.kwargs))
+
+
+def _optimised(trial: Trial, fuse: bool) -> torchscript.Placement:
+    """Compares the executor's differentiable subgraphs with eager: of a script if it can, else of a trace."""
+    compilers = [kind(trial) for kind in (_Scripter, _Tracer) if trial.entry.claim(kind.claim) is not False]
+    if not compilers:
+        raise NotApplicable("supports_script and supports_trace are False")
+    for compiler in compilers[:-1]:
+        with contextlib.suppress(Unsupported):
+            return _optimised_by(compiler, trial, fuse)
+    return _optimised_by(compilers[-1], trial, fuse)
+
+
+def _optimised_as_far_as_it_goes(trial: Trial, declared: Autodiff | None) -> torchscript.Placement:
+    """Fusion without LLVM is a debugging mode with faults of its own, which users never meet."""
+    try:
+        return _optimised(trial, fuse=True)
+    except CheckFailed as failure:
+        if trial.device.name != "cpu" or (declared is not None and declared.fusible):
+            raise
+        found = _optimised(trial, fuse=False)
+        trial.note(f"compared without fusion; forced on for the CPU, it fails {failure.headline}")
+        return found
+
+
+def _require_graphs_on_their_own(trial: Trial) -> None:
+    def capture(module: nn.Module, call: FunctionInput) -> Captured:
+        flat = Flat(module, call)
+        traced = torchscript.trace(flat, example_tensors(call, trial.place))
+        return Captured(run=flat.in_place_of(torchscript.differentiated(traced)), owner=module, frozen=True)
+
+    try:
+        with within("with the forward and backward graphs run on their own"):
+            side_by_side(trial, "the symbolic gradient", capture).steps(FIRST_CALL)
+    except Unsupported:
+        trial.note("only parts of the graph have a symbolic derivative; compared inside the executor")
+
+
+@_register("jit_autodiff")
+def check_jit_autodiff(trial: Trial) -> None:
+    torchscript.require()
+    declared = trial.sample.autodiff or trial.entry.autodiff
+    try:
+        found = _optimised_as_far_as_it_goes(trial, declared)
+    except Unsupported as refusal:
+        if declared is None or not declared.differentiated:
+            raise
+        raise CheckFailed(f"the entry declares autodiff, but {refusal}", kind=Kind.BROKEN_CLAIM) from refusal.__cause__
+    if declared is not None and (lines := torchscript.misplaced_nodes(found, declared)):
+        raise CheckFailed("the optimised graph is not as declared", *lines, kind=Kind.BROKEN_CLAIM)
+    if not found.subgraphs and declared is None:
+        raise Unsupported("TorchScript differentiates no part of it symbolically")
+    if found.subgraphs and trial.entry.supports_trace is not False:
+        _require_graphs_on_their_own(trial)

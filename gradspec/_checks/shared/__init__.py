@@ -1,0 +1,1 @@
+"""Procedures that checks of several groups use. Nothing here registers a check."""

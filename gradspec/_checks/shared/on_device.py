@@ -1,0 +1,66 @@
+"""Runs on a device what has run on the CPU."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from collections.abc import Callable
+
+import torch
+from torch import Tensor, nn
+
+from gradspec._core.errors import CheckFailed, Inconclusive
+from gradspec._core.tensors import copy_tensor, is_plain
+from gradspec._harness.comparison import require_same_form
+from gradspec._harness.observation import Observation
+from gradspec._harness.trial import Trial
+
+
+def with_draws_of(on_cpu: Observation, trial: Trial, observe: Callable[[Trial], Observation]) -> Observation:
+    """`observe(trial)` under the CPU's random draws. Its structure, shapes and dtypes are then those of the CPU."""
+    sides = (trial.device.name, "cpu")
+    try:
+        actual = observe(trial.replaying(on_cpu))
+        require_same_form(actual, on_cpu, sides)
+    except (Inconclusive, CheckFailed):
+        if not on_cpu.draws:
+            raise
+        # Replaying can itself upset a device, so the module must fail without it too.
+        require_same_form(observe(trial), on_cpu, sides)
+        raise Inconclusive(
+            f"shapes and dtypes agree, but the CPU's random draws cannot be replayed on {sides[0]}, so values cannot "
+            "be compared; test eval mode too, or pass the noise in as an input"
+        ) from None
+    return actual
+
+
+def optimizer_step(module: nn.Module, gradients: dict[str, Tensor]) -> dict[str, Tensor]:
+    """Copies of the parameters after a step of SGD. Adam's first step is the gradient's sign, which rounding flips."""
+    stepped = {name: each.detach().clone() for name, each in module.named_parameters() if name in gradients}
+    for name, parameter in stepped.items():
+        parameter.grad = gradients[name].to_dense()
+    if stepped:
+        torch.optim.SGD(stepped.values(), lr=0.125, momentum=0.5, weight_decay=0.125).step()
+    return {f"parameter '{name}' after an optimizer step": each for name, each in stepped.items()}
+
+
+def stepping(trial: Trial, module: nn.Module) -> Trial:
+    """The trial, observing also the module's parameters after an optimizer step."""
+    return trial.with_extras(functools.partial(optimizer_step, module))
+
+
+_SALT_SIZES = itertools.count(2)
+
+
+class Salt:
+    """A zero of a shape that no earlier graph had. With it, the cache of compiled graphs hides no compilation."""
+
+    def __init__(self, place: torch.device) -> None:
+        self.place = place
+        self.size = next(_SALT_SIZES)
+
+    def sent(self, tensor: Tensor) -> Tensor:
+        moved = copy_tensor(tensor).detach().to(self.place)
+        if is_plain(tensor) and tensor.dtype != torch.bool:
+            moved = moved + torch.zeros(self.size, dtype=tensor.dtype).to(self.place).sum().to(tensor.dtype)
+        return moved.requires_grad_(tensor.requires_grad)

@@ -1,0 +1,123 @@
+"""The one procedure behind every compiler's check: a captured module and the eager one, side by side."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import attrs
+import torch
+from torch import Tensor, nn
+
+from gradspec._core.calls import FunctionInput
+from gradspec._core.errors import ANY_EXCEPTION, CheckFailed, Exceptions, may_decline, within
+from gradspec._harness.cloning import clone_module
+from gradspec._harness.observation import BUFFER, Observation
+from gradspec._harness.saved_state import SavedState, preserving
+from gradspec._harness.trial import Trial
+
+
+@attrs.frozen(kw_only=True)
+class Captured:
+    """What runs in a module's place. `owner` holds the parameters and buffers that `run` uses."""
+
+    run: Callable[..., Any]
+    owner: nn.Module
+    #: The highest derivative that it has.
+    order: int = 1
+    #: Whether Python state stays as it was at capture, and only the tensors of the result come back.
+    frozen: bool = False
+
+
+Capture = Callable[[nn.Module, FunctionInput], Captured]
+
+
+class Step(NamedTuple):
+    """`draw` 0 is the sample itself, and others are new values."""
+
+    circumstance: str
+    draw: int = 0
+    order: int = 1
+
+
+FIRST_CALL = Step("")
+# TorchScript profiles the first call, and optimises from the second or third.
+SECOND_CALL = Step("on the second call")
+THIRD_CALL = Step("on the third call")
+NEW_VALUES = Step("on new input values", draw=1)
+SECOND_DERIVATIVES = Step("at second order", order=2)
+WITHOUT_GRADIENTS = Step("without gradients", draw=1, order=0)
+USUAL_STEPS = (FIRST_CALL, SECOND_CALL, NEW_VALUES, WITHOUT_GRADIENTS)
+
+
+@attrs.define
+class SideBySide:
+    """Both sides get the same calls in the same order, so their state evolves together."""
+
+    trial: Trial
+    side: str
+    eager: nn.Module
+    captured: Captured
+    start: SavedState
+    #: The exceptions with which the first call declines the module.
+    refusals: Exceptions
+    last: Observation | None = None
+
+    def _order(self, step: Step) -> int | None:
+        return None if step.order and not self.captured.order else step.order
+
+    def _expected(self, call: FunctionInput, step: Step) -> Observation | None:
+        """None if eager itself cannot take this step."""
+        if self.captured.frozen:
+            self.start.restore_attributes()
+        before = SavedState(self.eager)
+        try:
+            expected = self.trial.observe(self.eager, call, order=self._order(step), keep_state=True)
+            if step.draw == 0 or not any(output.isnan().any() for output in expected.outputs.values()):
+                return self._comparable(expected)
+        except CheckFailed:
+            if step.draw == 0 and step.order < 2:
+                raise
+        before.restore()
+        self.trial.note(f"not compared {step.circumstance}, where eager itself fails")
+        return None
+
+    def _comparable(self, expected: Observation) -> Observation:
+        if not self.captured.frozen:
+            return expected
+        saved = self.eager.state_dict().keys()
+        return expected.where(
+            lambda key: isinstance(expected.parts[key].value, Tensor) and (key[0] != BUFFER or key[1] in saved)
+        )
+
+    def step(self, step: Step, call: FunctionInput | None = None) -> None:
+        if step.order > 1 and (self.captured.order < 2 or not self.trial.entry.supports_gradgrad):
+            return
+        call = call or self.trial.other_call(step.draw)
+        expected = self._expected(call, step)
+        if expected is None:
+            return
+        with may_decline(self.side, self.refusals if self.last is None else ()), within(step.circumstance):
+            self.last = self.trial.observe(
+                self.captured.owner, call, run=self.captured.run, order=self._order(step), keep_state=True
+            )
+            self.trial.compare(self.last, expected, (self.side, "eager"))
+
+    def steps(self, *steps: Step) -> SideBySide:
+        for step in steps:
+            self.step(step)
+        return self
+
+    def replace(self, captured: Captured) -> SideBySide:
+        """Goes on with another form of the capture, such as a reloaded one."""
+        return attrs.evolve(self, captured=captured)
+
+
+def side_by_side(trial: Trial, side: str, capture: Capture, refusals: Exceptions = ANY_EXCEPTION) -> SideBySide:
+    """A capture that raises one of `refusals`, then or on its first call, has declined the module."""
+    eager = trial.build()
+    trial.observe(eager, order=None)  # If this raises, no compiler is to blame.
+    copied = clone_module(eager)
+    with may_decline(side, refusals), torch.enable_grad(), preserving(copied):
+        captured = capture(copied, trial.call)
+    return SideBySide(trial, side, eager, captured, SavedState(eager), refusals)

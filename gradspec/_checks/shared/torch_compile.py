@@ -1,0 +1,49 @@
+"""Holds a `torch.compile` back end to eager."""
+
+from __future__ import annotations
+
+from torch import nn
+
+from gradspec._backends import dynamo
+from gradspec._checks.shared.side_by_side import (
+    FIRST_CALL,
+    NEW_VALUES,
+    SECOND_CALL,
+    WITHOUT_GRADIENTS,
+    Captured,
+    SideBySide,
+    side_by_side,
+)
+from gradspec._core.calls import FunctionInput
+from gradspec._core.errors import ANY_EXCEPTION, CheckFailed, Exceptions, Unsupported
+from gradspec._core.faults import Kind
+from gradspec._harness.trial import Trial
+
+
+def compiled_beside_eager(trial: Trial, backend: dynamo.Counting, refusals: Exceptions = ANY_EXCEPTION) -> SideBySide:
+    def capture(module: nn.Module, _call: FunctionInput) -> Captured:
+        return Captured(run=dynamo.compiled(module, backend), owner=module)
+
+    return side_by_side(trial, "compiled", capture, refusals)
+
+
+def require_graph_ran(trial: Trial, backend: dynamo.Counting) -> None:
+    breaks = dynamo.graph_breaks()
+    if breaks and trial.entry.fullgraph:
+        raise CheckFailed("the entry asks for a full graph, but it breaks", *breaks[:3], kind=Kind.BROKEN_CLAIM)
+    if not backend.ran:
+        raise Unsupported(f"no compiled graph ran: {breaks[0] if breaks else 'there is no operation to compile'}")
+    if breaks:
+        trial.note(f"the graph breaks: {'; '.join(breaks[:3])}")
+
+
+def compiles_like_eager(trial: Trial, backend: dynamo.Backend) -> None:
+    counting = dynamo.Counting(backend)
+    with dynamo.fresh_compiler(backend):
+        pair = compiled_beside_eager(trial, counting).steps(FIRST_CALL)
+        require_graph_ran(trial, counting)
+        for step in (SECOND_CALL, NEW_VALUES, WITHOUT_GRADIENTS):
+            ran = counting.ran
+            pair.step(step)
+            if counting.ran == ran:
+                trial.note(f"no compiled graph ran {step.circumstance}")

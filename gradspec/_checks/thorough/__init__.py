@@ -1,0 +1,1 @@
+"""Checks that a correct module may fail, or that are slow."""

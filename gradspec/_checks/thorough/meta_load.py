@@ -1,0 +1,21 @@
+"""`meta_load`: the way in which large models are loaded."""
+
+from __future__ import annotations
+
+from gradspec._checks.registry import register_check
+from gradspec._checks.shared.reach import made_on_meta, require_works_from_meta
+from gradspec._core.errors import explaining, listed, must_work, within
+from gradspec._harness.attributes import registered_tensors, stored_state
+from gradspec._harness.trial import Trial
+
+
+@register_check("meta_load", group="thorough", devices="cpu", dtypes="one", weights="moved")
+def check_meta_load(trial: Trial) -> None:
+    module, ordinary = made_on_meta(trial)
+    state = stored_state(ordinary)
+    lost = [name for name in registered_tensors(module) if name not in state]
+    hints = [f"not in the state_dict, so never filled: {listed(lost)}"] if lost else []
+    with within("made on the meta device, then loaded"), explaining(*hints):
+        with must_work("load_state_dict"):
+            module.load_state_dict(state)
+        require_works_from_meta(trial, module, ordinary)

@@ -1,0 +1,34 @@
+"""`spmd`: a batch sharded over XLA's devices."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from gradspec._backends import xla
+from gradspec._checks.registry import register_check
+from gradspec._checks.shared.facts import lacks_batch_dim
+from gradspec._core.calls import FunctionInput, invoke
+from gradspec._core.errors import NotApplicable, within
+from gradspec._harness.axes import DRAWS, batch_axis, pooled
+from gradspec._harness.cloning import clone_module
+from gradspec._harness.trial import Trial
+
+
+@register_check(
+    "spmd", group="thorough", devices="xla", dtypes="one", weights="moved", lacks=lacks_batch_dim, slow=True
+)
+def check_spmd(trial: Trial) -> None:
+    module = trial.on_cpu.build()
+    axis, _ = batch_axis(trial, module)
+    if xla.shard_count() < 2:
+        raise NotApplicable("there is only one XLA device")
+    call = axis.select(pooled(trial, axis), [row % (DRAWS * axis.size) for row in range(2 * xla.shard_count())])
+    expected = trial.on_cpu.recording_draws().observe(module, call)
+    moved = trial.move(clone_module(module))
+
+    def sharded(*args: Any, **kwargs: Any) -> Any:
+        return invoke(moved, axis.on(FunctionInput(*args, **kwargs), xla.shard))
+
+    with within(f"with the batch split over {xla.shard_count()} devices"):
+        actual = trial.replaying(expected).observe(moved, call, run=sharded, keep_state=True)
+        trial.compare(actual, expected, ("xla", "cpu"))

@@ -1,0 +1,1 @@
+"""What forward returns, and what it refuses."""

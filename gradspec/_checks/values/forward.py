@@ -1,0 +1,103 @@
+"""`forward`: the outputs against the sample's reference."""
+
+from __future__ import annotations
+
+import torch
+from torch import nn
+
+from gradspec._backends.registry import CPU
+from gradspec._checks.registry import register_check
+from gradspec._checks.shared.inputs import changed_inputs, is_inplace
+from gradspec._checks.shared.on_device import with_draws_of
+from gradspec._core.calls import FunctionInput, call_tensors
+from gradspec._core.dtypes import widest
+from gradspec._core.errors import CheckFailed, NotApplicable, UsageError, describe, failure_from
+from gradspec._core.faults import Kind
+from gradspec._core.tensors import dense, index_label, writable
+from gradspec._harness.casting import cast_call, cast_module
+from gradspec._harness.cloning import clone_module
+from gradspec._harness.observation import BUFFER, OUTPUT, Observation
+from gradspec._harness.trial import Trial
+from gradspec._spec.samples import reference_call
+
+_SIDES = ("module", "reference")
+
+
+def _require_no_nan(call: FunctionInput, seen: Observation) -> None:
+    if not all(dense(each.detach()).isfinite().all() for each in call_tensors(call)):
+        return
+    for label, value in seen.tensors(OUTPUT, BUFFER).items():
+        if (bad := value.isnan()).any():
+            where = index_label(int(bad.flatten().nonzero()[0]), value.shape)
+            raise CheckFailed(
+                f"{label}{where} is NaN, from finite inputs ({int(bad.sum())} of {bad.numel()} elements)",
+                kind=Kind.NOT_FINITE,
+                tensor=label,
+            )
+
+
+def _reference_outputs(trial: Trial, module: nn.Module, call: FunctionInput) -> Observation:
+    detached = trial.on_cpu.with_layout(inputs=lambda tensor: writable(tensor.detach()))
+    try:
+        return detached.observe(module, call, run=reference_call(trial.sample, module), order=None).only(OUTPUT)
+    except CheckFailed as failure:
+        cause = failure.__cause__ or failure
+        if isinstance(cause, AssertionError):
+            raise failure_from(cause, "the reference raised") from cause
+        raise UsageError(f"the reference raised {describe(cause)}") from cause
+
+
+def _require_wide_reference(trial: Trial, module: nn.Module, actual: Observation) -> None:
+    drawn = trial.on_cpu.recording_draws().observe(module, order=None)
+    wide = cast_module(clone_module(module), torch.float64)
+    expected = _reference_outputs(trial.replaying(drawn), wide, cast_call(trial.call, torch.float64))
+    trial.compare(actual, expected, _SIDES, exact_dtype=False)
+
+
+def _require_reference(trial: Trial, module: nn.Module, actual: Observation) -> None:
+    """In a narrow dtype the reference may be the one that rounds badly, or may not run at all."""
+    is_narrow = widest(trial.dtype) != trial.dtype
+    try:
+        expected = _reference_outputs(trial, module, trial.call)
+        is_from_numpy = not expected.outputs
+        trial.compare(actual, expected, _SIDES, exact_dtype=not is_from_numpy)
+    except UsageError:
+        if not is_narrow:
+            raise
+        _require_wide_reference(trial, module, actual)
+    except CheckFailed as failure:
+        if not is_narrow or failure.kind is Kind.WRONG_STRUCTURE:
+            raise
+        try:
+            _require_wide_reference(trial, module, actual)
+        except (CheckFailed, UsageError):
+            raise failure from failure.__cause__
+
+
+def _observe_forward(trial: Trial, module: nn.Module) -> Observation:
+    def on_device(trial: Trial) -> Observation:
+        return trial.observe(trial.move(clone_module(module)), order=None, keep_state=True)
+
+    if trial.device is CPU:
+        return trial.observe(module, order=None)
+    if trial.sample.reference_fn is None:
+        return on_device(trial)
+    return with_draws_of(trial.on_cpu.recording_draws().observe(module, order=None), trial, on_device)
+
+
+@register_check("forward", group="values", weights="both")
+def check_forward(trial: Trial) -> None:
+    module = trial.on_cpu.build()
+    actual = _observe_forward(trial, module)
+    if not is_inplace(trial, module) and (changed := changed_inputs(trial, module, actual)):
+        failure = CheckFailed(f"forward changed its input {changed[0]!r}", tensor=changed[0])
+        failure.advise("if that is on purpose,", "inplace=True")
+        raise failure
+    if trial.sample.reference_fn is not None:
+        _require_reference(trial, module, actual.only(OUTPUT))
+    elif not actual.outputs:
+        raise NotApplicable("the module returns no tensor, and the sample has no reference")
+    else:
+        trial.note("the sample has no reference; checked for NaN and for changed inputs")
+        trial.evidence.record(any(output.isfinite().any() for output in actual.outputs.values()), None)
+    _require_no_nan(trial.call, actual)

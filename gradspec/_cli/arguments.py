@@ -1,0 +1,164 @@
+"""The commands and their options. Nothing here imports torch, so that help comes at once."""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, NoReturn
+
+from gradspec import __version__
+from gradspec._core.errors import UsageError
+
+Parser = argparse.ArgumentParser
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise UsageError(f"{message}; see `{self.prog} --help`")
+
+
+def _percent(word: str) -> float:
+    with contextlib.suppress(ValueError):
+        if 0 <= (value := float(word.removesuffix("%"))) <= 100:
+            return value
+    raise argparse.ArgumentTypeError(f"must be a percentage from 0 to 100, not {word!r}")
+
+
+def _workers(word: str) -> int | None:
+    if word != "auto" and not word.isdecimal():
+        raise argparse.ArgumentTypeError(f"must be 'auto' or a whole number, 0 or more, not {word!r}")
+    return None if word == "auto" else int(word)
+
+
+def _targets(parser: Parser) -> None:
+    add = parser.add_argument
+    add("targets", nargs="*", metavar="TARGET", help="files, folders or modules with entries (default: modules_db)")
+    add("--seed", type=int, metavar="N", help="the seed of the run (default: 0)")
+    add("--rules", action="append", metavar="FILE", help="an expectations file; may be repeated")
+
+
+def _tests(parser: Parser) -> None:
+    add = parser.add_argument
+    add("--check", dest="checks", action="append", metavar="A,B", help="checks or groups (default: all that are quick)")
+    add("--device", dest="devices", action="append", metavar="A,B", help="devices (default: all that are present)")
+    add("--dtype", dest="dtypes", action="append", metavar="A,B", help="dtypes (default: those of each entry)")
+    add("-k", dest="keyword", metavar="EXPR", help="cases whose id matches, as in 'Linear and not xla'")
+
+
+def _cases(parser: Parser) -> None:
+    add = parser.add_argument
+    add("--case", dest="ids", action="append", metavar="ID", help="exactly this case; may be repeated")
+    add("--shard", metavar="I/N", help="the Ith of N parts, from 1")
+
+
+def _execution(parser: Parser) -> None:
+    add = parser.add_argument
+    add("-n", dest="workers", type=_workers, metavar="N", help="worker processes (default: by the work; 0 for none)")
+    add("--tx", dest="gateways", action="append", metavar="SPEC", help="an execnet gateway, such as ssh=host")
+    add("--timeout", type=float, metavar="SECONDS", help="for each case (default: 600)")
+    add(
+        "--no-cpu-fallback",
+        dest="cpu_fallback",
+        action="store_const",
+        const=False,
+        help="fail if a device uses the CPU",
+    )
+
+
+def _reports(parser: Parser) -> None:
+    for name, form in (("json", "JSON"), ("junit", "JUnit XML"), ("html", "one HTML page")):
+        parser.add_argument(f"--{name}", metavar="FILE", help=f"write the report as {form}")
+    parser.add_argument("--tb", action="store_true", help="show the traceback of each exception")
+
+
+def _new_file(parser: Parser) -> None:
+    parser.add_argument("-o", "--output", metavar="FILE", help="a new file (default: standard output)")
+
+
+def _run(parser: Parser) -> None:
+    parser.add_argument("--no-rules", dest="audit", action="store_const", const=True, help="ignore rules and opt-outs")
+
+
+def _list(parser: Parser) -> None:
+    parser.add_argument("--cases", action="store_true", help="print the id of each case")
+
+
+def _merge(parser: Parser) -> None:
+    parser.add_argument("reports", nargs="+", metavar="REPORT")
+
+
+def _diff(parser: Parser) -> None:
+    parser.add_argument("old", metavar="OLD")
+    parser.add_argument("new", metavar="NEW")
+
+
+def _draft(parser: Parser) -> None:
+    parser.add_argument("report", metavar="REPORT")
+
+
+def _record(parser: Parser) -> None:
+    meaning = "NAME (default: example) is (model, args[, kwargs]), or returns it"
+    parser.add_argument("target", metavar="FILE_OR_MODULE[:NAME]", help=meaning)
+
+
+def _coverage(parser: Parser) -> None:
+    add = parser.add_argument
+    add("package", metavar="PACKAGE")
+    add("targets", nargs="*", metavar="TARGET", help="where the entries are")
+    add("--fail-under", type=_percent, default=0, metavar="PERCENT", help="of classes with an entry")
+    add("--fail-under-options", type=_percent, default=0, metavar="PERCENT", help="of options varied")
+
+
+def _explore(parser: Parser) -> None:
+    parser.add_argument("--examples", type=int, default=50, metavar="N", help="samples for each search (default: 50)")
+
+
+class _Command(NamedTuple):
+    purpose: str
+    #: `module.function` in this package. It takes the arguments and returns the exit status.
+    action: str
+    options: tuple[Callable[[Parser], None], ...]
+
+
+_SELECTION = (_targets, _tests, _cases)
+_COMMANDS = {
+    "run": _Command("run checks on entries", "running.run", (*_SELECTION, _execution, _reports, _run)),
+    "list": _Command("list the entries and their samples", "running.show_list", (*_SELECTION, _list)),
+    "merge": _Command("join the reports of shards, or show one report again", "reports.merge", (_merge, _reports)),
+    "diff": _Command("show what broke or was fixed between two reports", "reports.compare", (_diff,)),
+    "draft": _Command(
+        "draft an expectations file from a report's failures", "reports.draft_rules", (_draft, _new_file)
+    ),
+    "audit": _Command("find rules and opt-outs that are not needed", "audit.audit", (*_SELECTION, _execution)),
+    "record": _Command("write entries for a model and its submodules", "authoring.record", (_record, _new_file)),
+    "coverage": _Command(
+        "list a package's classes and options that no entry covers", "authoring.coverage", (_coverage,)
+    ),
+    "explore": _Command(
+        "search entries' ranges for the smallest failing sample", "authoring.explore", (_targets, _tests, _explore)
+    ),
+}
+
+
+def _parser() -> Parser:
+    parser = _Parser(prog="gradspec", description="Test the gradients, compilers and devices of torch.nn modules.")
+    parser.add_argument("--version", action="version", version=f"gradspec {__version__}")
+    subparsers = parser.add_subparsers(required=True, metavar="COMMAND")
+    for name, (purpose, action, options) in _COMMANDS.items():
+        sentence = f"{purpose[0].upper()}{purpose[1:]}."
+        subparser = subparsers.add_parser(name, help=purpose, description=sentence, allow_abbrev=False)
+        subparser.set_defaults(action=action)
+        for add_to in options:
+            add_to(subparser)
+    return parser
+
+
+def parse(words: Sequence[str] | None) -> argparse.Namespace:
+    arguments, rest = _parser().parse_known_args(words)
+    # argparse takes no target after an option.
+    if rest and (not hasattr(arguments, "targets") or any(word.startswith("-") for word in rest)):
+        raise UsageError(f"unrecognized arguments: {' '.join(rest)}; see `gradspec --help`")
+    if rest:
+        arguments.targets += rest
+    return arguments

@@ -1,0 +1,90 @@
+"""The entries and options of a command, loaded in its own process and again in each worker."""
+
+from __future__ import annotations
+
+import gc
+import math
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from gradspec._checks.registry import known_checks
+from gradspec._cli.targets import Targets
+from gradspec._core.dtypes import as_dtypes, dtype_name
+from gradspec._report.stored_results import to_json
+from gradspec._run.cases import Case, cases_of
+from gradspec._run.plan import Test
+from gradspec._run.runner import run_case
+from gradspec._run.samples import require_sound_entry
+from gradspec._run.settings import Settings
+from gradspec._workers.pool import Retiring
+
+#: Names a test in plain values: entry, check, device, dtype and mode.
+TestKey = tuple[str, str, str, str, bool]
+_CASES_BETWEEN_LOOKS = 50
+# A worker is replaced once it holds this many bytes, and this many times what it held at the start.
+_LARGEST_WORKER = 1.7e9
+_LARGEST_GROWTH = 1.5
+
+
+def key_of(test: Test) -> TestKey:
+    return test.entry.name, test.check.name, test.device, dtype_name(test.dtype), test.training
+
+
+class Job:
+    def __init__(self, settings: Settings) -> None:
+        self._targets = Targets(settings.pythonpath)
+        self.entries = self._targets.entries(settings.targets)
+        self.options = settings.options()
+        self._by_name = {entry.name: entry for entry in self.entries}
+        self.is_in_worker = False
+
+    def test(self, key: TestKey) -> Test:
+        name, check, device, dtype, training = key
+        self._targets.activate(self._by_name[name])
+        return Test(self._by_name[name], known_checks()[check], device, as_dtypes(dtype)[0], training)
+
+    def sample_names(self, keys: list[TestKey]) -> list[list[str]]:
+        """For each test. They are all of one entry."""
+        require_sound_entry(self.test(keys[0]).entry, self.options.seed)
+        return [[case.sample for case in cases_of(self.test(key), self.options.seed)] for key in keys]
+
+    def run(self, key: TestKey, sample: str) -> dict[str, Any]:
+        return to_json(run_case(Case(self.test(key), sample), self.options, self.is_in_worker))
+
+
+class _Resident:
+    """The job of this worker."""
+
+    job: Job
+    calls = 0
+    first_size = math.inf
+
+    @classmethod
+    def is_worn(cls) -> bool:
+        """Compilers keep what they made for good, so a long run needs new processes now and then."""
+        cls.calls += 1
+        if cls.calls % _CASES_BETWEEN_LOOKS:
+            return False
+        gc.collect()
+        gc.freeze()  # Walking torch's million objects again and again costs a seventh of each compilation.
+        if not (status := Path("/proc/self/statm")).exists():
+            return False
+        size = int(status.read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
+        cls.first_size = min(cls.first_size, size)
+        return size > max(_LARGEST_WORKER, _LARGEST_GROWTH * cls.first_size)
+
+
+def load_in_worker(settings: Settings) -> None:
+    torch.set_num_threads(1)  # So that results do not depend on the number of workers.
+    _Resident.job = Job(settings)
+    _Resident.job.is_in_worker = True
+
+
+def call_in_worker(function: Callable[..., Any], *args: Any) -> Any:
+    """`function(job, *args)`."""
+    answer = function(_Resident.job, *args)
+    return Retiring(answer) if _Resident.is_worn() else answer

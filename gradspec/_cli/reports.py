@@ -1,0 +1,56 @@
+"""`gradspec merge`, `diff` and `draft`, and how a report is shown and stored."""
+
+from __future__ import annotations
+
+import argparse
+import sys
+
+from rich.text import Text
+
+from gradspec._core.files import emit
+from gradspec._report import diff, text
+from gradspec._report.files import ReportFiles
+from gradspec._report.merging import merged
+from gradspec._report.report import Report
+from gradspec._run.drafting import draft
+
+
+def files_for(arguments: argparse.Namespace) -> ReportFiles:
+    return ReportFiles(json=arguments.json, junit=arguments.junit, html=arguments.html)
+
+
+def show(shown: Text) -> None:
+    if sys.stdout.isatty():
+        from rich.console import Console
+
+        Console().print(shown, soft_wrap=True)
+    else:
+        print(shown.plain, flush=True)
+
+
+def publish(report: Report, files: ReportFiles, arguments: argparse.Namespace) -> None:
+    try:
+        files.write(report)
+    finally:
+        show(text.render(report, arguments.tb))
+
+
+def merge(arguments: argparse.Namespace) -> int:
+    files = files_for(arguments)
+    report = merged({path: Report.load(path) for path in arguments.reports})
+    publish(report, files, arguments)
+    return 0 if report.ok else 1
+
+
+def compare(arguments: argparse.Namespace) -> int:
+    old = Report.load(arguments.old)
+    new = Report.load(arguments.new)
+    changes = diff.changes(old, new)
+    print(diff.describe_changes(old, new, changes))
+    return 1 if changes.broke else 0
+
+
+def draft_rules(arguments: argparse.Namespace) -> int:
+    report = Report.load(arguments.report)
+    emit(draft(report.results, str(report.environment.get("torch") or "")), arguments.output)
+    return 0

@@ -1,0 +1,161 @@
+"""The tolerance policy: every number that separates a fault from rounding, with its reason.
+
+Unless it says otherwise, a bound is a share of the scale of the tensor that it applies to.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+import attrs
+import torch
+from torch import Tensor
+
+from gradspec._core.dtypes import epsilon, is_double, is_half, is_inexact
+from gradspec._core.tensors import largest
+
+# Two runs of one computation
+
+#: In float64. Far above rounding, and far below the effect of any wrong formula.
+DOUBLE_BOUND = 1e-9
+#: In float32, in eps: what another order of a sum of a few thousand terms can cost.
+SINGLE_BOUND_IN_EPS = 64
+#: In half precision, in eps. Kernels accumulate in float32, so only the last rounding or two can differ.
+HALF_BOUND_IN_EPS = 2
+#: Terms that cancel leave their rounding behind: a gradient may be off by this many eps of the largest one.
+CANCELLATION_IN_EPS = 2
+#: Another algorithm, such as a batched kernel or forward mode, may take a float32 step or a seven-digit constant.
+OTHER_ALGORITHM_BOUND = 1e-6
+#: What is this many eps of the largest result, or less, may be nothing but rounding.
+RESIDUE_IN_EPS = 1e3
+#: In half precision, 1,000 eps would be the whole tensor.
+LARGEST_RESIDUE = 1e-3
+#: Gradients whose norms of difference are this share apart are the same, and need no look at their elements.
+SAME_NORM = 1e-13
+#: Below this, a whole result is the float64 rounding of terms of ordinary size.
+ABSOLUTE_RESIDUE = 1e-14
+#: Masks are filled with -1e4 or less. Such elements do not count for a tensor's scale.
+MASK_MAGNITUDE = 9e3
+#: The lowest float absorbs whatever is added to it, as infinity does.
+AS_GOOD_AS_INFINITE = 1e30
+
+
+class RoundingProbe(NamedTuple):
+    """Reruns with inputs and weights perturbed by `size_in_eps`. `factor` times the movement is allowed."""
+
+    size_in_eps: float
+    runs: int
+    factor: float
+
+
+#: The first measures the conditioning. The second finds the kinks that lie within rounding of the sample.
+ROUNDING_PROBES = (RoundingProbe(1, 4, 4.0), RoundingProbe(4, 12, 1.5))
+#: A tensor that rounding alone moves by this share is not judged by a comparison.
+LOOSEST_ALLOWANCE = 0.2
+#: A gradient that vanishes under autocast is lost if it was this share of the largest one.
+NOTICEABLE_GRADIENT = 0.01
+
+# Finite differences
+
+#: A slope this close to backward's is no coincidence, and needs no closer look.
+SCREENING_BOUND = 1e-7
+#: A pass must bound the error below this share of the slope, so that 2 in 10,000 cannot slip through.
+USEFUL_BOUND = 5e-5
+#: Blame needs a gap of this many estimated errors.
+SIGNIFICANCE = 10
+#: A pass counts this many estimated errors on top of the gap.
+CONFIDENCE = 3
+#: Below this, a gap is a constant typed with seven digits or a float32 step inside backward.
+NEGLIGIBLE_GAP = 1e-5
+#: Outputs that move by this many eps, or less, may be standing still.
+STANDSTILL_IN_EPS = 1e4
+#: A backward such as `1 - y * y` keeps the rounding of its output, which finite differences then magnify.
+SATURATION_RESIDUE = 1e-9
+#: An output that is this much smaller than another is rounding, and gets no weight to make up for that.
+RESIDUE_OUTPUT = 1e-11
+#: Residue is not linear in the cotangent. A true gradient scales with it to within this share.
+LINEARITY_BOUND = 0.01
+#: At a stationary point, this share of the slopes nearby stands in for the slope.
+STATIONARY_SHARE = 1e-4
+#: A branch for a special value that is narrower than this is held to the slope around it.
+NARROWEST_FEATURE = 3e-6
+#: An element this much smaller than its tensor may have features at its own scale.
+TINY_ELEMENT = 1e-4
+
+# Kinks
+
+#: One-sided slopes that differ by this many estimated errors show a kink.
+KINK_SIGNIFICANCE = 30
+#: At a kink, their difference keeps this share of its size from one step to the next. Curvature keeps 1/3.7.
+KINK_PERSISTENCE = 0.7
+#: One-sided slopes that agree to this share are those of a smooth function.
+SMOOTHNESS_BOUND = 1e-3
+#: The same for a single output element, which no other element can hide.
+ELEMENT_SMOOTHNESS_BOUND = 1e-4
+#: The rounding of a single output element, in eps.
+ELEMENT_ROUNDING_IN_EPS = 100
+#: Slopes that fail to add up over directions by this share of the gap show a tie.
+TIE_SHARE = 0.03
+#: A subgradient may lie outside the one-sided slopes by this share of the steeper one.
+SUBGRADIENT_MARGIN = 0.4
+#: Where several kinks feed one element, mixed choices of side can add up to this multiple of either slope.
+MIXED_SUBGRADIENT_FACTOR = 3
+#: Tied elements share one gradient. A sum that is too large by this share means that they do not.
+TIE_SUM_BOUND = 0.05
+#: A slope that grows by this factor over two steps belongs to a jump or a vertical tangent.
+BLOW_UP_FACTOR = 1.5
+
+
+@attrs.frozen
+class Tolerance:
+    """Allows `atol + rtol * |expected|` for each element."""
+
+    atol: float = 0.0
+    rtol: float = 0.0
+
+    def widened(self, other: Tolerance | None) -> Tolerance:
+        return self if other is None else Tolerance(max(self.atol, other.atol), max(self.rtol, other.rtol))
+
+
+def relative_bound(dtype: torch.dtype) -> float:
+    """How far two correct runs may be apart in this dtype."""
+    if is_half(dtype):
+        return HALF_BOUND_IN_EPS * epsilon(dtype)
+    if is_double(dtype):
+        return DOUBLE_BOUND
+    return SINGLE_BOUND_IN_EPS * epsilon(dtype)
+
+
+def residue_bound(dtype: torch.dtype) -> float:
+    """The share of the largest result below which another may be nothing but rounding."""
+    return max(min(RESIDUE_IN_EPS * epsilon(dtype), LARGEST_RESIDUE), CANCELLATION_IN_EPS * epsilon(dtype))
+
+
+def scale_of(tensor: Tensor) -> float:
+    """The largest magnitude, leaving out mask values such as -1e9, which would excuse any error."""
+    top = largest(tensor)
+    if top < MASK_MAGNITUDE or tensor.is_complex():
+        return top
+    return largest(tensor[tensor > -top / 2]) or top
+
+
+def largest_scale(tensors: Iterable[Tensor | None]) -> float:
+    return max((scale_of(tensor) for tensor in tensors if tensor is not None), default=0.0)
+
+
+def same_algorithm(expected: Tensor, dtype: torch.dtype | None = None, largest_gradient: float = 0.0) -> Tolerance:
+    """For two runs of one computation in `dtype`. Give `largest_gradient` if `expected` is a gradient."""
+    dtype = dtype or expected.dtype
+    if not is_inexact(dtype):
+        return Tolerance()
+    bound = relative_bound(dtype)
+    cancellation = CANCELLATION_IN_EPS * epsilon(dtype) * largest_gradient
+    underflow = bound * torch.finfo(dtype).tiny
+    return Tolerance(bound * scale_of(expected) + cancellation + underflow, bound)
+
+
+def other_algorithm(scale: float, dtype: torch.dtype, largest_result: float) -> Tolerance:
+    """For one result of this scale, computed in two ways whose rounding has nothing in common."""
+    bound = max(OTHER_ALGORITHM_BOUND, relative_bound(dtype))
+    return Tolerance(bound * scale + residue_bound(dtype) * largest_result + ABSOLUTE_RESIDUE, bound)

@@ -1,0 +1,45 @@
+"""Tells the user's code from that of gradspec, torch and Python."""
+
+from __future__ import annotations
+
+import functools
+import importlib.util
+import os
+import sys
+import sysconfig
+import traceback
+from types import FrameType
+
+_INSTALLED = ("site-packages", "dist-packages")
+_LIBRARIES = ("gradspec", "torch", "functorch", "torch_xla", "execnet", "xdist", "pluggy", "_pytest")
+
+
+@functools.cache
+def _library_folders() -> tuple[str, ...]:
+    specs = [importlib.util.find_spec(name) for name in _LIBRARIES]
+    return tuple(os.path.dirname(spec.origin) + os.sep for spec in specs if spec and spec.origin)
+
+
+@functools.lru_cache(maxsize=4096)
+def is_users_file(filename: str) -> bool:
+    if filename.startswith(("<", *_library_folders())):
+        return False
+    is_installed = any(folder in filename for folder in _INSTALLED)
+    return is_installed or not filename.startswith(sysconfig.get_path("stdlib"))
+
+
+def users_frames(error: BaseException) -> list[traceback.FrameSummary]:
+    """The frames of the user's code that an exception passed, the innermost last."""
+    return [frame for frame in traceback.extract_tb(error.__traceback__) if is_users_file(frame.filename)]
+
+
+def users_line() -> str:
+    """`file:number` of the module's own code that is running now. Empty if only torch's code is."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None:
+        if frame.f_globals.get("__name__", "").startswith("gradspec._harness."):
+            break  # What lies above is the check and its caller.
+        if is_users_file(frame.f_code.co_filename):
+            return f"{frame.f_code.co_filename}:{frame.f_lineno}"
+        frame = frame.f_back
+    return ""

@@ -1,0 +1,226 @@
+"""A module and its call as a repeatable function of its differentiable tensors, and the same for its backward."""
+
+from __future__ import annotations
+
+import abc
+import contextlib
+import functools
+from collections.abc import Callable, Collection, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from gradspec._backends.autograd import backward, is_lazy_zero
+from gradspec._backends.devices import Device
+from gradspec._core import trees
+from gradspec._core.calls import FunctionInput, argument_names, map_call, named_tensors
+from gradspec._core.dtypes import is_inexact
+from gradspec._core.errors import must_work
+from gradspec._core.rng import seed_globals
+from gradspec._core.tensors import copy_tensor, dense, in_layout_of, is_plain, overlaps, with_gaps
+from gradspec._harness.saved_state import SavedState
+from gradspec._harness.trial import Trial
+from gradspec._numerics.function import Variable
+
+Live = Collection[int] | None
+
+
+class GraphFunction(abc.ABC):
+    variables: list[Variable]
+    output_names: list[str]
+    #: The point that the sample is at.
+    values: list[Tensor]
+    device: Device
+    place: torch.device
+    #: Surrounds forward and backward.
+    context: Callable[[], contextlib.AbstractContextManager[Any]]
+    #: Whether forward may ask what requires grad, or may install hooks.
+    steers_autograd = True
+
+    @abc.abstractmethod
+    def trace(self, values: Sequence[Tensor], live: Live) -> tuple[list[Tensor], list[Tensor]]:
+        """The leaves and the outputs of one run, on the device."""
+
+    def forward(self, values: Sequence[Tensor], live: Live = None) -> GraphPass:
+        return GraphPass(self, *self.trace(values, live))
+
+    def evaluate(self, values: Sequence[Tensor]) -> list[Tensor]:
+        return self.forward(values).outputs
+
+    def evaluate_quickly(self, values: Sequence[Tensor]) -> list[Tensor]:
+        return self.evaluate(values)
+
+    def send(self, tensor: Tensor) -> Tensor:
+        return tensor if self.device.name == "cpu" else tensor.to(self.place)
+
+    def fetch(self, tensors: Sequence[Tensor]) -> list[Tensor]:
+        with must_work("computing the results"):
+            return self.device.fetch(tensors)
+
+
+class GraphPass:
+    def __init__(self, function: GraphFunction, leaves: list[Tensor], results: list[Tensor]) -> None:
+        self.function = function
+        self.leaves = leaves
+        self.results = results
+
+    @functools.cached_property
+    def outputs(self) -> list[Tensor]:
+        return self.function.fetch(self.results)
+
+    def pull(self, cotangents: Sequence[Tensor | None]) -> list[Tensor | None]:
+        """Backward gets copies, in case it writes to them."""
+        return self.pull_exactly([None if each is None else self.function.send(each.clone()) for each in cotangents])
+
+    def pull_exactly(self, cotangents: Sequence[Tensor | None], roots: Sequence[Tensor] = ()) -> list[Tensor | None]:
+        with must_work("backward"), self.function.context():
+            found = backward(roots or self.results, cotangents, self.leaves)
+        given = [each for each in found if each is not None]
+        fetched = iter(given if self.function.device.name == "cpu" else self.function.fetch(given))
+        return [None if each is None else _own(next(fetched)) for each in found]
+
+
+def _own(gradient: Tensor) -> Tensor:
+    if is_lazy_zero(gradient):
+        return torch.zeros(gradient.shape, dtype=gradient.dtype)
+    return dense(gradient.detach() if gradient.requires_grad else gradient)
+
+
+def _is_variable(tensor: Tensor) -> bool:
+    return tensor.requires_grad and (is_plain(tensor) or tensor.layout == torch.sparse_coo)
+
+
+class ModuleFunction(GraphFunction):
+    """Takes the module over: its parameters end up holding the last values tried."""
+
+    def __init__(self, trial: Trial, module: nn.Module, call: FunctionInput) -> None:
+        self.module = module
+        self.call = call
+        self.device = trial.device
+        self.place = trial.place
+        self.seed = trial.seed
+        self.context = contextlib.nullcontext
+        self.arguments = argument_names(module.forward, call)
+        self.inputs = {name: each for name, each in named_tensors(module.forward, call).items() if _is_variable(each)}
+        self.parameters = {
+            name: each for name, each in module.named_parameters() if each.requires_grad and is_plain(each)
+        }
+        self.variables = [Variable("input", name) for name in self.inputs]
+        self.variables += [Variable("parameter", name) for name in self.parameters]
+        self.values = [(each if is_plain(each) else each.coalesce().values()).detach() for each in self.inputs.values()]
+        self.output_names = []
+        self.output_paths: list[tuple[str, ...]] = []
+        #: Set once forward is known to leave its parameters alone; until then it gets copies.
+        self.shares_parameters = False
+        self._start = SavedState(module, trainable=False)
+        self.start_from_here()
+
+    def start_from_here(self) -> None:
+        """Makes the module's present state the one that each evaluation starts from."""
+        weights = [each.detach() for each in self.parameters.values()]
+        self.values[len(self.inputs) :] = weights if self.device.name == "cpu" else self.fetch(weights)
+        if self.output_names:
+            self._start = SavedState(self.module, trainable=False)
+
+    def restart(self) -> None:
+        self._start.restore()
+        seed_globals(self.seed)
+        self.device.seed(self.seed)
+
+    def _arguments(self, leaves: Sequence[Tensor]) -> FunctionInput:
+        chosen = {id(given): leaf for given, leaf in zip(self.inputs.values(), leaves, strict=False)}
+
+        def argument(given: Tensor) -> Tensor:
+            leaf = chosen.get(id(given))
+            if leaf is None:
+                return self.send(copy_tensor(given).detach())
+            if not is_plain(given):
+                return torch.sparse_coo_tensor(self.send(given.coalesce().indices()), leaf, given.shape)
+            return leaf if overlaps(leaf) else in_layout_of(given, leaf)
+
+        return map_call(argument, self.call)
+
+    def _differentiable_outputs(self, result: Any) -> list[Tensor]:
+        found = [leaf for leaf in trees.tensor_leaves(result, "output") if is_inexact(leaf.value.dtype)]
+        if not self.output_names:
+            self.output_names = [leaf.label for leaf in found]
+            self.output_paths = [leaf.path for leaf in found]
+        return [dense(leaf.value) for leaf in found]
+
+    def trace(self, values: Sequence[Tensor], live: Live) -> tuple[list[Tensor], list[Tensor]]:
+        self.restart()
+        assign = self.shares_parameters and self.device.name == "cpu"
+        leaves = [self.send(value.detach()) for value in values[: len(self.inputs)]]
+        for parameter, value in zip(self.parameters.values(), values[len(leaves) :], strict=True):
+            parameter.data = value if assign else self.send(value.clone())
+            leaves.append(parameter)
+        for at, leaf in enumerate(leaves):
+            leaf.requires_grad = live is None or at in live
+        call = self._arguments(leaves)
+        with must_work("forward"), self.context():
+            return leaves, self._differentiable_outputs(self.module(*call.args, **call.kwargs))
+
+    def evaluate_quickly(self, values: Sequence[Tensor]) -> list[Tensor]:
+        with torch.set_grad_enabled(self.steers_autograd):
+            return self.evaluate(values)
+
+    def functional(self, *tensors: Tensor) -> tuple[Tensor, ...]:
+        """For forward mode and `torch.func`, which wrap the tensors. Call `restart` first."""
+        chosen = {id(given): each for given, each in zip(self.inputs.values(), tensors, strict=False)}
+        call = map_call(lambda given: chosen.get(id(given), self.send(given.detach())).clone(), self.call)
+        weights = dict(zip(map(id, self.parameters.values()), tensors[len(self.inputs) :], strict=True))
+        # One name for each place: functional_call corrupts a layer that it is told to swap twice.
+        named = {
+            name: weights[id(each)]
+            for prefix, owner in self.module.named_modules()
+            for name, each in owner.named_parameters(prefix, recurse=False, remove_duplicate=False)
+            if id(each) in weights
+        }
+        result = torch.func.functional_call(self.module, named, call.args, call.kwargs, tie_weights=False)
+        return tuple(self._differentiable_outputs(result))
+
+
+class BackwardFunction(GraphFunction):
+    """Gradients as a function of the variables and the cotangents. Its first order is the inner one's second."""
+
+    def __init__(
+        self,
+        inner: ModuleFunction,
+        inner_values: list[Tensor],
+        cotangents: dict[int, Tensor],
+        wrt: list[int],
+        gapped: bool,
+    ) -> None:
+        self.inner = inner
+        self.device = inner.device
+        self.place = inner.place
+        self.context = inner.context
+        #: Whether the cotangents have gaps between their elements.
+        self.gapped = gapped
+        self.cotangents = cotangents
+        self.wrt = wrt
+        self.variables = [inner.variables[at] for at in wrt]
+        self.variables += [Variable("cotangent of", inner.output_names[at]) for at in cotangents]
+        self.output_names = [f"gradient of {inner.variables[at]}" for at in wrt]
+        self.values = [*(inner_values[at] for at in wrt), *cotangents.values()]
+        self.inner_values = inner_values
+
+    def _gradients(self, values: Sequence[Tensor], create_graph: bool) -> tuple[list[Tensor], list[Tensor]]:
+        inner_values = list(self.inner_values)
+        for at, value in zip(self.wrt, values, strict=False):
+            inner_values[at] = value
+        everything, outputs = self.inner.trace(inner_values, self.wrt)
+        leaves = [everything[at] for at in self.wrt]
+        seeds = [self.send(value.detach()).requires_grad_(create_graph) for value in values[len(leaves) :]]
+        arranged = [with_gaps(seed) if self.gapped else seed.clone() for seed in seeds]
+        with must_work("backward with create_graph=True" if create_graph else "backward"), self.context():
+            found = backward([outputs[at] for at in self.cotangents], arranged, leaves, create_graph)
+            pairs = zip(found, leaves, strict=True)
+            return leaves + seeds, [torch.zeros_like(leaf) if each is None else dense(each) for each, leaf in pairs]
+
+    def trace(self, values: Sequence[Tensor], live: Live) -> tuple[list[Tensor], list[Tensor]]:
+        return self._gradients(values, create_graph=True)
+
+    def evaluate(self, values: Sequence[Tensor]) -> list[Tensor]:
+        return self.fetch(self._gradients(values, create_graph=False)[1])

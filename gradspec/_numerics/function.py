@@ -1,0 +1,56 @@
+"""What the numerics need to know of a differentiable function."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Sequence
+from typing import NamedTuple, Protocol
+
+import attrs
+from torch import Tensor
+
+from gradspec._core.tolerances import Tolerance
+
+
+class Variable(NamedTuple):
+    kind: str
+    name: str
+
+    def __str__(self) -> str:
+        return f"{self.kind} '{self.name}'" if "'" not in self.name else f"{self.kind} {self.name}"
+
+
+class Pass(Protocol):
+    """One forward pass. Pull from it before the next one starts, since that resets the module's state."""
+
+    @property
+    def outputs(self) -> list[Tensor]: ...
+
+    def pull(self, cotangents: Sequence[Tensor | None]) -> list[Tensor | None]: ...
+
+
+class Differentiable(Protocol):
+    """A repeatable function from tensors to tensors. All tensors that it takes and gives are on the CPU."""
+
+    variables: list[Variable]
+    output_names: list[str]
+
+    def forward(self, values: Sequence[Tensor], live: Collection[int] | None = None) -> Pass: ...
+
+    def evaluate(self, values: Sequence[Tensor]) -> list[Tensor]: ...
+
+    def evaluate_quickly(self, values: Sequence[Tensor]) -> list[Tensor]:
+        """As `evaluate`, perhaps faster. It may clear a gradient, but is never the ground for blame."""
+
+
+@attrs.frozen
+class DifferenceOptions:
+    """`exempt` holds (variable, output) pairs whose gradient is not meant to be the derivative."""
+
+    step: float | None = None
+    tolerance: Tolerance | None = None
+    exempt: frozenset[tuple[int, int]] = frozenset()
+    merge_outputs: bool = False
+    exhaustive: bool = False
+    nondet_tol: float = 0.0
+    #: A gap below this may be rounding that finite differences cannot see, as in a saturated backward.
+    residue: float = 0.0

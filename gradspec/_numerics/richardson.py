@@ -1,0 +1,145 @@
+"""A slope by Richardson extrapolation at ever smaller steps, each estimate with a bound on its own error."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections import deque
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import attrs
+from torch import Tensor
+
+from gradspec._core import tolerances
+from gradspec._numerics.point import Point, Projection, norm
+
+# Not a power of two, so that the roundings at successive steps are unrelated.
+_RATIO = 3.7
+_LARGEST_STEP = 0.1
+# The smallest step is this many eps, or this share of the smallest element if that is less.
+_SMALLEST_STEP_IN_EPS = 30
+_SMALLEST_STEP_PER_ELEMENT = 1e-5
+# They keep the range of steps finite for tensors of denormal numbers.
+_STEP_FLOOR = 1e-30
+_LARGEST_MAGNIFICATION = 1e20
+_STEPS_PER_ESTIMATE = 4
+_FINER_ESTIMATES_CONSULTED = 3
+# A plateau at larger steps counts if it is resolved to this share.
+_COARSE_PLATEAU_RESOLUTION = 1e-3
+# Below this step, a single element's change is lost in the rounding of the outputs.
+_SMALLEST_FINE_STEP = 1e-8
+
+
+@attrs.frozen
+class Estimate:
+    """One Richardson estimate. Steps are relative to the variable's scale."""
+
+    step: float
+    slope: float
+    error: float
+    spread: float  # distance to the next finer estimate
+    change: float  # how far the outputs move on the farther side, at this step
+    rounding: float  # how far rounding alone can move them
+    kinked: bool
+    slopes: Tensor  # of each output element
+
+
+class _Quotients(NamedTuple):
+    """The difference quotients at one step. `jump` is the forward one less the backward one."""
+
+    step: float
+    central: Tensor
+    jump: Tensor
+    change: float
+
+
+def steps_for(point: Point, variable: int) -> list[float]:
+    scale = point.scales[variable]
+    if point.options.step is not None:
+        return [point.options.step / scale * _RATIO**power for power in (1, 0, -1, -2)]
+    sizes = point.vectors[variable].abs()
+    sizes = sizes[sizes > 0]
+    smallest_element = sizes.min().item() / scale if sizes.numel() else 1.0
+    top = _LARGEST_STEP * min(max(1.0, 1 / scale), _LARGEST_MAGNIFICATION)
+    bottom = min(_SMALLEST_STEP_IN_EPS * point.eps, _SMALLEST_STEP_PER_ELEMENT * smallest_element)
+    count = max(int(math.log(top / max(bottom, _STEP_FLOOR), _RATIO)), _STEPS_PER_ESTIMATE)
+    return [top / _RATIO**power for power in range(count + 1)]
+
+
+def estimates_by_step(
+    point: Point, projection: Projection, variable: int, direction: Tensor, keep_slopes: bool = False
+) -> Iterator[Estimate]:
+    """From large steps to small. Steps at which the function is undefined give none."""
+    inputs_rounding = (point.gradient(projection, variable) * point.vectors[variable]).nan_to_num_(0.0, 0.0, 0.0)
+    rounding = point.eps * (projection.magnitude + norm(inputs_rounding))
+    window: deque[_Quotients] = deque(maxlen=_STEPS_PER_ESTIMATE)
+    for step in steps_for(point, variable):
+        sides = point.both_sides([projection], {variable: direction}, step)
+        change = math.nan if sides is None else norm(sides[0][0]) + norm(sides[0][1])
+        if sides is None or not math.isfinite(change):
+            window.clear()
+            continue
+        ahead, behind = sides[0]
+        window.append(_Quotients(step, (ahead - behind) / (2 * step), (ahead + behind) / step, change))
+        if len(window) == window.maxlen:
+            yield _extrapolate(list(window), rounding, keep_slopes)
+
+
+def _extrapolate(window: list[_Quotients], rounding: float, keep_slopes: bool) -> Estimate:
+    pairs = list(itertools.pairwise(window))
+    coarse, middle, fine = ((_RATIO**2 * small.central - large.central) / (_RATIO**2 - 1) for large, small in pairs)
+    # Norms over the output elements: unlike their sum, these are not small by chance.
+    spread = norm(middle - fine)
+    error = max(spread, norm(coarse - middle) / _RATIO**2, rounding / window[2].step)
+    # The jump between the one-sided slopes, less the part that curvature explains. At a kink it stays.
+    jumps = [norm(_RATIO * small.jump - large.jump) / (_RATIO - 1) for large, small in pairs]
+    persists = all(small > tolerances.KINK_PERSISTENCE * large for large, small in itertools.pairwise(jumps))
+    kinked = persists and jumps[1] > tolerances.KINK_SIGNIFICANCE * error
+    slopes = middle if keep_slopes else middle.new_empty(0)
+    return Estimate(window[1].step, middle.sum().item(), error, spread, window[1].change, rounding, kinked, slopes)
+
+
+def with_measured_noise(estimates: Sequence[Estimate]) -> list[Estimate]:
+    """Raises each error to the noise that the next finer estimates show, since noise grows as 1/step."""
+    raised = []
+    for at, estimate in enumerate(estimates):
+        finer = estimates[at : at + 1 + _FINER_ESTIMATES_CONSULTED]
+        noise = max(each.spread * each.step / estimate.step for each in finer)
+        raised.append(attrs.evolve(estimate, error=max(estimate.error, noise)))
+    return raised
+
+
+def most_credible(estimates: Sequence[Estimate], claimed: float, size: float) -> Estimate:
+    """The estimate with the least error, unless the slopes have a second plateau that deserves more trust.
+
+    A finer one lies inside a nearby kink. A coarser one lies above rounding that happens out of sight,
+    as in a float32 kernel, below which the outputs stand still.
+    """
+    best = min(estimates, key=lambda each: each.error)
+    rivals = [
+        each
+        for each in estimates
+        if not each.kinked
+        and abs(each.slope - best.slope) > tolerances.SIGNIFICANCE * (each.error + best.error)
+        and (each.step < best.step or each.error < _COARSE_PLATEAU_RESOLUTION * max(abs(each.slope), size))
+    ]
+    rival = min(rivals, key=lambda each: each.error, default=best)
+    return rival if best.change == 0 or abs(rival.slope - claimed) < abs(best.slope - claimed) else best
+
+
+def blows_up(estimates: Sequence[Estimate]) -> bool:
+    """Whether the slope grows without bound as the step shrinks: a jump or a vertical tangent."""
+    if len(estimates) < 3:
+        return False
+    coarse = estimates[-3]
+    fine = estimates[-1]
+    if fine.change == 0 or fine.change < tolerances.STANDSTILL_IN_EPS * fine.rounding:
+        return False
+    return fine.change / fine.step > tolerances.BLOW_UP_FACTOR * coarse.change / coarse.step
+
+
+def fine_step(estimates: Sequence[Estimate], best: Estimate, resolution: float) -> float:
+    """A small step that still measures the same slope. Small steps are the least likely to cross a kink."""
+    fitting = [each.step for each in estimates if max(each.error, abs(each.slope - best.slope)) < resolution]
+    return max(min(fitting, default=best.step), min(best.step, _SMALLEST_FINE_STEP)) / _RATIO

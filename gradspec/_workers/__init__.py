@@ -1,0 +1,1 @@
+"""The one way to run work in another process, and to survive its crash. Nothing here imports torch."""

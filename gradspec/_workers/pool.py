@@ -1,0 +1,160 @@
+"""Spreads tasks over workers, and replaces those that crash or wear out."""
+
+from __future__ import annotations
+
+import queue
+import threading
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+import attrs
+
+from gradspec._core.errors import UsageError
+from gradspec._workers.post_mortem import Crashed
+from gradspec._workers.worker import Worker
+
+Environment = tuple[tuple[str, str], ...]
+#: Starts a worker with these variables.
+Starter = Callable[[Mapping[str, str]], Worker]
+DEFAULT_TIMEOUT = 600.0
+# Helping with another environment's tasks costs a new process, which this many of them pay for.
+_TASKS_WORTH_A_PROCESS = 40
+
+
+@attrs.frozen(eq=False)
+class Task:
+    """`function(*args)`, in a process that started with the variables of `environment`."""
+
+    function: Callable[..., Any]
+    args: tuple[Any, ...] = ()
+    environment: Environment = ()
+
+
+@attrs.frozen
+class Retiring:
+    """A task's answer, from a process that should do no further work."""
+
+    answer: Any
+
+
+class _Slot:
+    """A place for one worker at a time."""
+
+    def __init__(self, starter: Starter, setup: Task, timeout: float) -> None:
+        self._starter = starter
+        self._setup = setup
+        self._timeout = timeout
+        self._worker: Worker | None = None
+        self.environment: Environment | None = None
+        self.is_stopped = False
+
+    def prepare(self, environment: Environment) -> Worker:
+        if self._worker is not None and environment == self.environment:
+            return self._worker
+        self.close()
+        self.environment = environment
+        try:
+            self._worker = worker = self._starter(dict(environment))
+            # Importing the user's code may rightly take longer than a case may.
+            worker.call(self._setup.function, *self._setup.args, timeout=max(self._timeout, DEFAULT_TIMEOUT))
+        except (Crashed, UsageError, OSError) as error:
+            self.close()
+            raise UsageError(f"the workers did not start: {error}") from None
+        return worker
+
+    def run(self, task: Task) -> Any:
+        """The answer, or the exception Crashed."""
+        try:
+            answer = self.prepare(task.environment).call(task.function, *task.args, timeout=self._timeout)
+        except Crashed as crash:
+            self.close()
+            return crash
+        if isinstance(answer, Retiring):
+            self.close()
+            return answer.answer
+        return answer
+
+    def close(self) -> None:
+        worker = self._worker
+        self._worker = None
+        if worker is not None:
+            worker.close()
+
+
+class _Queues:
+    """Hands out tasks in order, and keeps each slot to one environment for as long as it can."""
+
+    def __init__(self, tasks: Sequence[Task]) -> None:
+        self._lock = threading.Lock()
+        self._waiting: dict[Environment, deque[Task]] = {}
+        self._served: set[Environment] = set()
+        for task in tasks:
+            self._waiting.setdefault(task.environment, deque()).append(task)
+
+    def next_for(self, environment: Environment | None) -> Task | None:
+        with self._lock:
+            if environment is None or not self._waiting.get(environment):
+                environment = self._most_in_need(is_new=environment is None)
+            if environment is None:
+                return None
+            self._served.add(environment)
+            return self._waiting[environment].popleft()
+
+    def _most_in_need(self, is_new: bool) -> Environment | None:
+        left = {environment: len(tasks) for environment, tasks in self._waiting.items() if tasks}
+        if is_new and left:
+            return next(iter(left))
+        unserved = [environment for environment in left if environment not in self._served]
+        worth_helping = [environment for environment in left if left[environment] >= _TASKS_WORTH_A_PROCESS]
+        return max(unserved or worth_helping, key=left.__getitem__, default=None)
+
+
+class Pool:
+    """`setup` runs first in each new worker."""
+
+    def __init__(self, starters: Iterable[Starter], setup: Task, timeout: float) -> None:
+        self._setup = setup
+        self._timeout = timeout
+        self._slots: list[_Slot] = []
+        self.grow(starters)
+
+    def __len__(self) -> int:
+        return len(self._slots)
+
+    def grow(self, starters: Iterable[Starter]) -> None:
+        self._slots += [_Slot(starter, self._setup, self._timeout) for starter in starters]
+
+    def call(self, task: Task) -> Any:
+        """The answer, or the exception Crashed."""
+        return self._slots[0].run(task)
+
+    def answers(self, tasks: Sequence[Task]) -> Iterator[tuple[Task, Any]]:
+        """Each task with its answer, as they finish."""
+        queues = _Queues(tasks)
+        finished: queue.SimpleQueue[tuple[Task | None, Any]] = queue.SimpleQueue()
+
+        def work(slot: _Slot) -> None:
+            try:
+                while not slot.is_stopped and (task := queues.next_for(slot.environment)) is not None:
+                    finished.put((task, slot.run(task)))
+                finished.put((None, None))
+            except BaseException as error:
+                finished.put((None, error))
+
+        for slot in self._slots:
+            threading.Thread(target=work, args=(slot,), daemon=True).start()
+        working = len(self._slots)
+        while working:
+            task, answer = finished.get()
+            if task is not None:
+                yield task, answer
+            elif answer is not None:
+                raise answer
+            else:
+                working -= 1
+
+    def close(self) -> None:
+        for slot in self._slots:
+            slot.is_stopped = True
+            slot.close()

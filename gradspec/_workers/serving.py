@@ -1,0 +1,50 @@
+"""The loop inside a worker: read a request, call its function, write the answer."""
+
+from __future__ import annotations
+
+import ctypes
+import faulthandler
+import os
+import pickle
+import signal
+import sys
+
+from gradspec._core.errors import UsageError, describe
+
+_SET_PARENT_DEATH_SIGNAL = 1
+
+
+def die_with_parent() -> None:
+    """So that a process stuck in native code is not left behind. Elsewhere than Linux, a closed pipe ends it."""
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(_SET_PARENT_DEATH_SIGNAL, signal.SIGKILL)
+
+
+def _answer(request: bytes) -> bytes:
+    try:
+        function, args = pickle.loads(request)
+        return pickle.dumps((True, function(*args)))
+    except Exception as error:
+        return pickle.dumps((False, str(error) if isinstance(error, UsageError) else describe(error)))
+
+
+def serve() -> None:
+    """Requests come on standard input and answers go to standard output, both as pickles."""
+    die_with_parent()
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent decides what an interrupt means.
+    requests = os.fdopen(os.dup(0), "rb")
+    answers = os.fdopen(os.dup(1), "wb")
+    log = os.dup(2)
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    os.dup2(log, 1)  # What a module prints must not get into the answers.
+    if hasattr(os, "register_at_fork"):  # A child that held the pipe open would hide this process's death.
+        os.register_at_fork(after_in_child=answers.close)
+    faulthandler.enable(log)
+    while requests.peek(1):
+        request, timeout = pickle.load(requests)
+        # It fires from a thread of its own that needs no interpreter lock, so it also ends native code.
+        faulthandler.dump_traceback_later(timeout, exit=True, file=log)
+        answer = _answer(request)
+        faulthandler.cancel_dump_traceback_later()
+        pickle.dump(answer, answers)
+        answers.flush()
