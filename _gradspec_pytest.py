@@ -17,6 +17,7 @@ _SETTINGS = {
     "dtype": "dtypes to run in, separated by commas",
     "seed": "the seed of the run",
     "rules": "an expectations file",
+    "require": "checks or groups that must prove something, separated by commas",
 }
 _FORMS = {"json": "JSON", "html": "one HTML page"}
 _NARROWING = ("check", "device", "dtype")

@@ -33,7 +33,7 @@ from gradspec._harness.observation import Observation
 from gradspec._harness.trial import Trial
 from gradspec._report.report import Report
 from gradspec._report.results import Result, Status
-from gradspec._spec.declarations import Autodiff, CustomGradient
+from gradspec._spec.declarations import Autodiff, Backward, CustomGradient
 from gradspec._spec.decorators import dtypes, onlyCPU, onlyOn, skipCPUIf, skipCUDAIf, skipXLAIf, tol, toleranceOverride
 from gradspec._spec.entry import ModuleInfo
 from gradspec._spec.from_torch import from_torch
@@ -45,6 +45,7 @@ from gradspec._spec.torch_rules import DecorateInfo, SkipInfo
 
 __all__ = [
     "Autodiff",
+    "Backward",
     "CheckFailed",
     "CustomGradient",
     "DecorateInfo",

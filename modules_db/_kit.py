@@ -13,6 +13,7 @@ from torch import Tensor
 
 import gradspec
 from gradspec import ErrorModuleInput, FunctionInput, ModuleInfo, ModuleInput, make_tensor
+from modules_db._options import AsSampled, options_of
 from modules_db.faults import KNOWN_FAULTS
 
 call = FunctionInput
@@ -83,11 +84,20 @@ def takes(module_cls: Any, option: str) -> bool:
     return option in inspect.signature(module_cls.__init__).parameters
 
 
-def _without_params(reference: Reference, module: torch.nn.Module, _params: Any, /, *args: Any, **kwargs: Any) -> Any:
-    return reference(module, *args, **kwargs)
+def _as_sampled(
+    reference: Reference, options: dict[str, Any], module: torch.nn.Module, _params: Any, /, *args: Any, **kwargs: Any
+) -> Any:
+    return reference(AsSampled(module, options), *args, **kwargs)
+
+
+def _reference_for(made: Sample, module_cls: Any, reference: Reference, training: bool) -> Reference | None:
+    if made.is_random and training:
+        return None
+    return functools.partial(_as_sampled, reference, options_of(module_cls, made.init))
 
 
 def _inputs(
+    module_cls: Any,
     samples: Samples,
     reference: Reference,
     _entry: ModuleInfo,
@@ -102,7 +112,7 @@ def _inputs(
             each.init,
             each.inputs,
             name,
-            None if each.is_random and training else functools.partial(_without_params, reference),
+            _reference_for(each, module_cls, reference, training),
             batched="no_batch" not in name,
             autodiff=each.autodiff,
             custom_gradients=each.custom_gradients,
@@ -129,7 +139,7 @@ def entry(
     """`reference(module, *args, **kwargs)`. A sample with `no_batch` in its name lacks the axis `batch_dim`."""
     # Each dtype costs XLA a compilation for each sample and check.
     options = {"dtypes": REAL, "device_dtypes": {"xla": torch.float32}, "batch_dim": 0, **options}
-    options["module_inputs_func"] = functools.partial(_inputs, samples, reference)
+    options["module_inputs_func"] = functools.partial(_inputs, module_cls, samples, reference)
     options["module_error_inputs_func"] = errors and functools.partial(_error_inputs, errors)
     name, own = ModuleInfo(module_cls, **options).name, options.pop("skips", ())
     return ModuleInfo(module_cls, skips=[*own, *(rule for rule in KNOWN_FAULTS if name in rule.entry)], **options)

@@ -12,6 +12,7 @@ from gradspec import Autodiff, ModuleInfo
 from modules_db._kit import NO_FLOAT16, REAL_AND_COMPLEX, Maker, Reference, Sample, call, entry, refuses, sample, takes
 
 _SELU_SCALE, SELU_ALPHA = 1.0507009873554805, 1.6732632423543772
+_FLAT_BELOW_ZERO = (nn.ReLU, nn.ReLU6, nn.Threshold)
 SELU_FLOOR = -_SELU_SCALE * SELU_ALPHA
 
 
@@ -28,10 +29,12 @@ def _elementwise(
         # Its shape is not the default sample's, since XLA's cache of graphs confuses two values of CELU's alpha.
         spread = t.of(t.fixed(2, 5, 3, low=0.1, high=4) * t.signs(2, 5, 3))
         reach = 8 if module_cls is nn.ReLU6 else 4
+        # On the side where the function has a slope of its own.
+        scalar = t(low=0.6, high=1.5) if module_cls in _FLAT_BELOW_ZERO else t(low=-1.5, high=-0.6)
         return {
             "default": sample(call(*init), t(2, 3, 5, low=-reach, high=reach)),
             **({"options": sample(call(*init, **changed), spread)} if changed else {}),
-            "scalar_no_batch": sample(call(*init), t(low=-1.5, high=-0.6)),
+            "scalar_no_batch": sample(call(*init), scalar),
         }
 
     return entry(module_cls, reference, samples, **more)

@@ -68,7 +68,8 @@ def _residual(m: Any, x: Tensor, norm: nn.Module, block: Callable[[Tensor], Tens
 
 
 def _feed_forward(m: Any, x: Tensor) -> Tensor:
-    return linear(m.linear2, {"relu": relu, "gelu": gelu}[m.activation.__name__](linear(m.linear1, x)))
+    name = m.activation if isinstance(m.activation, str) else m.activation.__name__
+    return linear(m.linear2, {"relu": relu, "gelu": gelu}[name](linear(m.linear1, x)))
 
 
 def _encoder_layer(

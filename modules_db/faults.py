@@ -283,7 +283,7 @@ _XLA = [
     _xla_fault(_ELU, "bounded_shapes", _nn("ELU", "CELU", "SELU"), "gradient of input", sample="default"),
     _xla_fault(
         "running_var takes the biased variance",
-        "device_parity replicas",
+        "forward device_parity replicas",
         _BATCH_NORMS,
         "running_var",
         sample=("default", "cumulative"),
@@ -291,7 +291,7 @@ _XLA = [
     ),
     _xla_fault(
         "running_var takes the biased variance",
-        "device_parity replicas",
+        "forward device_parity replicas",
         _INSTANCE_NORMS,
         "running_var",
         sample="tracking",

@@ -9,11 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from gradspec import ModuleInfo, skip
+from gradspec import ModuleInfo
 from modules_db._kit import FULL, Maker, Sample, call, entry, refuses, sample, takes
 from modules_db.convolutions import lazily
-
-_SHARED_STATISTICS = skip("batch_independence", reason="batch statistics join the rows by design", mode="train")
 
 
 def _standardized(x: Tensor, axes: Sequence[int], eps: float) -> Tensor:
@@ -31,8 +29,21 @@ def layer_norm(m: Any, x: Tensor) -> Tensor:
     return _scaled(m, _standardized(x, range(-len(m.normalized_shape), 0), m.eps))
 
 
+def _track(m: Any, x: Tensor, axes: Sequence[int], trailing: int) -> None:
+    """Moves the running statistics toward the mean and the unbiased variance, averaged over instances."""
+    mean = x.detach().mean(tuple(axes), keepdim=True)
+    count = x.numel() // mean.numel()
+    variance = ((x.detach() - mean) ** 2).sum(tuple(axes), keepdim=True) / (count - 1)
+    share = 1 / (int(m.num_batches_tracked) + 1) if m.momentum is None else m.momentum
+    for running, seen in ((m.running_mean, mean), (m.running_var, variance)):
+        per_channel = seen.movedim(-trailing - 1, 0).reshape(len(running), -1).mean(1)
+        running += share * (per_channel - running)
+
+
 def _by_statistics(m: Any, x: Tensor, axes: Sequence[int], trailing: int) -> Tensor:
-    if m.training or m.running_mean is None:
+    if m.training and m.track_running_stats:
+        _track(m, x, axes, trailing)
+    if m.training or not m.track_running_stats:
         return _scaled(m, _standardized(x, axes, m.eps), trailing)
     spread = (..., *[None] * trailing)
     return _scaled(m, (x - m.running_mean[spread]) / (m.running_var[spread] + m.eps).sqrt(), trailing)
@@ -90,7 +101,8 @@ def _instance_samples(t: Maker, module_cls: Any, rank: int, is_lazy: bool = Fals
 
 
 def _family(rank: int) -> list[ModuleInfo]:
-    batch, instance = getattr(nn, f"BatchNorm{rank}d"), getattr(nn, f"InstanceNorm{rank}d")
+    batch = getattr(nn, f"BatchNorm{rank}d")
+    instance = getattr(nn, f"InstanceNorm{rank}d")
     per_instance = functools.partial(_instance_norm, rank)
     options: dict[str, Any] = {"train_and_eval_differ": True}
 
@@ -103,14 +115,12 @@ def _family(rank: int) -> list[ModuleInfo]:
             _batch_norm,
             lambda t: _batch_samples(t, batch, rank),
             wrong_rank,
-            skips=[_SHARED_STATISTICS],
             **options,
         ),
         entry(
             getattr(nn, f"LazyBatchNorm{rank}d"),
             _batch_norm,
             lambda t: lazily(_batch_samples(t, batch, rank), ["default", "cumulative", "plain_no_batch"]),
-            skips=[_SHARED_STATISTICS],
             **options,
         ),
         entry(instance, per_instance, lambda t: _instance_samples(t, instance, rank), wrong_rank, **options),
@@ -129,7 +139,6 @@ entries = [
         nn.SyncBatchNorm,
         _batch_norm,
         lambda t: _batch_samples(t, nn.SyncBatchNorm, 2),
-        skips=[_SHARED_STATISTICS],
         train_and_eval_differ=True,
     ),
     entry(

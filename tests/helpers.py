@@ -52,7 +52,7 @@ def expect(status, module_cls, check, *phrases, **options):
     result = results(module_cls, check, **options)[-1]
     assert result.status == status, result.message
     for phrase in phrases:
-        assert phrase in result.message
+        assert phrase in result.message, result.message
     return result
 
 

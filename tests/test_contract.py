@@ -30,7 +30,7 @@ class Sound(nn.Module):
 def test_every_check_passes_on_a_sound_module(seed):
     checks = ["contract", "edge_values", "meta_load", "autocast", "checkpoint"]
     found = results(Sound, checks, inputs=randn(2, 2, 3, 3), batch_dim=0, train_and_eval_differ=True, seed=seed)
-    assert len(found) == 2 * 18
+    assert len(found) == 2 * 19
     assert [(each.id, each.message) for each in found if each.status != "passed"] == []
 
 

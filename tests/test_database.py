@@ -19,7 +19,7 @@ REPRESENTATIVE = ["nn_AvgPool1d", "nn_BatchNorm2d", "nn_ELU", "nn_Embedding", "n
 
 
 def assert_green(report):
-    assert report.ok and not any(result.status == "inconclusive" for result in report.results), report
+    assert report.ok and not any(result.kind == "undecided" for result in report.results), report
 
 
 def test_every_class_of_torch_nn_that_can_be_called_has_an_entry():
@@ -107,7 +107,22 @@ results = gradspec.run(map(gradspec.from_torch, module_db), checks=["forward", "
 ran = [result for result in results if result.status != "skipped"]
 assert len(ran) > 3000 and any("PyTorch's database" in result.message for result in results)
 assert not [result for result in ran if result.status == "error"]
-assert sum(result.status == "passed" for result in ran) >= 0.99 * len(ran)
+decided = [result for result in ran if result.kind != "nothing_compared"]
+assert len(decided) >= 0.98 * len(ran)
+assert sum(result.status == "passed" for result in decided) >= 0.99 * len(decided)
 """
     done = python("-c", code)
     assert done.returncode == 0, done.stderr
+
+
+@pytest.mark.parametrize(
+    ("module_cls", "option"), [(nn.LayerNorm, "eps"), (nn.InstanceNorm2d, "momentum"), (nn.LeakyReLU, "negative_slope")]
+)
+def test_a_constructor_that_ignores_an_option_fails_its_reference(module_cls, option):
+    (entry,) = (each for each in module_db if each.module_cls is module_cls)
+
+    def forgetful(*args, **kwargs):
+        return module_cls(*args, **{name: value for name, value in kwargs.items() if name != option})
+
+    changed = gradspec.ModuleInfo(forgetful, module_inputs_func=entry.module_inputs_func, dtypes=torch.float64)
+    assert not gradspec.run(changed, checks="forward", devices="cpu").ok

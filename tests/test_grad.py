@@ -97,9 +97,8 @@ SOUND = {
     "near a pole": (Apply, {"init": torch.reciprocal, "inputs": torch.tensor([1e-7, 3e-7])}),
     "huge": (Apply, {"init": lambda x: x**3, "inputs": torch.tensor([1e8, -3e9])}),
     "infinite part": (Apply, {"init": lambda x: x.sin().masked_fill(torch.eye(3, 5, dtype=torch.bool), -torch.inf)}),
-    "constant": (Apply, {"init": lambda x: x.softmax(-1).sum(-1)}),
+    "constant part": (Apply, {"init": lambda x: (x.sin(), x.softmax(-1).sum(-1))}),
     "stride 0": (Apply, {"init": lambda x: x.cumprod(0), "inputs": torch.randn(1, 3).expand(4, 3)}),
-    "empty": (nn.Linear, {"init": (5, 2), "inputs": randn(0, 5)}),
     "sparse input": (Apply, {"init": (torch.sparse.mm, (3, 2)), "inputs": torch.eye(3).to_sparse().requires_grad_()}),
     "sparse gradient": (nn.Embedding, {"init": FunctionInput(4, 2, sparse=True), "inputs": randint(3, high=4)}),
     "packed": (nn.LSTM, {"init": (2, 2), "inputs": (pack_sequence([torch.randn(3, 2), torch.randn(1, 2)]),)}),
@@ -158,6 +157,8 @@ def test_an_unseeded_generator_is_inconclusive():
 
 def test_nothing_to_differentiate_is_no_pass():
     expect("skipped", nn.Identity, "grad", "no input or parameter", inputs=randint(3, high=3))
+    expect("skipped", nn.Linear, "grad", "the sample is empty", init=(5, 2), inputs=randn(0, 5))
+    expect("inconclusive", Apply, "grad", "zero at every point tried", init=lambda x: x.softmax(-1).sum(-1))
 
 
 def straight_through(x, weight):

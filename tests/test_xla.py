@@ -160,3 +160,39 @@ def test_linear_passes_and_elu_is_reported_under_every_runner(folder):
         done = python("-m", *runner, GRADSPEC_CHECK="forward,device_parity", GRADSPEC_DTYPE="float32")
         reported = set(re.findall(r"FAILED (\w+)  (\w+)", done.stdout + done.stderr))
         assert done.returncode == 1 and reported == {("device_parity", "nn_ELU")}
+
+
+class Accumulates(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("seen", torch.zeros(1))
+
+    def forward(self, x):
+        self.seen = torch.cat([self.seen, x.detach().mean()[None]])
+        return x.sin()
+
+
+def test_a_buffer_that_grows_for_ever_is_no_coincidence():
+    fails(Accumulates, "compile_once", "change their shape with each call: seen", device="xla")
+
+
+def test_a_mask_varies_between_steps():
+    class Selects(nn.Module):
+        def forward(self, x, mask):
+            return x[mask].sum()
+
+    fails(Selects, "compile_once", inputs=(randn(6, 6), gradspec.randmask(6, 6)), device="xla")
+
+
+@pytest.mark.parametrize(("factor", "status"), [(2, "passed"), (3, "failed")])
+def test_a_device_without_second_order_is_compared_at_first(factor, status):
+    class Refuses(torch.autograd.Function):
+        forward = staticmethod(lambda ctx, x: factor * x)
+        backward = staticmethod(torch.autograd.function.once_differentiable(lambda ctx, g: factor * g))
+
+    expect(status, Apply, "device_parity", init=lambda x: 2 * x if x.is_cpu else Refuses.apply(x), device="xla")
+
+
+def test_frozen_parameters_are_tried_on_the_device():
+    wrong_when_frozen = (lambda x, w: x * w * (1 if x.is_cpu or w.requires_grad else 2), 5)
+    fails(Apply, "device_parity", "with the parameters frozen", init=wrong_when_frozen, device="xla")

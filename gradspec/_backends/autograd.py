@@ -59,7 +59,12 @@ def is_lazy_zero(gradient: Tensor) -> bool:
 
 
 def graph_nodes(outputs: Iterable[Tensor]) -> list[Any]:
-    seen = dict.fromkeys(output.grad_fn for output in outputs if output.grad_fn is not None)
+    return nodes_from(output.grad_fn for output in outputs)
+
+
+def nodes_from(starts: Iterable[Any]) -> list[Any]:
+    """These nodes, and all that they send gradients to."""
+    seen = dict.fromkeys(start for start in starts if start is not None)
     waiting = list(seen)
     while waiting:
         for node, _ in waiting.pop().next_functions:
@@ -87,8 +92,44 @@ def custom_nodes(outputs: Iterable[Tensor]) -> list[Any]:
     return list(filter(is_custom, graph_nodes(outputs)))
 
 
+def is_from_custom_operator(node: Any) -> bool:
+    """Whether `register_autograd` made it."""
+    return node_name(node).startswith("GeneratedBackwardFor")
+
+
+def leaves_among(nodes: Iterable[Any]) -> list[Tensor]:
+    return [node.variable for node in nodes if node_name(node) == "AccumulateGrad"]
+
+
 def graph_leaves(outputs: Iterable[Tensor]) -> list[Tensor]:
-    return [node.variable for node in graph_nodes(outputs) if node_name(node) == "AccumulateGrad"]
+    return leaves_among(graph_nodes(outputs))
+
+
+def require_differentiable(gradients: Iterable[Tensor]) -> None:
+    """`once_differentiable` leaves a node that raises only if all leaves are asked for, and else gives nothing."""
+    if any(node.name() == "torch::autograd::Error" for node in graph_nodes(gradients)):
+        raise NotImplementedError("a backward is marked once_differentiable")
+
+
+def is_missing_derivative(error: BaseException | None) -> bool:
+    """Whether it is torch's, or a kernel's, way to say that it has no such derivative."""
+    phrases = ("is not implemented", "once_differentiable", "does not currently support double backward")
+    is_torchs_refusal = isinstance(error, RuntimeError) and any(phrase in str(error) for phrase in phrases)
+    return isinstance(error, NotImplementedError) or is_torchs_refusal
+
+
+def attach_to_graph(outputs: Iterable[Tensor], token: object) -> None:
+    """Keeps `token` alive for as long as any operation of the graph is."""
+    for node in graph_nodes(outputs):
+        if node_name(node) != "AccumulateGrad":
+            node.metadata["gradspec"] = token
+
+
+def change_gradients(outputs: Iterable[Tensor], change: Callable[[Tensor], Tensor]) -> None:
+    """Makes backward apply `change` to the gradient that arrives at each operation of this graph."""
+    for node in graph_nodes(outputs):
+        if node_name(node) != "AccumulateGrad":
+            node.register_prehook(lambda arriving: tuple(each if each is None else change(each) for each in arriving))
 
 
 def function_of(node: Any) -> Any:
@@ -109,11 +150,13 @@ def watching_backward(nodes: Sequence[Any], watch: Callable[[Any, Callable[..., 
 
     for node in nodes:
         node.apply = wrap(node, node.apply)
+        # With `boxed_grads_call`, the engine calls this instead, and passes the cotangents as one list.
+        node.apply_boxed = lambda cotangents, node=node: node.apply(*cotangents)
     try:
         yield
     finally:
         for node in nodes:
-            del node.apply
+            del node.apply, node.apply_boxed
 
 
 @contextmanager

@@ -24,6 +24,8 @@ class Device:
     rules: ClassVar[Sequence[Rule]] = ()
     #: Whether it builds and compiles graphs. It then gets `compile_once`, and no check of strides or compilers.
     lazy: ClassVar[bool] = False
+    #: Whether a kernel gives the same bits each time. If not, repeated calls are compared up to rounding.
+    is_deterministic: ClassVar[bool] = False
     #: A `torch.compile` back end that `device_parity` tries as well.
     compile_backend: ClassVar[str | None] = None
 
@@ -99,6 +101,7 @@ class Device:
 
 class Cpu(Device):
     name = "cpu"
+    is_deterministic = True
 
     def has_one_owner(self) -> bool:
         return False

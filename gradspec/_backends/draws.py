@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-from collections import deque
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import torch
-import torch.nn.attention
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -17,49 +16,87 @@ _GENERATORS = {
     *("bernoulli", "uniform", "normal", "normal_functional", "exponential", "cauchy", "geometric", "log_normal"),
     *("random", "_standard_gamma", "_sample_dirichlet", "binomial"),
 }
+_RRELU = ("rrelu_with_noise", "rrelu_with_noise_functional")
+_CERTAIN = (("bernoulli", 0), ("bernoulli", 1))
+# p and 1 - (1 - p) agree to this many digits.
+_DIGITS = 9
+
+
+class Draw(NamedTuple):
+    """`distribution` is the name of the generator, and its parameters as far as they are numbers."""
+
+    distribution: tuple[Any, ...]
+    values: Tensor
 
 
 def _family(func: Any) -> str:
     return func.overloadpacket.__name__.removesuffix("_")
 
 
+def _distribution(func: Any, args: Sequence[Any]) -> tuple[Any, ...] | None:
+    """None if the operator draws nothing, or draws what is certain, as a dropout of 0 does."""
+    family = _family(func)
+    if family == "native_dropout":
+        found: tuple[Any, ...] = ("bernoulli", 1 if args[2] is False else round(1 - args[1], _DIGITS))
+    elif family in _GENERATORS or family in _RRELU:
+        parameters = [round(each, _DIGITS) for each in args if isinstance(each, (int, float))]
+        is_fair_coin = family == "bernoulli" and len(args) == 1 and func.overloadpacket.__name__.endswith("_")
+        found = (family, 0.5) if is_fair_coin else (family, *parameters)
+    else:
+        return None
+    return None if found in _CERTAIN else found
+
+
 class Record(TorchDispatchMode):
     def __init__(self) -> None:
         super().__init__()
-        self.tape: list[Tensor] = []
+        self.tape: list[Draw] = []
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
-        family = _family(func)
-        if family in _GENERATORS:
-            self.tape.append(result.clone())
-        elif family in ("native_dropout", "rrelu_with_noise_functional"):
-            self.tape.append(result[1].clone())
-        elif family == "rrelu_with_noise":
-            self.tape.append(args[1].clone())
+        if distribution := _distribution(func, args):
+            if _family(func) in _GENERATORS:
+                drawn = result
+            else:
+                drawn = args[1] if _family(func) == "rrelu_with_noise" else result[1]
+            self.tape.append(Draw(distribution, drawn.clone()))
         return result
 
 
-class Replay(TorchDispatchMode):
-    def __init__(self, tape: list[Tensor]) -> None:
-        super().__init__()
-        self._tape = deque(tape)
+class OtherDraws(Inconclusive):
+    """Two runs draw other random numbers."""
 
-    def _next(self, like: Tensor) -> Tensor:
-        if not self._tape or self._tape[0].numel() != like.numel():
-            raise Inconclusive("the module draws other random numbers in the two runs, so they cannot be compared")
-        return self._tape.popleft().to(like.device).to(like.dtype).reshape(like.shape)
+    def __str__(self) -> str:
+        return "the module draws other random numbers in the two runs, so they cannot be compared"
+
+
+class Replay(TorchDispatchMode):
+    """Each draw gets the first unused one of its size and distribution, or with `loosely` of its size alone."""
+
+    def __init__(self, tape: list[Draw], loosely: bool = True) -> None:
+        super().__init__()
+        self.unused = list(tape)
+        self._loosely = loosely
+
+    def _next(self, distribution: tuple[Any, ...], like: Tensor) -> Tensor:
+        for at, draw in enumerate(self.unused):
+            if draw.values.numel() == like.numel() and (self._loosely or draw.distribution == distribution):
+                # Cast first: the device may not have the dtype that it was drawn in.
+                return self.unused.pop(at).values.to(like.dtype).to(like.device).reshape(like.shape)
+        raise OtherDraws
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
-        family = _family(func)
-        if family in _GENERATORS:
-            return result.copy_(self._next(result))
-        if family == "native_dropout":
-            mask = self._next(result[1])
-            return (args[0] * mask / (1 - args[1]), mask) if args[2] is not False and args[1] < 1 else result
-        if family == "rrelu_with_noise":
-            noise = self._next(args[1])
+        distribution = _distribution(func, args)
+        if distribution is None:
+            return result
+        if _family(func) in _GENERATORS:
+            return result.copy_(self._next(distribution, result))
+        if _family(func) == "native_dropout":
+            mask = self._next(distribution, result[1])
+            return args[0] * mask / (1 - args[1]), mask
+        if _family(func) == "rrelu_with_noise":
+            noise = self._next(distribution, args[1])
             if len(args) > 4 and args[4]:  # Outside training the slope is fixed, and the noise is not written.
                 # An in-place call has already scaled its input by the noise that it drew itself.
                 result.copy_(result / args[1] * noise)

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+_LONGEST_REASON = 250
 Backend = str | Callable[..., Any]
 
 
@@ -84,7 +85,9 @@ def compiled(module: nn.Module, backend: Counting, **options: Any) -> Callable[.
 
 
 def graph_breaks() -> list[str]:
-    return [reason.strip().splitlines()[0] for reason in torch._dynamo.utils.counters["graph_break"]]
+    """Each with the explanation that follows its title."""
+    lines = [reason.strip().splitlines()[:2] for reason in torch._dynamo.utils.counters["graph_break"]]
+    return [": ".join(line.strip().removeprefix("Explanation: ") for line in each)[:_LONGEST_REASON] for each in lines]
 
 
 def separate_graphs(module: nn.Module, made: list[str]) -> Callable[..., Any]:

@@ -14,6 +14,7 @@ import attrs
 import torch
 from torch import Tensor, nn
 
+from gradspec._core.dtypes import is_inexact
 from gradspec._core.errors import Unavailable, Unsupported
 from gradspec._spec.declarations import Autodiff
 
@@ -208,6 +209,17 @@ def _function_of(graph: Any) -> Any:
     return run
 
 
+def _stops_gradient(node: Any) -> bool:
+    """A trace marks the result of a convolution as needing no gradient, and differentiation then ends there."""
+
+    def is_floating(value: Any) -> bool:
+        return value.type().kind() == "TensorType" and is_inexact(value.type().dtype() or torch.float32)
+
+    takes_gradient = any(value.requires_grad() for value in node.inputs())
+    results = list(filter(is_floating, node.outputs()))
+    return takes_gradient and bool(results) and not any(value.requires_grad() for value in results)
+
+
 def differentiated(traced: Any) -> Any:
     """A function of the traced module's inputs that runs the symbolic forward and backward graphs on their own."""
     graph = traced.graph.copy()
@@ -215,6 +227,8 @@ def differentiated(traced: Any) -> Any:
     graph, weights = _C._jit_pass_lower_graph(graph, traced._c)
     _C._jit_pass_lower_all_tuples(graph)
     _C._jit_pass_dce(graph)
+    if stop := next(filter(_stops_gradient, graph.nodes()), None):
+        raise Unsupported(f"TorchScript's differentiation stops at {stop.kind()}")
     pair = _C._jit_differentiate(graph)
     if not pair.df_output_vjps:
         raise Unsupported("TorchScript has no symbolic derivative for it")

@@ -5,7 +5,7 @@ import importlib
 _MODULES = {
     "values": ("forward", "precision", "errors"),
     "gradients": ("finite_differences", "forward_ad", "vmap"),
-    "contract": ("layouts", "modes", "state", "copies", "placement", "batches"),
+    "contract": ("layouts", "modes", "state", "copies", "placement", "batches", "training_loop"),
     "jit": ("torchscript", "compilers", "export"),
     "device": ("parity", "compile_once", "replicas", "bounded_shapes"),
     "thorough": ("edge_values", "meta_load", "training_tricks", "inductor", "spmd"),

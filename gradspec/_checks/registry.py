@@ -15,6 +15,7 @@ from gradspec._backends.devices import Device
 from gradspec._core.dtypes import Dtypes, epsilon, is_double, is_half, is_inexact
 from gradspec._core.errors import CheckFailed, UsageError, entry_code, unknown
 from gradspec._core.plugins import entry_points
+from gradspec._harness.passes import WeightChoice
 from gradspec._harness.trial import Trial
 from gradspec._spec import validation as v
 from gradspec._spec.entry import CLAIMS, ModuleInfo
@@ -22,7 +23,6 @@ from gradspec._spec.entry import CLAIMS, ModuleInfo
 Function = TypeVar("Function", bound=Callable[[Trial], None])
 DeviceChoice = Literal["all", "cpu", "eager", "accelerators", "lazy", "xla"]
 DtypeChoice = Literal["each", "one", "one_of_each_kind", "widest_of_each_kind", "full_precision", "below_64_bits"]
-Weights = Literal["initial", "moved", "both"]
 #: Their checks run only when asked for.
 OPT_IN_GROUPS = ("thorough", "deploy", "stored")
 
@@ -80,7 +80,7 @@ class Check:
     function: Callable[[Trial], None]
     devices: DeviceChoice = attrs.field(validator=v.among(_DEVICES))
     dtypes: DtypeChoice = attrs.field(validator=v.among(_DTYPES))
-    weights: Weights = attrs.field(validator=v.among(("initial", "moved", "both")))
+    weights: WeightChoice = attrs.field(validator=v.among(("initial", "moved", "both")))
     claim: str | None = attrs.field(validator=v.among((None, *CLAIMS)))
     locate: bool | Callable[[Trial], bool]
     diagnose: Callable[[Trial, CheckFailed], None] | None = attrs.field(validator=v.optional_callable)
@@ -116,7 +116,7 @@ def register_check(
     group: str = "custom",
     devices: DeviceChoice = "all",
     dtypes: DtypeChoice = "each",
-    weights: Weights = "initial",
+    weights: WeightChoice = "initial",
     claim: str | None = None,
     locate: bool | Callable[[Trial], bool] = False,
     diagnose: Callable[[Trial, CheckFailed], None] | None = None,

@@ -77,6 +77,7 @@ def _new_file(parser: Parser) -> None:
 
 
 def _run(parser: Parser) -> None:
+    parser.add_argument("--require", action="append", metavar="A,B", help="checks or groups that must prove something")
     parser.add_argument("--no-rules", dest="audit", action="store_const", const=True, help="ignore rules and opt-outs")
 
 

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator
 from rich.text import Text
 
 from gradspec._report import wording
-from gradspec._report.results import RED, Result
+from gradspec._report.results import Result
 
 _SECONDS_BETWEEN_LINES = 15
 
@@ -24,9 +24,9 @@ def _with_bar(results: Iterable[Result], total: int) -> Iterator[Result]:
     with Progress(*columns, console=console, transient=True, redirect_stdout=False, redirect_stderr=False) as bar:
         task = bar.add_task("", total=total)
         for result in results:
-            if result.status in RED and not failing:
+            if not result.ok and not failing:
                 console.print(Text(wording.headline(result), "red"))
-            failing += result.status in RED
+            failing += not result.ok
             bar.update(task, advance=1, description=f"{failing} failing" if failing else "")
             yield result
 
@@ -35,7 +35,7 @@ def _with_lines(results: Iterable[Result], total: int) -> Iterator[Result]:
     failing = 0
     last = time.monotonic()
     for count, result in enumerate(results, start=1):
-        failing += result.status in RED
+        failing += not result.ok
         if time.monotonic() - last > _SECONDS_BETWEEN_LINES:
             last = time.monotonic()
             print(f"{count} of {total} cases, {failing} failing", file=sys.stderr, flush=True)

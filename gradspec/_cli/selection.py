@@ -35,7 +35,9 @@ def _tests_named_in(ids: Sequence[str], job: Job) -> list[Test]:
     found = []
     for dtype in sorted(map(dtype_name, offered)):
         if any(name.endswith(f"_{dtype}") for name in names):
-            everything = attrs.evolve(job.options, checks=list(known_checks()), dtypes=[dtype], devices=None)
+            everything = attrs.evolve(
+                job.options, checks=list(known_checks()), dtypes=[dtype], devices=None, require=()
+            )
             found += [test for test in plan(job.entries, everything) if test.name in names]
     return found
 

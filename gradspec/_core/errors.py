@@ -142,7 +142,7 @@ def causes(error: BaseException | None) -> Iterator[BaseException]:
     """The exception, and those that it was raised from."""
     while error is not None:
         yield error
-        error = error.__cause__
+        error = error.__cause__ or getattr(error, "inner_exception", None)  # The second is torch.compile's way.
 
 
 def failure_from(error: BaseException, lead: str = "", kind: Kind = Kind.EXCEPTION) -> CheckFailed:
@@ -200,6 +200,15 @@ Exceptions = tuple[type[BaseException], ...]
 ANY_EXCEPTION: Exceptions = (Exception,)
 
 
+def _is_mistake(error: BaseException) -> bool:
+    """Whether it is a slip in the user's code, which no back end could be declining."""
+    frames = users_frames(error)
+    if isinstance(error, NameError):
+        return bool(frames)
+    is_in_rule = any(frame.name in ("jvp", "vmap") for frame in frames)
+    return is_in_rule and isinstance(error, (AttributeError, LookupError, TypeError, ArithmeticError))
+
+
 @contextmanager
 def may_decline(action: str, refusals: Exceptions = ANY_EXCEPTION) -> Iterator[None]:
     """An exception of these types inside is a refusal. Any other, or a wrong value, is a failure."""
@@ -208,6 +217,8 @@ def may_decline(action: str, refusals: Exceptions = ANY_EXCEPTION) -> Iterator[N
             yield
     except CheckFailed as failure:
         cause = failure.__cause__
-        if cause is None or not any(isinstance(each, refusals) for each in causes(cause)):
+        if cause is None or any(map(_is_mistake, causes(cause))):
+            raise
+        if not any(isinstance(each, refusals) for each in causes(cause)):
             raise
         raise Unsupported(f"{action} declined: {summarize(cause)}") from cause

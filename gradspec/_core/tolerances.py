@@ -51,7 +51,9 @@ class RoundingProbe(NamedTuple):
 
 #: The first measures the conditioning. The second finds the kinks that lie within rounding of the sample.
 ROUNDING_PROBES = (RoundingProbe(1, 4, 4.0), RoundingProbe(4, 12, 1.5))
-#: A tensor that rounding alone moves by this share is not judged by a comparison.
+#: In half precision the reruns also perturb each gradient inside backward, as rounding to nearest does.
+BACKWARD_ROUNDING_IN_EPS = 0.5
+#: In full precision, a tensor that rounding alone moves by this share is not judged by a comparison.
 LOOSEST_ALLOWANCE = 0.2
 #: A gradient that vanishes under autocast is lost if it was this share of the largest one.
 NOTICEABLE_GRADIENT = 0.01
@@ -62,6 +64,8 @@ NOTICEABLE_GRADIENT = 0.01
 SCREENING_BOUND = 1e-7
 #: A pass must bound the error below this share of the slope, so that 2 in 10,000 cannot slip through.
 USEFUL_BOUND = 5e-5
+#: The same in float32, whose differences resolve three or four digits. In half precision they resolve none.
+USEFUL_BOUND_IN_SINGLE = 5e-3
 #: Blame needs a gap of this many estimated errors.
 SIGNIFICANCE = 10
 #: A pass counts this many estimated errors on top of the gap.
@@ -125,6 +129,10 @@ def relative_bound(dtype: torch.dtype) -> float:
     if is_double(dtype):
         return DOUBLE_BOUND
     return SINGLE_BOUND_IN_EPS * epsilon(dtype)
+
+
+def useful_bound(eps: float) -> float:
+    return USEFUL_BOUND_IN_SINGLE if eps == epsilon(torch.float32) else USEFUL_BOUND
 
 
 def residue_bound(dtype: torch.dtype) -> float:

@@ -1,13 +1,15 @@
-"""Nested values that hold tensors: tuples, lists, mappings, dataclasses and plain objects."""
+"""Nested values that hold tensors: sequences, mappings, dataclasses and plain objects, with or without slots."""
 
 from __future__ import annotations
 
 import copy
 import dataclasses
 import enum
+import gc
 import types
-from collections.abc import Callable, Iterable, MutableMapping
-from typing import Any, NamedTuple
+from collections import deque
+from collections.abc import Callable, Iterable, Mapping, MutableMapping
+from typing import Any, NamedTuple, cast
 
 import attrs
 import torch
@@ -18,7 +20,10 @@ from gradspec._core.errors import UsageError
 
 ATOMS = (type(None), bool, int, float, complex, str, bytes, torch.dtype, torch.device, torch.Size, enum.Enum, type)
 _OPAQUE = (*ATOMS, Tensor, torch.nn.Module, types.ModuleType, types.FunctionType, types.MethodType)
+_SEQUENCES = (tuple, list, deque)
+_CONTAINERS = (*_SEQUENCES, Mapping)
 _SEARCH_DEPTH = 4
+_MOST_OBJECTS_SEARCHED = 2000
 _MOST_DEPTH = 50
 _MOST_NODES = 100_000
 
@@ -31,16 +36,26 @@ class Leaf(NamedTuple):
     value: Any
 
 
+def own_attributes(node: Any) -> dict[str, Any]:
+    """Those in its `__dict__` and those in its slots."""
+    found = dict(getattr(node, "__dict__", {}))
+    for base in type(node).__mro__:
+        if "__slots__" in vars(base):
+            slots = [name for name, each in vars(base).items() if isinstance(each, types.MemberDescriptorType)]
+            found |= {name: getattr(node, name) for name in slots if hasattr(node, name)}
+    return found
+
+
 def _fields(node: Any) -> dict[Any, Any]:
-    if isinstance(node, (tuple, list)):
+    if isinstance(node, _SEQUENCES):
         return dict(enumerate(node))
-    if isinstance(node, MutableMapping):
+    if isinstance(node, Mapping):
         return dict(node.items())
     if dataclasses.is_dataclass(node):
         return {field.name: getattr(node, field.name, None) for field in dataclasses.fields(node)}
     if attrs.has(type(node)):
         return attrs.asdict(node, recurse=False)
-    return dict(getattr(node, "__dict__", {}))
+    return own_attributes(node)
 
 
 def _holds_tensor(node: Any, depth: int) -> bool:
@@ -52,14 +67,14 @@ def _holds_tensor(node: Any, depth: int) -> bool:
 def _children(node: Any) -> dict[Any, Any] | None:
     if isinstance(node, _OPAQUE):
         return None
-    is_container = isinstance(node, (tuple, list, MutableMapping)) or dataclasses.is_dataclass(node)
+    is_container = isinstance(node, (*_SEQUENCES, MutableMapping)) or dataclasses.is_dataclass(node)
     return _fields(node) if is_container or _holds_tensor(node, _SEARCH_DEPTH) else None
 
 
 def _step(node: Any, key: Any) -> str:
     if isinstance(node, tuple) and hasattr(node, "_fields"):
         return f".{node._fields[key]}"
-    return f"[{key!r}]" if isinstance(node, (tuple, list, MutableMapping)) else f".{key}"
+    return f"[{key!r}]" if isinstance(node, _CONTAINERS) else f".{key}"
 
 
 def _rebuild(node: Any, children: dict[Any, Any]) -> Any:
@@ -68,11 +83,13 @@ def _rebuild(node: Any, children: dict[Any, Any]) -> Any:
     if isinstance(node, tuple):
         make = getattr(node, "_make", type(node))
         return make(list(children.values()))
-    twin = copy.copy(node)
-    assign = type(twin).__setitem__ if isinstance(node, (list, MutableMapping)) else object.__setattr__
+    if isinstance(node, Mapping) and not isinstance(node, MutableMapping):
+        return cast(Any, type(node))(children)
+    copied = copy.copy(node)
+    assign = type(copied).__setitem__ if isinstance(node, _CONTAINERS) else object.__setattr__
     for key, child in children.items():
-        assign(twin, key, child)
-    return twin
+        assign(copied, key, child)
+    return copied
 
 
 def leaves(tree: Any, root: str = "") -> list[Leaf]:
@@ -106,6 +123,21 @@ def require_sane(tree: Any) -> None:
                 raise UsageError(f"an input is nested more than {_MOST_DEPTH} deep")
             waiting += [(child, (*above, id(node))) for child in _fields(node).values()]
     raise UsageError(f"an input has more than {_MOST_NODES:,} parts")
+
+
+def hides_tensor(leaf: Any) -> bool:
+    """Whether a leaf holds a tensor out of reach of this module, as a set or a generator may."""
+    if isinstance(leaf, _OPAQUE):
+        return False
+    waiting = deque([leaf])
+    for _ in range(_MOST_OBJECTS_SEARCHED):
+        if not waiting:
+            break
+        parts = gc.get_referents(waiting.popleft())
+        if any(isinstance(part, Tensor) for part in parts):
+            return True
+        waiting += [part for part in parts if not isinstance(part, _OPAQUE)]
+    return False
 
 
 def tensor_leaves(tree: Any, root: str = "") -> list[Leaf]:

@@ -42,6 +42,7 @@ def run(
     dtypes: DtypeNames = None,
     seed: int = 0,
     rules: str | os.PathLike[str] | Iterable[Rule] = (),
+    require: Names = None,
 ) -> Report:
     """Runs the checks in this process. A fault in a module or a sample is a result, never an exception.
 
@@ -50,7 +51,7 @@ def run(
     shared = read_rules(rules) if isinstance(rules, (str, os.PathLike)) else as_tuple(rules)
     if not all(isinstance(rule, Rule) for rule in shared):
         raise UsageError("rules must be the path of a file, or be made by skip(), xfail() and tolerance()")
-    options = Options(checks=checks, devices=devices, dtypes=dtypes, seed=seed, rules=shared)
+    options = Options(checks=checks, devices=devices, dtypes=dtypes, seed=seed, rules=shared, require=require)
     return _report(plan(entries, options), options)
 
 
@@ -63,6 +64,7 @@ def check_module(
     devices: Names = None,
     dtypes: DtypeNames = None,
     seed: int = 0,
+    require: Names = None,
     raise_exception: bool = True,
     **options: Any,
 ) -> Report:
@@ -76,7 +78,7 @@ def check_module(
         raise UsageError(f"check_module takes an nn.Module instance, not {module!r:.80}; for a function, use gradcheck")
     if any(parameter.is_meta for parameter in module.parameters()):
         raise UsageError("the module is on the meta device, and has no values to check")
-    selection = Options(checks=checks, devices=devices, dtypes=dtypes, seed=seed)
+    selection = Options(checks=checks, devices=devices, dtypes=dtypes, seed=seed, require=require)
     chosen = {"dtypes": selection.dtypes} if selection.dtypes else {}
     entry = instance_entry(module, as_call(args, kwargs), **options | chosen)
     tests = [attrs.evolve(test, training=module.training) for test in plan(entry, selection) if test.training]

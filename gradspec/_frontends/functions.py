@@ -12,8 +12,9 @@ from torch import Tensor, nn
 from gradspec._backends.autograd import graph_leaves
 from gradspec._backends.registry import CPU, known_devices, require_device, running_on
 from gradspec._checks.device.parity import check_device_parity
-from gradspec._checks.gradients.finite_differences import first_order, second_order
+from gradspec._checks.gradients.helpers.first_order import first_order
 from gradspec._checks.gradients.helpers.lifting import lifted
+from gradspec._checks.gradients.helpers.second_order import SecondOrder
 from gradspec._core import trees
 from gradspec._core.calls import FunctionInput, as_call, call_tensors
 from gradspec._core.dtypes import is_inexact
@@ -22,6 +23,7 @@ from gradspec._core.rng import generator
 from gradspec._core.tolerances import Tolerance
 from gradspec._harness.instances import FunctionModule, instance_entry
 from gradspec._harness.locate import instance_trial
+from gradspec._harness.passes import prove
 from gradspec._harness.trial import CaseContext, Trial
 from gradspec._numerics import jacobians
 from gradspec._numerics.function import DifferenceOptions
@@ -75,7 +77,7 @@ def _holds(trial: Trial, check: Callable[[Trial], None], raise_exception: bool) 
     try:
         # In this order, since inference_mode resets what a device may set.
         with torch.inference_mode(False), torch.enable_grad(), running_on(trial.device):
-            check(trial)
+            prove(trial, check, "both")
     except (CheckFailed, NoVerdict) as slope_test:
         if raise_exception:
             if isinstance(slope_test, NoVerdict):
@@ -129,7 +131,7 @@ def gradgradcheck(
         if grad_outputs is None
         else [leaf.value for leaf in trees.tensor_leaves(grad_outputs) if is_inexact(leaf.value.dtype)]
     )
-    check = functools.partial(second_order, step=eps, cotangents=cotangents, gapped=gen_non_contig_grad_outputs or None)
+    check = SecondOrder(step=eps, cotangents=cotangents, gapped=gen_non_contig_grad_outputs or None)
     return _holds(trial, check, raise_exception)
 
 
@@ -139,7 +141,7 @@ def _jacobian(
     trial = _differentiable_trial(func, inputs)
     with running_on(trial.device), torch.enable_grad():
         try:
-            function, first = lifted(trial)
+            function, first, _ = lifted(trial)
         except NoVerdict as reason:
             raise UsageError(f"there is no Jacobian: {reason}") from None
         blocks = build(Point(function, function.values, DifferenceOptions(), generator("jacobian"), first))

@@ -9,7 +9,7 @@ from typing import Any, NoReturn
 
 from gradspec._core.plain_text import one_line
 from gradspec._report import wording
-from gradspec._report.results import RED, Result, Status
+from gradspec._report.results import Result, Status
 from gradspec._report.stored_results import to_json
 
 __unittest = True  # Keeps these frames out of tracebacks.
@@ -62,9 +62,9 @@ class GeneratedTest(unittest.TestCase):
 
     def end_with(self, result: Result) -> None:
         __tracebackhide__ = True
-        if result.status in RED:
+        if not result.ok:
             text = "\n  ".join([wording.headline(result), *wording.details(result)])
-            raise (AssertionError if result.status is Status.FAILED else CaseError)(text)
+            raise (CaseError if result.status is Status.ERROR else AssertionError)(text)
         reason = one_line(result.message.partition("\n")[0])
         if result.status is Status.XFAILED:
             self.fail_as_expected(reason)
@@ -81,7 +81,7 @@ class GeneratedTest(unittest.TestCase):
         whole = _most_telling(results)
         for result in results:
             # pytest would show a skipped subtest as a skip of the whole test. The plugin's summary counts it instead.
-            is_shown = result.status in RED or (result.status is Status.INCONCLUSIVE and not self.is_under_pytest)
+            is_shown = not result.ok or (result.status is Status.INCONCLUSIVE and not self.is_under_pytest)
             if is_shown and result is not whole:
                 with self.subTest(sample=result.sample):
                     self.end_with(result)
@@ -89,7 +89,7 @@ class GeneratedTest(unittest.TestCase):
 
 
 def _most_telling(results: Sequence[Result]) -> Result:
-    if red := [result for result in results if result.status in RED]:
+    if red := [result for result in results if not result.ok]:
         return red[-1]
     order = (Status.XFAILED, Status.PASSED, Status.INCONCLUSIVE, Status.UNSUPPORTED, Status.SKIPPED)
     return min(results, key=lambda result: order.index(result.status))

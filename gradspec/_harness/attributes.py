@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from gradspec._core.errors import must_work
 from gradspec._core.tensors import same_values
-from gradspec._core.trees import ATOMS
+from gradspec._core.trees import ATOMS, own_attributes
 
 _BOOKKEEPING = frozenset(vars(nn.Module()))
 _SHARED = (*ATOMS, types.ModuleType, types.FunctionType, types.BuiltinFunctionType, types.MethodType)
@@ -29,7 +29,7 @@ def _parts(value: Any) -> Iterable[tuple[str, Any]]:
     # A logger leads to every other logger and to open streams.
     if isinstance(value, (Tensor, nn.Module)) or type(value).__module__ == "logging":
         return ()
-    return ((f".{key}", item) for key, item in getattr(value, "__dict__", {}).items())
+    return ((f".{key}", item) for key, item in own_attributes(value).items())
 
 
 def held(module: nn.Module) -> Iterator[tuple[str, Any]]:
@@ -78,9 +78,13 @@ def plain_values(module: nn.Module) -> dict[str, Any]:
 
 
 def put_plain_values(module: nn.Module, values: dict[str, Any]) -> None:
-    for path, value in values.items():
+    """Those that have been added since are removed."""
+    for path in {**plain_values(module), **values}:
         owner, _, name = path.rpartition(".")
-        vars(module.get_submodule(owner))[name] = value
+        if path in values:
+            vars(module.get_submodule(owner))[name] = values[path]
+        else:
+            del vars(module.get_submodule(owner))[name]
 
 
 def ties(module: nn.Module) -> list[list[str]]:

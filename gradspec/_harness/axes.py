@@ -52,7 +52,7 @@ class Axis:
 
 def pooled(trial: Trial, axis: Axis) -> FunctionInput:
     """The sample with the rows of further draws after its own."""
-    draws = [call_tensors(trial.other_call(draw)) for draw in range(DRAWS)]
+    draws = [call_tensors(trial.redrawn_call(draw)) for draw in range(DRAWS)]
     positions = {id(tensor): at for at, tensor in enumerate(call_tensors(trial.call))}
 
     def pool(tensor: Tensor) -> Tensor:

@@ -19,6 +19,7 @@ from gradspec._core.rng import derive_seed, seed_globals
 from gradspec._harness.casting import cast_module, make_complex
 from gradspec._harness.cloning import CopyOf, copy_constructor_call
 from gradspec._harness.saved_state import preserving
+from gradspec._harness.uninitialized_weights import constructed_with_values, fill_garbage
 from gradspec._spec.samples import ModuleInput
 
 _VARIADIC = {inspect.Parameter.VAR_KEYWORD, inspect.Parameter.VAR_POSITIONAL}
@@ -26,6 +27,11 @@ _VARIADIC = {inspect.Parameter.VAR_KEYWORD, inspect.Parameter.VAR_POSITIONAL}
 
 def is_lazy(module: nn.Module) -> bool:
     return any(map(nn.parameter.is_lazy, (*module.parameters(), *module.buffers())))
+
+
+def _awaits_first_call(module: nn.Module) -> bool:
+    """A lazy module with no tensor to make still changes its class then."""
+    return is_lazy(module) or any("_initialize_hook" in vars(each) for each in module.modules())
 
 
 def _constructors(maker: Any) -> Iterator[Any]:
@@ -61,6 +67,8 @@ class Builder:
     dtype: torch.dtype
     training: bool
     seed: int
+    #: Collects what is worth saying about the weights.
+    remarks: dict[str, None] = attrs.Factory(dict)
 
     @property
     def is_instance(self) -> bool:
@@ -92,15 +100,27 @@ class Builder:
                 module.train(self.training)
         return module
 
+    def _constructed_with_values(self, variant: int, overrides: dict[str, Any]) -> nn.Module:
+        construct = functools.partial(self.construct, variant, **overrides)
+        if self.is_instance:
+            module = construct()
+            remarks = fill_garbage(module, self.seed)
+        else:
+            module, remarks = constructed_with_values(construct, derive_seed(self.seed, variant))
+        self.remarks.update(dict.fromkeys(remarks))
+        return module
+
     def build(self, variant: int = 0, materialize: bool = True, **overrides: Any) -> nn.Module:
         """On the CPU."""
         makes_complex = self.dtype.is_complex and self.takes("dtype")
         with entry_code("the constructor"):
-            module = self.construct(variant, **({"dtype": self.dtype} if makes_complex else {}) | overrides)
+            module = self._constructed_with_values(
+                variant, ({"dtype": self.dtype} if makes_complex else {}) | overrides
+            )
         self.prepare(module)
         if self.sample.forward_input is None:
             return module
-        if materialize and is_lazy(module):
+        if materialize and _awaits_first_call(module):
             with must_work("the first call of a lazy module"):
                 self._call_quietly(module)
         if self.dtype.is_complex and not makes_complex and not self.is_instance and not self._accepts_call(module):

@@ -5,7 +5,9 @@ from __future__ import annotations
 import contextlib
 import functools
 import math
+import sys
 from collections.abc import Callable, Iterable
+from typing import NamedTuple
 
 import attrs
 import torch
@@ -25,14 +27,14 @@ from gradspec._core.differences import (
     structure_difference,
     tensor_difference,
 )
-from gradspec._core.dtypes import epsilon, is_half, is_inexact
+from gradspec._core.dtypes import epsilon, is_half, is_inexact, widest
 from gradspec._core.error_map import error_map
 from gradspec._core.errors import CheckFailed, Inconclusive, NotApplicable, NoVerdict, listed
 from gradspec._core.faults import Kind
-from gradspec._core.tensors import dense, largest
-from gradspec._core.tolerances import Tolerance, largest_scale, same_algorithm, scale_of
+from gradspec._core.tensors import as_real_vector, dense, has_information, largest
+from gradspec._core.tolerances import Tolerance, largest_scale, residue_bound, same_algorithm, scale_of
 from gradspec._harness.evidence import Evidence
-from gradspec._harness.observation import GRADIENT, OUTPUT, SECOND_ORDER, Key, Observation, Perturbation
+from gradspec._harness.observation import BUFFER, GRADIENT, OUTPUT, SECOND_ORDER, Key, Observation, Perturbation
 
 _MOST_LINES = 4
 _MOST_NAMED = 8
@@ -43,7 +45,7 @@ def _floating(dtype: torch.dtype) -> torch.dtype:
     return dtype if is_inexact(dtype) else torch.float64
 
 
-def _within_range(actual: Tensor, expected: Tensor) -> tuple[Tensor, Tensor]:
+def within_range(actual: Tensor, expected: Tensor) -> tuple[Tensor, Tensor]:
     """What the narrow dtype cannot hold is no fault, and the lowest float of any dtype is a mask."""
     if not (actual.is_floating_point() and expected.is_floating_point()) or actual.dtype == expected.dtype:
         return actual, expected
@@ -58,6 +60,15 @@ def largest_gradient(seen: Observation) -> float:
     given = [each for each in call_tensors(seen.arguments) if each.device.type == "cpu" and is_inexact(each.dtype)]
     inputs = largest_scale(dense(each.detach()) for each in given)
     return max(largest_scale(seen.tensors(*_GRADIENTS).values()), outputs / max(1.0, inputs))
+
+
+def telling_keys(seen: Observation) -> list[Key]:
+    """The parts whose agreement can prove something. Beside outputs that are all NaN, none can."""
+    outputs = {key: part.value for key, part in seen.of_kind(OUTPUT).items() if isinstance(part.value, Tensor)}
+    floating = {key: each for key, each in outputs.items() if is_inexact(each.dtype)}
+    if floating and not any(each.isfinite().any() for each in floating.values()):
+        return []
+    return [*(floating or outputs or seen.of_kind(OUTPUT, BUFFER)), *seen.of_kind(*_GRADIENTS)]
 
 
 def require_same_form(actual: Observation, expected: Observation, sides: Sides, exact_dtype: bool = True) -> None:
@@ -75,6 +86,23 @@ def require_same_form(actual: Observation, expected: Observation, sides: Sides, 
             raise found.as_failure()
 
 
+class ErrorSizes(NamedTuple):
+    """Three sizes of one error. A unit that crosses a kink changes the first most, and the last hardly at all."""
+
+    largest: float = 0.0
+    norm: float = 0.0
+    #: The length of its component along the true tensor, as a wrong factor gives.
+    along: float = 0.0
+
+    @classmethod
+    def of(cls, actual: Tensor, expected: Tensor) -> ErrorSizes:
+        errors = as_real_vector(signed_errors(actual, expected)).nan_to_num(0.0, 0.0, 0.0)
+        truth = as_real_vector(expected.to(widest(actual.dtype) if actual.is_complex() else expected.dtype))
+        truth = truth.masked_fill(~(truth.abs() <= scale_of(expected)), 0.0)
+        along = abs(errors.dot(truth).item()) / (truth.norm().item() or 1.0)
+        return cls(largest(errors), errors.norm().item(), along)
+
+
 @attrs.define
 class Comparison:
     actual: Observation
@@ -88,7 +116,7 @@ class Comparison:
     #: The two sides of each part that is numeric.
     _pairs: dict[Key, tuple[Tensor, Tensor]] = attrs.field(factory=dict, init=False)
     #: How far rounding was seen to move a part.
-    _movement: dict[Key, float] = attrs.field(factory=dict, init=False)
+    _movement: dict[Key, ErrorSizes] = attrs.field(factory=dict, init=False)
     _used: dict[Key, float] = attrs.field(factory=dict, init=False)
 
     def judge(self, evidence: Evidence) -> None:
@@ -98,79 +126,118 @@ class Comparison:
         require_same_form(self.actual, self.expected, self.sides, self.exact_dtype)
         for key, (_, value) in self.expected.parts.items():
             if isinstance(wanted := as_comparable(value), Tensor):
-                self._pairs[key] = _within_range(as_comparable(self.actual.parts[key].value), wanted)
+                self._pairs[key] = within_range(as_comparable(self.actual.parts[key].value), wanted)
         wrong = self._outside_allowance(self._pairs)
         if wrong and self.expected.rerun is not None:
             wrong = self._unexplained_by_rounding(wrong, self.expected.rerun)
         if wrong:
             raise self._failure(wrong)
-        self._require_decided(evidence)
-        evidence.record(True, max(self._used.values(), default=None))
+        for key in self._movement:
+            self._require_decided(key, evidence)
+        is_informative = evidence.is_informative or any(map(self._is_informative, telling_keys(self.expected)))
+        evidence.record(is_informative, max(self._used.values(), default=None))
 
     @functools.cached_property
     def _largest_gradient(self) -> float:
         return largest_gradient(self.expected)
 
-    def _allowance(self, key: Key) -> Tolerance:
+    def _bound(self, key: Key) -> Tolerance:
+        """What is allowed without measuring."""
         actual, expected = self._pairs[key]
         if not is_inexact(expected.dtype):
             return Tolerance().widened(self.extra)
         dtype = max(actual.dtype, expected.dtype, self.precision, key=epsilon)
-        bounds = same_algorithm(expected, dtype, self._largest_gradient if key[0] in _GRADIENTS else 0.0)
-        return Tolerance(bounds.atol + self._movement.get(key, 0.0), bounds.rtol).widened(self.extra)
+        # In half precision, two eps of the largest gradient would be all of many another.
+        cancels = key[0] in _GRADIENTS and (not is_half(dtype) or self.expected.rerun is None)
+        return same_algorithm(expected, dtype, self._largest_gradient if cancels else 0.0).widened(self.extra)
+
+    def _allowance(self, key: Key) -> Tolerance:
+        bound = self._bound(key)
+        return Tolerance(bound.atol + self._movement.get(key, ErrorSizes()).largest, bound.rtol)
+
+    def _share_used(self, key: Key, actual: Tensor) -> float:
+        expected = self._pairs[key][1]
+        if actual.dtype == expected.dtype and torch.equal(actual, expected):
+            return 0.0
+        used = allowance_used(actual, expected, self._allowance(key))
+        if key not in self._movement or used > 1:
+            return used
+        # What one element on a kink is allowed must not be allowed to all.
+        unmeasured = allowed_errors(expected, self._bound(key)).norm().item() or sys.float_info.min
+        error = ErrorSizes.of(actual, expected)
+        movement = self._movement[key]
+        return max(used, error.norm / (unmeasured + movement.norm), error.along / (unmeasured + movement.along))
 
     def _outside_allowance(self, keys: Iterable[Key]) -> list[Key]:
         for key in keys:
-            actual, expected = self._pairs[key]
-            is_equal = actual.dtype == expected.dtype and torch.equal(actual, expected)
-            self._used[key] = 0.0 if is_equal else allowance_used(actual, expected, self._allowance(key))
+            self._used[key] = self._share_used(key, self._pairs[key][0])
         return [key for key in keys if self._used[key] > 1]
 
     def _unexplained_by_rounding(self, wrong: list[Key], rerun: Callable[[Perturbation], Observation]) -> list[Key]:
         with contextlib.suppress(CheckFailed, NoVerdict), FindNarrowing(self.precision) as narrowing:
             rerun(Perturbation(0.0))
         self.precision = narrowing.coarsest
+        eps = epsilon(self.precision)
+        in_backward = tolerances.BACKWARD_ROUNDING_IN_EPS * eps if is_half(self.precision) else 0.0
         for probe in tolerances.ROUNDING_PROBES:
             wrong = self._outside_allowance(wrong)
             for number in range(probe.runs if wrong else 0):
                 with contextlib.suppress(CheckFailed, NoVerdict):  # The perturbation left the module's domain.
-                    moved = rerun(Perturbation(probe.size_in_eps * epsilon(self.precision), number))
+                    moved = rerun(Perturbation(probe.size_in_eps * eps, number, in_backward))
                     self._record_movement(wrong, moved, probe.factor)
         return self._outside_allowance(wrong)
 
     def _record_movement(self, keys: list[Key], moved: Observation, factor: float) -> None:
         for key in keys:
-            before = self.expected.parts[key].value
-            after = moved.parts[key].value if key in moved.parts else None
-            if isinstance(before, Tensor) and isinstance(after, Tensor) and after.shape == before.shape:
-                movement = factor * largest(signed_errors(after, before)) if is_inexact(before.dtype) else 0.0
-                self._movement[key] = max(self._movement.get(key, 0.0), movement)
+            before = as_comparable(self.expected.parts[key].value)
+            after = as_comparable(moved.parts[key].value) if key in moved.parts else None
+            if isinstance(after, Tensor) and after.shape == before.shape and is_inexact(before.dtype):
+                pairs = zip(self._movement.get(key, ErrorSizes()), ErrorSizes.of(after, before), strict=True)
+                self._movement[key] = ErrorSizes(*(max(known, factor * seen) for known, seen in pairs))
 
-    def _require_decided(self, evidence: Evidence) -> None:
-        # A result that cancels to zero is all rounding, and is rightly held to no more than that.
-        residue = tolerances.RESIDUE_IN_EPS * epsilon(self.precision)
-        for key, movement in self._movement.items():
-            if movement > max(tolerances.LOOSEST_ALLOWANCE * scale_of(self._pairs[key][1]), residue):
-                doubt = (
-                    f"{self.expected.parts[key].label} differs, but rounding alone moves it as far (a kink or a tie?)"
-                )
-                if not is_half(self.precision):
-                    raise Inconclusive(f"{doubt}; choose a sample away from it")
-                evidence.note(doubt)
+    def _would_pass_zero(self, key: Key) -> bool:
+        return self._share_used(key, self._pairs[key][1].nan_to_num(0.0) * 0) <= 1
+
+    def _is_informative(self, key: Key) -> bool:
+        if key not in self._pairs or not has_information(self._pairs[key][1]):
+            return False
+        return self._used[key] == 0 or not self._would_pass_zero(key)
+
+    def _require_decided(self, key: Key, evidence: Evidence) -> None:
+        """A result that cancels to zero is all rounding, and is rightly held to no more than that."""
+        label = self.expected.parts[key].label
+        scale = scale_of(self._pairs[key][1])
+        if not is_half(self.precision):
+            residue = tolerances.RESIDUE_IN_EPS * epsilon(self.precision)
+            if self._movement[key].largest <= max(tolerances.LOOSEST_ALLOWANCE * scale, residue):
                 return
+        elif not self._would_pass_zero(key):
+            return
+        elif key[0] in _GRADIENTS and scale <= residue_bound(self.precision) * self._largest_gradient:
+            evidence.note(f"not judged, since it is no larger than its rounding: the {label}")
+            return
+        raise Inconclusive(
+            f"{label} differs, but rounding alone moves it as far (a kink or a tie?); choose a sample away from it"
+        )
 
     def _difference(self, key: Key) -> Difference:
-        found = tensor_difference(self.expected.parts[key].label, *self._pairs[key], self._allowance(key), self.sides)
+        label = self.expected.parts[key].label
+        found = tensor_difference(label, *self._pairs[key], self._allowance(key), self.sides)
+        # If only its norm is too large, no element is beyond the measured allowance.
+        found = found or tensor_difference(label, *self._pairs[key], self._bound(key), self.sides)
         assert found is not None
-        return attrs.evolve(found, kind=Kind.WRONG_GRADIENT) if key[0] in _GRADIENTS else found
+        kind = Kind.WRONG_GRADIENT if key[0] in _GRADIENTS else found.kind
+        return attrs.evolve(found, kind=kind, allowance_used=self._used[key])
 
     def _failure(self, wrong: list[Key]) -> CheckFailed:
-        first, *others = map(self._difference, wrong[:_MOST_LINES])
+        """Gradients and buffers follow from the outputs, so where an output is wrong they are only named."""
+        causes = [key for key in wrong if key[0] == OUTPUT] or wrong
+        first, *others = map(self._difference, causes[:_MOST_LINES])
         failure = first.as_failure(*(each.text for each in others))
-        if rest := [self.expected.parts[key].label for key in wrong[_MOST_LINES:]]:
+        if rest := [self.expected.parts[key].label for key in wrong if key not in causes[:_MOST_LINES]]:
             failure.details.append(f"also: {listed(rest, _MOST_NAMED)}")
-        actual, expected = self._pairs[wrong[0]]
+        actual, expected = self._pairs[causes[0]]
         errors = signed_errors(actual, expected).abs()
-        is_right = errors <= allowed_errors(expected, self._allowance(wrong[0]))
+        is_right = errors <= allowed_errors(expected, self._bound(causes[0]))
         failure.error_map = error_map(first.label, errors.masked_fill(is_right, 0))
         return failure

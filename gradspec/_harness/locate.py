@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import time
 from collections.abc import Callable, Iterator
 
 from torch import nn
@@ -15,7 +16,7 @@ from gradspec._harness.trial import CaseContext, Trial
 from gradspec._spec.declarations import CustomGradient
 from gradspec._spec.entry import ModuleInfo
 
-_MOST_TRIED = 48
+SEARCH_SECONDS = 30.0
 CheckFunction = Callable[[Trial], None]
 
 
@@ -51,6 +52,7 @@ def trial_of(trial: Trial, module: nn.Module, call: FunctionInput, path: str = "
         fullgraph=whole.fullgraph,
         supports_forward_ad=whole.supports_forward_ad,
         custom_gradients=declared,
+        backward=whole.backward,
         allow_cpu_fallback=whole.allow_cpu_fallback,
     )
     context = CaseContext(tolerance=trial.context.tolerance, forbid_fallback=trial.context.forbid_fallback)
@@ -58,7 +60,7 @@ def trial_of(trial: Trial, module: nn.Module, call: FunctionInput, path: str = "
     return part.on(trial.device, trial.conditions.replica)
 
 
-def fails(trial: Trial, check: CheckFunction) -> bool:
+def fails(trial: Trial, check: Callable[[Trial], object]) -> bool:
     try:
         check(trial)
     except CheckFailed:
@@ -68,17 +70,30 @@ def fails(trial: Trial, check: CheckFunction) -> bool:
     return False
 
 
-def first_failing_part(trial: Trial, check: CheckFunction) -> tuple[str, Trial]:
-    """The path of the innermost such submodule and its trial; an empty path if there is none."""
-    module = trial.on_cpu.build()
-    layers = dict(_layers(module))
-    if not layers:
-        return "", trial
-    with recording_calls_of(layers) as calls, contextlib.suppress(CheckFailed):
-        trial.on_cpu.observe(module, order=None)
-    for name, call in calls[:_MOST_TRIED]:
-        part = trial_of(trial, layers[name], call, name)
-        if fails(part, check):
-            inner, part = first_failing_part(part, check)
-            return f"{name}.{inner}".rstrip("."), part
-    return "", trial
+class PartSearch:
+    """Goes down from the whole to the innermost part that fails, for as long as its time lasts."""
+
+    def __init__(self, check: CheckFunction) -> None:
+        self._check = check
+        self._deadline = time.monotonic() + SEARCH_SECONDS
+        #: Says where it stopped, if its time ran out.
+        self.unfinished: list[str] = []
+
+    def first_failing_part(self, trial: Trial, path: str = "") -> tuple[str, Trial]:
+        """The path of that submodule and its trial; the given ones if there is none."""
+        module = trial.on_cpu.build()
+        layers = dict(_layers(module))
+        if not layers:
+            return path, trial
+        with recording_calls_of(layers) as calls, contextlib.suppress(CheckFailed):
+            trial.on_cpu.observe(module, order=None)
+        for name, call in calls:
+            inner_path = f"{path}.{name}".lstrip(".")
+            if time.monotonic() > self._deadline:
+                stop = f"the search for the faulty submodule ran out of its {SEARCH_SECONDS:g} s before {inner_path!r}"
+                self.unfinished.append(stop)
+                break
+            part = trial_of(trial, layers[name], call, name)
+            if fails(part, self._check):
+                return self.first_failing_part(part, inner_path)
+        return path, trial

@@ -11,17 +11,19 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from gradspec._backends.autograd import backward, is_lazy_zero
+from gradspec._backends.autograd import backward, is_lazy_zero, require_differentiable
 from gradspec._backends.devices import Device
 from gradspec._core import trees
 from gradspec._core.calls import FunctionInput, argument_names, map_call, named_tensors
 from gradspec._core.dtypes import is_inexact
-from gradspec._core.errors import must_work
+from gradspec._core.errors import listed, must_work
+from gradspec._core.layouts import has_stored_values, stored_values, with_stored_values
 from gradspec._core.rng import seed_globals
-from gradspec._core.tensors import copy_tensor, dense, in_layout_of, is_plain, overlaps, with_gaps
+from gradspec._core.tensors import copy_tensor, dense, is_plain, with_gaps
 from gradspec._harness.saved_state import SavedState
 from gradspec._harness.trial import Trial
 from gradspec._numerics.function import Variable
+from gradspec._spec.declarations import Backward
 
 Live = Collection[int] | None
 
@@ -37,13 +39,14 @@ class GraphFunction(abc.ABC):
     context: Callable[[], contextlib.AbstractContextManager[Any]]
     #: Whether forward may ask what requires grad, or may install hooks.
     steers_autograd = True
+    declared_backward = Backward()
 
     @abc.abstractmethod
     def trace(self, values: Sequence[Tensor], live: Live) -> tuple[list[Tensor], list[Tensor]]:
         """The leaves and the outputs of one run, on the device."""
 
     def forward(self, values: Sequence[Tensor], live: Live = None) -> GraphPass:
-        return GraphPass(self, *self.trace(values, live))
+        return GraphPass(self, values, live)
 
     def evaluate(self, values: Sequence[Tensor]) -> list[Tensor]:
         return self.forward(values).outputs
@@ -60,10 +63,20 @@ class GraphFunction(abc.ABC):
 
 
 class GraphPass:
-    def __init__(self, function: GraphFunction, leaves: list[Tensor], results: list[Tensor]) -> None:
+    """One run of forward with its graph. If backward can run only once, forward runs again for each further one."""
+
+    def __init__(self, function: GraphFunction, values: Sequence[Tensor], live: Live) -> None:
         self.function = function
-        self.leaves = leaves
-        self.results = results
+        self._trace = functools.partial(function.trace, values, live)
+        self.leaves, self.results = self._trace()
+        self._is_spent = False
+
+    def fresh_results(self) -> list[Tensor]:
+        """The outputs, with a graph that backward can run through."""
+        if self._is_spent:
+            self.leaves, self.results = self._trace()
+            self._is_spent = False
+        return self.results
 
     @functools.cached_property
     def outputs(self) -> list[Tensor]:
@@ -74,8 +87,10 @@ class GraphPass:
         return self.pull_exactly([None if each is None else self.function.send(each.clone()) for each in cotangents])
 
     def pull_exactly(self, cotangents: Sequence[Tensor | None], roots: Sequence[Tensor] = ()) -> list[Tensor | None]:
+        roots = roots or self.fresh_results()
+        self._is_spent = not self.function.declared_backward.repeatable
         with must_work("backward"), self.function.context():
-            found = backward(roots or self.results, cotangents, self.leaves)
+            found = backward(roots, cotangents, self.leaves)
         given = [each for each in found if each is not None]
         fetched = iter(given if self.function.device.name == "cpu" else self.function.fetch(given))
         return [None if each is None else _own(next(fetched)) for each in found]
@@ -85,10 +100,6 @@ def _own(gradient: Tensor) -> Tensor:
     if is_lazy_zero(gradient):
         return torch.zeros(gradient.shape, dtype=gradient.dtype)
     return dense(gradient.detach() if gradient.requires_grad else gradient)
-
-
-def _is_variable(tensor: Tensor) -> bool:
-    return tensor.requires_grad and (is_plain(tensor) or tensor.layout == torch.sparse_coo)
 
 
 class ModuleFunction(GraphFunction):
@@ -102,13 +113,17 @@ class ModuleFunction(GraphFunction):
         self.seed = trial.seed
         self.context = contextlib.nullcontext
         self.arguments = argument_names(module.forward, call)
-        self.inputs = {name: each for name, each in named_tensors(module.forward, call).items() if _is_variable(each)}
-        self.parameters = {
-            name: each for name, each in module.named_parameters() if each.requires_grad and is_plain(each)
-        }
+        self.declared_backward = trial.entry.backward
+        self._note_hidden_tensors = trial.note_hidden_tensors
+        inputs = {name: each for name, each in named_tensors(module.forward, call).items() if each.requires_grad}
+        parameters = {name: each for name, each in module.named_parameters() if each.requires_grad}
+        self.inputs = {name: each for name, each in inputs.items() if has_stored_values(each)}
+        self.parameters = {name: each for name, each in parameters.items() if is_plain(each)}
+        if left_out := [name for name in (*inputs, *parameters) if name not in {**self.inputs, **self.parameters}]:
+            trial.note(f"not checked, since tensors of their layout cannot be varied: {listed(left_out)}")
         self.variables = [Variable("input", name) for name in self.inputs]
         self.variables += [Variable("parameter", name) for name in self.parameters]
-        self.values = [(each if is_plain(each) else each.coalesce().values()).detach() for each in self.inputs.values()]
+        self.values = list(map(stored_values, self.inputs.values()))
         self.output_names = []
         self.output_paths: list[tuple[str, ...]] = []
         #: Set once forward is known to leave its parameters alone; until then it gets copies.
@@ -133,17 +148,14 @@ class ModuleFunction(GraphFunction):
 
         def argument(given: Tensor) -> Tensor:
             leaf = chosen.get(id(given))
-            if leaf is None:
-                return self.send(copy_tensor(given).detach())
-            if not is_plain(given):
-                return torch.sparse_coo_tensor(self.send(given.coalesce().indices()), leaf, given.shape)
-            return leaf if overlaps(leaf) else in_layout_of(given, leaf)
+            return self.send(copy_tensor(given).detach()) if leaf is None else with_stored_values(given, leaf)
 
         return map_call(argument, self.call)
 
     def _differentiable_outputs(self, result: Any) -> list[Tensor]:
         found = [leaf for leaf in trees.tensor_leaves(result, "output") if is_inexact(leaf.value.dtype)]
         if not self.output_names:
+            self._note_hidden_tensors(self.call, result)
             self.output_names = [leaf.label for leaf in found]
             self.output_paths = [leaf.path for leaf in found]
         return [dense(leaf.value) for leaf in found]
@@ -216,6 +228,8 @@ class BackwardFunction(GraphFunction):
         arranged = [with_gaps(seed) if self.gapped else seed.clone() for seed in seeds]
         with must_work("backward with create_graph=True" if create_graph else "backward"), self.context():
             found = backward([outputs[at] for at in self.cotangents], arranged, leaves, create_graph)
+            if create_graph:
+                require_differentiable(each for each in found if each is not None)
             pairs = zip(found, leaves, strict=True)
             return leaves + seeds, [torch.zeros_like(leaf) if each is None else dense(each) for each, leaf in pairs]
 

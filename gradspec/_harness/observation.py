@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import attrs
 from torch import Tensor
 
+from gradspec._backends.draws import Draw
 from gradspec._core import trees
 from gradspec._core.calls import FunctionInput
 from gradspec._core.differences import as_comparable
@@ -35,6 +36,8 @@ class Perturbation(NamedTuple):
 
     size: float
     number: int = 0
+    #: The size of further noise on each gradient inside backward.
+    in_backward: float = 0.0
 
 
 @attrs.frozen(eq=False)
@@ -50,7 +53,7 @@ class Observation:
     leaves: dict[str, Tensor] = attrs.Factory(dict)
     #: Whether forward drew random numbers, and the draws themselves if they were recorded.
     drew: bool = False
-    draws: list[Tensor] = attrs.Factory(list)
+    draws: list[Draw] = attrs.Factory(list)
     #: Runs it again from the same state, with inputs and parameters perturbed. That measures the rounding.
     rerun: Callable[[Perturbation], Observation] | None = None
 

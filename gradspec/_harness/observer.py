@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import attrs
@@ -13,9 +13,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from gradspec._backends.autograd import backward, changing_saturated_outputs
+from gradspec._backends.autograd import backward, change_gradients, changing_saturated_outputs, require_differentiable
 from gradspec._backends.devices import Device
-from gradspec._backends.draws import Record, Replay, math_attention
+from gradspec._backends.draws import Draw, OtherDraws, Record, Replay, math_attention
 from gradspec._core.calls import FunctionInput, invoke, map_call, named_tensors
 from gradspec._core.dtypes import is_inexact
 from gradspec._core.errors import must_work
@@ -109,6 +109,8 @@ class Observer:
     seed: int
     order: int | None
     conditions: Conditions
+    #: Applied to each gradient inside backward.
+    backward_noise: Layout | None = None
 
     def observe(self, call: FunctionInput, keep_state: bool) -> Observation:
         if keep_state and (self.device.lazy or self.run is not None):
@@ -143,7 +145,17 @@ class Observer:
             start.restore()
             for parameter in self.module.parameters():
                 parameter.data.copy_(perturb(parameter).detach())
-            return self._once(map_call(lambda tensor: variation.keeping_units(tensor, perturb), call))
+            noise = functools.partial(variation.with_noise, size=perturbation.in_backward, source=source)
+            observer = attrs.evolve(self, backward_noise=noise if perturbation.in_backward else None)
+            return observer._once(map_call(lambda tensor: variation.keeping_units(tensor, perturb), call))
+
+    @contextmanager
+    def _replaying(self, draws: list[Draw]) -> Iterator[None]:
+        state = self.device.rng_state()
+        with Replay(draws) as replay:
+            yield
+        if replay.unused and not torch.equal(state, self.device.rng_state()):  # A kernel has drawn out of sight.
+            raise OtherDraws
 
     def _contexts(self) -> Iterator[AbstractContextManager[Any]]:
         replayed = self.conditions.replayed
@@ -151,7 +163,7 @@ class Observer:
         if self.order == 2 or (replayed is not None and replayed.drew):
             yield math_attention()
         if replayed is not None and replayed.draws:
-            yield Replay(replayed.draws)
+            yield self._replaying(replayed.draws)
         yield from (context() for context in self.conditions.contexts)
 
     def _leaves(self, call: FunctionInput) -> dict[str, Tensor]:
@@ -192,6 +204,7 @@ class Observer:
         if self.order == 2:
             given: dict[Key, Tensor] = {(name,): each for name, each in gradients.items() if each is not None}
             with must_work("the backward of backward"):
+                require_differentiable(given.values())
                 second, _ = self._pull(given, leaves | cotangents, create_graph=False)
             parts |= _gradient_parts(SECOND_ORDER, second, leaves | cotangents)
         return gradients
@@ -209,6 +222,8 @@ class Observer:
             .requires_grad_(create_graph)
             for key, root in roots.items()
         }
+        if self.backward_noise is not None:
+            change_gradients(roots.values(), self.backward_noise)
         passed = list(cotangents.values())
         if self.conditions.cotangent_layout or create_graph:
             passed = list(map(self.conditions.cotangent_layout or torch.clone, passed))

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from gradspec._core.tensors import copy_tensor, is_plain, overlaps
-from gradspec._harness.attributes import held
+from gradspec._harness.attributes import held, hook_tables
 
 
 def _refill(container: Any, content: Any) -> None:
@@ -58,13 +58,15 @@ def _can_save(tensor: Tensor) -> bool:
 
 
 class SavedState:
-    """Buffers, attributes, the containers and generators in them and, if asked, trainable parameters."""
+    """Buffers, hooks, attributes, the containers and generators in them and, if asked, parameters and layers."""
 
     def __init__(self, module: nn.Module, trainable: bool = True) -> None:
         self._attributes: list[Callable[[], object]] = []
         self._registries: list[Callable[[], object]] = []
         self._tensors: dict[int, tuple[Tensor, Tensor]] = {}
         self._trainable = set() if trainable else {id(each) for each in module.parameters() if each.requires_grad}
+        self._hooks: list[tuple[dict[int, Any], dict[int, Any]]] = []
+        self._tables = ("_buffers", "_parameters", "_modules") if trainable else ("_buffers",)
         self._seen: set[int] = set()
         self._take(module)
 
@@ -73,9 +75,10 @@ class SavedState:
             self._seen.add(id(owner))
             own = vars(owner)
             self._attributes.append(partial(_refill, own, dict(own)))
-            if isinstance(buffers := own["_buffers"], dict) and buffers:
-                self._registries.append(partial(_refill, buffers, dict(buffers)))
-            for tensor in (*own["_parameters"].values(), *buffers.values()):
+            tables = [own[name] for name in self._tables if isinstance(own.get(name), dict)]
+            self._registries += [partial(_refill, table, dict(table)) for table in tables]
+            self._hooks += [(table, dict(table)) for table in hook_tables(owner)]
+            for tensor in (*owner._parameters.values(), *owner._buffers.values()):
                 self._save(tensor)
         for _, value in held(module):
             if isinstance(value, Tensor):
@@ -90,13 +93,23 @@ class SavedState:
         if tensor is not None and id(tensor) not in self._trainable and _can_save(tensor):
             self._tensors[id(tensor)] = tensor, copy_tensor(tensor).detach()
 
+    def restore_hooks(self) -> None:
+        for table, saved in self._hooks:
+            if table != saved:
+                _refill(table, saved)
+
+    def keep_later_hooks(self) -> None:
+        self._hooks.clear()
+
     def restore_attributes(self) -> None:
         """Python state alone, which a trace or an export freezes."""
+        self.restore_hooks()
         for restore in self._attributes:
             restore()
 
     def restore(self) -> None:
-        for restore in (*self._attributes, *self._registries):
+        self.restore_attributes()
+        for restore in self._registries:
             restore()
         for tensor, saved in self._tensors.values():
             _put_back(tensor, saved)

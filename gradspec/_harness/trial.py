@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -12,17 +13,22 @@ from torch import nn
 
 from gradspec._backends.devices import Device
 from gradspec._backends.registry import CPU
-from gradspec._core.calls import FunctionInput
+from gradspec._core import trees
+from gradspec._core.calls import FunctionInput, call_tensors, named_tensors
 from gradspec._core.differences import Sides
-from gradspec._core.errors import NotApplicable, UsageError, must_work
+from gradspec._core.errors import CheckFailed, NotApplicable, UsageError, listed, must_work
+from gradspec._core.rng import derive_seed
+from gradspec._core.tensors import same_values
 from gradspec._core.tolerances import Tolerance
 from gradspec._harness import variation
 from gradspec._harness.builder import Builder
 from gradspec._harness.comparison import Comparison
+from gradspec._harness.discrete_inputs import is_discrete, is_mask, with_other_discrete_values
 from gradspec._harness.evidence import Evidence
 from gradspec._harness.observation import Observation, as_observation
 from gradspec._harness.observer import Conditions, Context, Extras, Layout, Observer
 from gradspec._harness.released_options import accepts_released_options
+from gradspec._harness.weights import Weights
 from gradspec._spec.declarations import CustomGradient
 from gradspec._spec.entry import ModuleInfo
 from gradspec._spec.samples import ErrorModuleInput, ModuleInput
@@ -45,7 +51,10 @@ class _Shared:
     """What the views of one trial have in common."""
 
     evidence: Evidence = attrs.Factory(Evidence)
+    weights: Weights = attrs.Factory(Weights)
     signature: Callable[..., Any] | None = None
+    #: A module on the CPU, on which other calls are tried.
+    sampler: nn.Module | None = None
 
 
 @attrs.define(eq=False)
@@ -72,7 +81,35 @@ class Trial:
         return self.sample.forward_input
 
     def other_call(self, draw: int) -> FunctionInput:
-        """The same call with other valid values. Each `draw` gives other ones, and 0 gives the sample's own."""
+        """The same call with other valid values. Each `draw` gives other ones, and 0 gives the sample's own.
+
+        Masks, lengths and indices vary too. A note names those that cannot.
+        """
+        call = self.redrawn_call(draw)
+        pairs = zip(call_tensors(call), call_tensors(self.call), strict=True)
+        # A mask that is drawn again may still have the same number of true elements.
+        stale = {id(new) for new, old in pairs if is_discrete(new) and (is_mask(new) or same_values(new, old))}
+        if not draw or not stale:
+            return call
+        sampler = self._shared.sampler = self._shared.sampler or self.on_cpu.build()
+        # What an object holds, such as the order of a packed sequence, has rules of its own.
+        named = {name: each for name, each in named_tensors(sampler.forward, call).items() if id(each) in stale}
+        free = {name: each for name, each in named.items() if "." not in name}
+        is_valid = functools.partial(self._accepts, sampler)
+        call, kept = with_other_discrete_values(call, free, is_valid, derive_seed(self.seed, draw))
+        if kept and draw == 1:
+            self.note(f"no other valid values were found for {listed(map(repr, kept))}")
+        return call
+
+    def _accepts(self, module: nn.Module, call: FunctionInput) -> bool:
+        try:
+            seen = self._plain().observe(module, call, order=None)
+        except CheckFailed:
+            return False
+        return not any(output.isnan().any() for output in seen.outputs.values())
+
+    def redrawn_call(self, draw: int) -> FunctionInput:
+        """The sample drawn again if it is random. Else its differentiable tensors are mixed from their own rows."""
         if draw and self.context.draw is not None:
             with contextlib.suppress(UsageError, IndexError):
                 again = self.context.draw(draw)[self.context.position]
@@ -82,7 +119,7 @@ class Trial:
 
     @property
     def builder(self) -> Builder:
-        return Builder(self.entry.module_cls, self.sample, self.dtype, self.training, self.seed)
+        return Builder(self.entry.module_cls, self.sample, self.dtype, self.training, self.seed, self.weights.remarks)
 
     @property
     def place(self) -> torch.device:
@@ -100,6 +137,11 @@ class Trial:
         """
         module = self.builder.build(variant, **overrides)
         self._shared.signature = self._shared.signature or module.forward
+        if self.weights.needs_search(module) and self.sample.forward_input is not None:
+            probed = self.builder.build()
+            self.weights.search(probed, lambda order: self._plain().observe(probed, order=order), self.seed)
+        if self.weights.are_moved and self.weights.moves is not None and not variant:
+            self.weights.moves.apply(module)
         return (self if device is None else self.on(device)).move(module)
 
     def move(self, module: nn.Module) -> nn.Module:
@@ -113,6 +155,13 @@ class Trial:
 
     def _with(self, **conditions: Any) -> Trial:
         return attrs.evolve(self, conditions=attrs.evolve(self.conditions, **conditions))
+
+    def _plain(self) -> Trial:
+        return attrs.evolve(self, device=CPU, conditions=Conditions(contexts=self.conditions.contexts))
+
+    def with_call(self, call: FunctionInput) -> Trial:
+        """The same case with other forward arguments."""
+        return attrs.evolve(self, sample=attrs.evolve(self.sample, forward_input=call))
 
     def on(self, device: Device, replica: int = 0) -> Trial:
         """The same case on another device, or on another one of its type."""
@@ -178,7 +227,16 @@ class Trial:
             order=order,
             conditions=self.conditions,
         )
-        return observer.observe(call or self.call, keep_state)
+        seen = observer.observe(call or self.call, keep_state)
+        self.note_hidden_tensors(seen.arguments, seen.result)
+        return seen
+
+    def note_hidden_tensors(self, call: FunctionInput, result: Any) -> None:
+        for side, given in (("an input", (*call.args, *call.kwargs.values())), ("the output", (result,))):
+            for value in given:
+                for leaf in trees.leaves(value):
+                    if trees.hides_tensor(leaf.value):
+                        self.note(f"not checked: the tensors inside a {type(leaf.value).__name__} in {side}")
 
     def compare(
         self,
@@ -219,6 +277,10 @@ class Trial:
     @property
     def evidence(self) -> Evidence:
         return self._shared.evidence
+
+    @property
+    def weights(self) -> Weights:
+        return self._shared.weights
 
     @property
     def notes(self) -> list[str]:

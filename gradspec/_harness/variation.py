@@ -83,6 +83,14 @@ def perturbed(tensor: Tensor, size: float, source: np.random.Generator) -> Tenso
     return _with_values(tensor, torch.where(moved.isfinite(), moved, tensor.detach()))
 
 
+def with_noise(tensor: Tensor, size: float, source: np.random.Generator) -> Tensor:
+    """As `perturbed`, but differentiable."""
+    if not is_plain(tensor):
+        return tensor
+    factors = torch.from_numpy(np.asarray(1 + size * source.uniform(-1, 1, tuple(tensor.shape))))
+    return (tensor.to(widest(tensor.dtype)) * factors.to(tensor.device)).to(tensor.dtype)
+
+
 def keeping_units(tensor: Tensor, change: Callable[[Tensor], Tensor]) -> Tensor:
     """1 and -1 are exact in any dtype, and often labels that a module compares with."""
     if not _is_movable(tensor):

@@ -12,7 +12,7 @@ from gradspec._core import tolerances
 from gradspec._core.errors import CheckFailed, Inconclusive, NothingCompared, NotRepeatable, listed, within
 from gradspec._core.faults import Kind
 from gradspec._core.tensors import same_values
-from gradspec._core.tolerances import Tolerance
+from gradspec._core.tolerances import Tolerance, useful_bound
 from gradspec._numerics import explain, jacobians, kinks
 from gradspec._numerics.point import Point, Projection, norm
 from gradspec._numerics.screen import Screen, Suspect
@@ -27,10 +27,13 @@ _SMOOTH_NEARBY = "choose a sample away from its kinks and jumps"
 
 @attrs.define
 class Proof:
-    """What an examination showed. `allowance_used` is the worst accepted gap, as a share of the bound for a pass."""
+    """What an examination showed."""
 
     notes: list[str] = attrs.Factory(list)
-    allowance_used: float = 0.0
+    #: The share of a gradient by which backward may still be off.
+    resolution: float = 0.0
+    #: For each variable that was judged, whether its gradient is other than zero.
+    has_slope: dict[int, bool] = attrs.Factory(dict)
 
 
 def examine(point: Point) -> Proof:
@@ -79,6 +82,9 @@ class _Examination:
                 failure.details += self._other_wrong_variables(suspect, suspects)
                 raise
         self._record_gap(screen.largest_accepted_gap)
+        for at in screen.variables:
+            has_slope = any(screen.sizes[each][at] for each in self.point.projections_for(at))
+            self.proof.has_slope[at] = has_slope or self.proof.has_slope.get(at, False)
         if self.not_smooth:
             self._examine_nearby()
         if self.doubts:
@@ -86,8 +92,7 @@ class _Examination:
             raise Inconclusive(self.doubts[0])
 
     def _record_gap(self, relative_gap: float) -> None:
-        used = min(relative_gap / tolerances.USEFUL_BOUND, 1.0)
-        self.proof.allowance_used = max(self.proof.allowance_used, used)
+        self.proof.resolution = max(self.proof.resolution, relative_gap)
 
     def _other_wrong_variables(self, first: Suspect, rest: Iterator[Suspect]) -> list[str]:
         candidates = itertools.islice(rest, _MOST_OTHERS_NAMED)
@@ -106,7 +111,7 @@ class _Examination:
         point = self.point
         gradient = point.gradient(projection, variable)
         movable = point.movable[variable]
-        bad = ~gradient.isfinite() if movable is None else ~gradient.isfinite() & movable
+        bad = ~gradient.isfinite() if movable is None else gradient.isnan() | (gradient.isinf() & movable)
         projection.gradients[variable] = gradient.nan_to_num(0.0, 0.0, 0.0)
         if not bad.any():
             return
@@ -159,7 +164,8 @@ class _Examination:
             resolution = test.resolution(size)
             reach = f"only to {resolution:.0e} of its size" if resolution < 1 else "no digit of it"
             self.doubts.append(
-                f"{title}: finite differences resolve {reach}, and a pass needs {tolerances.USEFUL_BOUND:.0e}; "
+                f"{title}: finite differences resolve {reach}, and a pass needs "
+                f"{useful_bound(self.point.eps):.0e}; "
                 "rounding drowns the effect. Use a sample with no large offset or saturation, "
                 "compute in float64, or accept a looser bound with a tolerance() rule"
             )

@@ -9,6 +9,7 @@ import attrs
 from torch import Tensor
 
 from gradspec._core import tolerances
+from gradspec._core.tolerances import useful_bound
 from gradspec._numerics import richardson
 from gradspec._numerics.point import Point, Projection, norm
 from gradspec._numerics.richardson import Estimate
@@ -79,7 +80,7 @@ def _weigh_estimates(
         return SlopeTest(Agreement.DIFFERS, direction, step, gap, best.error)
     slope_nearby = max(estimate.change / estimate.step for estimate in estimates[:2])
     yardstick = max(size, tolerances.STATIONARY_SHARE * slope_nearby)
-    allowed = max(tolerances.USEFUL_BOUND * yardstick, allowed_by_user(point, direction, size))
+    allowed = max(useful_bound(point.eps) * yardstick, allowed_by_user(point, direction, size))
     if gap + tolerances.CONFIDENCE * best.error <= allowed:
         return SlopeTest(Agreement.AGREES, direction, best.step, gap, best.error)
     if richardson.blows_up(estimates):

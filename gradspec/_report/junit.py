@@ -2,23 +2,33 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from xml.etree import ElementTree
 
 from gradspec._core.plain_text import one_line, printable
 from gradspec._report import wording
 from gradspec._report.report import Report
-from gradspec._report.results import Status
+from gradspec._report.results import Result, Status
 
-_ELEMENTS = {Status.FAILED: "failure", Status.ERROR: "error"}
+
+def _element(result: Result) -> str | None:
+    if result.status is Status.ERROR:
+        return "error"
+    if not result.ok:
+        return "failure"
+    return None if result.status is Status.PASSED else "skipped"
 
 
 def junit(report: Report) -> str:
-    statuses = [result.status for result in report.results]
-    failures, errors = statuses.count(Status.FAILED), statuses.count(Status.ERROR)
-    skipped = len(statuses) - failures - errors - statuses.count(Status.PASSED)
-    totals = {"tests": len(statuses), "failures": failures, "errors": errors, "skipped": skipped}
+    counts = Counter(map(_element, report.results))
+    totals = {
+        "tests": counts.total(),
+        "failures": counts["failure"],
+        "errors": counts["error"],
+        "skipped": counts["skipped"],
+    }
     if not report.complete:  # A server that reads only this file must not see green.
-        totals |= {"tests": len(statuses) + 1, "errors": errors + 1}
+        totals |= {"tests": counts.total() + 1, "errors": counts["error"] + 1}
     root = ElementTree.Element("testsuites")
     suite = ElementTree.SubElement(
         root, "testsuite", {key: str(value) for key, value in totals.items()}, name="gradspec"
@@ -30,11 +40,9 @@ def junit(report: Report) -> str:
     for result in report.results:
         names = {"classname": one_line(result.entry), "name": one_line(result.id)}
         case = ElementTree.SubElement(suite, "testcase", names, time=f"{result.seconds:.3f}")
-        if result.status is not Status.PASSED:
+        if element := _element(result):
             first = printable(result.message).partition("\n")[0]
-            outcome = ElementTree.SubElement(
-                case, _ELEMENTS.get(result.status, "skipped"), type=result.status.value, message=first
-            )
+            outcome = ElementTree.SubElement(case, element, type=result.status.value, message=first)
             outcome.text = "\n".join(wording.details(result))
     if not report.complete:
         case = ElementTree.SubElement(suite, "testcase", classname="gradspec", name="complete")

@@ -16,7 +16,7 @@ from gradspec import __version__
 from gradspec._core.errors import UsageError, summarize
 from gradspec._core.files import read_text, write_atomically
 from gradspec._report import page, text
-from gradspec._report.results import RED, Result
+from gradspec._report.results import Result
 from gradspec._report.stored_results import from_json, to_json
 
 FORMAT = 1
@@ -56,8 +56,8 @@ class Report:
 
     @property
     def ok(self) -> bool:
-        """Whether there are results, the run ended, and none is `failed` or `error`."""
-        return self.complete and bool(self.results) and not any(result.status in RED for result in self.results)
+        """Whether there are results, the run ended, and each result is ok."""
+        return self.complete and bool(self.results) and all(result.ok for result in self.results)
 
     def __repr__(self) -> str:
         return text.render(self).plain

@@ -31,6 +31,7 @@ class Status(str, enum.Enum):
 
 
 RED = (Status.ERROR, Status.FAILED)
+UNPROVED = (Status.INCONCLUSIVE, Status.UNSUPPORTED)
 
 
 @attrs.frozen(kw_only=True)
@@ -56,6 +57,12 @@ class Result:
     suggestion: str = attrs.field(default="", repr=False)
     traceback: str = attrs.field(default="", repr=False, eq=False)
     allowance_used: float | None = attrs.field(default=None, repr=False, eq=False)
+    required: bool = attrs.field(default=False, repr=False)
+
+    @property
+    def ok(self) -> bool:
+        """False if it failed, is an error, or proves nothing although its check is required to."""
+        return self.status not in RED and not (self.required and self.status in UNPROVED)
 
 
 def tally(results: Iterable[Result]) -> dict[Status, int]:

@@ -10,7 +10,7 @@ from rich.text import Text
 from gradspec._core.faults import Kind
 from gradspec._core.plain_text import one_line
 from gradspec._report import wording
-from gradspec._report.results import RED, Result, Status, worst
+from gradspec._report.results import Result, Status, worst
 
 if TYPE_CHECKING:
     from gradspec._report.report import Report
@@ -27,6 +27,7 @@ _MARKS = {
 _QUIET = {Status.PASSED, Status.UNSUPPORTED, Status.SKIPPED}
 _MOST_QUIET_ROWS = 30
 _MOST_LISTED = 5
+_MOST_REASONS = 12
 #: For each group, its checks.
 Columns = dict[str, list[str]]
 
@@ -92,10 +93,18 @@ def failure(alike: Sequence[Result], with_traceback: bool = False) -> list[Text]
     return lines
 
 
+def _reasons(results: Sequence[Result]) -> list[Text]:
+    reasons = wording.reasons(results)
+    if not reasons:
+        return []
+    rest = [f"and {len(reasons) - _MOST_REASONS} rarer reasons"] if reasons[_MOST_REASONS:] else []
+    return [Text("not proved:", "bold"), *(Text(f"  {line}", "dim") for line in reasons[:_MOST_REASONS] + rest)]
+
+
 def render(report: Report, with_traceback: bool = False) -> Text:
-    blocks = [_matrix(report.results)]
-    for statuses in ((Status.INCONCLUSIVE,), RED):
-        chosen = (result for result in report.results if result.status in statuses)
+    blocks = [_matrix(report.results), _reasons(report.results)]
+    undecided = [result for result in report.results if result.kind is Kind.UNDECIDED and result.ok]
+    for chosen in (undecided, [result for result in report.results if not result.ok]):
         blocks += [failure(alike, with_traceback) for alike in wording.by_cause(chosen)]
     last = Text(wording.summary(report.results, report.complete), "bold green" if report.ok else "bold red")
     blocks.append([*(Text(one_line(note)) for note in report.notes), last])

@@ -7,13 +7,15 @@ import shlex
 from collections.abc import Iterable, Sequence
 
 from gradspec._core.dtypes import dtype_name
+from gradspec._core.errors import listed
 from gradspec._core.faults import Kind
 from gradspec._core.plain_text import one_line, printable
-from gradspec._report.results import Result, Status, tally
+from gradspec._report.results import UNPROVED, Result, Status, tally
 
 _NUMBER = re.compile(r"(?<![\w.])[-+]?(\d[\d.,]*(e[-+]?\d+)?j?|nan|inf)\b|\[[\d, ]+\]")
 
 
+_QUOTED_NAME = re.compile(r"(?<=input )'\S+'|(?<=parameter )'\S+'")
 # On the CPU, a failure of these is the module's own, and is for its author to mend rather than to expect.
 _GROUPS_OF_OWN_FAULTS = ("values", "gradients", "kernels", "laws")
 
@@ -36,7 +38,8 @@ def subject(result: Result) -> str:
 
 
 def headline(result: Result) -> str:
-    return f"{result.status.upper()} {one_line(result.check)}  {subject(result)}"
+    status = result.status.upper() + (", BUT REQUIRED" if result.status in UNPROVED and result.required else "")
+    return f"{status} {one_line(result.check)}  {subject(result)}"
 
 
 def declaration(result: Result) -> str | None:
@@ -62,11 +65,30 @@ def details(result: Result, with_traceback: bool = False) -> list[str]:
     return lines + ([f"again: {one_line(result.again)}"] if result.again else [])
 
 
+def _cause(result: Result) -> str:
+    return _NUMBER.sub("#", result.message.partition("\n")[0])
+
+
+def reasons(results: Iterable[Result]) -> list[str]:
+    """Why cases proved nothing: a line for each cause in any entry, the most frequent first."""
+    groups: dict[tuple[Status, str], list[Result]] = {}
+    for result in results:
+        if result.status in UNPROVED:
+            groups.setdefault((result.status, _QUOTED_NAME.sub("#", _cause(result))), []).append(result)
+    lines = []
+    for alike in sorted(groups.values(), key=len, reverse=True):
+        checks = listed(dict.fromkeys(each.check for each in alike), 3)
+        entries = listed(dict.fromkeys(each.entry for each in alike), 2)
+        reason = alike[0].message.partition("\n")[0]
+        lines.append(one_line(f"{len(alike)} {alike[0].status} in {checks} ({entries}): {reason}"))
+    return lines
+
+
 def by_cause(results: Iterable[Result]) -> list[list[Result]]:
     """Results of one entry whose first lines differ in their numbers alone."""
     groups: dict[tuple[str, ...], list[Result]] = {}
     for result in results:
-        cause = _NUMBER.sub("#", result.message.partition("\n")[0])
+        cause = _cause(result)
         # One exception is one cause, whichever check met it. Wrong numbers in two checks are two.
         is_exception = result.status is Status.ERROR or result.kind is Kind.EXCEPTION
         scope = (result.entry, result.device) if is_exception else (result.entry, result.device, result.check)
@@ -76,4 +98,6 @@ def by_cause(results: Iterable[Result]) -> list[list[Result]]:
 
 def summary(results: Sequence[Result], complete: bool = True) -> str:
     counts = ", ".join(f"{count} {status}" for status, count in tally(results).items()) or "no results"
+    if unmet := sum(result.required and result.status in UNPROVED for result in results):
+        counts += f"; {unmet} required to prove something did not"
     return counts if complete else f"incomplete: {counts}"

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import unittest
 from collections.abc import Sequence
 from typing import Any
@@ -11,7 +12,8 @@ from gradspec._backends.registry import CPU
 from gradspec._checks.registry import Check
 from gradspec._core.errors import CheckFailed, NoVerdict, Unsupported, failure_from, summarize
 from gradspec._core.faults import Kind
-from gradspec._harness.locate import CheckFunction, first_failing_part
+from gradspec._harness.locate import CheckFunction, PartSearch
+from gradspec._harness.passes import prove
 from gradspec._harness.trial import Trial
 from gradspec._report.results import Status
 from gradspec._run.outcomes import Outcome
@@ -39,7 +41,9 @@ def _locate(check: Check, trial: Trial, failure: CheckFailed) -> None:
         if callable(check.locate) and not check.locate(trial):
             return
         if check.locate:
-            path, trial = first_failing_part(trial, check.function)
+            search = PartSearch(check.function)
+            path, trial = search.first_failing_part(trial)
+            failure.details += search.unfinished
             failure.locate(submodule=path, culprit=trial.entry.name if path else "")
         if check.diagnose is not None:
             check.diagnose(trial, failure)
@@ -53,6 +57,7 @@ def _as_failure(error: AssertionError) -> CheckFailed:
 
 
 def _failed(check: Check, trial: Trial, failure: CheckFailed, rules: Sequence[Rule]) -> Outcome:
+    failure.details += trial.weights.described()
     if not expecting(rules, failure):
         _locate(check, trial, failure)
     if rule := expecting(rules, failure):
@@ -63,7 +68,7 @@ def _failed(check: Check, trial: Trial, failure: CheckFailed, rules: Sequence[Ru
 
 def judge(check: Check, trial: Trial, rules: Sequence[Rule], claim: bool | None) -> Outcome:
     try:
-        _decorated(check.function, rules, trial)
+        _decorated(functools.partial(prove, check=check.function, choice=check.weights), rules, trial)
     except AssertionError as error:
         if trial.device is not CPU and isinstance(error.__cause__, NotImplementedError):
             return Outcome.of_no_verdict(Unsupported(f"{trial.device.name} declined: {summarize(error.__cause__)}"))

@@ -73,7 +73,11 @@ class Outcome:
 def result_of(case: Case, options: Options, outcome: Outcome, seconds: float = 0.0) -> Result:
     test = case.test
     again = ""
-    if options.command and outcome.status not in (Status.PASSED, Status.SKIPPED, Status.UNSUPPORTED):
+    required = options.requires(test.check)
+    is_quiet = outcome.status in (Status.PASSED, Status.SKIPPED) or (
+        outcome.status is Status.UNSUPPORTED and not required
+    )
+    if options.command and not is_quiet:
         again = wording.command([*options.command, "--case", case.id, "--seed", str(options.seed)])
     return Result(
         id=case.id,
@@ -85,6 +89,7 @@ def result_of(case: Case, options: Options, outcome: Outcome, seconds: float = 0
         dtype=test.dtype,
         training=test.training,
         again=again,
+        required=required,
         seconds=round(seconds, 4),
         **attrs.asdict(outcome, recurse=False),
     )

@@ -43,6 +43,8 @@ class Options:
     dtypes: Dtypes | None = attrs.field(default=None, converter=attrs.converters.optional(as_dtypes))
     seed: int = attrs.field(default=0, validator=must_be("a whole number", is_int))
     rules: tuple[Rule, ...] = ()
+    #: Checks or groups whose cases must prove something.
+    require: tuple[str, ...] = attrs.field(default=(), converter=as_tuple)
     forbid_fallback: bool = False
     #: Runs what is skipped or declared unsupported, and ignores tolerances.
     audit: bool = False
@@ -51,6 +53,9 @@ class Options:
 
     def selected_devices(self) -> list[Device]:
         return available_devices() if self.devices is None else [require_device(name) for name in self.devices]
+
+    def requires(self, check: Check) -> bool:
+        return check.name in self.require or check.group in self.require
 
     def notes(self) -> list[str]:
         return [NO_XLA] if self.devices is None and not device_named("xla").is_available() else []
@@ -124,6 +129,7 @@ def _tests_of(entry: ModuleInfo, checks: Sequence[Check], device: Device, wanted
 def expand(entries: Sequence[ModuleInfo], options: Options, devices: Sequence[Device]) -> list[Test]:
     """Possibly none."""
     checks = select_checks(options.checks)
+    select_checks(options.require)  # Refuses unknown names.
     validate_shared_rules([*options.rules, *(rule for device in devices for rule in device.rules)])
     for entry in entries:
         validate_entry(entry)
@@ -154,6 +160,9 @@ def _why_nothing(options: Options, devices: Sequence[Device]) -> str:
 def plan(entries: Any, options: Options) -> list[Test]:
     entries = as_entries(entries)
     devices = options.selected_devices()
-    if tests := expand(entries, options, devices):
-        return tests
-    raise nothing_selected(entries, options, devices)
+    if not (tests := expand(entries, options, devices)):
+        raise nothing_selected(entries, options, devices)
+    planned = {name for test in tests for name in (test.check.name, test.check.group)}
+    if absent := [name for name in options.require if name not in planned]:
+        raise UsageError(f"{listed(absent)} is required to prove something, but has no case in this run")
+    return tests

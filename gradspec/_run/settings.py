@@ -20,12 +20,13 @@ from gradspec._run.plan import Options
 from gradspec._run.pytest_settings import pytest_pythonpath
 from gradspec._spec.validation import boolean, is_int, must_be
 
-_LISTS = ("targets", "checks", "devices", "dtypes", "rules")
+_LISTS = ("targets", "checks", "devices", "dtypes", "rules", "require")
 _VARIABLES = {
     "checks": "GRADSPEC_CHECK",
     "devices": "GRADSPEC_DEVICE",
     "dtypes": "GRADSPEC_DTYPE",
     "rules": "GRADSPEC_RULES",
+    "require": "GRADSPEC_REQUIRE",
 }
 
 
@@ -38,6 +39,7 @@ class Settings:
     devices: list[str] | None = None
     dtypes: list[str] | None = None
     rules: list[str] = attrs.Factory(list)
+    require: list[str] = attrs.Factory(list)
     seed: int = attrs.field(default=0, validator=must_be("a whole number", is_int))
     cpu_fallback: bool = attrs.field(default=True, validator=boolean)
     workers: int | None = attrs.field(
@@ -58,6 +60,7 @@ class Settings:
             devices=self.devices and toml.lower_words("devices", self.devices),
             dtypes=self.dtypes and toml.words("dtypes", self.dtypes),
             seed=self.seed,
+            require=self.require and toml.check_names("require", self.require),
             rules=tuple(rule for path in self.rules for rule in read_rules(path)),
             forbid_fallback=not self.cpu_fallback,
             audit=self.audit,

@@ -41,6 +41,14 @@ class CustomGradient:
         return str(self.output) in (path[0] if path else "0", label, label.removeprefix("output."))
 
 
+@attrs.frozen(kw_only=True)
+class Backward:
+    """Liberties that a hand-written backward takes on purpose, to save memory."""
+
+    repeatable: bool = attrs.field(default=True, validator=v.boolean)
+    overwrites_cotangent: bool = attrs.field(default=False, validator=v.boolean)
+
+
 @attrs.frozen
 class Autodiff:
     """What TorchScript's symbolic differentiation must do with a module.

@@ -16,7 +16,7 @@ from gradspec._core.dtypes import Dtypes, as_dtypes, floating_types, is_inexact
 from gradspec._core.errors import UsageError, unknown
 from gradspec._spec import declarations
 from gradspec._spec import validation as v
-from gradspec._spec.declarations import Autodiff, CustomGradient
+from gradspec._spec.declarations import Autodiff, Backward, CustomGradient
 from gradspec._spec.rules import Address, DtypeNames, Rule, Skip, rules_of
 from gradspec._spec.samples import ModuleInput
 from gradspec._spec.short_form import ShortForm, ranges_of
@@ -154,6 +154,9 @@ class ModuleInfo:
     custom_gradients: tuple[CustomGradient, ...] = attrs.field(
         default=(), converter=v.as_tuple, validator=declarations.custom_gradients
     )
+    backward: Backward = attrs.field(
+        factory=Backward, validator=v.must_be("a Backward record", lambda value: isinstance(value, Backward))
+    )
     _supports_gradgrad: bool | None = attrs.field(default=None, alias="supports_gradgrad", validator=v.optional_boolean)
     supports_script: bool | None = attrs.field(default=None, validator=v.optional_boolean)
     supports_trace: bool | None = attrs.field(default=None, validator=v.optional_boolean)
@@ -199,7 +202,7 @@ class ModuleInfo:
     @property
     def supports_gradgrad(self) -> bool:
         """Whether second order is tried."""
-        return self._supports_gradgrad is not False
+        return self.claim("supports_gradgrad") is not False
 
     @property
     def rules(self) -> tuple[Rule, ...]:
@@ -212,7 +215,9 @@ class ModuleInfo:
 
     def claim(self, option: str) -> bool | None:
         """What the entry says in so many words for a `supports_*` option, or None."""
-        return self._supports_gradgrad if option == "supports_gradgrad" else getattr(self, option)
+        if option != "supports_gradgrad":
+            return getattr(self, option)
+        return self._supports_gradgrad if self.backward.repeatable else False  # Second order runs backward again.
 
     def supported_dtypes(self, device_type: str) -> Dtypes:
         return self.device_dtypes.get(device_type, self.dtypes)

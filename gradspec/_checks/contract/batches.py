@@ -10,6 +10,8 @@ import torch
 from torch import Tensor
 
 from gradspec._checks.registry import register_check
+from gradspec._checks.shared.batch_statistics import freeze_batch_statistics
+from gradspec._checks.shared.facts import lacks_batch_dim
 from gradspec._core import trees
 from gradspec._core.calls import named_tensors
 from gradspec._core.errors import CheckFailed, NotApplicable, within
@@ -32,6 +34,8 @@ class _Rows:
     def __init__(self, trial: Trial) -> None:
         self.trial = trial
         self.module = trial.on_cpu.build()
+        if lacks_batch_dim(trial.entry) is None and not freeze_batch_statistics(trial, self.module):
+            raise NotApplicable("batch statistics join the rows by design")
         self.axis, self.output_axes = batch_axis(trial, self.module)
         if not self.output_axes:
             raise NotApplicable("no output has the batch axis")

@@ -83,9 +83,10 @@ def _require_parameters(trial: Trial, baseline: _Baseline, module: nn.Module, na
 
 
 def _require_expanded(trial: Trial, module: nn.Module) -> None:
-    baseline = _Baseline(trial, module, cotangents=lambda tensor: contiguous(_expanded(tensor)))
-    baseline.require("expanded", "cotangents", module, cotangents=_expanded)
-    if is_inplace(trial, module):
+    if not trial.entry.backward.overwrites_cotangent:
+        baseline = _Baseline(trial, module, cotangents=lambda tensor: contiguous(_expanded(tensor)))
+        baseline.require("expanded", "cotangents", module, cotangents=_expanded)
+    if is_inplace(trial, module) or not trial.entry.backward.repeatable:  # It may write to its input.
         return
     call = map_call(lambda tensor: _expanded(tensor) if tensor.requires_grad else copy_tensor(tensor), trial.call)
     try:

@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from gradspec._checks.registry import register_check
 from gradspec._checks.shared.inputs import changed_inputs
@@ -18,8 +18,8 @@ from gradspec._core.errors import CheckFailed, NotApplicable, within
 from gradspec._core.faults import Kind
 from gradspec._core.rng import fingerprint, seed_globals
 from gradspec._core.tensors import has_information
-from gradspec._core.tolerances import Tolerance
-from gradspec._harness.attributes import changed_state, copied_state
+from gradspec._core.tolerances import Tolerance, same_algorithm
+from gradspec._harness.attributes import changed_state, copied_state, registered_tensors
 from gradspec._harness.cloning import clone_module
 from gradspec._harness.observation import GRADIENT, OUTPUT
 from gradspec._harness.observer import Context
@@ -72,18 +72,25 @@ def _advising(advice: str, option: str) -> Iterator[None]:
         raise
 
 
+def _allowance(trial: Trial, expected: Tensor, is_exact: bool) -> Tolerance:
+    return (Tolerance() if is_exact else same_algorithm(expected)).widened(trial.context.tolerance)
+
+
 def _require_steady_eval(trial: Trial, module: nn.Module) -> None:
     state = copied_state(module)
     calls = _CALLS_IF_RANDOM if _is_random(trial, module) else _CALLS
-    allowed = trial.context.tolerance or Tolerance()
     first = trial.observe(module, order=None, keep_state=True)
     for seed in range(calls):
-        if changed := changed_state(module, state):
-            raise CheckFailed(f"a call in eval mode changed {changed[0]!r}", tensor=changed[0])
+        # InstanceNorm writes its statistics back in eval mode, rounded.
+        rewritten = changed_state(module, state)
+        for name in rewritten:
+            if any(differences(registered_tensors(module)[name], state[name], name)):
+                raise CheckFailed(f"a call in eval mode changed {name!r}", tensor=name)
+        allowance = functools.partial(_allowance, trial, is_exact=trial.device.is_deterministic and not rewritten)
         again = dict(trial.observe(module, order=None, keep_state=True, seed=seed).of_kind(OUTPUT).values())
         for label, value in first.of_kind(OUTPUT).values():
             with within("eval mode does not repeat"):
-                for found in differences(again.get(label), value, label, lambda _: allowed, ("later", "first")):
+                for found in differences(again.get(label), value, label, allowance, ("later", "first")):
                     raise found.as_failure()
     trial.evidence.record(any(map(has_information, first.outputs.values())), None)
 

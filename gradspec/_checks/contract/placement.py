@@ -23,12 +23,13 @@ from gradspec._checks.shared.reach import (
     require_works_from_meta,
 )
 from gradspec._core.calls import invoke, map_call
-from gradspec._core.dtypes import at_precision, is_inexact, widest
+from gradspec._core.dtypes import at_precision, dtype_name, epsilon, is_double, is_inexact
 from gradspec._core.errors import CheckFailed, NotApplicable, must_work, within
 from gradspec._core.faults import Kind
 from gradspec._harness.attributes import held, plain_tensors, registered_tensors, ties
 from gradspec._harness.casting import CAST_METHODS, cast_call, cast_module
 from gradspec._harness.cloning import clone_module
+from gradspec._harness.locate import fails
 from gradspec._harness.observation import OUTPUT, Observation
 from gradspec._harness.trial import Trial
 
@@ -120,20 +121,44 @@ def _holds_tensors(module: nn.Module) -> bool:
     return bool(registered_tensors(module)) or any(isinstance(each, (Tensor, nn.Module)) for _, each in held(module))
 
 
+def _target_dtype(trial: Trial) -> torch.dtype:
+    """Another dtype of the entry's, the widest first. If it has no other, the nearest."""
+    others = [each for each in trial.entry.dtypes if each in CAST_METHODS and each != trial.dtype.to_real()]
+    return min(others, key=epsilon, default=torch.float32 if is_double(trial.dtype) else torch.float64)
+
+
+def _runs_with_plain_tensors_cast(trial: Trial, module: nn.Module, dtype: torch.dtype) -> bool:
+    for tensor in plain_tensors(module).values():
+        tensor.data = tensor.data.to(at_precision(tensor.dtype, dtype))
+    return not fails(trial, lambda trial: trial.observe(module, cast_call(trial.call, dtype), order=None))
+
+
+def _require_runs_in(trial: Trial, module: nn.Module, dtype: torch.dtype, expected: Observation) -> None:
+    try:
+        with naming_plain_tensors(module, not_in(dtype)):
+            actual = trial.observe(cast_module(module, dtype), cast_call(trial.call, dtype), order=None)
+    except CheckFailed:
+        if at_precision(trial.dtype, dtype) in trial.entry.dtypes or _runs_with_plain_tensors_cast(
+            trial, module, dtype
+        ):
+            raise
+        trial.note(f"converted, but not run: it refuses {dtype_name(dtype)}, which is not among the entry's dtypes")
+    else:
+        _require_same_shapes(actual, expected)
+
+
 @register_check("conversion", group="contract", devices="cpu", dtypes="one")
 def check_conversion(trial: Trial) -> None:
     original = trial.build()
     if not _holds_tensors(original):
         raise NotApplicable("the module holds no tensor")
-    dtype = torch.float32 if widest(trial.dtype) == trial.dtype else torch.float64
+    dtype = _target_dtype(trial)
     expected = trial.observe(original, order=None)
     for swap, (name, convert) in itertools.product((False, True), _conversions(original, dtype)):
         module = clone_module(original)
         with within(f"after {name}{' with swapped parameters' if swap else ''}"), _swapping(swap):
             _require_converts(module, convert, dtype)
-            with naming_plain_tensors(module, not_in(dtype)):
-                actual = trial.observe(cast_module(module, dtype), cast_call(trial.call, dtype), order=None)
-            _require_same_shapes(actual, expected)
+            _require_runs_in(trial, module, dtype, expected)
     _require_device_follows(trial, original)
     trial.proved()
 

@@ -20,7 +20,7 @@ from gradspec._core.calls import FunctionInput, call_tensors, invoke, map_call
 from gradspec._core.errors import CheckFailed, NotApplicable, Unsupported, listed, must_work, within
 from gradspec._core.faults import Kind
 from gradspec._core.rng import seed_globals
-from gradspec._harness.attributes import plain_values
+from gradspec._harness.attributes import plain_tensors, plain_values
 from gradspec._harness.observer import cotangent_for
 from gradspec._harness.trial import Trial
 
@@ -37,6 +37,12 @@ class _TrainingStep:
     graph: list[str]
     attributes: dict[str, Any]
     fallbacks: dict[str, int]
+    #: Of the module's own tensors, afterwards.
+    shapes: dict[str, tuple[int, ...]]
+
+    def is_like(self, other: _TrainingStep) -> bool:
+        """Whether the two are known to differ in their scalars at most."""
+        return bool(self.graph) and self.operations == other.operations and self.shapes == other.shapes
 
     @property
     def operations(self) -> list[str]:
@@ -66,10 +72,12 @@ def _training_step(trial: Trial, module: nn.Module, call: FunctionInput, salt: S
         roots = [each for each in outputs if each.requires_grad]
         cotangents = [cotangent_for(each, trial.seed, ()).to(salt.place) for each in roots]
         gradients = [each for each in backward(roots, cotangents, leaves, retain_graph=False) if each is not None]
-        graph = device.graph_text([*outputs, *gradients])
+        state = dict(module.named_buffers()) | plain_tensors(module)
+        graph = device.graph_text([*outputs, *gradients, *state.values()])
         device.sync()
     lines = [_NAMES_AND_PLACES.sub("", line).strip() for line in graph.splitlines()]
-    return _TrainingStep(device.compile_count() or 0, lines, plain_values(module), dict(device.fallbacks()))
+    shapes = {name: tuple(each.shape) for name, each in state.items()}
+    return _TrainingStep(device.compile_count() or 0, lines, plain_values(module), dict(device.fallbacks()), shapes)
 
 
 def _causes(before: _TrainingStep, after: _TrainingStep) -> Iterator[str]:
@@ -77,6 +85,8 @@ def _causes(before: _TrainingStep, after: _TrainingStep) -> Iterator[str]:
         if old != new:
             yield f"the graph first differs at: {old:.110} -> {new:.110}"
             break
+    if grown := [name for name, shape in after.shapes.items() if before.shapes.get(name) != shape]:
+        yield f"tensors of the module that change their shape with each call: {listed(grown)}"
     if changed := [name for name, value in after.attributes.items() if before.attributes.get(name, value) != value]:
         yield f"Python attributes that change with each call: {listed(changed)}"
     if read := [name for name, count in after.fallbacks.items() if count > before.fallbacks.get(name, 0)]:
@@ -104,7 +114,7 @@ def check_compile_once(trial: Trial) -> None:
             if count <= _WARM_UP or steps[-1].compilations == steps[-2].compilations:
                 continue
             coincidences += 1
-            if coincidences > _MOST_COINCIDENCES or steps[-1].operations != steps[-2].operations:
+            if coincidences > _MOST_COINCIDENCES or not steps[-1].is_like(steps[-2]):
                 headline = f"step {count} of {_STEPS} compiles a new graph, after {_WARM_UP} steps of warm-up"
                 raise CheckFailed(headline, *_causes(*steps[-2:]), kind=Kind.RECOMPILATION)
     if coincidences:

@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 from gradspec._backends import dynamo
+from gradspec._backends.autograd import is_missing_derivative
 from gradspec._checks.registry import register_check
 from gradspec._checks.shared.on_device import stepping, with_draws_of
 from gradspec._core.errors import CheckFailed, Unsupported, may_decline, within
@@ -46,18 +47,41 @@ def _require_order(trial: Trial, module: nn.Module, expected: Observation, order
 
 
 def _require_same_results(trial: Trial, module: nn.Module) -> Observation:
+    """To second order, if both sides have one."""
     on_cpu = stepping(trial.on_cpu.recording_draws(), module)
     second_order = None
+    raised = None
     if trial.entry.supports_gradgrad:
         with contextlib.suppress(CheckFailed):
             second_order = on_cpu.observe(module, order=2)
     if second_order is not None:
-        _require_order(trial, module, second_order, 2)
-        return second_order
+        try:
+            _require_order(trial, module, second_order, 2)
+            return second_order
+        except CheckFailed as failure:
+            if not is_missing_derivative(failure.__cause__):
+                raise
+            raised = failure
     with within("on the CPU"):
         first_order = on_cpu.observe(module)
     _require_order(trial, module, first_order, 1)
+    if raised is not None:
+        if trial.entry.claim("supports_gradgrad"):
+            raise CheckFailed(f"supports_gradgrad=True, but {raised.headline}", kind=Kind.BROKEN_CLAIM)
+        trial.note(f"compared at first order; {raised.headline}")
     return first_order
+
+
+def _require_frozen(trial: Trial, module: nn.Module) -> None:
+    """Some kernels take another path where no weight needs a gradient."""
+    frozen = clone_module(module).requires_grad_(False)
+    expected = trial.on_cpu.recording_draws().observe(frozen)
+
+    def on_device(trial: Trial) -> Observation:
+        return trial.observe(trial.move(clone_module(frozen)), keep_state=True)
+
+    with within("with the parameters frozen"):
+        trial.compare(with_draws_of(expected, trial, on_device), expected, (trial.device.name, "cpu"))
 
 
 @contextmanager
@@ -93,6 +117,8 @@ def check_device_parity(trial: Trial) -> None:
     module = trial.on_cpu.build()
     with _watching_fallbacks(trial):
         expected = _require_same_results(trial, module)
+        if any(parameter.requires_grad for parameter in module.parameters()):
+            _require_frozen(trial, module)
     if expected.draws:
         trial.note("the module draws random numbers; the CPU's draws were replayed on the device")
     # Compiling costs five times the rest, so the first sample stands for the others.

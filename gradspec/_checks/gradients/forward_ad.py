@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from gradspec._backends.autograd import backward, custom_nodes
+from gradspec._backends.autograd import backward, custom_nodes, graph_nodes, is_from_custom_operator, node_name
 from gradspec._checks.gradients.helpers import declared
 from gradspec._checks.gradients.helpers.lifting import for_transforms, saturation_residue
 from gradspec._checks.registry import register_check
@@ -107,6 +107,20 @@ def _tangents_of(results: Sequence[Tensor | None]) -> list[Tensor | None]:
     return [None if each is None else dense(each.detach()).clone() for each in found]
 
 
+@contextmanager
+def _declining_custom_operators(function: ModuleFunction) -> Iterator[None]:
+    """An operator with `register_autograd` cannot have a forward mode, and torch gives it a zero tangent."""
+    try:
+        yield
+    except CheckFailed as failure:
+        nodes = list(filter(is_from_custom_operator, graph_nodes(function.forward(function.values).results)))
+        if failure.kind is not Kind.WRONG_GRADIENT or not nodes:
+            raise
+        raise Unsupported(
+            f"a custom operator has no forward mode, and gives a zero tangent: {node_name(nodes[0])}"
+        ) from None
+
+
 def _require_forward_over_reverse(trial: Trial, outer: BackwardFunction, residue: float) -> None:
     function = outer.inner
 
@@ -174,7 +188,8 @@ def check_forward_ad(trial: Trial) -> None:
         with _duals(function, values, tangents, requires_grad=False) as duals:
             return _tangents_of(function.functional(*duals))
 
-    _Adjoint(trial, function, values, push).require(variables, kept)
+    with _declining_custom_operators(function):
+        _Adjoint(trial, function, values, push).require(variables, kept)
     if not trial.entry.supports_gradgrad:
         return
     cotangents = {at: noise_like(outputs[at], generator(trial.seed, at)) * outputs[at].isfinite() for at in kept}

@@ -14,6 +14,7 @@ from gradspec._core.errors import CheckFailed, NotApplicable
 from gradspec._core.faults import Kind
 from gradspec._harness.attributes import plain_values, put_plain_values
 from gradspec._harness.axes import varying_axes
+from gradspec._harness.saved_state import SavedState
 from gradspec._harness.trial import Trial
 
 # Sizes that no other axis is likely to have, since dynamo ties equal sizes together.
@@ -52,8 +53,14 @@ def check_aot_autograd(trial: Trial) -> None:
     def capture(module: nn.Module, call: FunctionInput) -> Captured:
         flat = Flat(module, call)
         values = plain_values(module)
+        start = SavedState(module)
+
+        def restart(*_: object) -> None:
+            put_plain_values(module, values)
+            start.restore_hooks()
+
         # It runs forward more than once to capture it, and a counter must not notice.
-        module.register_forward_pre_hook(lambda *_: put_plain_values(module, values))
+        flat.register_forward_pre_hook(restart)
         return Captured(run=flat.in_place_of(dynamo.separate_graphs(flat, graphs)), owner=module, frozen=True)
 
     with dynamo.quiet():

@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import attrs
 import torch
 from torch import Tensor, nn
 
+from gradspec._backends.draws import OtherDraws, Record, Replay
 from gradspec._core.calls import FunctionInput
-from gradspec._core.errors import ANY_EXCEPTION, CheckFailed, Exceptions, may_decline, within
+from gradspec._core.errors import ANY_EXCEPTION, CheckFailed, Exceptions, Inconclusive, may_decline, within
+from gradspec._core.faults import Kind
+from gradspec._core.tensors import same_values
 from gradspec._harness.cloning import clone_module
 from gradspec._harness.observation import BUFFER, Observation
 from gradspec._harness.saved_state import SavedState, preserving
@@ -66,11 +69,8 @@ class SideBySide:
     def _order(self, step: Step) -> int | None:
         return None if step.order and not self.captured.order else step.order
 
-    def _expected(self, call: FunctionInput, step: Step) -> Observation | None:
+    def _expected(self, call: FunctionInput, step: Step, before: SavedState) -> Observation | None:
         """None if eager itself cannot take this step."""
-        if self.captured.frozen:
-            self.start.restore_attributes()
-        before = SavedState(self.eager)
         try:
             expected = self.trial.observe(self.eager, call, order=self._order(step), keep_state=True)
             if step.draw == 0 or not any(output.isnan().any() for output in expected.outputs.values()):
@@ -94,14 +94,48 @@ class SideBySide:
         if step.order > 1 and (self.captured.order < 2 or not self.trial.entry.supports_gradgrad):
             return
         call = call or self.trial.other_call(step.draw)
-        expected = self._expected(call, step)
+        if self.captured.frozen:
+            self.start.restore_attributes()
+        before = SavedState(self.eager)
+        expected = self._expected(call, step, before)
         if expected is None:
             return
+        states = (before, SavedState(self.captured.owner)) if expected.drew else ()
         with may_decline(self.side, self.refusals if self.last is None else ()), within(step.circumstance):
-            self.last = self.trial.observe(
-                self.captured.owner, call, run=self.captured.run, order=self._order(step), keep_state=True
-            )
-            self.trial.compare(self.last, expected, (self.side, "eager"))
+            self.last = self._actual(self.trial, call, step)
+            try:
+                self.trial.compare(self.last, expected, (self.side, "eager"))
+            except CheckFailed as failure:
+                if not states or failure.kind is Kind.WRONG_STRUCTURE:
+                    raise
+                self._compare_under_its_draws(call, step, states, failure)
+
+    def _actual(self, trial: Trial, call: FunctionInput, step: Step, seed: int | None = None) -> Observation:
+        owner = self.captured.owner
+        return trial.observe(owner, call, run=self.captured.run, order=self._order(step), keep_state=True, seed=seed)
+
+    def _compare_under_its_draws(
+        self, call: FunctionInput, step: Step, states: Sequence[SavedState], failure: CheckFailed
+    ) -> None:
+        """A capture may draw in another order. Eager gets its draws, wherever size and distribution are the same."""
+        assert self.last is not None
+        for state in states:
+            state.restore()
+        reseeded = self._actual(self.trial, call, step, seed=self.trial.seed + 1)
+        for state in states:
+            state.restore()
+        record = Record()
+        actual = self._actual(self.trial.under(lambda: record), call, step)
+        replaying = self.trial.under(lambda: Replay(record.tape, loosely=False))
+        try:
+            expected = replaying.observe(self.eager, call, order=self._order(step), keep_state=True)
+        except OtherDraws:
+            if all(map(same_values, reseeded.outputs.values(), actual.outputs.values())):
+                failure.details.append(f"eager is random here, and {self.side} is not")
+                raise failure from None
+            raise Inconclusive(f"{self.side} draws random numbers in its own way; test eval mode too") from None
+        self.trial.compare(actual, self._comparable(expected), (self.side, "eager"))
+        self.trial.note(f"{self.side} makes other random draws than eager; compared under its draws")
 
     def steps(self, *steps: Step) -> SideBySide:
         for step in steps:
@@ -118,6 +152,7 @@ def side_by_side(trial: Trial, side: str, capture: Capture, refusals: Exceptions
     eager = trial.build()
     trial.observe(eager, order=None)  # If this raises, no compiler is to blame.
     copied = clone_module(eager)
-    with may_decline(side, refusals), torch.enable_grad(), preserving(copied):
+    with may_decline(side, refusals), torch.enable_grad(), preserving(copied) as state:
+        state.keep_later_hooks()  # A compiler may work through hooks of its own.
         captured = capture(copied, trial.call)
     return SideBySide(trial, side, eager, captured, SavedState(eager), refusals)

@@ -9,11 +9,12 @@ from gradspec._backends.registry import CPU
 from gradspec._checks.registry import register_check
 from gradspec._checks.shared.inputs import changed_inputs, is_inplace
 from gradspec._checks.shared.on_device import with_draws_of
+from gradspec._checks.shared.references import recording_own_calls, repeats_call
 from gradspec._core.calls import FunctionInput, call_tensors
 from gradspec._core.dtypes import widest
-from gradspec._core.errors import CheckFailed, NotApplicable, UsageError, describe, failure_from
+from gradspec._core.errors import CheckFailed, NotApplicable, NothingCompared, UsageError, describe, failure_from
 from gradspec._core.faults import Kind
-from gradspec._core.tensors import dense, index_label, writable
+from gradspec._core.tensors import dense, index_label, same_values, writable
 from gradspec._harness.casting import cast_call, cast_module
 from gradspec._harness.cloning import clone_module
 from gradspec._harness.observation import BUFFER, OUTPUT, Observation
@@ -36,15 +37,31 @@ def _require_no_nan(call: FunctionInput, seen: Observation) -> None:
             )
 
 
+def _is_own_result(trial: Trial, module: nn.Module, call: FunctionInput, seen: Observation) -> bool:
+    own = trial.observe(module, call, order=None).outputs
+    return own.keys() == seen.outputs.keys() and all(map(same_values, own.values(), seen.outputs.values()))
+
+
 def _reference_outputs(trial: Trial, module: nn.Module, call: FunctionInput) -> Observation:
+    """With the buffers that it has written to, such as running statistics."""
     detached = trial.on_cpu.with_layout(inputs=lambda tensor: writable(tensor.detach()))
     try:
-        return detached.observe(module, call, run=reference_call(trial.sample, module), order=None).only(OUTPUT)
+        with recording_own_calls(module) as own_calls:
+            seen = detached.observe(module, call, run=reference_call(trial.sample, module), order=None)
     except CheckFailed as failure:
         cause = failure.__cause__ or failure
         if isinstance(cause, AssertionError):
             raise failure_from(cause, "the reference raised") from cause
         raise UsageError(f"the reference raised {describe(cause)}") from cause
+    if repeats_call(own_calls, module, call) and _is_own_result(detached, module, call, seen):
+        raise NothingCompared("the reference calls the module on the same inputs, so their agreement proves nothing")
+    if own_calls:
+        return seen.only(OUTPUT)
+    before = dict(module.named_buffers(remove_duplicate=False))
+    written = {
+        key for key, (_, after) in seen.of_kind(BUFFER).items() if not same_values(after, before.get(key[1], after))
+    }
+    return seen.where(lambda key: key[0] == OUTPUT or key in written)
 
 
 def _require_wide_reference(trial: Trial, module: nn.Module, actual: Observation) -> None:
@@ -94,7 +111,7 @@ def check_forward(trial: Trial) -> None:
         failure.advise("if that is on purpose,", "inplace=True")
         raise failure
     if trial.sample.reference_fn is not None:
-        _require_reference(trial, module, actual.only(OUTPUT))
+        _require_reference(trial, module, actual)
     elif not actual.outputs:
         raise NotApplicable("the module returns no tensor, and the sample has no reference")
     else:

@@ -2,14 +2,42 @@
 
 from __future__ import annotations
 
+import contextlib
+
 import torch
+from torch import nn
 
 from gradspec._checks.registry import register_check
-from gradspec._core.dtypes import dtype_name, is_double, is_inexact, widest
-from gradspec._core.errors import CheckFailed, NotApplicable, summarize
+from gradspec._checks.shared.references import independent_gradients
+from gradspec._core.dtypes import dtype_name, is_double, is_half, is_inexact, widest
+from gradspec._core.errors import CheckFailed, NotApplicable, Unsupported
 from gradspec._harness.casting import cast_call, cast_module
 from gradspec._harness.cloning import clone_module
+from gradspec._harness.observation import Observation
 from gradspec._harness.trial import Trial
+
+
+def _in_dtype(trial: Trial, module: nn.Module, dtype: torch.dtype) -> Observation:
+    wide = cast_module(clone_module(module), dtype)
+    return trial.on_cpu.recording_draws().observe(wide, cast_call(trial.call, dtype))
+
+
+def _wider_results(trial: Trial, module: nn.Module) -> tuple[Observation, str]:
+    """The best truth that there is, and its name."""
+    try:
+        return _in_dtype(trial, module, torch.float64), dtype_name(widest(trial.dtype))
+    except CheckFailed as failure:
+        cause = f"it does not run in float64: {failure.summary}"
+    trial.observe(trial.move(clone_module(module)))  # A module that fails in its own dtype is at fault.
+    if (reference := independent_gradients(trial.recording_draws(), torch.float64)) is not None:
+        trial.note(f"compared with the reference, since {cause}")
+        return reference, "the reference in float64"
+    if is_half(trial.dtype):
+        with contextlib.suppress(CheckFailed):
+            single = _in_dtype(trial, module, torch.float32)
+            trial.note(f"compared with float32, since {cause}")
+            return single, "float32"
+    raise Unsupported(cause)
 
 
 @register_check("precision", group="values", devices="eager", dtypes="below_64_bits", weights="both", locate=True)
@@ -17,11 +45,6 @@ def check_precision(trial: Trial) -> None:
     if is_double(trial.dtype) or not is_inexact(trial.dtype):
         raise NotApplicable(f"there is nothing wider than {dtype_name(trial.dtype)} to compare with")
     module = trial.on_cpu.build()
-    wide = cast_module(clone_module(module), torch.float64)
-    try:
-        expected = trial.on_cpu.recording_draws().observe(wide, cast_call(trial.call, torch.float64))
-    except CheckFailed as failure:
-        trial.observe(trial.move(module))
-        raise NotApplicable(f"it does not run in float64: {summarize(failure.__cause__ or failure)}") from None
+    expected, truth = _wider_results(trial, module)
     actual = trial.replaying(expected).observe(trial.move(module))
-    trial.compare(actual, expected, (dtype_name(trial.dtype), dtype_name(widest(trial.dtype))), exact_dtype=False)
+    trial.compare(actual, expected, (dtype_name(trial.dtype), truth), exact_dtype=False)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import attrs
@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from gradspec._backends.autograd import (
+    custom_nodes,
     expected_dtypes,
     graph_nodes,
     is_custom,
@@ -20,10 +21,11 @@ from gradspec._backends.autograd import (
     watching_backward,
     with_undefined_cotangent,
 )
+from gradspec._checks.gradients.helpers.subsets import subsets
 from gradspec._core import tolerances
 from gradspec._core.differences import Sides, tensor_difference
 from gradspec._core.dtypes import dtype_name, epsilon
-from gradspec._core.errors import CheckFailed, explaining, listed, within
+from gradspec._core.errors import CheckFailed, listed, within
 from gradspec._core.faults import Kind
 from gradspec._core.tensors import largest, same_values, transposed, with_gaps
 from gradspec._core.tolerances import Tolerance, largest_scale, other_algorithm
@@ -32,7 +34,8 @@ from gradspec._harness.observer import Layout
 from gradspec._numerics.point import Point
 
 Gradients = Sequence[Tensor | None]
-_MOST_ALONE = 24
+_RUNS_ONCE = "backward=gradspec.Backward(repeatable=False)"
+_OVERWRITES = "backward=gradspec.Backward(overwrites_cotangent=True)"
 
 
 @attrs.frozen
@@ -66,11 +69,13 @@ class SameGradients:
                 raise attrs.evolve(found, kind=Kind.WRONG_GRADIENT).as_failure()
 
 
-def _watch(node: Any, backward: Callable[..., Any], cotangents: Sequence[Any]) -> Any:
+def _watch(may_overwrite: bool, node: Any, backward: Callable[..., Any], cotangents: Sequence[Any]) -> Any:
     before = [each.clone() if isinstance(each, Tensor) else None for each in cotangents]
     result = backward(*cotangents)
-    if not all(old is None or same_values(old, new) for old, new in zip(before, cotangents, strict=True)):
-        raise CheckFailed(f"{node_name(node)} writes to its cotangent, which other branches of the graph may share")
+    is_intact = all(old is None or same_values(old, new) for old, new in zip(before, cotangents, strict=True))
+    if not is_intact and not may_overwrite:
+        text = f"{node_name(node)} writes to its cotangent, which other branches of the graph may share"
+        raise CheckFailed(text, suggestion=_OVERWRITES)
     coarsest = max(map(epsilon, expected_dtypes(node)), default=1.0)
     asked = getattr(node, "needs_input_grad", ())
     for wanted, gradient in zip(asked, result if isinstance(result, tuple) else (result,), strict=False):
@@ -95,8 +100,7 @@ class _Contract:
         self.gradients = [point.total_gradient(at) for at in range(len(point.values))]
         self.same = SameGradients.at(point, function)
         nodes = graph_nodes(forward.results)
-        self.custom = list(filter(is_custom, nodes))
-        is_foreign = function.device.name != "cpu" or bool(self.custom) or any(map(is_extension, nodes))
+        is_foreign = function.device.name != "cpu" or any(is_custom(node) or is_extension(node) for node in nodes)
         # A graph of torch's own CPU derivatives gets a shorter course, since its Python cannot break the contract.
         self.is_handwritten = is_foreign or function.steers_autograd or point.options.exhaustive
 
@@ -105,18 +109,27 @@ class _Contract:
 
     def _pull_and_watch(self, layout: Layout) -> Gradients:
         given = self._sent(layout)
-        with watching_backward(self.custom, _watch):
+        may_overwrite = self.function.declared_backward.overwrites_cotangent
+        custom = custom_nodes(self.forward.fresh_results()) if self.is_handwritten else []
+        with watching_backward(custom, functools.partial(_watch, may_overwrite)):
             gradients = self.forward.pull_exactly(given)
         for name, before, after in zip(self.function.output_names, self.cotangents, given, strict=True):
-            if before is not None and after is not None and not torch.equal(before, after.cpu()):
-                raise CheckFailed(f"backward writes to the cotangent of {name}, which its caller still owns")
+            if before is not None and after is not None and not may_overwrite and not torch.equal(before, after.cpu()):
+                text = f"backward writes to the cotangent of {name}, which its caller still owns"
+                raise CheckFailed(text, suggestion=_OVERWRITES)
         return gradients
 
     def _require_repeatable(self) -> None:
-        again = self._pull_and_watch(torch.clone)
-        hint = "backward uses up what forward saved, or is not deterministic (gradcheck_nondet_tol)"
-        with within("in a second backward through the same graph"), explaining(hint):
-            self.same.require(again, self.gradients, ("second", "first"), exactly=len(self.point.projections) == 1)
+        try:
+            with within("in a second backward through the same graph"):
+                again = self._pull_and_watch(torch.clone)
+                self.same.require(again, self.gradients, ("second", "first"), exactly=len(self.point.projections) == 1)
+        except CheckFailed as failure:
+            if failure.kind in (Kind.WRONG_GRADIENT, Kind.EXCEPTION):
+                hint = "backward uses up what forward saved, or is not deterministic (gradcheck_nondet_tol)"
+                failure.details.append(hint)
+                failure.suggestion = _RUNS_ONCE
+            raise
 
     def _require_layout(self, layout: Layout, exactly: bool = False) -> None:
         with within("for a non-contiguous cotangent"):
@@ -141,26 +154,12 @@ class _Contract:
     def require_zero_for_zero(self) -> None:
         if self.is_handwritten:
             with within("for a zero cotangent"):
-                self._require_zero_from(self.forward.results)
+                self._require_zero_from(self.forward.fresh_results())
         with within("for an undefined cotangent"):
-            self._require_zero_from(list(map(with_undefined_cotangent, self.forward.results)))
-
-    def _subsets(self) -> Iterator[list[int]]:
-        everything = list(range(len(self.function.variables)))
-        inputs = [at for at in everything if self.function.variables[at].kind == "input"]
-        weights = everything[len(inputs) :]
-        if len(everything) == 1:
-            return
-        if not self.is_handwritten:
-            yield weights if inputs and weights else everything[1::2]
-            return
-        yield from (
-            ([at] for at in everything) if len(everything) <= _MOST_ALONE else (everything[0::2], everything[1::2])
-        )
-        yield from (group for group in (inputs, weights) if 1 < len(group) < len(everything))
+            self._require_zero_from(list(map(with_undefined_cotangent, self.forward.fresh_results())))
 
     def require_subsets(self) -> None:
-        for live in self._subsets():
+        for live in subsets(self.function, self.forward, self.is_handwritten):
             names = listed((self.function.variables[at] for at in live), 3)
             with within(f"when only {names} require{'' if live[1:] else 's'} grad"):
                 found = self.function.forward(self.point.values, live).pull(self.cotangents)

@@ -1,0 +1,119 @@
+"""Proves a module's gradients by finite differences, and holds its backward to the contract."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import attrs
+import torch
+
+from gradspec._checks.gradients.helpers import declared
+from gradspec._checks.gradients.helpers.backward_contract import breach_of_contract
+from gradspec._checks.gradients.helpers.lifting import lifted
+from gradspec._checks.gradients.helpers.saved_tensors import blaming_overwrites
+from gradspec._checks.gradients.helpers.second_opinions import agrees_with_reference
+from gradspec._core.dtypes import dtype_name, epsilon
+from gradspec._core.errors import CheckFailed, Inconclusive, NotApplicable, NotRepeatable, within
+from gradspec._core.faults import Kind
+from gradspec._core.rng import generator
+from gradspec._core.tolerances import useful_bound
+from gradspec._harness.locate import CheckFunction
+from gradspec._harness.module_function import GraphPass
+from gradspec._harness.trial import Trial
+from gradspec._numerics.engine import Proof, examine
+from gradspec._numerics.function import DifferenceOptions
+from gradspec._numerics.point import Point
+
+_OTHER_DRAWS = 2
+
+
+def difference_options(trial: Trial, step: float | None, **options: Any) -> DifferenceOptions:
+    entry = trial.entry
+    return DifferenceOptions(
+        step, trial.context.tolerance, exhaustive=entry.exhaustive, nondet_tol=entry.gradcheck_nondet_tol, **options
+    )
+
+
+def record_proof(trial: Trial, point: Point, proof: Proof, obstacle: str) -> None:
+    for note in proof.notes:
+        trial.note(note)
+    bound = useful_bound(point.eps)
+    trial.evidence.record(any(proof.has_slope.values()), min(proof.resolution / bound, 1.0))
+    if obstacle:
+        dtype = dtype_name(max((each.dtype for each in point.values), key=epsilon))
+        trial.note(f"checked in {dtype}, to a resolution of {bound:.0e} of each gradient, since {obstacle}")
+
+
+@contextmanager
+def naming_obstacle(obstacle: str) -> Iterator[None]:
+    try:
+        yield
+    except Inconclusive as doubt:
+        if obstacle:
+            doubt.args = (f"{obstacle}; {doubt}",)
+        raise
+
+
+def until_informative(trial: Trial, prove_at: CheckFunction) -> None:
+    """Where every gradient is zero, as below a ReLU's kink, other values of the sample may still show something."""
+    prove_at(trial)
+    for draw in range(1, _OTHER_DRAWS + 1):
+        if trial.evidence.is_informative or not trial.weights.is_last_pass:
+            return
+        with within("at other values than the sample's, where every gradient is zero"):
+            prove_at(attrs.evolve(trial.with_call(trial.redrawn_call(draw)), seed=trial.seed + draw))
+
+
+def _require_zero_gradients(trial: Trial, forward: GraphPass) -> None:
+    found = forward.pull([torch.ones_like(output) for output in forward.outputs])
+    for variable, gradient in zip(forward.function.variables, found, strict=True):
+        if gradient is not None and gradient.any():
+            text = f"the gradient of {variable} is not zero, though no output element depends on it"
+            raise CheckFailed(text, kind=Kind.WRONG_GRADIENT, tensor=f"gradient of {variable}")
+    raise NotApplicable("the sample is empty, and every gradient is empty or zero")
+
+
+def _examine_with_contract(trial: Trial, point: Point, breach: CheckFailed | None, obstacle: str) -> None:
+    """A wrong number says more than a breach that follows from it, so the breach comes second."""
+    try:
+        with naming_obstacle(obstacle):
+            proof = examine(point)
+    except Inconclusive as doubt:
+        if breach is not None and not isinstance(doubt, NotRepeatable):
+            raise breach from breach.__cause__
+        if not agrees_with_reference(trial):
+            raise
+        trial.note("finite differences could not decide; backward agrees with the gradient of the reference")
+        return
+    if breach is not None:
+        raise breach
+    record_proof(trial, point, proof, obstacle)
+    for at, has_slope in proof.has_slope.items():
+        name = str(point.function.variables[at])
+        trial.evidence.has_slope[name] = has_slope or trial.evidence.has_slope.get(name, False)
+    if obstacle and agrees_with_reference(trial):
+        trial.note("backward also agrees with the gradient of the reference")
+
+
+def _prove_at_sample(trial: Trial, step: float | None) -> None:
+    function, forward, obstacle = lifted(trial)
+    options = difference_options(trial, step, exempt=declared.exempt_pairs(trial, function))
+    if not any(output.numel() for output in forward.outputs) or not any(value.numel() for value in function.values):
+        _require_zero_gradients(trial, forward)
+    with blaming_overwrites(function):
+        point = Point(function, function.values, options, generator(trial.seed, "grad"), forward)
+        # On a lazy device, each variation of the contract would be a compilation.
+        has_contract = trial.weights.is_last_pass and point.projections and not trial.device.lazy
+        breach = breach_of_contract(point, function, forward) if has_contract else None
+        del forward  # Its graph is as large as the module.
+        _examine_with_contract(trial, point, breach, obstacle)
+    is_all_exempt = len(options.exempt) == len(function.variables) * len(function.output_names)
+    if not declared.require_declared_references(trial, function) and is_all_exempt:
+        raise NotApplicable("every gradient is declared custom, and none has a reference")
+
+
+def first_order(trial: Trial, step: float | None = None) -> None:
+    until_informative(trial, functools.partial(_prove_at_sample, step=step))

@@ -1,0 +1,65 @@
+"""Finds a tensor that forward saved for backward, and that something overwrote behind autograd's back."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gradspec._backends.autograd import custom_nodes, node_name, watching_backward
+from gradspec._core.errors import CheckFailed
+from gradspec._core.faults import Kind
+from gradspec._core.tensors import is_plain, same_values
+from gradspec._core.user_code import users_line
+from gradspec._harness.module_function import ModuleFunction
+
+
+def overwritten_saved_tensor(function: ModuleFunction) -> str | None:
+    """Says which and by whom, after one more forward and backward."""
+    saved: list[tuple[Tensor, Tensor, str]] = []
+    found: list[str] = []
+    buffers = {each.data_ptr() for each in function.module.buffers() if is_plain(each)}
+
+    def pack(tensor: Tensor) -> Tensor:
+        # torch's own kernels fill some of what they save only afterwards, and running statistics always change.
+        if is_plain(tensor) and tensor.requires_grad and tensor.data_ptr() not in buffers:
+            saved.append((tensor.detach(), tensor.detach().clone(), users_line()))
+        return tensor.detach()
+
+    def look(culprit: str) -> None:
+        for tensor, before, line in saved:
+            if not found and not same_values(tensor, before):
+                place = f" at {line}" if line else ""
+                found.append(f"{culprit} overwrites a tensor of shape {tuple(tensor.shape)} that was saved{place}")
+
+    def watch(node: Any, backward: Callable[..., Any], cotangents: Sequence[Any]) -> Any:
+        result = backward(*cotangents)
+        look(node_name(node))
+        return result
+
+    with contextlib.suppress(CheckFailed):
+        with torch.autograd.graph.saved_tensors_hooks(pack, lambda tensor: tensor):
+            forward = function.forward([value.clone() for value in function.values])
+        look("forward")
+        with watching_backward(custom_nodes(forward.results), watch):
+            forward.pull([torch.ones_like(output) for output in forward.outputs])
+    return found[0] if found else None
+
+
+@contextmanager
+def blaming_overwrites(function: ModuleFunction) -> Iterator[None]:
+    """An overwritten tensor spoils many gradients, so it is reported in their place."""
+    try:
+        yield
+    except CheckFailed as failure:
+        if failure.kind is not Kind.WRONG_GRADIENT or function.device.lazy:
+            raise
+        if (cause := overwritten_saved_tensor(function)) is None:
+            raise
+        blamed = CheckFailed(cause, f"as a result, {failure.headline}", tensor=failure.tensor)
+        blamed.suggestion = failure.suggestion
+        raise blamed from None

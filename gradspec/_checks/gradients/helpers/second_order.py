@@ -1,0 +1,90 @@
+"""Proves the derivative of a module's backward by finite differences."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import attrs
+import torch
+from torch import Tensor
+
+from gradspec._backends.autograd import is_missing_derivative
+from gradspec._checks.gradients.helpers import declared
+from gradspec._checks.gradients.helpers.backward_contract import SameGradients
+from gradspec._checks.gradients.helpers.first_order import (
+    difference_options,
+    naming_obstacle,
+    record_proof,
+    until_informative,
+)
+from gradspec._checks.gradients.helpers.lifting import lifted, saturation_residue
+from gradspec._core.errors import CheckFailed, NotApplicable, NothingCompared, Unsupported, UsageError, within
+from gradspec._core.faults import Kind
+from gradspec._core.rng import generator, noise_like
+from gradspec._harness.module_function import BackwardFunction
+from gradspec._harness.trial import Trial
+from gradspec._numerics.engine import examine
+from gradspec._numerics.point import Point
+
+
+@attrs.frozen(kw_only=True)
+class SecondOrder:
+    step: float | None = None
+    #: One for each floating output. By default they are random.
+    cotangents: Sequence[Tensor] | None = None
+    #: Whether the cotangents have gaps between their elements. With None, both layouts must agree.
+    gapped: bool | None = None
+
+    def __call__(self, trial: Trial) -> None:
+        try:
+            until_informative(trial, self._prove_at_sample)
+        except CheckFailed as failure:
+            if is_missing_derivative(failure.__cause__):
+                raise Unsupported(f"there is no second derivative: {failure.__cause__}") from failure.__cause__
+            if failure.kind in (Kind.EXCEPTION, Kind.MISSING_GRADIENT):
+                failure.advise("if the module is not meant to be differentiated twice,", "supports_gradgrad=False")
+            raise
+
+    def _cotangents(self, outputs: list[Tensor], chosen: list[int], source: torch.Generator) -> dict[int, Tensor]:
+        if self.cotangents is None:
+            return {at: noise_like(outputs[at], source) * outputs[at].isfinite() for at in chosen}
+        if [each.shape for each in self.cotangents] != [each.shape for each in outputs]:
+            shapes = ", ".join(str(tuple(each.shape)) for each in outputs)
+            raise UsageError(f"grad_outputs must have the shapes of the floating outputs: {shapes}")
+        return {at: self.cotangents[at].detach().cpu().to(outputs[at].dtype) for at in chosen}
+
+    def _prove_at_sample(self, trial: Trial) -> None:
+        function, forward, obstacle = lifted(trial, second_order=True)
+        variables, outputs = declared.undeclared(function, declared.exempt_pairs(trial, function))
+        outputs = [at for at in outputs if forward.results[at].requires_grad and forward.results[at].numel()]
+        if not variables or not outputs or not any(function.values[at].numel() for at in variables):
+            raise NotApplicable("there is no gradient to differentiate")
+        if not any(forward.outputs[at].isfinite().any() for at in outputs):
+            raise NothingCompared("no output is finite; choose a sample inside the module's domain")
+        source = generator(trial.seed, "gradgrad")
+        cotangents = self._cotangents(forward.outputs, outputs, source)
+        residue = saturation_residue(forward.outputs, function.values)
+        options = difference_options(trial, self.step, merge_outputs=True, residue=residue)
+        del forward  # Its graph is as large as the module.
+        backward = BackwardFunction(function, function.values, cotangents, variables, bool(self.gapped))
+        point = Point(backward, backward.values, options, source)
+        with naming_obstacle(obstacle):
+            proof = examine(point)
+        if trial.weights.is_last_pass and not trial.device.lazy:
+            self._require_one_backward(point, backward)
+        record_proof(trial, point, proof, obstacle)
+
+    def _require_one_backward(self, point: Point, backward: BackwardFunction) -> None:
+        """Kernels may take another path with `create_graph`, or with a strided cotangent."""
+        same = SameGradients.at(point, backward)
+        with within("with create_graph=True"):
+            same.require(point.outputs, backward.evaluate(point.values), ("then", "otherwise"))
+        if self.gapped is not None:
+            return
+        (projection,) = point.projections
+        backward.gapped = True
+        with within("at second order, for a non-contiguous cotangent"):
+            found = backward.forward(point.values).pull(projection.cotangents)
+            usual = [point.total_gradient(at) for at in range(len(point.values))]
+            finite = [None if each is None else each.nan_to_num(0.0, 0.0, 0.0) for each in found]
+            same.require(finite, usual, ("strided", "contiguous"))

@@ -1,0 +1,47 @@
+"""The sets of variables to try `requires_grad` on, as freezing part of a model gives."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+from gradspec._backends.autograd import graph_nodes, is_custom, is_extension, leaves_among, nodes_from
+from gradspec._harness.module_function import GraphFunction, GraphPass
+
+_MOST_ALONE = 24
+
+
+def _around_custom_nodes(forward: GraphPass) -> Iterator[set[int]]:
+    """For the first and the last use of each autograd Function: each of its inputs off, and each on alone."""
+    position = {id(leaf): at for at, leaf in enumerate(forward.leaves)}
+    uses: dict[str, list[Any]] = {}
+    for node in graph_nodes(forward.results):
+        if is_custom(node) or is_extension(node):
+            uses.setdefault(node.name(), []).append(node)
+    for node in (each for nodes in uses.values() for each in (nodes[0], nodes[-1])):
+        behind = [leaves_among(nodes_from([edge])) for edge, _ in node.next_functions]
+        feeding = [{position[id(leaf)] for leaf in leaves if id(leaf) in position} for leaves in behind]
+        for own in feeding:
+            yield set(position.values()) - own
+            yield own.difference(*(other for other in feeding if other is not own))
+
+
+def _for_many(count: int, forward: GraphPass) -> Iterator[set[int]]:
+    yield from _around_custom_nodes(forward)
+    for bit in range((count - 1).bit_length()):  # Of any two variables, each is on once while the other is off.
+        yield {at for at in range(count) if at >> bit & 1}
+        yield {at for at in range(count) if not at >> bit & 1}
+    yield {count - 1}
+
+
+def subsets(function: GraphFunction, forward: GraphPass, is_handwritten: bool) -> list[list[int]]:
+    count = len(function.variables)
+    inputs = {at for at, variable in enumerate(function.variables) if variable.kind == "input"}
+    weights = set(range(count)) - inputs
+    if not is_handwritten:
+        chosen = [weights if inputs and weights else set(range(1, count, 2))]
+    elif count <= _MOST_ALONE:
+        chosen = [*({at} for at in range(count)), *_around_custom_nodes(forward), inputs, weights]
+    else:
+        chosen = [*_for_many(count, forward), inputs, weights]
+    return [list(each) for each in dict.fromkeys(tuple(sorted(each)) for each in chosen) if 0 < len(each) < count]

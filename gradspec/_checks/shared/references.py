@@ -1,0 +1,85 @@
+"""A sample's reference, and whether it is independent of the code that it is meant to judge."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+
+from gradspec._backends.autograd import custom_nodes, function_of
+from gradspec._core.calls import FunctionInput, call_tensors, copy_call
+from gradspec._core.errors import CheckFailed
+from gradspec._core.tensors import same_values
+from gradspec._harness import variation
+from gradspec._harness.attributes import plain_values
+from gradspec._harness.casting import cast_call, cast_module
+from gradspec._harness.observation import GRADIENT, OUTPUT, Observation
+from gradspec._harness.trial import Trial
+from gradspec._spec.samples import reference_call
+
+
+class OwnCall(NamedTuple):
+    call: FunctionInput
+    #: Whatever else chooses the code that runs.
+    switches: list[object]
+
+
+def _switches(module: nn.Module) -> list[object]:
+    return [plain_values(module), [each.training for each in module.modules()], torch.is_grad_enabled()]
+
+
+@contextmanager
+def recording_own_calls(module: nn.Module) -> Iterator[list[OwnCall]]:
+    """Collects the module's calls. Unlike a hook, it also sees `module.forward(x)`."""
+    calls: list[OwnCall] = []
+    own = vars(module).get("forward")
+    forward = module.forward
+
+    def recording(*args: Any, **kwargs: Any) -> Any:
+        calls.append(OwnCall(copy_call(FunctionInput(*args, **kwargs)), _switches(module)))
+        return forward(*args, **kwargs)
+
+    vars(module)["forward"] = recording
+    try:
+        yield calls
+    finally:
+        vars(module).pop("forward", None)
+        if own is not None:
+            vars(module)["forward"] = own
+
+
+def repeats_call(calls: Iterable[OwnCall], module: nn.Module, call: FunctionInput) -> bool:
+    """Whether one of them is this very call. To call the module in another way, or another mode, is a fair test."""
+    return any(
+        each.switches == _switches(module)
+        and variation.same_form(each.call, call)
+        and all(map(same_values, call_tensors(each.call), call_tensors(call)))
+        for each in calls
+    )
+
+
+def _own_functions(seen: Observation) -> set[Any]:
+    return {function_of(node) for node in custom_nodes(seen.raw_outputs())}
+
+
+def independent_gradients(trial: Trial, dtype: torch.dtype) -> Observation | None:
+    """Autograd on the reference in `dtype`, unless that is cut off, or runs the module or its autograd Functions."""
+    if trial.sample.reference_fn is None or trial.custom_gradients:
+        return None
+    trial = trial.on_cpu
+    module = trial.build()
+    own_functions = _own_functions(trial.observe(module, order=None))
+    cast_module(module, dtype)
+    try:
+        with recording_own_calls(module) as calls:
+            seen = trial.observe(module, cast_call(trial.call, dtype), run=reference_call(trial.sample, module))
+    except CheckFailed:
+        return None
+    if calls or own_functions & _own_functions(seen):
+        trial.note("the reference runs the code under test, so its gradient proves nothing")
+        return None
+    is_whole = not seen.missing and all(each.isfinite().all() for each in seen.gradients.values())
+    return seen.only(OUTPUT, GRADIENT) if is_whole and seen.outputs else None

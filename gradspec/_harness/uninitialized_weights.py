@@ -1,0 +1,66 @@
+"""Gives values to weights that a constructor leaves as `torch.empty` made them."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import math
+from collections.abc import Callable, Iterator
+
+import torch
+from torch import Tensor, nn
+
+from gradspec._backends.allocations import FillNewMemory, nan_in_new_memory
+from gradspec._core.dtypes import is_inexact
+from gradspec._core.errors import listed
+from gradspec._core.rng import generator
+from gradspec._core.tensors import dense, is_plain
+
+# No initialisation gives this, and reused memory often does.
+_GARBAGE = 1e20
+
+
+def _floating_tensors(module: nn.Module) -> Iterator[tuple[str, Tensor]]:
+    for name, tensor in itertools.chain(module.named_parameters(), module.named_buffers()):
+        if not nn.parameter.is_lazy(tensor) and is_inexact(tensor.dtype) and is_plain(tensor) and not tensor.is_meta:
+            yield name, dense(tensor.detach())
+
+
+def _with_nan(module: nn.Module) -> list[str]:
+    return [name for name, tensor in _floating_tensors(module) if not torch.equal(tensor, tensor)]
+
+
+def _fill(source: torch.Generator, tensor: Tensor) -> None:
+    if is_inexact(tensor.dtype):
+        fan_in = tensor.shape[-1] if tensor.dim() else 1
+        tensor.copy_(torch.randn(tensor.shape, generator=source, device="cpu") / math.sqrt(fan_in))
+
+
+def constructed_with_values(construct: Callable[[], nn.Module], seed: int) -> tuple[nn.Module, list[str]]:
+    """The module, the same on every run, and remarks on its weights."""
+    with nan_in_new_memory():
+        module = construct()
+    if not (with_nan := _with_nan(module)):
+        return module, []
+    with FillNewMemory(functools.partial(_fill, generator(seed, "uninitialized"))):
+        module = construct()
+    still_nan = _with_nan(module)
+    remarks = [f"NaN as constructed: {listed(still_nan)}"] if still_nan else []
+    if filled := [name for name in with_nan if name not in still_nan]:
+        remarks.append(f"left uninitialised by the constructor, and filled with random values: {listed(filled)}")
+    return module, remarks
+
+
+def fill_garbage(module: nn.Module, seed: int) -> list[str]:
+    """For an instance, whose memory is whatever it was. Returns remarks."""
+    source = generator(seed, "uninitialized")
+    filled = []
+    for name, parameter in module.named_parameters():
+        if nn.parameter.is_lazy(parameter) or not parameter.is_floating_point() or not is_plain(parameter):
+            continue
+        if parameter.numel() and not parameter.detach().max().item() < _GARBAGE:
+            _fill(source, parameter.detach())
+            filled.append(name)
+    return (
+        [f"NaN or huge, as uninitialised memory is, and filled with random values: {listed(filled)}"] if filled else []
+    )

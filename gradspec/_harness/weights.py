@@ -1,0 +1,210 @@
+"""Moves weights that start at or near one value. Zeros and ones make wrong formulas agree with right ones."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+import attrs
+import torch
+from torch import Tensor, nn
+
+from gradspec._core import tolerances
+from gradspec._core.dtypes import is_inexact
+from gradspec._core.errors import CheckFailed, listed
+from gradspec._core.rng import generator, signed_noise
+from gradspec._core.tensors import as_real_vector, from_real_vector, is_plain, overlaps, same_values
+from gradspec._harness.attributes import registered_tensors
+from gradspec._harness.observation import Observation, gradient_key
+
+_ELEMENTS_LOOKED_AT_FIRST = 256
+# A tensor is near one value if its elements are this small, or this close to their mean.
+_TINY = 5e-3
+_NEARLY_CONSTANT = 0.05
+# How far a move goes, as a share of the weight or of 1 / sqrt(fan-in), whichever is more.
+_USUAL_SIZE = 0.3
+_SMALL_SIZE = 0.01
+_MOST_NAMED = 4
+
+#: Observes the module as it is, to the given order.
+Probe = Callable[[int], Observation]
+
+
+class _Move(NamedTuple):
+    """`direction` is 1 for away from zero, -1 for toward it, and 0 for either by chance."""
+
+    direction: int
+    size: float
+    keeps_sign: bool = True
+    #: Where a zero goes.
+    from_zero: int = 1
+
+
+_MOVES = (
+    _Move(0, _USUAL_SIZE, keeps_sign=False),
+    _Move(0, _USUAL_SIZE),
+    _Move(1, _USUAL_SIZE, from_zero=-1),
+    _Move(-1, _USUAL_SIZE),
+    _Move(-1, _SMALL_SIZE),
+    _Move(1, _SMALL_SIZE, from_zero=-1),
+)
+
+
+def _is_near_one_value(mean: float, mean_square: float) -> bool:
+    return mean_square < _TINY**2 or mean_square - mean**2 <= (_NEARLY_CONSTANT * mean) ** 2
+
+
+def _is_degenerate(tensor: Tensor) -> bool:
+    if not is_inexact(tensor.dtype) or not is_plain(tensor) or overlaps(tensor) or not tensor.numel():
+        return False
+    head = as_real_vector(tensor.detach().reshape(-1)[:_ELEMENTS_LOOKED_AT_FIRST]).tolist()
+    if not math.isfinite(norm := math.hypot(*head)) or norm > tolerances.AS_GOOD_AS_INFINITE:
+        return False
+    is_near = _is_near_one_value(sum(head) / len(head), norm**2 / len(head))
+    if tensor.requires_grad:
+        return is_near or 2 * head.count(0.0) >= len(head)
+    # What is never trained may be a mask, or a constant such as a temperature. Neither hides anything.
+    if len(head) == 1:
+        return norm < _TINY or norm == 1
+    whole = as_real_vector(tensor.detach())
+    return is_near and _is_near_one_value(whole.mean().item(), whole.square().mean().item())
+
+
+def degenerate_tensors(module: nn.Module) -> dict[str, Tensor]:
+    """The floating tensors of the state_dict that start at or near one value."""
+    found: dict[str, Tensor] = {name: each for name, each in module.named_parameters() if _is_degenerate(each)}
+    if buffers := {name: each for name, each in module.named_buffers() if _is_degenerate(each)}:
+        saved = module.state_dict().keys()
+        found |= {name: each for name, each in buffers.items() if name in saved}
+    return found
+
+
+def _moved(tensor: Tensor, move: _Move, source: torch.Generator) -> Tensor:
+    start = as_real_vector(tensor)
+    noise = signed_noise(len(start), source).mul_(move.size)
+    unit = tensor[0].numel() ** -0.5 if tensor.dim() > 1 else 1.0
+    if len(start) > 1:  # With both signs, no clamp can undo the whole move.
+        noise[1] = noise[1].copysign(-noise[0])
+    if not move.keeps_sign and len(start) > 1:
+        return from_real_vector(start + noise * unit * start.abs().clamp(min=1), tensor)
+    direction = move.direction or (-1 if len(start) == 1 else 0)
+    scaled = start * (1 + (noise.abs() * direction if direction else noise))
+    outward = torch.where(start == 0, move.from_zero, start.sign()) * noise.abs() * unit
+    return from_real_vector(torch.where(start.abs() < _TINY, start + outward, scaled), tensor)
+
+
+def _count_not_finite(seen: Observation) -> int:
+    return sum(int((~output.isfinite()).sum()) for output in seen.outputs.values())
+
+
+@attrs.frozen
+class Moves:
+    values: dict[str, Tensor] = attrs.Factory(dict)
+    #: The tensors that no move keeps inside the module's domain.
+    stuck: list[str] = attrs.Factory(list)
+
+    def apply(self, module: nn.Module) -> None:
+        tensors = registered_tensors(module) if self.values else {}
+        for name, values in self.values.items():
+            if name in tensors and tensors[name].shape == values.shape:
+                tensors[name].data.copy_(values)
+
+
+class _Search:
+    """Tries moves on an instance of its own, which it leaves changed."""
+
+    def __init__(self, tensors: dict[str, Tensor], probe: Probe, seed: int) -> None:
+        self.tensors = tensors
+        self.probe = probe
+        self.seed = seed
+        self.start = {name: each.detach().clone() for name, each in tensors.items()}
+
+    def values(self, chosen: dict[str, _Move]) -> dict[str, Tensor]:
+        return {name: _moved(self.start[name], move, generator(self.seed, name)) for name, move in chosen.items()}
+
+    def observe(self, chosen: dict[str, _Move]) -> Observation | None:
+        for name, values in (self.start | self.values(chosen)).items():
+            self.tensors[name].data.copy_(values)
+        for order in (1, 0):  # A backward that raises is for the check to report.
+            with contextlib.suppress(CheckFailed):
+                return self.probe(order)
+        return None
+
+    @functools.cached_property
+    def at_start(self) -> Observation | None:
+        return self.observe({})
+
+    def inside_domain(self, chosen: dict[str, _Move]) -> Observation | None:
+        seen = self.observe(chosen)
+        if seen is None or not (count := _count_not_finite(seen)):
+            return seen
+        return seen if self.at_start is not None and count <= _count_not_finite(self.at_start) else None
+
+    def is_undone(self, name: str, chosen: dict[str, _Move], seen: Observation) -> bool:
+        """Whether a clamp, or the like, keeps the outputs from noticing where the tensor now is."""
+        if (key := gradient_key("parameter", name)) in seen.parts:
+            return key[1] not in seen.missing and not seen.parts[key].value.any()
+        if self.tensors[name].numel() > 1:
+            return False
+        without = self.observe({other: move for other, move in chosen.items() if other != name})
+        return without is not None and all(map(same_values, without.outputs.values(), seen.outputs.values()))
+
+    def past_clamps(self, chosen: dict[str, _Move], seen: Observation) -> dict[str, _Move]:
+        """A tensor that no move makes noticeable keeps its first one: it has no effect to hide."""
+        undone = [name for name in chosen if self.is_undone(name, chosen, seen)]
+        for move in _MOVES[1:] if undone else ():
+            attempt = chosen | dict.fromkeys(undone, move)
+            if (again := self.inside_domain(attempt)) is not None:
+                noticed = [name for name in undone if not self.is_undone(name, attempt, again)]
+                chosen = chosen | dict.fromkeys(noticed, move)
+                undone = [name for name in undone if name not in noticed]
+            if not undone:
+                break
+        return chosen
+
+    def run(self) -> Moves:
+        for move in _MOVES:
+            chosen = dict.fromkeys(self.tensors, move)
+            if (seen := self.inside_domain(chosen)) is not None:
+                return Moves(self.values(self.past_clamps(chosen, seen)))
+            if self.at_start is None:  # It fails anyway, which the check will say.
+                return Moves()
+        chosen = {}
+        for name in self.tensors:
+            if found := next((each for each in _MOVES if self.inside_domain(chosen | {name: each})), None):
+                chosen[name] = found
+        return Moves(self.values(chosen), [name for name in self.tensors if name not in chosen])
+
+
+@attrs.define
+class Weights:
+    """Whether the modules of a case are built with moved weights, and what the moves are."""
+
+    are_moved: bool = False
+    #: Whether another pass will follow with them moved, if there are any to move.
+    will_move: bool = False
+    #: The degenerate tensors, once a module has been built.
+    names: list[str] | None = None
+    moves: Moves | None = None
+    #: What a message should say about the weights, such as that some were never initialised.
+    remarks: dict[str, None] = attrs.Factory(dict)
+
+    @property
+    def is_last_pass(self) -> bool:
+        return not (self.will_move and self.names)
+
+    def needs_search(self, module: nn.Module) -> bool:
+        if self.names is None and (self.are_moved or self.will_move):
+            self.names = list(degenerate_tensors(module))
+        return self.are_moved and bool(self.names) and self.moves is None
+
+    def search(self, module: nn.Module, probe: Probe, seed: int) -> None:
+        self.moves = _Search(degenerate_tensors(module), probe, seed).run()
+
+    def described(self) -> list[str]:
+        if not self.are_moved or self.moves is None or not self.moves.values:
+            return list(self.remarks)
+        return [*self.remarks, f"moved from their initial values: {listed(self.moves.values, _MOST_NAMED)}"]

@@ -1,0 +1,111 @@
+"""Faults that initial values hide, and weights that were never initialised."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from helpers import custom, expect, fails, passes, results
+from torch import nn
+
+import gradspec
+
+doubling = custom(torch.clone, lambda g, x: 2 * g)
+
+
+class Gated(nn.Module):
+    """`x + squash(gate) * branch(x)`, with the gate held in one of three ways."""
+
+    def __init__(self, branch, start=0.0, shape=(5,), held="parameter", squash=torch.clone):
+        super().__init__()
+        self.branch = branch
+        self.squash = squash
+        gate = torch.full(shape, start)
+        if held == "buffer":
+            self.register_buffer("gate", gate)
+        else:
+            self.gate = nn.Parameter(gate, requires_grad=held == "parameter")
+
+    def forward(self, x):
+        return x + self.squash(self.gate) * self.branch(x)
+
+
+@pytest.mark.parametrize("held", ["parameter", "frozen", "buffer"])
+@pytest.mark.parametrize(
+    ("check", "branch"),
+    [
+        ("grad", doubling),
+        ("train_eval", F.dropout),
+        ("batch_independence", lambda x: x.softmax(0)),
+        ("grad_mode", lambda x: x + torch.is_grad_enabled()),
+        ("noncontiguous", lambda x: x * x.stride(0)),
+        ("aot_autograd", lambda x: x * (type(x) is torch.Tensor)),
+    ],
+)
+def test_a_zero_gate_hides_nothing(check, branch, held):
+    fails(Gated, check, "moved from their initial values: gate", init={"branch": branch, "held": held}, batch_dim=0)
+
+
+@pytest.mark.parametrize("held", ["parameter", "buffer"])
+@pytest.mark.parametrize(
+    ("start", "squash"),
+    [(0.0, torch.relu), (0.0, lambda g: g.clamp(max=0)), (1.0, lambda g: g.clamp(min=1) - 1), (1.0, torch.log)],
+)
+def test_a_move_that_a_clamp_undoes_is_made_the_other_way(start, squash, held):
+    init = {"branch": lambda x: x.softmax(0), "start": start, "shape": (), "held": held, "squash": squash}
+    fails(Gated, "batch_independence", init=init, batch_dim=0)
+
+
+def test_a_move_keeps_inside_the_domain_or_the_case_does_not_pass():
+    narrow = {"branch": torch.sin, "start": 0.1, "squash": lambda g: (0.105 - g).sqrt() + (g - 0.095).sqrt()}
+    passes(Gated, "grad", init=narrow)
+    fixed = {"branch": torch.sin, "held": "buffer", "squash": lambda g: (-g * g).sqrt()}
+    expect("inconclusive", Gated, "grad_mode", "the initial values of gate may hide a fault", init=fixed)
+
+
+def test_a_mask_in_a_buffer_stays_as_it_is():
+    class Masked(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("mask", torch.ones(5, 5).tril())
+
+        def forward(self, x):
+            return x @ self.mask
+
+    passes(Masked, "forward", reference_fn=lambda m, p, x: x @ torch.ones(5, 5).tril())
+
+
+def test_a_reference_is_held_to_moved_weights_and_to_the_buffers_that_it_writes():
+    fails(nn.LayerNorm, "forward", "moved", init=5, reference_fn=lambda m, p, x: F.layer_norm(x, (5,), p[0] ** 2, p[1]))
+
+    def with_momentum(momentum):
+        return lambda m, p, x: F.batch_norm(x, m.running_mean, m.running_var, *p, True, momentum)
+
+    passes(nn.BatchNorm1d, "forward", init=5, reference_fn=with_momentum(0.1))
+    fails(nn.BatchNorm1d, "forward", "running_mean", init=5, reference_fn=with_momentum(0.2))
+
+
+class Experts(nn.Module):
+    def __init__(self, width=5):
+        super().__init__()
+        self.width = width
+        self.weight = nn.Parameter(torch.empty(2, width, width))
+
+    def forward(self, x):
+        return (x @ self.weight).tanh().sum(0)
+
+
+def test_weights_left_as_empty_are_filled_the_same_way_on_each_run():
+    first = results(Experts, ["forward", "grad", "state_dict"])
+    torch.full((2, 5, 5), torch.nan)  # Freed at once, for the next allocation to find.
+    assert first == results(Experts, ["forward", "grad", "state_dict"])
+    assert all(each.status == "passed" and "filled with random values: weight" in each.message for each in first)
+
+
+def test_record_and_check_module_keep_such_blocks_working():
+    model = nn.Sequential(Experts())
+    assert gradspec.run(gradspec.record(model, torch.randn(3, 5)), checks="grad", devices="cpu", require="grad").ok
+    model[0].weight.data.fill_(torch.nan)
+    assert "filled" in gradspec.check_module(model, torch.randn(3, 5), checks="grad", devices="cpu").results[0].message
+
+
+def test_a_weight_that_is_made_nan_is_named():
+    fails(Gated, "forward", "NaN as constructed: gate", init={"branch": torch.sin, "start": torch.nan})
