@@ -37,27 +37,35 @@ from gradspec._spec.declarations import Autodiff, Backward, CustomGradient
 from gradspec._spec.decorators import dtypes, onlyCPU, onlyOn, skipCPUIf, skipCUDAIf, skipXLAIf, tol, toleranceOverride
 from gradspec._spec.entry import ModuleInfo
 from gradspec._spec.from_torch import from_torch
+from gradspec._spec.function_entry import FunctionInfo
+from gradspec._spec.laws import Causal, Incremental, Law, Padding
 from gradspec._spec.ranges import between, one_of
 from gradspec._spec.rules import Rule, skip, tolerance, xfail
 from gradspec._spec.samples import ErrorModuleInput, ModuleErrorEnum, ModuleInput, no_batch_dim_reference_fn
 from gradspec._spec.tensor_specs import make_tensor, rand, randint, randmask, randn
 from gradspec._spec.torch_rules import DecorateInfo, SkipInfo
+from gradspec._spec.twin import Twin
 
 __all__ = [
     "Autodiff",
     "Backward",
+    "Causal",
     "CheckFailed",
     "CustomGradient",
     "DecorateInfo",
     "Device",
     "ErrorModuleInput",
+    "FunctionInfo",
     "FunctionInput",
     "Inconclusive",
+    "Incremental",
+    "Law",
     "ModuleErrorEnum",
     "ModuleInfo",
     "ModuleInput",
     "NotApplicable",
     "Observation",
+    "Padding",
     "Report",
     "Result",
     "Rule",
@@ -66,6 +74,7 @@ __all__ = [
     "TestCase",
     "TrainEvalMode",
     "Trial",
+    "Twin",
     "Unsupported",
     "UsageError",
     "analytical_jacobian",

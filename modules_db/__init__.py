@@ -1,4 +1,4 @@
-"""The built-in database: an entry for every class of torch.nn that can be called."""
+"""The built-in databases: `module_db` for every class of torch.nn, and `block_db` for the blocks of today's models."""
 
 from gradspec import ModuleInfo
 from modules_db import (
@@ -15,6 +15,7 @@ from modules_db import (
     recurrent,
     shapes,
 )
+from modules_db.blocks import block_db
 
 _FAMILIES = (
     activations,
@@ -34,4 +35,4 @@ module_db: list[ModuleInfo] = sorted(
     (entry for family in _FAMILIES for entry in family.entries), key=lambda entry: entry.name
 )
 
-__all__ = ["module_db"]
+__all__ = ["block_db", "module_db"]

@@ -19,7 +19,8 @@ from gradspec._spec.entry import name_of
 
 def _expressible_call(use: Use, omissions: list[str]) -> FunctionInput:
     """Without the optional keyword arguments that have no source, such as a cache, if it runs without them."""
-    parameters, kept = inspect.signature(use.module.forward).parameters, {}
+    parameters = inspect.signature(use.module.forward).parameters
+    kept = {}
     dropped = []
     for name, value in use.call.kwargs.items():
         if value is None and name in parameters and parameters[name].default is None:
@@ -57,7 +58,9 @@ def _sample(writer: Writer, use: Use, call: FunctionInput) -> Source:
 
 def entry_file(recording: Sequence[Recorded]) -> tuple[str, list[str]]:
     """The source, and a line for each thing that it leaves out."""
-    writer, omissions, entries = Writer(), list[str](), []
+    writer = Writer()
+    omissions: list[str] = []
+    entries = []
     for found in recording:
         samples = []
         for use in found.uses:
@@ -66,7 +69,7 @@ def entry_file(recording: Sequence[Recorded]) -> tuple[str, list[str]]:
                 _sample(Writer(), use, call)  # A failure must leave no stray import behind.
                 samples.append(_sample(writer, use, call))
             except Inexpressible as reason:
-                omissions.append(f"{use.path} ({found.name}) is left out: {reason}")
+                omissions.append(f"{use.path or 'the model'} ({found.name}) is left out: {reason}")
         if samples:
             kind = type(found.uses[0].module)
             options = found.options | ({} if found.name == name_of(kind) else {"name": found.name})
@@ -76,6 +79,9 @@ def entry_file(recording: Sequence[Recorded]) -> tuple[str, list[str]]:
             )
     if not entries:
         raise UsageError(f"no submodule could be written as source: {omissions[0]}")
-    comments = "".join(f"# {one_line(line)}\n" for line in omissions)
+    remarks = list(omissions)
+    if any("laws" in found.options for found in recording):
+        remarks.append("The laws are suggestions: they held on the recorded calls. Keep those that are meant to.")
+    comments = "".join(f"# {one_line(line)}\n" for line in remarks)
     head = '"""Entries recorded by `gradspec record`. Add references and samples, and run them with `gradspec run`."""'
     return f"{head}\n\n{writer.preamble()}\n\n{comments}{text(Group('entries = [', entries, ']'))}\n", omissions

@@ -1,8 +1,9 @@
-"""`record`: runs a model once, and makes entries of its submodules and the calls that they received."""
+"""`record`: runs a model once, and makes entries of it, its submodules and the calls that they received."""
 
 from __future__ import annotations
 
 import contextlib
+import functools
 import warnings
 from collections import Counter
 from collections.abc import Mapping
@@ -13,15 +14,16 @@ import torch
 from torch import Tensor, nn
 
 from gradspec._authoring.construction import configuration, constructor_call
+from gradspec._authoring.facts import batch_dim_of, laws_that_hold
 from gradspec._core import trees
-from gradspec._core.calls import FunctionInput, as_call, copy_call
+from gradspec._core.calls import FunctionInput, copy_call, invoke, map_call
 from gradspec._core.differences import differences
 from gradspec._core.errors import UsageError, entry_code
 from gradspec._core.rng import fingerprint, freeze_rng_state, seed_globals
-from gradspec._core.tensors import is_plain
 from gradspec._harness.casting import cast_module, own_dtype
 from gradspec._harness.cloning import clone_module, copy_constructor_call
-from gradspec._harness.instances import differentiable, recording_calls_of
+from gradspec._harness.instances import call_for, differentiable, recording_calls_of
+from gradspec._harness.variation import form_of
 from gradspec._spec.declarations import CustomGradient
 from gradspec._spec.entry import ModuleInfo, name_of
 from gradspec._spec.samples import ModuleInput
@@ -56,21 +58,27 @@ class Recorded:
     name: str
     uses: list[Use]
 
-    @property
+    @functools.cached_property
     def options(self) -> dict[str, Any]:
-        dtypes = tuple(dict.fromkeys(own_dtype(use.module, use.call) for use in self.uses))
-        differ = {"train_and_eval_differ": True} if any(map(_modes_differ, self.uses)) else {}
-        return {"dtypes": dtypes, **differ}
+        options: dict[str, Any] = {"dtypes": tuple(dict.fromkeys(own_dtype(use.module, use.call) for use in self.uses))}
+        if any(map(_modes_differ, self.uses)):
+            options["train_and_eval_differ"] = True
+        calls = [(use.module, use.call) for use in self.uses]
+        if (batch_dim := batch_dim_of(calls)) is not None:
+            options["batch_dim"] = batch_dim
+        if laws := laws_that_hold(calls, batch_dim):
+            options["laws"] = laws
+        return options
 
 
 def _run(module: nn.Module, call: FunctionInput, training: bool) -> tuple[list[Tensor], bool]:
     """The tensors of the result, and whether it drew random numbers."""
-    module, call = clone_module(module), copy_call(call)
+    module = clone_module(module)
     module.train(training)
     seed_globals(0)
     before = fingerprint()
     with torch.no_grad():
-        return trees.tensors(module(*call.args, **call.kwargs)), fingerprint() != before
+        return trees.tensors(invoke(module, copy_call(call))), fingerprint() != before
 
 
 def _alike(first: list[Tensor], second: list[Tensor]) -> bool:
@@ -102,37 +110,28 @@ def _verified_constructor(module: nn.Module, ancestors: list[nn.Module], call: F
     return None
 
 
-def _signature(call: FunctionInput) -> list[object]:
-    def described(value: Any) -> object:
-        if isinstance(value, Tensor):
-            return value.dtype, tuple(value.shape) if is_plain(value) else value.layout
-        return value if isinstance(value, trees.ATOMS) else type(value)
-
-    return [(leaf.path, described(leaf.value)) for leaf in trees.leaves((call.args, call.kwargs))]
-
-
 def recorded(model: nn.Module, args: Any, kwargs: Mapping[str, Any] | None = None) -> list[Recorded]:
     if not isinstance(model, nn.Module):
         raise UsageError(f"record takes an nn.Module instance, not {model!r:.80}")
     by_class: dict[type, list[Use]] = {}
     with freeze_rng_state(), warnings.catch_warnings(), torch.enable_grad():
         warnings.simplefilter("ignore")
-        running, call = clone_module(model).cpu(), differentiable(as_call(args, kwargs))
+        running = clone_module(model).cpu()
+        call = differentiable(call_for(model, args, kwargs))
         pristine = running if any(map(nn.parameter.is_lazy, running.parameters())) else clone_module(running)
-        layers = {name: each for name, each in running.named_modules() if name} or {"": running}
-        with recording_calls_of(layers) as calls, entry_code("the model"):
-            call = copy_call(call)
-            running(*(trees.map_tensors(torch.clone, call.args)), **trees.map_tensors(torch.clone, call.kwargs))
+        with recording_calls_of(dict(running.named_modules())) as calls, entry_code("the model"):
+            invoke(running, map_call(torch.clone, copy_call(call)))
         seen: list[object] = []
-        for path, received in calls:
-            module, steps = pristine.get_submodule(path), path.split(".")
-            if (key := (configuration(module), _signature(received))) not in seen:
+        for path, received in [*calls[1:], *calls[:1]]:  # The model itself comes last.
+            module = pristine.get_submodule(path)
+            steps = path.split(".") if path else []
+            if (key := (configuration(module), form_of(received))) not in seen:
                 seen.append(key)
                 ancestors = [pristine.get_submodule(".".join(steps[:at])) for at in reversed(range(len(steps)))]
                 constructor = _verified_constructor(module, ancestors, received)
                 by_class.setdefault(type(module), []).append(Use(path, module, constructor, differentiable(received)))
     if not by_class:
-        raise UsageError("the model called none of its submodules")
+        raise UsageError("the model takes no hooks, as a scripted one does not, so its calls cannot be recorded")
     names: Counter[str] = Counter()
     found = []
     for kind, uses in by_class.items():

@@ -16,15 +16,20 @@ import torch
 from torch import Tensor, nn
 
 from gradspec._authoring.construction import constructor_call
+from gradspec._core import tolerances
 from gradspec._core.calls import FunctionInput
 from gradspec._core.dtypes import is_inexact
 from gradspec._core.tensors import is_plain
 from gradspec._spec.declarations import CustomGradient
+from gradspec._spec.laws import Causal, Padding
 from gradspec._spec.tensor_specs import TensorSpec
 
-_WIDTH, _INDENT = 110, "    "
-_MOST_LITERAL, _MOST_LITERAL_MASK = 64, 4096
-_MASK_VALUE, _MOST_LEVELS = -1e4, 8
+_WIDTH = 110
+_INDENT = "    "
+_MOST_LITERAL = 64
+_MOST_LITERAL_MASK = 4096
+# A tensor with more distinct values than this is an activation, not a table of labels.
+_MOST_LEVELS = 8
 _TAKEN = (
     "entries",
     "torch",
@@ -95,7 +100,8 @@ class Writer:
 
     def named(self, thing: Any) -> str:
         """A class or function, by import."""
-        name, home = getattr(thing, "__name__", ""), getattr(thing, "__module__", None) or ""
+        name = getattr(thing, "__name__", "")
+        home = getattr(thing, "__module__", None) or ""
         for prefix, owner in (("nn", nn), ("nn.functional", nn.functional)):
             if getattr(owner, name, None) is thing:
                 self.imports.setdefault("torch", set()).add("nn")
@@ -137,14 +143,13 @@ class Writer:
         return name
 
     def _spec(self, spec: TensorSpec) -> Group:
-        options: dict[str, Any] = (
-            {"p": spec.share}
-            if spec.kind == "mask"
-            else {}
-            if spec.kind == "normal"
-            else {"low": spec.low, "high": spec.high}
-        )
-        options |= {"requires_grad": False} if spec.kind in ("normal", "uniform") and not spec.requires_grad else {}
+        options: dict[str, Any] = {}
+        if spec.kind == "mask":
+            options["p"] = spec.share
+        elif spec.kind != "normal":
+            options |= {"low": spec.low, "high": spec.high}
+        if spec.kind in ("normal", "uniform") and not spec.requires_grad:
+            options["requires_grad"] = False
         function = {"normal": "randn", "uniform": "rand", "integer": "randint", "mask": "randmask"}[spec.kind]
         return self.call(self.own(function), spec.shape, options)
 
@@ -152,8 +157,11 @@ class Writer:
         """Activations become random specs. Masks and indices mean something, and stay as they are."""
         if not is_plain(tensor):
             raise Inexpressible(f"a tensor with layout {tensor.layout}")
-        values, shape = tensor.detach(), tuple(tensor.shape)
-        is_mask = tensor.dtype == torch.bool or (tensor.is_floating_point() and bool((values < _MASK_VALUE).any()))
+        values = tensor.detach()
+        shape = tuple(tensor.shape)
+        is_mask = tensor.dtype == torch.bool or (
+            tensor.is_floating_point() and bool((values < -tolerances.MASK_MAGNITUDE).any())
+        )
         if is_inexact(tensor.dtype) and not is_mask and (tensor.requires_grad or _looks_continuous(values)):
             if tensor.is_complex() or not tensor.numel() or values.min() < 0 < values.max():
                 return self._spec(TensorSpec("normal", shape, requires_grad=tensor.requires_grad))
@@ -194,6 +202,12 @@ class Writer:
             return self.call(self.named(type(value)), (), fields)
         if isinstance(value, CustomGradient):
             return self.call(self.own("CustomGradient"), (), {"wrt": value.wrt, "reason": value.reason})
+        if isinstance(value, (Causal, Padding)):
+            fields = {each.name: getattr(value, each.name) for each in attrs.fields(type(value))}
+            stated = {
+                name: each for name, each in fields.items() if each is not attrs.fields_dict(type(value))[name].default
+            }
+            return self.call(self.own(type(value).__name__), (), stated)
         if isinstance(value, functools.partial):
             return self.call(self.named(functools.partial), (value.func, *value.args), value.keywords)
         if isinstance(value, tuple) and hasattr(value, "_fields"):
@@ -215,12 +229,10 @@ class Writer:
         if value is None or type(value) in (bool, int, float, complex, str, bytes):
             plain = repr(value)
             return f'"{plain[1:-1]}"' if isinstance(value, str) and plain[0] == "'" and '"' not in value else plain
-        if type(value) in (tuple, torch.Size, list):
-            return (
-                Group("[", list(map(self.value, value)), "]")
-                if isinstance(value, list)
-                else Group("(", list(map(self.value, value)))
-            )
+        if type(value) is list:
+            return Group("[", list(map(self.value, value)), "]")
+        if type(value) in (tuple, torch.Size):
+            return Group("(", list(map(self.value, value)))
         if type(value) is dict:
             return Group(
                 "{", [labelled(f"{text(self.value(key))}: ", self.value(each)) for key, each in value.items()], "}"

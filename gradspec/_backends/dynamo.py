@@ -11,6 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from gradspec._core.errors import Exceptions
+
 _LONGEST_REASON = 250
 Backend = str | Callable[..., Any]
 
@@ -113,3 +115,10 @@ def export(module: nn.Module, tensors: Sequence[Tensor]) -> Any:
 def reloaded(program: Any) -> Any:
     torch.export.save(program, buffer := io.BytesIO())
     return torch.export.load(io.BytesIO(buffer.getvalue()))
+
+
+def own_errors() -> Exceptions:
+    """Those that dynamo raises while it traces, before any back end has seen a graph."""
+    from torch._dynamo import exc
+
+    return exc.InternalTorchDynamoError, exc.Unsupported

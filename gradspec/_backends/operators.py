@@ -3,11 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from gradspec._core import trees
+from gradspec._core.calls import FunctionInput, copy_call, invoke, map_call
+from gradspec._core.dtypes import dtype_name
+from gradspec._core.tensors import is_plain
+from gradspec._core.user_code import users_line
 
 _TORCHS_NAMESPACES = {"aten", "prim", "prims", "profiler", "quantized", "mkldnn", "c10d", "_c10d_functional", "xla"}
 
@@ -21,3 +27,86 @@ def call_kernel(func: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> An
     given = trees.tensors((args, kwargs))
     key = torch._C._dispatch_key_for_device(given[0].device.type if given else "cpu")
     return func.redispatch(torch._C.DispatchKeySet(getattr(torch._C.DispatchKey, key)), *args, **kwargs)
+
+
+class OperatorCall(NamedTuple):
+    """`call` holds copies of the arguments as they were before, with their strides."""
+
+    operator: Any
+    call: FunctionInput
+    line: str
+    is_grad_enabled: bool
+
+    @property
+    def name(self) -> str:
+        return self.operator.name()
+
+
+class RecordCustomOperators(TorchDispatchMode):
+    """Keeps the first calls of each operator outside aten that differ in their shapes, strides or options."""
+
+    def __init__(self, most_of_each: int) -> None:
+        super().__init__()
+        self._most_of_each = most_of_each
+        self._forms: dict[Any, list[object]] = {}
+        self.calls: list[OperatorCall] = []
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if is_custom_operator(func):
+            forms = self._forms.setdefault(func, [])
+            form = repr(trees.map_tensors(lambda each: (each.shape, each.dtype, _strides(each)), (args, kwargs)))
+            if form not in forms and len(forms) < self._most_of_each:
+                forms.append(form)
+                call = copy_call(FunctionInput(*args, **kwargs))
+                self.calls.append(OperatorCall(func, call, users_line(), torch.is_grad_enabled()))
+        return func(*args, **kwargs)
+
+
+def _strides(tensor: Tensor) -> tuple[int, ...]:
+    """Those that matter: an axis of size 1 may have any."""
+    if not is_plain(tensor) or not tensor.numel():
+        return ()
+    return tuple(stride if size > 1 else 0 for stride, size in zip(tensor.stride(), tensor.shape, strict=True))
+
+
+def _metadata(result: Any) -> list[dict[str, object]]:
+    return [
+        {"shape": tuple(each.shape), "dtype": each.dtype, "strides": _strides(each)} for each in trees.tensors(result)
+    ]
+
+
+def fake_mismatch(operator: Any, call: FunctionInput, real: Any) -> str | None:
+    """How the fake kernel's result differs from the real one. `opcheck` leaves strides out on torch 2.9."""
+    from torch._subclasses.fake_tensor import FakeTensorMode
+
+    try:
+        with FakeTensorMode() as mode, torch.no_grad():
+            faked = _metadata(invoke(operator, map_call(mode.from_tensor, call)))
+    except Exception:  # It has none, or one whose sizes depend on values. `opcheck` judges those.
+        return None
+    for fake, true in zip(faked, _metadata(real), strict=False):
+        for aspect in fake:
+            if fake[aspect] != true[aspect]:
+                return f"its fake gives {aspect} {fake[aspect]}, and its kernel {true[aspect]}"
+    return None
+
+
+def lacks_fake(error: BaseException) -> bool:
+    return type(error).__name__ == "UnsupportedOperatorException" or "no fake impl registered" in str(error)
+
+
+def needs_contiguous_inputs(operator: Any) -> bool:
+    return getattr(torch.Tag, "needs_contiguous_strides", None) in operator.tags
+
+
+def described_call(name: str, call: FunctionInput) -> str:
+    """Such as `aten.add.Tensor(float32[4, 8], 1)`."""
+
+    def described(value: Any) -> str:
+        if isinstance(value, Tensor):
+            return f"{dtype_name(value.dtype)}{list(value.shape)}"
+        return f"[{', '.join(map(described, value))}]" if isinstance(value, (list, tuple)) else repr(value)
+
+    arguments = [*map(described, call.args), *(f"{key}={described(value)}" for key, value in call.kwargs.items())]
+    return f"{name}({', '.join(arguments)})"

@@ -6,6 +6,8 @@ _MODULES = {
     "values": ("forward", "precision", "errors"),
     "gradients": ("finite_differences", "forward_ad", "vmap"),
     "contract": ("layouts", "modes", "state", "copies", "placement", "batches", "training_loop"),
+    "kernels": ("twin", "uninitialized", "custom_ops"),
+    "laws": ("causality", "padding", "incremental", "law"),
     "jit": ("torchscript", "compilers", "export"),
     "device": ("parity", "compile_once", "replicas", "bounded_shapes"),
     "thorough": ("edge_values", "meta_load", "training_tricks", "inductor", "spmd"),

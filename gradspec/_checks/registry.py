@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import inspect
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Literal, TypeVar
 
 import attrs
@@ -86,6 +86,7 @@ class Check:
     diagnose: Callable[[Trial, CheckFailed], None] | None = attrs.field(validator=v.optional_callable)
     lacks: Callable[[ModuleInfo], str | None] | None = attrs.field(validator=v.optional_callable)
     samples: Literal["inputs", "errors"] = attrs.field(validator=v.among(("inputs", "errors")))
+    variants: Callable[[ModuleInfo], Sequence[str]] | None = attrs.field(validator=v.optional_callable)
     slow: bool
 
     def runs_on(self, device: Device) -> bool:
@@ -122,6 +123,7 @@ def register_check(
     diagnose: Callable[[Trial, CheckFailed], None] | None = None,
     lacks: Callable[[ModuleInfo], str | None] | None = None,
     samples: Literal["inputs", "errors"] = "inputs",
+    variants: Callable[[ModuleInfo], Sequence[str]] | None = None,
     slow: bool = False,
 ) -> Callable[[Function], Function]:
     """Adds `function(trial)` as a check. Every built-in check is made this way."""
@@ -146,6 +148,7 @@ def register_check(
             diagnose=diagnose,
             lacks=lacks,
             samples=samples,
+            variants=variants,
             slow=slow,
         )
         return function

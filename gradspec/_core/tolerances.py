@@ -5,6 +5,7 @@ Unless it says otherwise, a bound is a share of the scale of the tensor that it 
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable
 from typing import NamedTuple
 
@@ -57,6 +58,19 @@ BACKWARD_ROUNDING_IN_EPS = 0.5
 LOOSEST_ALLOWANCE = 0.2
 #: A gradient that vanishes under autocast is lost if it was this share of the largest one.
 NOTICEABLE_GRADIENT = 0.01
+
+# A kernel against its twin
+
+#: A kernel's error may be this many times the twin's own. Correct kernels reach 1.1, and a sum kept in bfloat16 4.8.
+TWIN_FACTOR = 3
+#: The twin may be exact by luck, so this many eps of the truth are added to its error: one rounding of the result,
+TWIN_FLOOR_IN_HALF = 1
+#: or, in full precision, a plain sequential sum of a few thousand terms where the twin sums in blocks.
+TWIN_FLOOR_IN_FULL = 8
+#: Before a kernel is blamed, the truth is perturbed by one rounding this many times, to measure its conditioning,
+TWIN_CONDITIONING = RoundingProbe(0.5, 4, 1.0)
+#: and by more in both directions, to find the kinks that rounding can cross.
+TWIN_KINKS = RoundingProbe(4, 8, 1.0)
 
 # Finite differences
 
@@ -129,6 +143,17 @@ def relative_bound(dtype: torch.dtype) -> float:
     if is_double(dtype):
         return DOUBLE_BOUND
     return SINGLE_BOUND_IN_EPS * epsilon(dtype)
+
+
+def twin_floor(dtype: torch.dtype) -> float:
+    if is_double(dtype):
+        return DOUBLE_BOUND / TWIN_FACTOR
+    return epsilon(dtype) * (TWIN_FLOOR_IN_HALF if is_half(dtype) else TWIN_FLOOR_IN_FULL)
+
+
+def ill_conditioned(dtype: torch.dtype) -> float:
+    """From this relative error on, the twin itself has lost half of its digits."""
+    return math.sqrt(epsilon(dtype))
 
 
 def useful_bound(eps: float) -> float:

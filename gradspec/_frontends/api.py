@@ -9,9 +9,8 @@ from typing import Any
 import attrs
 from torch import nn
 
-from gradspec._core.calls import as_call
 from gradspec._core.errors import CheckFailed, UsageError
-from gradspec._harness.instances import instance_entry
+from gradspec._harness.instances import call_for, instance_entry
 from gradspec._report.report import Report, environment
 from gradspec._run.cases import cases_of
 from gradspec._run.expectations import read_rules
@@ -80,7 +79,7 @@ def check_module(
         raise UsageError("the module is on the meta device, and has no values to check")
     selection = Options(checks=checks, devices=devices, dtypes=dtypes, seed=seed, require=require)
     chosen = {"dtypes": selection.dtypes} if selection.dtypes else {}
-    entry = instance_entry(module, as_call(args, kwargs), **options | chosen)
+    entry = instance_entry(module, call_for(module, args, kwargs), **options | chosen)
     tests = [attrs.evolve(test, training=module.training) for test in plan(entry, selection) if test.training]
     report = _report(tests, selection)
     if raise_exception and not report.ok:

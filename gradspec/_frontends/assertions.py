@@ -17,9 +17,9 @@ from gradspec._core import trees
 from gradspec._core.calls import as_call
 from gradspec._core.differences import differences
 from gradspec._core.errors import within
+from gradspec._core.function_module import FunctionModule
 from gradspec._core.tolerances import Tolerance, same_algorithm
 from gradspec._frontends.functions import function_trial
-from gradspec._harness.instances import FunctionModule
 from gradspec._spec.declarations import Autodiff
 
 __unittest = True  # Keeps these frames out of tracebacks.

@@ -42,7 +42,8 @@ class Suite:
 
 def suite(entries: ModuleInfo | Iterable[ModuleInfo], checks: Names = None, name: str = "TestModule") -> type[TestCase]:
     """A template class that holds the built-in checks, for `instantiate_device_type_tests`. It can be subclassed."""
-    chosen = None if checks is None else tuple(check.name for check in select_checks(checks))
+    chosen = None if checks is None else as_tuple(checks)
+    select_checks(chosen)  # Refuses unknown names.
 
     def test_was_instantiated(self: TestCase) -> None:
         self.fail(f"{type(self).__name__} is a template: pass it to instantiate_device_type_tests")
@@ -67,10 +68,10 @@ def _suite_options(held: Suite, options: Options) -> Options:
     """The suite's checks, narrowed by those of the run."""
     if options.checks is None:
         return attrs.evolve(options, checks=held.checks)
-    asked = select_checks([name for name in options.checks if not _is_own_test(name)])
-    return attrs.evolve(
-        options, checks=[check.name for check in asked if held.checks is None or check.name in held.checks]
-    )
+    names = [name for name in options.checks if not _is_own_test(name)]
+    if held.checks is not None:
+        names = [check.name for check in select_checks(names) if check in select_checks(held.checks)]
+    return attrs.evolve(options, checks=names)
 
 
 def _is_own_test(name: str) -> bool:

@@ -19,9 +19,10 @@ from gradspec._core import trees
 from gradspec._core.calls import FunctionInput, as_call, call_tensors
 from gradspec._core.dtypes import is_inexact
 from gradspec._core.errors import CheckFailed, NoVerdict, UsageError
+from gradspec._core.function_module import FunctionModule
 from gradspec._core.rng import generator
 from gradspec._core.tolerances import Tolerance
-from gradspec._harness.instances import FunctionModule, instance_entry
+from gradspec._harness.instances import instance_entry
 from gradspec._harness.locate import instance_trial
 from gradspec._harness.passes import prove
 from gradspec._harness.trial import CaseContext, Trial

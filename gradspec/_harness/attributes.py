@@ -123,3 +123,12 @@ def stored_state(module: nn.Module) -> Any:
     with must_work("saving the state_dict"):
         torch.save(module.state_dict(), file := io.BytesIO())
         return torch.load(io.BytesIO(file.getvalue()), weights_only=False)
+
+
+def tensor_places(module: nn.Module) -> dict[str, Tensor]:
+    """Parameters and buffers, with one name for each place. `functional_call` corrupts a layer that it swaps twice."""
+    places: dict[str, Tensor] = {}
+    for prefix, owner in module.named_modules():
+        places.update(owner.named_parameters(prefix, recurse=False, remove_duplicate=False))
+        places.update(owner.named_buffers(prefix, recurse=False, remove_duplicate=False))
+    return places

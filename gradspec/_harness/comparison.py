@@ -37,7 +37,7 @@ from gradspec._harness.evidence import Evidence
 from gradspec._harness.observation import BUFFER, GRADIENT, OUTPUT, SECOND_ORDER, Key, Observation, Perturbation
 
 _MOST_LINES = 4
-_MOST_NAMED = 8
+_MOST_NAMED = 4
 _GRADIENTS = (GRADIENT, SECOND_ORDER)
 
 

@@ -3,37 +3,23 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import inspect
-from collections.abc import Callable, Iterator, Mapping
+import warnings
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import attrs
 import torch
 from torch import Tensor, nn
 
-from gradspec._core.calls import FunctionInput, call_tensors, copy_call, map_call
+from gradspec._core.calls import FunctionInput, as_call, call_tensors, copy_call, invoke, map_call
 from gradspec._core.dtypes import is_inexact
+from gradspec._core.rng import freeze_rng_state
 from gradspec._core.tensors import copy_tensor
 from gradspec._harness.casting import cast_call, own_dtype
-from gradspec._harness.cloning import CopyOf
+from gradspec._harness.cloning import CopyOf, clone_module
 from gradspec._spec.entry import ModuleInfo, name_of
 from gradspec._spec.samples import ModuleInput
-
-
-class FunctionModule(nn.Module):
-    """A plain function, for the checks that take a module."""
-
-    def __init__(self, function: Callable[..., Any]) -> None:
-        super().__init__()
-
-        # A closure is never copied, so the function keeps the very objects that it refers to.
-        @functools.wraps(function if inspect.isfunction(function) else lambda *args: None, updated=())
-        def forward(*args: Any, **kwargs: Any) -> Any:
-            return functions[0](*args, **kwargs)
-
-        functions = [function]
-        self.forward = forward
 
 
 @attrs.frozen(eq=False)
@@ -54,6 +40,29 @@ def differentiable(call: FunctionInput) -> FunctionInput:
         return copy_tensor(tensor).detach().cpu().requires_grad_(wanted)
 
     return map_call(adopt, call)
+
+
+def _runs(module: nn.Module, call: FunctionInput) -> bool:
+    try:
+        with freeze_rng_state():
+            invoke(clone_module(module), map_call(torch.clone, call))
+    except Exception:
+        return False
+    return True
+
+
+def call_for(module: nn.Module, args: Any, kwargs: Mapping[str, Any] | None) -> FunctionInput:
+    """A lone dict is one positional input if forward takes it as that, and else holds the keywords."""
+    call = as_call(args, kwargs)
+    if not isinstance(args, Mapping) or kwargs:
+        return call
+    if not _runs(module, call) and all(isinstance(name, str) for name in args):
+        with contextlib.suppress(TypeError, ValueError):
+            inspect.signature(module.forward).bind(**args)
+            return as_call((), args)
+    advice = "pass ({...},) to say so, or (), {...} if it holds keywords"
+    warnings.warn(f"the dict is taken for one positional input; {advice}", stacklevel=3)
+    return call
 
 
 def instance_entry(module: nn.Module, call: FunctionInput, **options: Any) -> ModuleInfo:

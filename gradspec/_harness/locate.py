@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import time
 from collections.abc import Callable, Iterator
+from typing import Any
 
 from torch import nn
 
@@ -35,17 +36,15 @@ def instance_trial(entry: ModuleInfo, device: Device, training: bool, seed: int,
     return Trial(entry, sample, device, entry.dtypes[0], training, seed, context)
 
 
-def trial_of(trial: Trial, module: nn.Module, call: FunctionInput, path: str = "") -> Trial:
-    """The same case for a part of the module."""
+def trial_of(trial: Trial, module: nn.Module, call: FunctionInput, path: str = "", **options: Any) -> Trial:
+    """The same case for a part of the module, or for another one. `options` are those of its entry."""
     whole = trial.entry
     declared = [
         CustomGradient(wrt=name, reason="declared for the whole")
         for name, _ in module.named_parameters()
         if any(each.covers_variable(f"{path}.{name}", []) for each in trial.custom_gradients)
     ]
-    entry = instance_entry(
-        module,
-        call,
+    inherited = dict(  # noqa: C408 (they are keywords)
         supports_gradgrad=whole.claim("supports_gradgrad"),
         gradcheck_nondet_tol=whole.gradcheck_nondet_tol,
         deterministic_eval=whole.deterministic_eval,
@@ -55,6 +54,7 @@ def trial_of(trial: Trial, module: nn.Module, call: FunctionInput, path: str = "
         backward=whole.backward,
         allow_cpu_fallback=whole.allow_cpu_fallback,
     )
+    entry = instance_entry(module, call, **inherited | options)
     context = CaseContext(tolerance=trial.context.tolerance, forbid_fallback=trial.context.forbid_fallback)
     part = instance_trial(entry, trial.device, trial.training, trial.seed, context)
     return part.on(trial.device, trial.conditions.replica)

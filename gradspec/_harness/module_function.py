@@ -20,6 +20,7 @@ from gradspec._core.errors import listed, must_work
 from gradspec._core.layouts import has_stored_values, stored_values, with_stored_values
 from gradspec._core.rng import seed_globals
 from gradspec._core.tensors import copy_tensor, dense, is_plain, with_gaps
+from gradspec._harness.attributes import tensor_places
 from gradspec._harness.saved_state import SavedState
 from gradspec._harness.trial import Trial
 from gradspec._numerics.function import Variable
@@ -182,13 +183,7 @@ class ModuleFunction(GraphFunction):
         chosen = {id(given): each for given, each in zip(self.inputs.values(), tensors, strict=False)}
         call = map_call(lambda given: chosen.get(id(given), self.send(given.detach())).clone(), self.call)
         weights = dict(zip(map(id, self.parameters.values()), tensors[len(self.inputs) :], strict=True))
-        # One name for each place: functional_call corrupts a layer that it is told to swap twice.
-        named = {
-            name: weights[id(each)]
-            for prefix, owner in self.module.named_modules()
-            for name, each in owner.named_parameters(prefix, recurse=False, remove_duplicate=False)
-            if id(each) in weights
-        }
+        named = {name: weights[id(each)] for name, each in tensor_places(self.module).items() if id(each) in weights}
         result = torch.func.functional_call(self.module, named, call.args, call.kwargs, tie_weights=False)
         return tuple(self._differentiable_outputs(result))
 

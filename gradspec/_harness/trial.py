@@ -42,6 +42,7 @@ class CaseContext:
     #: All samples of the test, from the nth draw of random values. The case's own is at `position` of the 0th.
     draw: Callable[[int], Sequence[Any]] | None = None
     position: int = 0
+    variant: str | None = None
     error: ErrorModuleInput | None = None
     forbid_fallback: bool = False
 
@@ -53,7 +54,7 @@ class _Shared:
     evidence: Evidence = attrs.Factory(Evidence)
     weights: Weights = attrs.Factory(Weights)
     signature: Callable[..., Any] | None = None
-    #: A module on the CPU, on which other calls are tried.
+    #: A module on which other calls are tried.
     sampler: nn.Module | None = None
 
 
@@ -91,7 +92,7 @@ class Trial:
         stale = {id(new) for new, old in pairs if is_discrete(new) and (is_mask(new) or same_values(new, old))}
         if not draw or not stale:
             return call
-        sampler = self._shared.sampler = self._shared.sampler or self.on_cpu.build()
+        sampler = self._shared.sampler = self._shared.sampler or self.probing.build()
         # What an object holds, such as the order of a packed sequence, has rules of its own.
         named = {name: each for name, each in named_tensors(sampler.forward, call).items() if id(each) in stale}
         free = {name: each for name, each in named.items() if "." not in name}
@@ -103,7 +104,7 @@ class Trial:
 
     def _accepts(self, module: nn.Module, call: FunctionInput) -> bool:
         try:
-            seen = self._plain().observe(module, call, order=None)
+            seen = self.probing.observe(module, call, order=None)
         except CheckFailed:
             return False
         return not any(output.isnan().any() for output in seen.outputs.values())
@@ -138,8 +139,8 @@ class Trial:
         module = self.builder.build(variant, **overrides)
         self._shared.signature = self._shared.signature or module.forward
         if self.weights.needs_search(module) and self.sample.forward_input is not None:
-            probed = self.builder.build()
-            self.weights.search(probed, lambda order: self._plain().observe(probed, order=order), self.seed)
+            probed = self.probing.move(self.builder.build())
+            self.weights.search(probed, lambda order: self.probing.observe(probed, order=order), self.seed)
         if self.weights.are_moved and self.weights.moves is not None and not variant:
             self.weights.moves.apply(module)
         return (self if device is None else self.on(device)).move(module)
@@ -156,8 +157,13 @@ class Trial:
     def _with(self, **conditions: Any) -> Trial:
         return attrs.evolve(self, conditions=attrs.evolve(self.conditions, **conditions))
 
-    def _plain(self) -> Trial:
-        return attrs.evolve(self, device=CPU, conditions=Conditions(contexts=self.conditions.contexts))
+    @property
+    def probing(self) -> Trial:
+        """The same case where trying things out is cheap: on the CPU in place of a lazy device."""
+        plain = attrs.evolve(
+            self, conditions=Conditions(replica=self.conditions.replica, contexts=self.conditions.contexts)
+        )
+        return plain.on_cpu if self.device.lazy else plain
 
     def with_call(self, call: FunctionInput) -> Trial:
         """The same case with other forward arguments."""

@@ -120,7 +120,7 @@ class _Search:
         self.tensors = tensors
         self.probe = probe
         self.seed = seed
-        self.start = {name: each.detach().clone() for name, each in tensors.items()}
+        self.start = {name: each.detach().to("cpu", copy=True) for name, each in tensors.items()}
 
     def values(self, chosen: dict[str, _Move]) -> dict[str, Tensor]:
         return {name: _moved(self.start[name], move, generator(self.seed, name)) for name, move in chosen.items()}

@@ -18,6 +18,7 @@ ALL_SAMPLES = "*"
 @attrs.frozen(eq=False)
 class Case:
     test: Test
+    #: The sample's name, and after a colon the variant if the check has any.
     sample: str
 
     @property
@@ -26,6 +27,9 @@ class Case:
 
     @property
     def address(self) -> Address:
+        for variant in self.test.variants:
+            if self.sample.endswith(f":{variant}"):
+                return self.test.address(self.sample.removesuffix(f":{variant}"), variant)
         return self.test.address(self.sample)
 
 
@@ -39,4 +43,6 @@ def cases_of(test: Test, seed: int) -> list[Case]:
         names = list(samples_for(test, seed))
     except UsageError:  # The one case reports it.
         names = []
+    if test.variants:
+        names = [f"{name}:{variant}" for name in names for variant in test.variants]
     return [Case(test, name) for name in names or [ALL_SAMPLES]]

@@ -86,7 +86,11 @@ class Test:
         mode = self.training if self.entry.train_and_eval_differ else None
         return method_name(f"test_{self.check.name}", self.entry, mode, self.device, self.dtype)
 
-    def address(self, sample: str | None) -> Address:
+    @property
+    def variants(self) -> Sequence[str]:
+        return self.check.variants(self.entry) if self.check.variants else ()
+
+    def address(self, sample: str | None, variant: str | None = None) -> Address:
         return Address(
             entry=self.entry.name,
             check=self.check.name,
@@ -96,6 +100,7 @@ class Test:
             training=self.training,
             test_class=self.test_class,
             sample=sample,
+            variant=variant,
         )
 
 
@@ -136,6 +141,9 @@ def expand(entries: Sequence[ModuleInfo], options: Options, devices: Sequence[De
     tests = [
         test for entry in entries for device in devices for test in _tests_of(entry, checks, device, options.dtypes)
     ]
+    # A check that an entry gives no fact for says so only if it was asked for by name, or if nothing else is left.
+    named = options.checks or ()
+    tests = [test for test in tests if test.check.name in named or not test.check.missing_fact(test.entry)] or tests
     for name, count in Counter(test.name for test in tests).items():
         if count > 1:
             raise UsageError(f"{count} tests would be named {name}; give an entry another name=")
@@ -162,7 +170,8 @@ def plan(entries: Any, options: Options) -> list[Test]:
     devices = options.selected_devices()
     if not (tests := expand(entries, options, devices)):
         raise nothing_selected(entries, options, devices)
-    planned = {name for test in tests for name in (test.check.name, test.check.group)}
+    active = [test for test in tests if options.require and not test.check.missing_fact(test.entry)]
+    planned = {name for test in active for name in (test.check.name, test.check.group)}
     if absent := [name for name in options.require if name not in planned]:
         raise UsageError(f"{listed(absent)} is required to prove something, but has no case in this run")
     return tests

@@ -69,5 +69,5 @@ def validate_entry(entry: ModuleInfo, late: bool = False) -> None:
 def validate_sample_names(entry: ModuleInfo, names: Collection[str]) -> None:
     for rule in entry.rules:
         for name in rule.sample:
-            if name not in names:
+            if name not in names and name.rpartition(":")[0] not in names:
                 raise UsageError(f"entry {entry.name}: {rule}: {unknown('sample', name, names)}")

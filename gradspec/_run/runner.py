@@ -58,14 +58,16 @@ def trial_for(case: Case, options: Options, rules: Sequence[Rule] = ()) -> Trial
     samples = samples_for(test, options.seed)
     if not samples:
         raise NotApplicable("the entry has no sample for this dtype and mode")
-    if case.sample not in samples:
+    name = case.address.sample
+    if name not in samples:
         raise UsageError("the sample function gives other names from one call to the next")
-    sample = samples[case.sample]
+    sample = samples[name]
     error = sample if isinstance(sample, ErrorModuleInput) else None
     context = CaseContext(
         tolerance=widest_tolerance(rules),
         draw=lambda draw: list(samples_for(test, options.seed, draw).values()),
-        position=list(samples).index(case.sample),
+        position=list(samples).index(name),
+        variant=case.address.variant,
         error=error,
         forbid_fallback=options.forbid_fallback,
     )

@@ -10,7 +10,10 @@ import attrs
 
 from gradspec._spec import validation as v
 
-_selector = v.must_be("a name or a position", lambda value: value is None or isinstance(value, str) or v.is_int(value))
+
+def names_output(selector: str | int | None, path: tuple[str, ...], label: str) -> bool:
+    """Whether a position, key or field of the result covers this tensor of it. None covers all."""
+    return selector is None or str(selector) in (path[0] if path else "0", label, label.removeprefix("output."))
 
 
 @attrs.frozen(kw_only=True)
@@ -23,8 +26,8 @@ class CustomGradient:
     """
 
     reason: str = attrs.field(validator=v.explanation)
-    wrt: str | int | None = attrs.field(default=None, validator=_selector)
-    output: str | int | None = attrs.field(default=None, validator=_selector)
+    wrt: str | int | None = attrs.field(default=None, validator=v.optional_selector)
+    output: str | int | None = attrs.field(default=None, validator=v.optional_selector)
     reference: Callable[..., Any] | None = attrs.field(default=None, validator=v.optional_callable)
 
     def covers_variable(self, name: str, arguments: list[str]) -> bool:
@@ -36,9 +39,7 @@ class CustomGradient:
         return fnmatch.fnmatchcase(name, wanted) or name == wanted or name.startswith((wanted + "[", wanted + "."))
 
     def covers_output(self, path: tuple[str, ...], label: str) -> bool:
-        if self.output is None:
-            return True
-        return str(self.output) in (path[0] if path else "0", label, label.removeprefix("output."))
+        return names_output(self.output, path, label)
 
 
 @attrs.frozen(kw_only=True)

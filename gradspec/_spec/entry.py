@@ -17,10 +17,12 @@ from gradspec._core.errors import UsageError, unknown
 from gradspec._spec import declarations
 from gradspec._spec import validation as v
 from gradspec._spec.declarations import Autodiff, Backward, CustomGradient
+from gradspec._spec.laws import AnyLaw, as_laws
 from gradspec._spec.rules import Address, DtypeNames, Rule, Skip, rules_of
 from gradspec._spec.samples import ModuleInput
 from gradspec._spec.short_form import ShortForm, ranges_of
 from gradspec._spec.torch_rules import CHECK_FOR_TEST, as_rules
+from gradspec._spec.twin import Twin, as_twin
 
 _DEVICE_DTYPES = re.compile(r"dtypesIf(\w+)")
 Entry = TypeVar("Entry", bound=type)
@@ -139,6 +141,8 @@ class ModuleInfo:
     )
     dtypes: Dtypes = attrs.field(default=floating_types(), converter=_some_dtypes)
     device_dtypes: dict[str, Dtypes] = attrs.field(factory=dict, converter=_dtypes_by_device)
+    twin: Twin | None = attrs.field(default=None, converter=as_twin)
+    laws: tuple[AnyLaw, ...] = attrs.field(default=(), converter=as_laws)
     skips: tuple[Rule, ...] = attrs.field(default=(), converter=as_rules)
     decorators: tuple[Rule, ...] = attrs.field(default=(), converter=as_rules)
     train_and_eval_differ: bool = attrs.field(default=False, validator=v.boolean)
@@ -236,7 +240,10 @@ CLAIMS = tuple(name for name in inspect.signature(ModuleInfo).parameters if name
 
 
 def with_samples(entry: ModuleInfo, samples: Iterable[ModuleInput]) -> ModuleInfo:
-    return attrs.evolve(entry, samples=samples, init=None, inputs=None, reference_fn=None, module_inputs_func=None)
+    options: dict[str, Any] = {str(field.alias): getattr(entry, field.name) for field in attrs.fields(ModuleInfo)}
+    options |= dict.fromkeys(("init", "inputs", "reference_fn", "module_inputs_func"))
+    options["samples"] = samples
+    return ModuleInfo(**options)
 
 
 def call_sample_function(function: Callable[..., Any], entry: Any, dtype: torch.dtype, training: bool) -> Any:

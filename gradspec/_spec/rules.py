@@ -33,6 +33,8 @@ class Address:
     training: bool
     test_class: str = "TestModule"
     sample: str | None = None
+    #: For a check with several cases on one sample, such as one for each law.
+    variant: str | None = None
 
 
 def _as_versions(given: str | SpecifierSet | None) -> SpecifierSet | None:
@@ -96,7 +98,7 @@ class Rule(metaclass=_ByAction):
             and self._lists(at.entry, self.entry)
             and (not self.device or at.device in self.device)
             and (not self.dtype or at.dtype in self.dtype)
-            and self._lists(at.sample, self.sample)
+            and (self._lists(at.sample, self.sample) or self._lists(f"{at.sample}:{at.variant}", self.sample))
             and self.mode in (None, "train" if at.training else "eval")
         )
 

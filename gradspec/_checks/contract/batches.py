@@ -34,7 +34,7 @@ class _Rows:
     def __init__(self, trial: Trial) -> None:
         self.trial = trial
         self.module = trial.on_cpu.build()
-        if lacks_batch_dim(trial.entry) is None and not freeze_batch_statistics(trial, self.module):
+        if lacks_batch_dim(trial.entry) is None and not freeze_batch_statistics(trial.on_cpu, self.module):
             raise NotApplicable("batch statistics join the rows by design")
         self.axis, self.output_axes = batch_axis(trial, self.module)
         if not self.output_axes:

@@ -11,6 +11,7 @@ from torch.nn.utils import parametrize
 
 from gradspec._backends.autograd import graph_leaves
 from gradspec._checks.registry import register_check
+from gradspec._checks.shared.facts import lacks_module
 from gradspec._core.errors import CheckFailed, Unsupported, explaining, must_work
 from gradspec._core.tensors import is_plain
 from gradspec._harness import variation
@@ -59,7 +60,7 @@ def _pickled_and_loaded(module: nn.Module) -> nn.Module:
     return Reader(io.BytesIO(file.getvalue())).load()
 
 
-@register_check("pickle", group="contract", devices="cpu", dtypes="one", weights="moved")
+@register_check("pickle", group="contract", devices="cpu", dtypes="one", weights="moved", lacks=lacks_module)
 def check_pickle(trial: Trial) -> None:
     module = trial.build()
     if any(map(parametrize.is_parametrized, module.modules())):
@@ -74,7 +75,7 @@ def _is_old_reparametrization(module: nn.Module) -> bool:
     return any(type(hook).__module__.startswith("torch.nn.utils") for hook in hooks)
 
 
-@register_check("deepcopy", group="contract", devices="cpu", dtypes="one", weights="moved")
+@register_check("deepcopy", group="contract", devices="cpu", dtypes="one", weights="moved", lacks=lacks_module)
 def check_deepcopy(trial: Trial) -> None:
     module = trial.build()
     if _is_old_reparametrization(module) and any(each.grad_fn for each in plain_tensors(module).values()):

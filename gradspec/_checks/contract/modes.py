@@ -12,11 +12,11 @@ import torch
 from torch import Tensor, nn
 
 from gradspec._checks.registry import register_check
-from gradspec._checks.shared.inputs import changed_inputs
+from gradspec._checks.shared.facts import lacks_module
+from gradspec._checks.shared.inputs import changed_inputs, draws_numbers
 from gradspec._core.differences import differences
 from gradspec._core.errors import CheckFailed, NotApplicable, within
 from gradspec._core.faults import Kind
-from gradspec._core.rng import fingerprint, seed_globals
 from gradspec._core.tensors import has_information
 from gradspec._core.tolerances import Tolerance, same_algorithm
 from gradspec._harness.attributes import changed_state, copied_state, registered_tensors
@@ -42,7 +42,9 @@ def _with_and_without_inplace(trial: Trial) -> tuple[nn.Module, nn.Module]:
     return inplace, plain
 
 
-@register_check("inplace", group="contract", devices="eager", dtypes="full_precision", weights="moved")
+@register_check(
+    "inplace", group="contract", devices="eager", dtypes="full_precision", weights="moved", lacks=lacks_module
+)
 def check_inplace(trial: Trial) -> None:
     inplace, plain = _with_and_without_inplace(trial)
     trial = trial.with_layout(inputs=torch.clone)
@@ -54,12 +56,6 @@ def check_inplace(trial: Trial) -> None:
         trial.compare(actual, expected, ("in place", "out of place"))
     if not changed_inputs(trial, inplace, actual):
         trial.note("with inplace=True, the input stayed as it was")
-
-
-def _is_random(trial: Trial, module: nn.Module) -> bool:
-    seed_globals(trial.seed)
-    untouched = fingerprint()
-    return trial.observe(module, order=None).drew or fingerprint() != untouched
 
 
 @contextmanager
@@ -78,7 +74,7 @@ def _allowance(trial: Trial, expected: Tensor, is_exact: bool) -> Tolerance:
 
 def _require_steady_eval(trial: Trial, module: nn.Module) -> None:
     state = copied_state(module)
-    calls = _CALLS_IF_RANDOM if _is_random(trial, module) else _CALLS
+    calls = _CALLS_IF_RANDOM if draws_numbers(trial, module) else _CALLS
     first = trial.observe(module, order=None, keep_state=True)
     for seed in range(calls):
         # InstanceNorm writes its statistics back in eval mode, rounded.
@@ -96,7 +92,7 @@ def _require_steady_eval(trial: Trial, module: nn.Module) -> None:
 
 
 def _require_equal_modes(trial: Trial, training: nn.Module, evaluating: nn.Module) -> None:
-    for seed in range(_CALLS_IF_RANDOM if _is_random(trial, training) else 1):
+    for seed in range(_CALLS_IF_RANDOM if draws_numbers(trial, training) else 1):
         expected = trial.observe(evaluating, seed=seed).only(OUTPUT, GRADIENT)
         trial.compare(trial.observe(training, seed=seed), expected, ("train", "eval"))
 

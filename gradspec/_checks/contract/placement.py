@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from gradspec._checks.registry import register_check
+from gradspec._checks.shared.facts import lacks_module
 from gradspec._checks.shared.reach import (
     converted_arguments,
     made_on_meta,
@@ -55,7 +56,7 @@ def _made_with_device(trial: Trial) -> dict[str, Tensor]:
     return tensors
 
 
-@register_check("factory_kwargs", group="contract", devices="cpu", dtypes="one")
+@register_check("factory_kwargs", group="contract", devices="cpu", dtypes="one", lacks=lacks_module)
 def check_factory_kwargs(trial: Trial) -> None:
     ways = {"dtype": _made_with_dtype, "device": _made_with_device}
     made = [make(trial) for option, make in ways.items() if trial.builder.takes(option)]
@@ -147,7 +148,7 @@ def _require_runs_in(trial: Trial, module: nn.Module, dtype: torch.dtype, expect
         _require_same_shapes(actual, expected)
 
 
-@register_check("conversion", group="contract", devices="cpu", dtypes="one")
+@register_check("conversion", group="contract", devices="cpu", dtypes="one", lacks=lacks_module)
 def check_conversion(trial: Trial) -> None:
     original = trial.build()
     if not _holds_tensors(original):
@@ -163,7 +164,7 @@ def check_conversion(trial: Trial) -> None:
     trial.proved()
 
 
-@register_check("meta_init", group="contract", devices="cpu", dtypes="one", weights="moved")
+@register_check("meta_init", group="contract", devices="cpu", dtypes="one", weights="moved", lacks=lacks_module)
 def check_meta_init(trial: Trial) -> None:
     module, ordinary = made_on_meta(trial)
     values = registered_tensors(ordinary)

@@ -9,6 +9,7 @@ from torch import nn
 
 from gradspec._backends.autograd import graph_leaves
 from gradspec._checks.registry import register_check
+from gradspec._checks.shared.facts import lacks_module
 from gradspec._checks.shared.inputs import sibling_calls
 from gradspec._core.errors import CheckFailed, listed, must_work, within
 from gradspec._core.faults import Kind
@@ -72,7 +73,7 @@ def _require_used_parameters(trial: Trial, module: nn.Module, seen: Observation)
         )
 
 
-@register_check("registration", group="contract", devices="cpu", dtypes="one", weights="moved")
+@register_check("registration", group="contract", devices="cpu", dtypes="one", weights="moved", lacks=lacks_module)
 def check_registration(trial: Trial) -> None:
     module = trial.build()
     _require_registered_layers(module)
@@ -107,7 +108,7 @@ def _require_loads(trial: Trial, source: nn.Module, target: nn.Module) -> None:
         raise
 
 
-@register_check("state_dict", group="contract", devices="cpu", dtypes="one", weights="moved")
+@register_check("state_dict", group="contract", devices="cpu", dtypes="one", weights="moved", lacks=lacks_module)
 def check_state_dict(trial: Trial) -> None:
     for age in ("new", "used"):
         source = trial.build()
@@ -121,7 +122,7 @@ def check_state_dict(trial: Trial) -> None:
             _require_loads(trial, source, target)
 
 
-@register_check("repr", group="contract", devices="cpu", dtypes="one")
+@register_check("repr", group="contract", devices="cpu", dtypes="one", lacks=lacks_module)
 def check_repr(trial: Trial) -> None:
     module = trial.build()
     state = copied_state(module)

@@ -17,7 +17,7 @@ from gradspec._checks.shared.inputs import sibling_calls
 from gradspec._checks.shared.training import forward_and_backward, update_weights
 from gradspec._core import trees
 from gradspec._core.calls import FunctionInput, copy_call, invoke
-from gradspec._core.errors import CheckFailed, NotApplicable, explaining, listed, must_work, within
+from gradspec._core.errors import CheckFailed, explaining, listed, must_work, within
 from gradspec._core.faults import Kind
 from gradspec._core.rng import derive_seed, seed_globals
 from gradspec._core.tensors import dense, is_plain, largest
@@ -114,7 +114,7 @@ def _require_eval_follows_training(trial: Trial) -> None:
 def _later_calls(trial: Trial, module: nn.Module) -> Iterator[FunctionInput]:
     yield trial.other_call(1)
     yield from [call for call in sibling_calls(trial) if call is not trial.call][:_MOST_SIBLINGS]
-    with contextlib.suppress(NotApplicable, CheckFailed):
+    with contextlib.suppress(CheckFailed):
         for axis in varying_axes(trial, module):
             yield axis.resized(trial.call, _OTHER_SIZE_FACTOR * axis.size)
 

@@ -10,7 +10,7 @@ from gradspec._checks.registry import register_check
 from gradspec._checks.shared.side_by_side import USUAL_STEPS, Captured, Step, side_by_side
 from gradspec._checks.shared.torch_compile import compiled_beside_eager, compiles_like_eager, require_graph_ran
 from gradspec._core.calls import FunctionInput
-from gradspec._core.errors import CheckFailed, NotApplicable
+from gradspec._core.errors import CheckFailed, NotApplicable, Unsupported
 from gradspec._core.faults import Kind
 from gradspec._harness.attributes import plain_values, put_plain_values
 from gradspec._harness.axes import varying_axes
@@ -75,7 +75,8 @@ def check_aot_autograd(trial: Trial) -> None:
 def check_dynamic_shapes(trial: Trial) -> None:
     if trial.entry.batch_dim is None and not trial.entry.dynamic_axes:
         raise NotApplicable("the entry declares neither batch_dim nor dynamic_axes")
-    axes = varying_axes(trial, trial.on_cpu.build())
+    if not (axes := varying_axes(trial, trial.on_cpu.build())):
+        raise NotApplicable("the sample has no batch axis")
 
     def step_at(size: int) -> None:
         call = trial.call
@@ -94,6 +95,10 @@ def check_dynamic_shapes(trial: Trial) -> None:
             ran = counting.ran
             step_at(size)
             if counting.compiled > symbolic or counting.ran == ran:
+                compiled = counting.compiled
+                step_at(size)
+                if counting.compiled > compiled:
+                    raise Unsupported("it is compiled again on every call, whatever the size")
                 raise CheckFailed(
                     f"it is compiled again at size {size}, after sizes {_WARM_UP_SIZES[0]} and {_WARM_UP_SIZES[1]} "
                     "should have given a symbolic graph",

@@ -12,6 +12,7 @@ from torch import nn
 from gradspec._backends import torchscript
 from gradspec._backends.flat_module import Flat, example_tensors, inner_of
 from gradspec._checks.registry import register_check
+from gradspec._checks.shared.facts import lacks_module
 from gradspec._checks.shared.side_by_side import (
     FIRST_CALL,
     NEW_VALUES,
@@ -109,7 +110,7 @@ def _behaves_like_eager(trial: Trial, compiler: _Scripter) -> None:
     _require_reloads(trial, compiler, pair)
 
 
-@_register("jit_script", claim="supports_script")
+@_register("jit_script", claim="supports_script", lacks=lacks_module)
 def check_jit_script(trial: Trial) -> None:
     _behaves_like_eager(trial, _Scripter(trial))
 

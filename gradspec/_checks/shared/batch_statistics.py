@@ -15,9 +15,11 @@ def freeze_batch_statistics(trial: Trial, module: nn.Module) -> bool:
     """Puts the layers that track statistics into eval mode. Returns whether no other layer normalises by the batch."""
     if any(each.training for each in module.modules()) and next(module.buffers(), None) is not None:
         before = dict(module.named_buffers(remove_duplicate=False))
-        after = trial.on_cpu.observe(module, order=None).of_kind(BUFFER)
+        after = trial.observe(module, order=None).of_kind(BUFFER)
         changed = [
-            name for (_, name), part in after.items() if name in before and not same_values(part.value, before[name])
+            name
+            for (_, name), part in after.items()
+            if name in before and not same_values(part.value, before[name].cpu())
         ]
         owners = {name.rpartition(".")[0] for name in changed if is_inexact(before[name].dtype)}
         frozen = [name for name in sorted(owners) if not _is_per_instance(module.get_submodule(name))]

@@ -1,10 +1,11 @@
-"""What forward does to its inputs."""
+"""What a call of the module touches: its inputs, its sibling samples and the random generators."""
 
 from __future__ import annotations
 
 from torch import nn
 
 from gradspec._core.calls import FunctionInput, named_tensors
+from gradspec._core.rng import fingerprint, seed_globals
 from gradspec._core.tensors import same_values
 from gradspec._harness import variation
 from gradspec._harness.observation import Observation
@@ -32,3 +33,10 @@ def sibling_calls(trial: Trial) -> list[FunctionInput]:
         for sample in samples
         if sample.forward_input and variation.same_form(sample.constructor_input, trial.sample.constructor_input)
     ]
+
+
+def draws_numbers(trial: Trial, module: nn.Module) -> bool:
+    """From torch's generator, or from Python's or NumPy's."""
+    seed_globals(trial.seed)
+    untouched = fingerprint()
+    return trial.observe(module, order=None).drew or fingerprint() != untouched

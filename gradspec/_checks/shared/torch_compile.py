@@ -15,7 +15,7 @@ from gradspec._checks.shared.side_by_side import (
     side_by_side,
 )
 from gradspec._core.calls import FunctionInput
-from gradspec._core.errors import ANY_EXCEPTION, CheckFailed, Exceptions, Unsupported
+from gradspec._core.errors import ANY_EXCEPTION, CheckFailed, Exceptions, Unsupported, may_decline
 from gradspec._core.faults import Kind
 from gradspec._harness.trial import Trial
 
@@ -44,6 +44,8 @@ def compiles_like_eager(trial: Trial, backend: dynamo.Backend) -> None:
         require_graph_ran(trial, counting)
         for step in (SECOND_CALL, NEW_VALUES, WITHOUT_GRADIENTS):
             ran = counting.ran
-            pair.step(step)
+            # Without gradients, dynamo captures the module anew, and may decline it as on a first call.
+            with may_decline("without gradients, dynamo", dynamo.own_errors() if step is WITHOUT_GRADIENTS else ()):
+                pair.step(step)
             if counting.ran == ran:
                 trial.note(f"no compiled graph ran {step.circumstance}")

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from gradspec._checks.registry import register_check
+from gradspec._checks.shared.facts import lacks_module
 from gradspec._checks.shared.reach import made_on_meta, require_works_from_meta
 from gradspec._core.errors import explaining, listed, must_work, within
 from gradspec._harness.attributes import registered_tensors, stored_state
 from gradspec._harness.trial import Trial
 
 
-@register_check("meta_load", group="thorough", devices="cpu", dtypes="one", weights="moved")
+@register_check("meta_load", group="thorough", devices="cpu", dtypes="one", weights="moved", lacks=lacks_module)
 def check_meta_load(trial: Trial) -> None:
     module, ordinary = made_on_meta(trial)
     state = stored_state(ordinary)

@@ -9,6 +9,7 @@ from torch import nn
 
 from gradspec._checks.registry import register_check
 from gradspec._checks.shared.references import independent_gradients
+from gradspec._checks.shared.twins import TwinComparison
 from gradspec._core.dtypes import dtype_name, is_double, is_half, is_inexact, widest
 from gradspec._core.errors import CheckFailed, NotApplicable, Unsupported
 from gradspec._harness.casting import cast_call, cast_module
@@ -45,6 +46,13 @@ def check_precision(trial: Trial) -> None:
     if is_double(trial.dtype) or not is_inexact(trial.dtype):
         raise NotApplicable(f"there is nothing wider than {dtype_name(trial.dtype)} to compare with")
     module = trial.on_cpu.build()
-    expected, truth = _wider_results(trial, module)
+    try:
+        expected, truth = _wider_results(trial, module)
+    except Unsupported as refusal:
+        if trial.entry.twin is None:
+            raise
+        TwinComparison(trial, module).require(trial.call, is_sample=True)
+        trial.note(f"compared with the twin, since {refusal}")
+        return
     actual = trial.replaying(expected).observe(trial.move(module))
     trial.compare(actual, expected, (dtype_name(trial.dtype), truth), exact_dtype=False)

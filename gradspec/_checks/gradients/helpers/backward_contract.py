@@ -34,7 +34,7 @@ from gradspec._harness.observer import Layout
 from gradspec._numerics.point import Point
 
 Gradients = Sequence[Tensor | None]
-_RUNS_ONCE = "backward=gradspec.Backward(repeatable=False)"
+RUNS_ONCE = "backward=gradspec.Backward(repeatable=False)"
 _OVERWRITES = "backward=gradspec.Backward(overwrites_cotangent=True)"
 
 
@@ -128,7 +128,7 @@ class _Contract:
             if failure.kind in (Kind.WRONG_GRADIENT, Kind.EXCEPTION):
                 hint = "backward uses up what forward saved, or is not deterministic (gradcheck_nondet_tol)"
                 failure.details.append(hint)
-                failure.suggestion = _RUNS_ONCE
+                failure.suggestion = RUNS_ONCE
             raise
 
     def _require_layout(self, layout: Layout, exactly: bool = False) -> None:

@@ -9,7 +9,7 @@ from torch import nn
 from gradspec._backends.autograd import custom_nodes, function_of, node_name, recording_calls
 from gradspec._core.calls import FunctionInput, copy_call
 from gradspec._core.errors import CheckFailed
-from gradspec._harness.instances import FunctionModule
+from gradspec._core.function_module import FunctionModule
 from gradspec._harness.locate import CheckFunction, fails, trial_of
 from gradspec._harness.trial import Trial
 

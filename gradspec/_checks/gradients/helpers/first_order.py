@@ -15,12 +15,14 @@ from gradspec._checks.gradients.helpers.backward_contract import breach_of_contr
 from gradspec._checks.gradients.helpers.lifting import lifted
 from gradspec._checks.gradients.helpers.saved_tensors import blaming_overwrites
 from gradspec._checks.gradients.helpers.second_opinions import agrees_with_reference
+from gradspec._checks.shared.twins import TwinComparison
 from gradspec._core.dtypes import dtype_name, epsilon
 from gradspec._core.errors import CheckFailed, Inconclusive, NotApplicable, NotRepeatable, within
 from gradspec._core.faults import Kind
 from gradspec._core.rng import generator
 from gradspec._core.tolerances import useful_bound
-from gradspec._harness.locate import CheckFunction
+from gradspec._harness.casting import cast_call
+from gradspec._harness.locate import CheckFunction, trial_of
 from gradspec._harness.module_function import GraphPass
 from gradspec._harness.trial import Trial
 from gradspec._numerics.engine import Proof, examine
@@ -76,17 +78,40 @@ def _require_zero_gradients(trial: Trial, forward: GraphPass) -> None:
     raise NotApplicable("the sample is empty, and every gradient is empty or zero")
 
 
+def _carry_over_from_twin(trial: Trial) -> None:
+    """Finite differences prove the twin's gradients, and the module's must be as close to those as the twin's are."""
+    comparison = TwinComparison(trial, trial.on_cpu.build())
+    call = cast_call(trial.call, torch.float64)
+    of_twin = trial_of(trial.on_cpu, comparison.truth.loaded(), call, custom_gradients=trial.custom_gradients)
+    with within("in the twin"):
+        first_order(of_twin)
+    trial.evidence.record(False, None)
+    if not of_twin.evidence.is_informative:
+        return
+    with within("against the gradient of the twin"):
+        comparison.require(trial.call, is_sample=True)
+    trial.note("proved by finite differences on the twin, and carried over")
+
+
 def _examine_with_contract(trial: Trial, point: Point, breach: CheckFailed | None, obstacle: str) -> None:
     """A wrong number says more than a breach that follows from it, so the breach comes second."""
+    if obstacle and trial.entry.twin is not None:
+        _carry_over_from_twin(trial)
+        if breach is not None:
+            raise breach
+        return
     try:
         with naming_obstacle(obstacle):
             proof = examine(point)
     except Inconclusive as doubt:
         if breach is not None and not isinstance(doubt, NotRepeatable):
             raise breach from breach.__cause__
-        if not agrees_with_reference(trial):
+        if trial.entry.twin is not None:
+            _carry_over_from_twin(trial)
+        elif agrees_with_reference(trial):
+            trial.note("finite differences could not decide; backward agrees with the gradient of the reference")
+        else:
             raise
-        trial.note("finite differences could not decide; backward agrees with the gradient of the reference")
         return
     if breach is not None:
         raise breach

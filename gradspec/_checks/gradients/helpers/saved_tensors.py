@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from gradspec._backends.autograd import custom_nodes, node_name, watching_backward
+from gradspec._checks.gradients.helpers.backward_contract import RUNS_ONCE
 from gradspec._core.errors import CheckFailed
 from gradspec._core.faults import Kind
 from gradspec._core.tensors import is_plain, same_values
@@ -56,10 +57,10 @@ def blaming_overwrites(function: ModuleFunction) -> Iterator[None]:
     try:
         yield
     except CheckFailed as failure:
-        if failure.kind is not Kind.WRONG_GRADIENT or function.device.lazy:
+        if failure.kind not in (Kind.WRONG_GRADIENT, Kind.MISSING_GRADIENT) or function.device.lazy:
             raise
         if (cause := overwritten_saved_tensor(function)) is None:
             raise
         blamed = CheckFailed(cause, f"as a result, {failure.headline}", tensor=failure.tensor)
-        blamed.suggestion = failure.suggestion
+        blamed.suggestion = RUNS_ONCE if function.declared_backward.repeatable else ""
         raise blamed from None

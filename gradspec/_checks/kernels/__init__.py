@@ -1,0 +1,1 @@
+"""Hand-written kernels: their accuracy, their memory and their registration."""

@@ -1,0 +1,95 @@
+"""`custom_ops`: each operator outside aten against its own registration."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+from gradspec._backends import dynamo
+from gradspec._backends.operators import (
+    OperatorCall,
+    RecordCustomOperators,
+    described_call,
+    fake_mismatch,
+    lacks_fake,
+    needs_contiguous_inputs,
+)
+from gradspec._checks.registry import register_check
+from gradspec._core.calls import copy_call, invoke, map_call
+from gradspec._core.errors import CheckFailed, NotApplicable, listed, must_work, summarize, within
+from gradspec._core.tensors import is_plain, transposed, with_gaps
+from gradspec._harness.observer import Layout
+from gradspec._harness.trial import Trial
+
+_MOST_CALLS_OF_EACH = 3
+_OTHER_LAYOUTS = {"transposed": transposed, "strided": with_gaps}
+_OBJECTIONS = {
+    "test_schema": "does not keep to its schema",
+    "test_faketensor": "disagrees with its fake",
+    "test_autograd_registration": "is not registered with autograd",
+}
+
+
+def _failure(used: OperatorCall, objection: str, cause: BaseException | None = None) -> CheckFailed:
+    failure = CheckFailed(f"operator {used.name} {objection}")
+    failure.locate(operator=described_call(used.name, used.call), source=used.line)
+    failure.__cause__ = cause
+    return failure
+
+
+def _require_registration(trial: Trial, used: OperatorCall) -> None:
+    tests = [name for name in _OBJECTIONS if used.is_grad_enabled or name != "test_autograd_registration"]
+    with dynamo.quiet():
+        outcomes = torch.library.opcheck(
+            used.operator, used.call.args, used.call.kwargs, test_utils=tests, raise_exception=False
+        )
+    for test, outcome in outcomes.items():
+        if not isinstance(outcome, BaseException):
+            continue
+        if test == "test_faketensor" and lacks_fake(outcome):
+            trial.note(f"operator {used.name} has no fake, so no compiler can trace it")
+        else:
+            raise _failure(used, f"{_OBJECTIONS[test]}: {summarize(outcome)}", outcome)
+
+
+def _require_sound_call(trial: Trial, used: OperatorCall) -> None:
+    with torch.no_grad(), must_work(f"operator {used.name}"):
+        real = invoke(used.operator, copy_call(used.call))
+    _require_registration(trial, used)
+    if mismatch := fake_mismatch(used.operator, used.call, real):
+        raise _failure(used, f"disagrees with its fake: {mismatch}")
+
+
+def _require_other_strides(trial: Trial, used: OperatorCall, name: str, layout: Layout) -> None:
+    def arranged(tensor: Tensor) -> Tensor:
+        return layout(tensor.detach()).requires_grad_(tensor.requires_grad) if is_plain(tensor) else tensor
+
+    used = used._replace(call=map_call(arranged, used.call))
+    try:
+        with torch.no_grad():
+            invoke(used.operator, copy_call(used.call))
+    except Exception:  # To refuse a layout aloud is no fault.
+        trial.note(f"operator {used.name} refuses {name} arguments")
+        return
+    with within(f"with {name} arguments"):
+        _require_sound_call(trial, used)
+
+
+@register_check("custom_ops", group="kernels", devices="eager", dtypes="one", weights="moved")
+def check_custom_ops(trial: Trial) -> None:
+    record = RecordCustomOperators(_MOST_CALLS_OF_EACH)
+    try:
+        trial.under(lambda: record).observe(trial.build())
+    except CheckFailed:
+        for used in record.calls:  # An operator that breaks its registration may be why.
+            _require_sound_call(trial, used)
+        raise
+    if not record.calls:
+        raise NotApplicable("it calls no operator outside aten")
+    for used in record.calls:
+        _require_sound_call(trial, used)
+        if not needs_contiguous_inputs(used.operator):
+            for name, layout in _OTHER_LAYOUTS.items():
+                _require_other_strides(trial, used, name, layout)
+    trial.note(f"checked {listed(dict.fromkeys(used.name for used in record.calls))}")
+    trial.proved()

@@ -1,0 +1,68 @@
+"""`uninitialized`: results must not depend on what new memory happens to hold."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Collection, Iterable
+
+import torch
+from torch import Tensor, nn
+
+from gradspec._backends.allocations import FillNewMemory
+from gradspec._checks.registry import register_check
+from gradspec._core.dtypes import is_inexact
+from gradspec._core.errors import CheckFailed, NotApplicable, within
+from gradspec._core.user_code import users_line
+from gradspec._harness.locate import fails
+from gradspec._harness.observation import Observation
+from gradspec._harness.trial import Trial
+
+# Zero times NaN is NaN, and a maximum or a comparison may ignore NaN but not a large number.
+_FILLS = {"NaN": math.nan, "garbage": 777.0}
+
+
+class _Filler:
+    """Fills the memory that these lines allocate, or that any does, and clears the rest."""
+
+    def __init__(self, value: float, lines: Collection[str] | None = None) -> None:
+        self.value = value
+        self.lines = lines
+        self.seen: dict[str, None] = {}
+
+    def __call__(self, tensor: Tensor) -> None:
+        line = users_line()
+        self.seen[line] = None
+        value = self.value if self.lines is None or line in self.lines else 0
+        if is_inexact(tensor.dtype):
+            tensor.fill_(min(value, torch.finfo(tensor.dtype).max))
+        else:  # A larger number, taken for an index, could crash the process.
+            tensor.fill_(bool(value))
+
+    def observe(self, trial: Trial, module: nn.Module) -> Observation:
+        return trial.under(lambda: FillNewMemory(self)).observe(module)
+
+
+def _guilty_line(trial: Trial, module: nn.Module, value: float, cleared: Observation, lines: Iterable[str]) -> str:
+    for line in lines:
+        filler = _Filler(value, [line])
+        if fails(trial, lambda trial, filler=filler: trial.compare(filler.observe(trial, module), cleared)):  # type: ignore[misc]
+            return line
+    return ""
+
+
+@register_check("uninitialized", group="kernels", devices="eager", dtypes="one", weights="moved")
+def check_uninitialized(trial: Trial) -> None:
+    module = trial.build()
+    clearing = _Filler(0.0)
+    cleared = clearing.observe(trial, module)
+    if not clearing.seen:
+        raise NotApplicable("forward and backward allocate no memory without writing it")
+    for name, value in _FILLS.items():
+        try:
+            with within(f"with {name} in new memory"):
+                trial.compare(_Filler(value).observe(trial, module), cleared, ("then", "with zeros"))
+        except CheckFailed as failure:
+            if line := _guilty_line(trial, module, value, cleared, clearing.seen):
+                failure.details.append("it reads memory that this line allocates and nothing writes:")
+                failure.locate(source=line)
+            raise

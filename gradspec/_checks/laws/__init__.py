@@ -1,0 +1,1 @@
+"""Relations between two ways of calling one module."""

@@ -1,0 +1,138 @@
+"""The axis of positions in a sample: which inputs and outputs have it, and other values along it."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gradspec._checks.laws.helpers.subject import Subject
+from gradspec._core import trees
+from gradspec._core.calls import FunctionInput, argument_names, call_tensors, named_tensors, with_tensors
+from gradspec._core.dtypes import is_inexact
+from gradspec._core.errors import CheckFailed, NothingCompared, UsageError
+from gradspec._core.rng import generator
+from gradspec._core.tensors import is_plain
+from gradspec._harness.axes import Axis, OutputAxes, along, guesses, match_axis
+from gradspec._harness.observation import Key, output_parts
+from gradspec._harness.ranges import rescaled
+from gradspec._spec.declarations import names_output
+
+# Larger values show a leak through a maximum or a top-k.
+_LOUDER = 3.0
+
+
+def _no_such(kind: str, name: object, choices: Iterable[object]) -> UsageError:
+    return UsageError(f"the law names no {kind}: {name!r}; choose from {', '.join(map(str, choices)) or 'none'}")
+
+
+def argument_tensor(subject: Subject, selector: str | int) -> tuple[str, int]:
+    """The name of the tensor that a law's argument stands for, and its position among the call's tensors."""
+    call = subject.trial.call
+    arguments = argument_names(subject.probe.forward, call)
+    names = list(named_tensors(subject.probe.forward, call))
+    wanted = arguments[selector] if isinstance(selector, int) and 0 <= selector < len(arguments) else selector
+    given = dict(zip(arguments, (*call.args, *call.kwargs.values()), strict=True)).get(str(wanted))
+    for at, (name, tensor) in enumerate(zip(names, call_tensors(call), strict=True)):
+        if name == wanted or any(tensor is each for each in trees.tensors(given)):
+            return name, at
+    raise _no_such("tensor argument", selector, names)
+
+
+def require_axis(name: str, tensor: Tensor, dim: int) -> int:
+    if not is_plain(tensor) or not -tensor.dim() <= dim < tensor.dim():
+        raise _no_such(f"axis of {name!r}", dim, range(tensor.dim()))
+    return dim % tensor.dim()
+
+
+def chosen_outputs(result: Any, selector: str | int | None) -> dict[Key, Tensor]:
+    """The tensors of a result that a law's `output` covers. A position also counts the entries of a dict."""
+    parts = {key: part for key, part in output_parts(result).items() if isinstance(part.value, Tensor)}
+    chosen = {key: part.value for key, part in parts.items() if names_output(selector, key[1:], part.label)}
+    firsts = list(dict.fromkeys(key[1:2] for key in parts))
+    if not chosen and isinstance(selector, int) and 0 <= selector < len(firsts):
+        return {key: part.value for key, part in parts.items() if key[1:2] == firsts[selector]}
+    return chosen
+
+
+def as_result(outputs: Mapping[Key, Tensor]) -> Any:
+    return trees.from_paths((key[1:], tensor) for key, tensor in outputs.items())
+
+
+def _other_values(tensor: Tensor, original: Tensor, source: torch.Generator) -> Tensor | None:
+    """Floats shuffled, and larger if their range allows. Each token becomes another of the sample's."""
+    if is_inexact(tensor.dtype):
+        factor = 1.0 if rescaled(original, _LOUDER) is None else _LOUDER
+        return tensor.detach().flatten()[torch.randperm(tensor.numel(), generator=source)].view(tensor.shape) * factor
+    tokens, which = tensor.unique(return_inverse=True)
+    if len(tokens) < 2:
+        return None
+    return tokens[(which + torch.randint(1, len(tokens), which.shape, generator=source)) % len(tokens)]
+
+
+class Sequences:
+    """`anchor` is the position of a tensor of the call, whose axis `dim` counts the positions."""
+
+    def __init__(self, subject: Subject, anchor: int, dim: int, output: str | int | None) -> None:
+        self.subject = subject
+        self.anchor = anchor
+        self.output = output
+        self._probing = subject.trial.probing
+        whole = self._probing.observe(subject.probe, order=0)
+        self.shapes = {key: each.shape for key, each in chosen_outputs(whole.result, output).items()}
+        if not self.shapes:
+            raise _no_such("output", output, whole.outputs)
+        self.can_resize = True
+        self.axis, followers = self._match(dim)
+        self.length = self.axis.size
+        #: The axes of positions of each chosen output. A pooled output has none.
+        self.output_axes = {
+            key: tuple(axis for axis in followers.get(key, ()) if shape[axis] == self.length)
+            for key, shape in self.shapes.items()
+        }
+
+    def _match(self, dim: int) -> tuple[Axis, OutputAxes]:
+        tensors = call_tensors(self._probing.call)
+        length = tensors[self.anchor].shape[dim]
+        if length < 2:
+            raise NothingCompared("the sample has fewer than two positions; choose a longer one")
+        # Shorter ones, since a table of positions may end at the sample's length.
+        for sizes in ({length - 1, max(length - 2, 1)}, {length // 2}):
+            with contextlib.suppress(CheckFailed):
+                candidates = guesses(tensors, self.anchor, dim, may_repeat=True)
+                return match_axis(self._probing, self.subject.probe, candidates, sorted(sizes))
+        self.can_resize = False
+        self.subject.trial.note("it takes sequences of the sample's length only, so no shorter one was compared")
+        followers: OutputAxes = {}
+        for key, shape in self.shapes.items():
+            axes = [axis for axis, size in enumerate(shape) if size == length]
+            followers[key] = (dim,) if dim in axes else tuple(axes[:1])
+        return next(guesses(tensors, self.anchor, dim)), followers
+
+    def outputs(self, result: Any) -> dict[Key, Tensor]:
+        return chosen_outputs(result, self.output)
+
+    @functools.cached_property
+    def replacements(self) -> dict[int, Tensor]:
+        """Other values for the anchor, and for the differentiable inputs that have the axis. Masks and counts stay."""
+        source = generator(self._probing.seed, "replacements")
+        tensors = call_tensors(self._probing.call)
+        originals = call_tensors(self.subject.sample_call)
+        free = [at for at in self.axis.places if at == self.anchor or tensors[at].requires_grad]
+        found = {at: _other_values(tensors[at], originals[at], source) for at in free}
+        return {at: values for at, values in found.items() if values is not None}
+
+    def with_other_values(self, call: FunctionInput, is_kept: Callable[[int, Tensor], Tensor]) -> FunctionInput:
+        """`is_kept(position, tensor)` gives the mask of the elements of that tensor which stay."""
+        tensors = call_tensors(call)
+        for at, values in self.replacements.items():
+            tensors[at] = torch.where(is_kept(at, tensors[at]), tensors[at], values.to(tensors[at].device))
+        return with_tensors(call, tensors)
+
+    def with_other_positions(self, call: FunctionInput, changed: Tensor) -> FunctionInput:
+        """`changed` is a mask over the positions."""
+        return self.with_other_values(call, lambda at, tensor: along(~changed, self.axis.places[at][0], tensor))

@@ -1,0 +1,155 @@
+"""`incremental`: a sequence taken in steps gives what forward gives for the whole."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gradspec._checks.laws.helpers.divergence import name_diverging_submodule
+from gradspec._checks.laws.helpers.sequences import Sequences, argument_tensor, as_result, require_axis
+from gradspec._checks.laws.helpers.subject import Subject
+from gradspec._checks.registry import register_check
+from gradspec._checks.shared.facts import lacks_law
+from gradspec._core import trees
+from gradspec._core.calls import FunctionInput, call_tensors
+from gradspec._core.differences import allowed_errors, signed_errors
+from gradspec._core.errors import (
+    CheckFailed,
+    Inconclusive,
+    Unsupported,
+    UsageError,
+    listed,
+    may_decline,
+    must_work,
+    within,
+)
+from gradspec._core.faults import Kind
+from gradspec._core.tolerances import same_algorithm
+from gradspec._harness.observation import OUTPUT, Observation
+from gradspec._harness.trial import Trial
+from gradspec._spec.laws import Incremental, laws_of
+
+# Chunks of every size up to this follow each other, so that each meets a cache that is not empty.
+_UNEVEN = (2, 3, 1, 5, 4)
+
+
+def _uneven(length: int) -> list[int]:
+    sizes: list[int] = []
+    for size in itertools.cycle(_UNEVEN):
+        if sum(sizes) + size >= length:
+            break
+        sizes.append(size)
+    return [*sizes, length - sum(sizes)]
+
+
+def _splits(length: int) -> dict[str, list[int]]:
+    prefix = max(length // 2, 1)
+    return {
+        "in single steps": [1] * length,
+        f"in a prefix of {prefix} and then single steps": [prefix, *[1] * (length - prefix)],
+        f"in chunks of {listed(_uneven(length))}": _uneven(length),
+        f"in chunks of 1 and {length - 1}": [1, length - 1],
+    }
+
+
+def _joined(tensor: Tensor, parts: list[Tensor]) -> tuple[Tensor, Tensor] | None:
+    """The parts put together along the one axis in which they are shorter."""
+    if any(part.dim() != tensor.dim() for part in parts):
+        return None
+    axes = [axis for axis, size in enumerate(tensor.shape) if any(part.shape[axis] != size for part in parts)]
+    if len(axes) != 1 or sum(part.shape[axes[0]] for part in parts) != tensor.shape[axes[0]]:
+        return None
+    return tensor, torch.cat(parts, axes[0])
+
+
+class _Incremental:
+    def __init__(self, subject: Subject, law: Incremental) -> None:
+        if subject.steady is None:
+            raise Inconclusive("it draws random numbers even in eval mode, so steps cannot be compared with the whole")
+        self.trial = subject.trial
+        self.module = subject.steady
+        self.law = law
+        name, anchor = argument_tensor(subject, 0)
+        dim = require_axis(name, call_tensors(self.trial.call)[anchor], law.dim)
+        self.sequences = Sequences(subject, anchor, dim, law.output)
+        # What has the axis twice, as attention weights do, cannot be put together from steps.
+        self.axes = {key: axes[0] for key, axes in self.sequences.output_axes.items() if len(axes) == 1}
+        self.keys = list(self.axes or self.sequences.shapes)
+
+    def _step_outputs(self, output: Any) -> list[Tensor]:
+        """A step may return all that forward does, or just the outputs that the law is about."""
+        chosen = self.sequences.outputs(output)
+        if all(key in chosen for key in self.keys):
+            return [chosen[key] for key in self.keys]
+        if len(given := trees.tensors(output)) == len(self.keys):
+            return given
+        raise UsageError(
+            f"Incremental: step returns {len(given)} tensors, and forward has {len(self.keys)} with positions; "
+            "name the one that step returns with output="
+        )
+
+    def _whole(self, *args: Any, **kwargs: Any) -> Any:
+        outputs = self.sequences.outputs(self.module(*args, **kwargs))
+        return as_result({key: outputs[key] for key in self.keys})
+
+    def _in_steps(self, sizes: list[int], /, *args: Any, **kwargs: Any) -> Any:
+        state = None
+        steps = []
+        for start, stop in itertools.pairwise(itertools.accumulate(sizes, initial=0)):
+            call = self.sequences.axis.sliced(FunctionInput(*args, **kwargs), start, stop)
+            with must_work(f"the step from position {start}"):
+                returned = self.law.step(self.module, state, *call.args, **call.kwargs)
+            if not (isinstance(returned, (tuple, list)) and len(returned) == 2):
+                raise UsageError(f"Incremental: step must return (output, state), not a {type(returned).__name__}")
+            output, state = returned
+            steps.append([each.clone() for each in self._step_outputs(output)])
+        columns = dict(zip(self.keys, zip(*steps, strict=True), strict=True))
+        # An output without positions, such as a final state, is that of the last step.
+        return as_result(
+            {key: torch.cat(each, self.axes[key]) if self.axes else each[-1] for key, each in columns.items()}
+        )
+
+    def _first_wrong_position(self, actual: Observation, expected: Observation) -> int | None:
+        firsts = []
+        for key, axis in self.axes.items():
+            wanted = expected.parts[key].value
+            differs = signed_errors(actual.parts[key].value, wanted).abs() > allowed_errors(
+                wanted, same_algorithm(wanted)
+            )
+            firsts += differs.nonzero()[:, axis].tolist()
+        return min(firsts, default=None)
+
+    def _require_split(self, sizes: list[int], expected: Observation) -> None:
+        in_steps = functools.partial(self._in_steps, sizes)
+        actual = self.trial.observe(self.module, run=in_steps, order=0)
+        try:
+            self.trial.compare(actual, expected, ("in steps", "forward"))
+        except CheckFailed as failure:
+            if failure.kind is Kind.WRONG_VALUE:
+                if (position := self._first_wrong_position(actual, expected)) is not None:
+                    failure.details.insert(0, f"the first position that differs is {position}")
+                name_diverging_submodule(failure, self.trial, self.module, self._whole, in_steps, _joined)
+            raise
+
+    def require(self) -> None:
+        expected = self.trial.observe(self.module, run=self._whole, order=0).only(OUTPUT)
+        for name, sizes in _splits(self.sequences.length).items():
+            refusals = (NotImplementedError,) if max(sizes) > 1 else ()
+            try:
+                with within(name), may_decline("step", refusals):
+                    self._require_split(sizes, expected)
+            except Unsupported as refusal:
+                self.trial.note(f"not compared {name}: {refusal}")
+
+
+@register_check(
+    "incremental", group="laws", dtypes="widest_of_each_kind", weights="moved", lacks=lacks_law(Incremental)
+)
+def check_incremental(trial: Trial) -> None:
+    subject = Subject(trial)
+    for law in laws_of(Incremental, trial.entry.laws):
+        _Incremental(subject, law).require()

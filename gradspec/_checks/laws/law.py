@@ -1,0 +1,67 @@
+"""`law`: two functions of the user's that must agree."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from torch import nn
+
+from gradspec._checks.laws.helpers.subject import Subject
+from gradspec._checks.registry import register_check
+from gradspec._checks.shared.facts import lacks_law
+from gradspec._core.errors import must_work, within
+from gradspec._harness.attributes import changed_state
+from gradspec._harness.cloning import clone_module
+from gradspec._harness.observation import GRADIENT, OUTPUT, Key, gradient_key
+from gradspec._harness.trial import Trial
+from gradspec._spec.entry import ModuleInfo
+from gradspec._spec.laws import Law, laws_of
+
+
+class _Side:
+    """One side of a law, with a copy of the module that it may change."""
+
+    def __init__(self, trial: Trial, module: nn.Module, name: str, function: Callable[..., Any]) -> None:
+        self.module = clone_module(module)
+        self.name = name
+        self.function = function
+        self.has_changed_weights = False
+        self.observation = trial.observe(self.module, run=self._run)
+
+    def _run(self, /, *args: Any, **kwargs: Any) -> Any:
+        self.module.zero_grad()
+        before = {name: each.detach().clone() for name, each in self.module.named_parameters()}
+        with must_work(f"the {self.name} side"):
+            result = self.function(self.module, *args, **kwargs)
+        now = dict(self.module.named_parameters())
+        self.has_changed_weights = now.keys() != before.keys() or bool(changed_state(self.module, before))
+        return result
+
+
+def _law_names(entry: ModuleInfo) -> list[str]:
+    return [law.name for law in laws_of(Law, entry.laws)]
+
+
+@register_check(
+    "law", group="laws", dtypes="widest_of_each_kind", weights="moved", lacks=lacks_law(Law), variants=_law_names
+)
+def check_law(trial: Trial) -> None:
+    (law,) = (each for each in laws_of(Law, trial.entry.laws) if each.name == trial.context.variant)
+    subject = Subject(trial)
+    # The two sides may draw in different shapes, or a different number of times.
+    module = subject.steady or subject.module
+    with within(f"law {law.name!r}"):
+        left = _Side(subject.trial, module, "left", law.left)
+        right = _Side(subject.trial, module, "right", law.right)
+        missing = left.observation.missing | right.observation.missing
+        # Once a side has changed the weights, as a merge does, their gradients are those of another function.
+        has_same_weights = not left.has_changed_weights and not right.has_changed_weights
+        of_weights = {gradient_key("parameter", name) for name, _ in module.named_parameters()}
+
+        def is_shared(key: Key) -> bool:
+            return key[0] == OUTPUT or (key[1] not in missing and (has_same_weights or key not in of_weights))
+
+        subject.trial.compare(
+            right.observation, left.observation.only(OUTPUT, GRADIENT).where(is_shared), ("right", "left")
+        )

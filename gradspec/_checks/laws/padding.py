@@ -1,0 +1,154 @@
+"""`padding`: neither the values at padded positions nor their number matters."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from gradspec._checks.laws.helpers.sequences import Sequences, argument_tensor, as_result, require_axis
+from gradspec._checks.laws.helpers.subject import Run, Subject
+from gradspec._checks.registry import register_check
+from gradspec._checks.shared.batch_statistics import freeze_batch_statistics
+from gradspec._checks.shared.facts import lacks_law
+from gradspec._core.calls import FunctionInput, call_tensors, invoke
+from gradspec._core.errors import NothingCompared, UsageError, within
+from gradspec._core.tensors import is_plain
+from gradspec._harness.axes import Axis, OutputAxes, along, guesses, match_axis
+from gradspec._harness.cloning import clone_module
+from gradspec._harness.observation import Key
+from gradspec._harness.trial import Trial
+from gradspec._spec.laws import Padding, laws_of
+
+_MOST_ROWS = 8
+_MOST_ROWS_IF_LAZY = 1
+
+
+def _anchor(tensors: list[Tensor], mask: int, dim: int) -> int:
+    """`dim` is an axis of the first input beside the mask that has positions, or else of the mask itself."""
+    for at, tensor in enumerate(tensors):
+        has_axis = is_plain(tensor) and -tensor.dim() <= dim < tensor.dim()
+        if at != mask and has_axis and tensor.shape[dim] in tensors[mask].shape:
+            return at
+    return mask
+
+
+def _spread_over(real: Tensor, like: Tensor, row_axis: int | None, position_axis: int) -> Tensor:
+    """A mask of rows by positions, laid along those axes of a tensor."""
+    if row_axis is None:
+        return along(real.any(0), position_axis, like)
+    shape = [1] * like.dim()
+    shape[row_axis], shape[position_axis] = real.shape
+    return (real if row_axis < position_axis else real.T).reshape(shape).to(like.device)
+
+
+class _Padding:
+    def __init__(self, subject: Subject, law: Padding) -> None:
+        self.subject = subject
+        tensors = call_tensors(subject.trial.call)
+        self.name, mask_at = argument_tensor(subject, law.mask)
+        anchor = _anchor(tensors, mask_at, law.dim)
+        self.sequences = Sequences(subject, anchor, require_axis(self.name, tensors[anchor], law.dim), law.output)
+        self.sequences.replacements.pop(mask_at, None)
+        mask = tensors[mask_at].detach()
+        position_axes = self.sequences.axis.places.get(mask_at, ())
+        row_axes = [axis for axis, size in enumerate(mask.shape) if axis not in position_axes and size > 1]
+        if len(position_axes) != 1 or len(row_axes) > 1:
+            shape = tuple(mask.shape)
+            raise UsageError(f"Padding: {self.name!r} must have one value for each row and position, not shape {shape}")
+        #: Rows by positions.
+        self.real = (mask.bool() == law.real).movedim(position_axes[0], -1).reshape(-1, self.sequences.length)
+        if self.real.all():
+            raise NothingCompared(f"{self.name!r} marks no position as padding, so the sample proves nothing")
+        self.rows, self.output_rows = self._match_rows(mask_at, row_axes[0]) if row_axes else (Axis(1, {}), {})
+
+    def _match_rows(self, mask_at: int, dim: int) -> tuple[Axis, OutputAxes]:
+        probing = self.subject.trial.probing
+        positions = self.sequences.axis.places
+        candidates = [
+            axis
+            for axis in guesses(call_tensors(probing.call), mask_at, dim)
+            if not any(set(axes) & set(positions.get(at, ())) for at, axes in axis.places.items())
+        ]
+        with within("with another number of rows"):
+            return match_axis(probing, self.subject.probe, candidates, (len(self.real) + 1, len(self.real) + 2))
+
+    def _real_outputs(self, result: Any) -> Any:
+        """Zero at padded positions, which are free."""
+        outputs = self.sequences.outputs(result)
+        for key, axes in self.sequences.output_axes.items():
+            for axis in axes:
+                real = _spread_over(self.real, outputs[key], self.output_rows.get(key, (None,))[0], axis)
+                outputs[key] = torch.where(real, outputs[key], torch.zeros_like(outputs[key]))
+        return as_result(outputs)
+
+    def require_values_do_not_matter(self) -> None:
+        module = self.subject.module
+
+        def is_real(at: int, tensor: Tensor) -> Tensor:
+            return _spread_over(
+                self.real, tensor, self.rows.places.get(at, (None,))[0], self.sequences.axis.places[at][0]
+            )
+
+        def changed(*args: Any, **kwargs: Any) -> Any:
+            return self._real_outputs(
+                invoke(module, self.sequences.with_other_values(FunctionInput(*args, **kwargs), is_real))
+            )
+
+        def usual(*args: Any, **kwargs: Any) -> Any:
+            return self._real_outputs(module(*args, **kwargs))
+
+        if self.sequences.replacements:
+            with within("with other values at padded positions"):
+                self.subject.require_same(module, changed, usual, ("then", "otherwise"))
+
+    def _row(self, module: nn.Module, row: int, keys: list[Key], is_alone: bool, is_padded: bool) -> Run:
+        """These outputs of one row at its real positions."""
+        positions = self.real[row].nonzero().flatten()
+
+        def real_part(tensor: Tensor, axis: int) -> Tensor:
+            return tensor.index_select(axis, positions.to(tensor.device))
+
+        def run(*args: Any, **kwargs: Any) -> Any:
+            call = FunctionInput(*args, **kwargs)
+            call = self.rows.sliced(call, row, row + 1) if is_alone else call
+            outputs = self.sequences.outputs(
+                invoke(module, call if is_padded else self.sequences.axis.on(call, real_part))
+            )
+            for key in keys:
+                if not is_alone:
+                    outputs[key] = outputs[key].narrow(self.output_rows[key][0], row, 1)
+                if is_padded:
+                    outputs[key] = functools.reduce(real_part, self.sequences.output_axes[key], outputs[key])
+            return as_result({key: outputs[key] for key in keys})
+
+        return run
+
+    def require_number_does_not_matter(self) -> None:
+        subject = self.subject
+        if not self.sequences.can_resize or subject.steady_probe is None:
+            return
+        probe = clone_module(subject.steady_probe)
+        has_separate_rows = freeze_batch_statistics(subject.trial.probing, probe)
+        module = subject.on_device(probe)
+        every_output = list(self.sequences.shapes)
+        by_row = [key for key in every_output if key in self.output_rows and has_separate_rows]
+        rows = sorted((row for row, real in enumerate(self.real) if real.any()), key=lambda row: self.real[row].sum())
+        for row in rows[: _MOST_ROWS_IF_LAZY if subject.trial.device.lazy else _MOST_ROWS]:
+            for setting, keys, is_alone in (("in the batch", by_row, False), ("alone and padded", every_output, True)):
+                if keys:
+                    padded = self._row(module, row, keys, is_alone, is_padded=True)
+                    unpadded = self._row(module, row, keys, is_alone=True, is_padded=False)
+                    with within(f"for row {row} alone and without its padding"):
+                        subject.require_same(module, unpadded, padded, ("then", setting))
+
+
+@register_check("padding", group="laws", dtypes="widest_of_each_kind", weights="moved", lacks=lacks_law(Padding))
+def check_padding(trial: Trial) -> None:
+    subject = Subject(trial)
+    for law in laws_of(Padding, trial.entry.laws):
+        padding = _Padding(subject, law)
+        padding.require_values_do_not_matter()
+        padding.require_number_does_not_matter()
