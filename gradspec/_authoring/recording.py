@@ -122,7 +122,7 @@ def recorded(model: nn.Module, args: Any, kwargs: Mapping[str, Any] | None = Non
         with recording_calls_of(dict(running.named_modules())) as calls, entry_code("the model"):
             invoke(running, map_call(torch.clone, copy_call(call)))
         seen: list[object] = []
-        for path, received in [*calls[1:], *calls[:1]]:  # The model itself comes last.
+        for path, received, _ in [*calls[1:], *calls[:1]]:  # The model itself comes last.
             module = pristine.get_submodule(path)
             steps = path.split(".") if path else []
             if (key := (configuration(module), form_of(received))) not in seen:

@@ -1,13 +1,17 @@
-"""The device protocol, and the devices that torch itself ships."""
+"""The device protocol, and the CPU."""
 
 from __future__ import annotations
 
+import contextlib
+import platform
+import re
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from typing import ClassVar
+from contextlib import AbstractContextManager, contextmanager
+from pathlib import Path
+from typing import Any, ClassVar
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from gradspec._spec.rules import Rule
 
@@ -26,16 +30,30 @@ class Device:
     lazy: ClassVar[bool] = False
     #: Whether a kernel gives the same bits each time. If not, repeated calls are compared up to rounding.
     is_deterministic: ClassVar[bool] = False
+    #: Whether a failed assertion in a kernel shows only later, and spoils the process. It is probed after each case.
+    asserts_asynchronously: ClassVar[bool] = False
     #: A `torch.compile` back end that `device_parity` tries as well.
     compile_backend: ClassVar[str | None] = None
+
+    def _torch_function(self, name: str) -> Any:
+        """That of the module `torch.<name>`, if there is one."""
+        return getattr(getattr(torch, self.name, None), name, None)
 
     def is_available(self) -> bool:
         """Must be cheap, and must not start the device."""
         return bool(torch.get_device_module(self.name).is_available())
 
+    def describe(self) -> str:
+        """The hardware and the runtime, for the report."""
+        return ""
+
     def has_one_owner(self) -> bool:
-        """Whether only one worker at a time should use it. Must not start the device."""
+        """Whether a run should use one worker only. Must not start the device."""
         return True
+
+    def is_locked(self) -> bool:
+        """Whether this process has taken the device, so that no other can use it."""
+        return False
 
     def start(self) -> None:
         """Called before each case, so it must do nothing the second time."""
@@ -43,40 +61,49 @@ class Device:
     @contextmanager
     def session(self) -> Iterator[None]:
         """Surrounds each case, and leaves the device's global state as it was."""
-        module = getattr(torch, self.name, None)
-        state = module.get_rng_state() if module is not None and hasattr(module, "get_rng_state") else None
+        get_state = self._torch_function("get_rng_state")
+        state = get_state() if get_state else None
         try:
             yield
         finally:
-            if module is not None and state is not None:
-                module.set_rng_state(state)
+            if state is not None:
+                self._torch_function("set_rng_state")(state)
+
+    def selecting(self, index: int) -> AbstractContextManager[Any]:
+        """A context in which the device of this index is the current one."""
+        select = self._torch_function("device")
+        return select(index) if select and index else contextlib.nullcontext()
+
+    def kernels_for(self, module: nn.Module) -> AbstractContextManager[Any]:
+        """A context around forward and backward, for a module that the usual kernels cannot differentiate."""
+        return contextlib.nullcontext()
 
     def torch_device(self, index: int = 0) -> torch.device:
+        """Where tensors go."""
         return torch.device(self.name, index)
 
     def count(self) -> int:
-        """How many such devices `replicas` can use."""
-        module = getattr(torch, self.name, None)
-        return module.device_count() if module is not None and hasattr(module, "device_count") else 1
+        """How many such devices there are."""
+        count = self._torch_function("device_count")
+        return count() if count else 1
 
     def seed(self, seed: int) -> None:
-        module = getattr(torch, self.name, None)
-        if module is not None and hasattr(module, "manual_seed"):
-            module.manual_seed(seed)
+        """Seeds the device's generators."""
+        if seed_device := self._torch_function("manual_seed_all") or self._torch_function("manual_seed"):
+            seed_device(seed)
 
     def rng_state(self) -> Tensor:
         """Anything that changes when the device draws random numbers."""
-        module = getattr(torch, self.name, None)
-        return (
-            module.get_rng_state() if module is not None and hasattr(module, "get_rng_state") else torch.get_rng_state()
-        )
+        return (self._torch_function("get_rng_state") or torch.get_rng_state)()
 
     def fetch(self, tensors: Sequence[Tensor]) -> list[Tensor]:
         """Detached copies on the CPU. A lazy device should compute them all in one graph."""
         return [tensor.detach().to("cpu", copy=True) for tensor in tensors]
 
     def sync(self) -> None:
-        """Ends a step: runs whatever is pending."""
+        """Ends a step: runs whatever is pending, and raises what went wrong in it."""
+        if synchronize := self._torch_function("synchronize"):
+            synchronize()
 
     def matmul_precision(self, dtype: torch.dtype) -> torch.dtype:
         """The dtype whose rounding products and convolutions of `dtype` really have."""
@@ -87,7 +114,7 @@ class Device:
         return None
 
     def graph_text(self, tensors: Sequence[Tensor]) -> str:
-        """The pending graph of the tensors, an operation a line, to explain a recompilation."""
+        """The pending graph of the tensors, an operation a line, to tell whether two steps do the same."""
         return ""
 
     def fallbacks(self) -> Mapping[str, int]:
@@ -103,8 +130,17 @@ class Cpu(Device):
     name = "cpu"
     is_deterministic = True
 
+    def describe(self) -> str:
+        with contextlib.suppress(OSError):
+            if model := re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text()):
+                return f"{model[1]}, {torch.backends.cpu.get_cpu_capability()}"
+        return platform.processor() or platform.machine()
+
     def has_one_owner(self) -> bool:
         return False
+
+    def session(self) -> Any:
+        return contextlib.nullcontext()
 
     def torch_device(self, index: int = 0) -> torch.device:
         return torch.device("cpu")
@@ -117,24 +153,3 @@ class Cpu(Device):
 
     def fetch(self, tensors: Sequence[Tensor]) -> list[Tensor]:
         return [tensor.detach().clone() for tensor in tensors]
-
-
-class Cuda(Device):
-    name = "cuda"
-    install_hint = "it needs an NVIDIA GPU and a CUDA build of torch: https://pytorch.org/get-started"
-
-    def matmul_precision(self, dtype: torch.dtype) -> torch.dtype:
-        # TF32, which cuDNN uses by default, has the ten fraction bits of float16.
-        reduced = torch.backends.cudnn.allow_tf32 or torch.get_float32_matmul_precision() != "highest"
-        return torch.float16 if reduced and dtype == torch.float32 else dtype
-
-
-class Mps(Device):
-    name = "mps"
-    install_hint = "it needs macOS on Apple silicon"
-    missing_dtypes = (torch.float64, torch.complex128)
-
-
-class Xpu(Device):
-    name = "xpu"
-    install_hint = "it needs an Intel GPU and an XPU build of torch: https://pytorch.org/get-started"

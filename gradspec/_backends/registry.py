@@ -5,12 +5,15 @@ from __future__ import annotations
 import functools
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import TypeVar
+from typing import Any, TypeVar
 
-from gradspec._backends.devices import Cpu, Cuda, Device, Mps, Xpu
+import torch
+
+from gradspec._backends.accelerators import Cuda, Mps, Xpu
+from gradspec._backends.devices import Cpu, Device
 from gradspec._backends.process_state import restoring_process_state
 from gradspec._backends.xla import Xla, without_patches
-from gradspec._core.errors import UsageError, entry_code, unknown
+from gradspec._core.errors import UsageError, entry_code, summarize, unknown
 from gradspec._core.plugins import entry_points
 from gradspec._core.rng import freeze_rng_state
 
@@ -61,12 +64,42 @@ def require_device(name: str) -> Device:
     return device
 
 
+#: The devices that a failed kernel has made unusable for the rest of this process, each with the error.
+SPOILED: dict[str, str] = {}
+
+
+def is_spoiled(device: Device) -> bool:
+    """Probes a device whose failures show only later."""
+    if device.asserts_asynchronously and device.name not in SPOILED:
+        try:
+            device.sync()
+            device.fetch([torch.ones(1).to(device.torch_device()) + 1])
+        except Exception as error:
+            SPOILED[device.name] = summarize(error)
+    return device.name in SPOILED
+
+
+def split_index(name: Any) -> tuple[Any, int]:
+    """`cuda:1` is ("cuda", 1)."""
+    if not isinstance(name, (str, torch.device)):
+        return name, 0
+    kind, _, index = str(name).partition(":")
+    return (kind, int(index)) if index.isdecimal() else (str(name), 0)
+
+
 @contextmanager
-def running_on(device: Device) -> Iterator[None]:
+def running_on(device: Device, index: int = 0) -> Iterator[None]:
     """Surrounds one case or test. Global settings and random state are as before when it ends."""
     try:
         device.start()
     except Exception as error:
         raise UsageError(f"device {device.name!r} did not start ({error}); {device.install_hint}") from error
-    with restoring_process_state(), freeze_rng_state(), without_patches(), device.session():
+    if device.name in SPOILED:
+        raise UsageError(
+            f"an earlier case has spoiled {device.name} for this process ({SPOILED[device.name]}); "
+            "`gradspec run` goes on in a new one"
+        )
+    if index and index >= device.count():
+        raise UsageError(f"there is no {device.name}:{index}, only {device.count()} such devices")
+    with restoring_process_state(), freeze_rng_state(), without_patches(), device.selecting(index), device.session():
         yield

@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from gradspec._backends.devices import Device
+from gradspec._core.dtypes import Dtypes
 from gradspec._core.tensors import is_plain
 
 # They cut compile time to a fifth. XLA aborts on a flag that it does not know, hence the release check.
@@ -50,10 +51,15 @@ def without_patches() -> Iterator[None]:
             setattr(owner, name, value)
 
 
+def _runtime() -> str:
+    """The user's choice, or else a TPU wherever torch_xla would look for its library."""
+    has_tpu_library = "TPU_LIBRARY_PATH" in os.environ or importlib.util.find_spec("libtpu") is not None
+    return os.environ.get("PJRT_DEVICE") or ("TPU" if has_tpu_library else "CPU")
+
+
 def _choose_runtime() -> None:
-    if "PJRT_DEVICE" not in os.environ and importlib.util.find_spec("libtpu") is None:
-        os.environ["PJRT_DEVICE"] = "CPU"
-    if os.environ.get("PJRT_DEVICE") != "CPU" or os.environ.get("GRADSPEC_XLA_OPTIMIZE", "0") != "0":
+    os.environ["PJRT_DEVICE"] = _runtime()  # Left to itself, torch_xla falls back to the CPU in silence.
+    if _runtime() != "CPU" or os.environ.get("GRADSPEC_XLA_OPTIMIZE", "0") != "0":
         return
     os.environ.setdefault("XLA_COMPILATION_CACHE_SIZE", _GRAPHS_KEPT)
     if importlib.metadata.version("torch_xla").startswith(_QUICK_FLAGS_RELEASE):
@@ -99,7 +105,25 @@ class Xla(Device):
         return importlib.util.find_spec("torch_xla") is not None
 
     def has_one_owner(self) -> bool:
-        return os.environ.get("PJRT_DEVICE", "CPU") != "CPU"
+        return _runtime() != "CPU"
+
+    def is_locked(self) -> bool:
+        return self._started and self.has_one_owner()
+
+    @property
+    def missing_dtypes(self) -> Dtypes:  # type: ignore[override]
+        return (torch.complex128,) if _runtime() == "TPU" else ()
+
+    def describe(self) -> str:
+        return f"PJRT's {_runtime()} runtime"
+
+    @contextmanager
+    def selecting(self, index: int) -> Iterator[None]:
+        before = self._xla._XLAC._xla_set_default_device(f"xla:{index}")
+        try:
+            yield
+        finally:
+            self._xla._XLAC._xla_set_default_device(before)
 
     def start(self) -> None:
         if self._started:
@@ -165,7 +189,7 @@ class Xla(Device):
         return {name: metrics.counter_value(name) or 0 for name in metrics.counter_names() if name.startswith("aten::")}
 
     def environment_for(self, check: str) -> Mapping[str, str] | None:
-        on_cpu = os.environ.get("PJRT_DEVICE", "TPU" if importlib.util.find_spec("libtpu") else "CPU") == "CPU"
+        on_cpu = _runtime() == "CPU"
         several = {"CPU_NUM_DEVICES": os.environ.get("CPU_NUM_DEVICES", _REPLICAS)}
         return {
             "replicas": several if on_cpu else None,  # A TPU has its replicas already.

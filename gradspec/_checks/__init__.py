@@ -11,6 +11,8 @@ _MODULES = {
     "jit": ("torchscript", "compilers", "export"),
     "device": ("parity", "compile_once", "replicas", "bounded_shapes"),
     "thorough": ("edge_values", "meta_load", "training_tricks", "inductor", "spmd"),
+    "deploy": ("runtimes",),
+    "stored": ("snapshot",),
 }
 
 for _group, _names in _MODULES.items():

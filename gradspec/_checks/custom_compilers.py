@@ -1,50 +1,164 @@
-"""`register_compiler`: a check for a compiler that gradspec does not know."""
+"""`register_compiler`: a check for any compiler or inference runtime."""
 
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
-from typing import Any
+import inspect
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple
 
+import attrs
+import torch
 from torch import nn
 
 from gradspec._backends import dynamo
 from gradspec._checks.registry import register_check
-from gradspec._checks.shared.side_by_side import USUAL_STEPS, Captured, side_by_side
+from gradspec._checks.shared.operator_search import captured_with, compiled_with, name_operator
+from gradspec._checks.shared.side_by_side import (
+    FIRST_CALL,
+    NEW_VALUES,
+    USUAL_STEPS,
+    Captured,
+    SideBySide,
+    Step,
+    side_by_side,
+)
 from gradspec._checks.shared.torch_compile import compiles_like_eager
-from gradspec._core.calls import FunctionInput, copy_call
-from gradspec._core.errors import UsageError, unknown
+from gradspec._core.calls import FunctionInput, call_tensors, copy_call
+from gradspec._core.errors import ANY_EXCEPTION, Exceptions, NotApplicable, Unsupported, UsageError, unknown
+from gradspec._harness.axes import Axis, resized_apart, varying_axes
+from gradspec._harness.locate import CheckFunction
 from gradspec._harness.trial import Trial
+from gradspec._spec.validation import as_tuple, is_exception_type
+
+# A capture takes a size of 1 for one that never changes, so such a sample is captured at another.
+_CAPTURED_SIZE = 7
+_OTHER_SIZES = (2, 11)
 
 
-def _captures_like_eager(trial: Trial, name: str, capture: Callable[..., Any]) -> None:
-    def adapted(module: nn.Module, call: FunctionInput) -> Captured:
-        call = copy_call(call)
-        return Captured(run=capture(module, call.args, call.kwargs), owner=module)
+class RegisteredCompiler(NamedTuple):
+    """What a script needs to call it."""
 
-    side_by_side(trial, name, adapted).steps(*USUAL_STEPS)
+    backend: dynamo.Backend | None
+    capture: Callable[..., Any] | None
+    has_gradients: bool
+
+
+REGISTERED_COMPILERS: dict[str, RegisteredCompiler] = {}
+
+
+@attrs.frozen
+class _Compiler:
+    name: str
+    capture: Callable[..., Any]
+    has_gradients: bool
+    refusals: Exceptions
+
+    def captured(self, module: nn.Module, call: FunctionInput, axes: Sequence[Axis] = ()) -> Captured:
+        call = copy_call(resized_apart(call, axes, _CAPTURED_SIZE) if any(axis.size < 2 for axis in axes) else call)
+        options = {}
+        if self._takes_axes:
+            positions = range(len(call_tensors(call)))
+            options["dynamic_axes"] = [
+                sorted(each for axis in axes for each in axis.places.get(at, ())) for at in positions
+            ]
+        run = self.capture(module, call.args, call.kwargs, **options)
+        return Captured(run=run, owner=module, order=int(self.has_gradients), outputs_only=not self.has_gradients)
+
+    @property
+    def _takes_axes(self) -> bool:
+        return "dynamic_axes" in inspect.signature(self.capture).parameters
+
+    def _beside_eager(self, trial: Trial, axes: Sequence[Axis]) -> SideBySide:
+        capture = functools.partial(self.captured, axes=axes)
+        return side_by_side(trial, self.name, capture, self.refusals, in_eval_mode=not self.has_gradients)
+
+    def __call__(self, trial: Trial) -> None:
+        if not self.has_gradients and trial.training and trial.entry.train_and_eval_differ:
+            raise NotApplicable("an inference runtime is judged in eval mode")
+        steps = USUAL_STEPS if self.has_gradients else (FIRST_CALL, NEW_VALUES)
+        axes = varying_axes(trial, trial.on_cpu.build()) if self._takes_axes else []
+        try:
+            pair = self._beside_eager(trial, axes)
+        except Unsupported as refusal:
+            if not axes:
+                raise
+            self._beside_eager(trial, []).steps(*steps)
+            raise Unsupported(f"right at the sample's sizes, but with dynamic axes {refusal}") from refusal.__cause__
+        if all(axis.size > 1 for axis in axes):
+            pair.steps(*steps)
+        for size in _OTHER_SIZES if axes else ():
+            pair.step(Step(f"at size {size}"), resized_apart(trial.call, axes, size))
+
+
+def _as_capture(backend: dynamo.Backend) -> Callable[..., Any]:
+    """A back end for inference never sees a graph that needs gradients."""
+
+    def capture(module: nn.Module, _args: Any, _kwargs: Any) -> Callable[..., Any]:
+        counting = dynamo.Counting(backend)
+        compiled = dynamo.compiled(module, counting)
+
+        def run(*args: Any, **kwargs: Any) -> Any:
+            with torch.no_grad():
+                result = compiled(*args, **kwargs)
+            if not counting.ran:
+                raise Unsupported("no compiled graph ran")
+            return result
+
+        return run
+
+    return capture
+
+
+def _with_fresh_compiler(backend: dynamo.Backend, compiler: _Compiler, trial: Trial) -> None:
+    with dynamo.fresh_compiler(backend):
+        attrs.evolve(compiler, refusals=(*compiler.refusals, *dynamo.own_errors()))(trial)
 
 
 def register_compiler(
-    name: str, *, backend: dynamo.Backend | None = None, capture: Callable[..., Any] | None = None, group: str = "jit"
+    name: str,
+    *,
+    backend: dynamo.Backend | None = None,
+    capture: Callable[..., Any] | None = None,
+    group: str = "jit",
+    gradients: bool = True,
+    declines: type[BaseException] | Iterable[type[BaseException]] | None = None,
 ) -> None:
     """Adds a check that holds a compiler to eager's outputs, gradients and buffers."""
+    refusals = ANY_EXCEPTION if declines is None else as_tuple(declines)
+    if not all(map(is_exception_type, refusals)):
+        raise UsageError(f"compiler {name!r}: declines must be exception classes, not {declines!r:.80}")
+    function: CheckFunction
     if capture is not None:
         if backend is not None or not callable(capture):
             raise UsageError(f"compiler {name!r}: give backend=, or a function as capture=, and not both")
-        function = functools.partial(_captures_like_eager, name=name, capture=capture)
+        compiler = _Compiler(name, capture, gradients, refusals)
+        function = compiler.__call__
+        runner = captured_with(compiler.captured)
     else:
         backend = name if backend is None else backend
         if not callable(backend) and backend not in dynamo.backend_names():
             raise UsageError(unknown("torch.compile back end", backend, dynamo.backend_names()))
-        function = functools.partial(compiles_like_eager, backend=backend)
+        function = functools.partial(compiles_like_eager, backend=backend, refusals=refusals)
+        if not gradients:
+            function = functools.partial(
+                _with_fresh_compiler, backend, _Compiler(name, _as_capture(backend), False, refusals)
+            )
+        runner = compiled_with(backend)
+
+    def check(trial: Trial) -> None:
+        function(trial)
+
+    check.__doc__ = getattr(capture, "__doc__", None) or f"The compiler {name} gives eager's results."
     register_check(
         name,
         group=group,
         devices="eager",
-        dtypes="one_of_each_kind",
+        dtypes="one_of_each_kind" if gradients else "one",
         weights="moved",
-        claim="supports_compile",
+        claim="supports_compile" if gradients else "supports_export",
         locate=True,
+        diagnose=functools.partial(name_operator, runner, has_gradients=gradients),
         slow=True,
-    )(function)
+    )(check)
+    REGISTERED_COMPILERS[name] = RegisteredCompiler(backend, capture, gradients)

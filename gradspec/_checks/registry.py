@@ -23,8 +23,9 @@ from gradspec._spec.entry import CLAIMS, ModuleInfo
 Function = TypeVar("Function", bound=Callable[[Trial], None])
 DeviceChoice = Literal["all", "cpu", "eager", "accelerators", "lazy", "xla"]
 DtypeChoice = Literal["each", "one", "one_of_each_kind", "widest_of_each_kind", "full_precision", "below_64_bits"]
+STORED_GROUP = "stored"
 #: Their checks run only when asked for.
-OPT_IN_GROUPS = ("thorough", "deploy", "stored")
+OPT_IN_GROUPS = ("thorough", "deploy", STORED_GROUP)
 
 _DEVICES: dict[str, Callable[[Device], bool]] = {
     "all": lambda device: True,

@@ -34,13 +34,18 @@ def _workers(word: str) -> int | None:
 def _targets(parser: Parser) -> None:
     add = parser.add_argument
     add("targets", nargs="*", metavar="TARGET", help="files, folders or modules with entries (default: modules_db)")
+    add("--plugin", dest="plugins", action="append", metavar="FILE", help="a file that registers checks or devices")
     add("--seed", type=int, metavar="N", help="the seed of the run (default: 0)")
     add("--rules", action="append", metavar="FILE", help="an expectations file; may be repeated")
 
 
+def _checks(parser: Parser) -> None:
+    meaning = "checks or groups (default: all but thorough and deploy)"
+    parser.add_argument("--check", dest="checks", action="append", metavar="A,B", help=meaning)
+
+
 def _tests(parser: Parser) -> None:
     add = parser.add_argument
-    add("--check", dest="checks", action="append", metavar="A,B", help="checks or groups (default: all that are quick)")
     add("--device", dest="devices", action="append", metavar="A,B", help="devices (default: all that are present)")
     add("--dtype", dest="dtypes", action="append", metavar="A,B", help="dtypes (default: those of each entry)")
     add("-k", dest="keyword", metavar="EXPR", help="cases whose id matches, as in 'Linear and not xla'")
@@ -76,7 +81,17 @@ def _new_file(parser: Parser) -> None:
     parser.add_argument("-o", "--output", metavar="FILE", help="a new file (default: standard output)")
 
 
+def _snapshot(parser: Parser) -> None:
+    parser.add_argument("-o", "--output", required=True, metavar="DIR", help="the folder to write")
+    parser.add_argument("--replace", action="store_true", help="replace the snapshots that are in it")
+
+
+def _repro(parser: Parser) -> None:
+    parser.add_argument("--case", dest="ids", action="append", required=True, metavar="ID", help="a case that fails")
+
+
 def _run(parser: Parser) -> None:
+    parser.add_argument("--against", metavar="DIR", help="also compare with the snapshots in this folder")
     parser.add_argument("--require", action="append", metavar="A,B", help="checks or groups that must prove something")
     parser.add_argument("--no-rules", dest="audit", action="store_const", const=True, help="ignore rules and opt-outs")
 
@@ -122,7 +137,7 @@ class _Command(NamedTuple):
     options: tuple[Callable[[Parser], None], ...]
 
 
-_SELECTION = (_targets, _tests, _cases)
+_SELECTION = (_targets, _checks, _tests, _cases)
 _COMMANDS = {
     "run": _Command("run checks on entries", "running.run", (*_SELECTION, _execution, _reports, _run)),
     "list": _Command("list the entries and their samples", "running.show_list", (*_SELECTION, _list)),
@@ -137,7 +152,13 @@ _COMMANDS = {
         "list a package's classes and options that no entry covers", "authoring.coverage", (_coverage,)
     ),
     "explore": _Command(
-        "search entries' ranges for the smallest failing sample", "authoring.explore", (_targets, _tests, _explore)
+        "search entries' ranges for the smallest failing sample",
+        "authoring.explore",
+        (_targets, _checks, _tests, _execution, _explore),
+    ),
+    "repro": _Command("write a script that shows a case's fault", "authoring.repro", (_targets, _repro, _new_file)),
+    "snapshot": _Command(
+        "store outputs and gradients, to compare with later", "snapshots.snapshot", (_targets, _tests, _snapshot)
     ),
 }
 

@@ -37,7 +37,9 @@ def _rules_in_reach(job: Job, cases: list[Case]) -> Iterator[tuple[str, Rule, li
     checks = {name for case in cases for name in (case.test.check.name, case.test.check.group)}
     for title, rule, candidates in _all_rules(job, cases):
         names = {name.removeprefix("test_") for name in rule.checks}
-        is_in_reach = (not rule.device or set(rule.device) & devices) and (not names or names & checks)
+        is_in_reach = any(rule.covers_device(each, not device_named(each).lazy) for each in devices) and (
+            not names or names & checks
+        )
         if is_in_reach and rule.fits_release() and not rule.borrowed and not isinstance(rule, Decoration):
             yield title, rule, [case for case in candidates if rule.selects(case.address)]
 

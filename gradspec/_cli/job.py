@@ -11,9 +11,11 @@ from typing import Any
 
 import torch
 
+from gradspec._backends.registry import SPOILED
 from gradspec._checks.registry import known_checks
 from gradspec._cli.targets import Targets
 from gradspec._core.dtypes import as_dtypes, dtype_name
+from gradspec._report.report import environment
 from gradspec._report.stored_results import to_json
 from gradspec._run.cases import Case, cases_of
 from gradspec._run.plan import Test
@@ -37,6 +39,8 @@ def key_of(test: Test) -> TestKey:
 class Job:
     def __init__(self, settings: Settings) -> None:
         self._targets = Targets(settings.pythonpath)
+        for plugin in settings.plugins:
+            self._targets.load(plugin)
         self.entries = self._targets.entries(settings.targets)
         self.options = settings.options()
         self._by_name = {entry.name: entry for entry in self.entries}
@@ -51,6 +55,9 @@ class Job:
         """For each test. They are all of one entry."""
         require_sound_entry(self.test(keys[0]).entry, self.options.seed)
         return [[case.sample for case in cases_of(self.test(key), self.options.seed)] for key in keys]
+
+    def environment(self, devices: list[str]) -> dict[str, Any]:
+        return environment(self.options.seed, devices)
 
     def run(self, key: TestKey, sample: str) -> dict[str, Any]:
         return to_json(run_case(Case(self.test(key), sample), self.options, self.is_in_worker))
@@ -87,4 +94,4 @@ def load_in_worker(settings: Settings) -> None:
 def call_in_worker(function: Callable[..., Any], *args: Any) -> Any:
     """`function(job, *args)`."""
     answer = function(_Resident.job, *args)
-    return Retiring(answer) if _Resident.is_worn() else answer
+    return Retiring(answer) if SPOILED or _Resident.is_worn() else answer

@@ -15,7 +15,8 @@ from gradspec._cli.selection import Selection, select
 from gradspec._cli.session import Session, open_session, settings_from
 from gradspec._core.errors import UsageError
 from gradspec._core.plain_text import one_line
-from gradspec._report.report import Report, environment
+from gradspec._harness.snapshot_files import read_manifest
+from gradspec._report.report import Report
 from gradspec._report.results import Result
 
 
@@ -37,7 +38,7 @@ def execute(selection: Selection, session: Session) -> Report:
     with _until_interrupted():
         for result in with_progress(session.results(cases), len(cases)):
             results[result.id] = result
-    described = environment(options.seed, list(dict.fromkeys(case.test.device for case in cases)))
+    described = session.environment(list(dict.fromkeys(case.test.device for case in cases)))
     if selection.shard:
         described["shards"] = [selection.shard]
     is_complete = len(results) == len(cases)
@@ -52,6 +53,8 @@ def run(arguments: argparse.Namespace) -> int:
     if arguments.timeout is not None and settings_from(arguments).workers == 0:
         raise UsageError("--timeout needs a worker to end; it cannot go with -n 0")
     with open_session(arguments) as session:
+        if session.settings.against is not None:
+            read_manifest(session.settings.against)  # A folder that is no snapshot is bad usage.
         report = execute(select(arguments, session), session)
     publish(report, files, arguments)
     if not report.complete:

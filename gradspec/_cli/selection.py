@@ -32,11 +32,12 @@ def _tests_named_in(ids: Sequence[str], job: Job) -> list[Test]:
         dtype for entry in job.entries for each in (entry.dtypes, *entry.device_dtypes.values()) for dtype in each
     }
     names = {each.partition("[")[0] for each in ids}
+    indexed = [name for name in job.options.devices or () if ":" in name]
     found = []
     for dtype in sorted(map(dtype_name, offered)):
         if any(name.endswith(f"_{dtype}") for name in names):
             everything = attrs.evolve(
-                job.options, checks=list(known_checks()), dtypes=[dtype], devices=None, require=()
+                job.options, checks=list(known_checks()), dtypes=[dtype], devices=indexed or None, require=()
             )
             found += [test for test in plan(job.entries, everything) if test.name in names]
     return found

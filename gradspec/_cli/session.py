@@ -82,6 +82,11 @@ class Session:
             return function(self.job, *args)
         return self._pool.call(self._task(like, function, *args))
 
+    def environment(self, devices: list[str]) -> dict[str, Any]:
+        """That of the machine on which the cases run."""
+        remote = self.call(Job.environment, devices) if self._gateways else None
+        return remote if isinstance(remote, dict) else self.job.environment(devices)
+
     def lose(self, entry: ModuleInfo, crash: Crashed) -> None:
         """Makes every case of the entry an error, without another crash for each."""
         self._lost[entry] = Outcome(Status.ERROR, f"in the sample function, {crash}", crash.kind)

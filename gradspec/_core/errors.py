@@ -41,6 +41,8 @@ class CheckFailed(AssertionError):
         self.place = Place()
         self.error_map: ErrorMap | None = None
         self.allowance_used: float | None = None
+        #: Something smaller than the module that shows the fault, for a script that reproduces it.
+        self.witness: Any = None
 
     def locate(self, **fields: Any) -> None:
         """Adds to what is known of the fault's place."""

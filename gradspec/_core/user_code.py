@@ -33,9 +33,9 @@ def users_frames(error: BaseException) -> list[traceback.FrameSummary]:
     return [frame for frame in traceback.extract_tb(error.__traceback__) if is_users_file(frame.filename)]
 
 
-def users_line() -> str:
+def users_line(skipped_frames: int = 0) -> str:
     """`file:number` of the module's own code that is running now. Empty if only torch's code is."""
-    frame: FrameType | None = sys._getframe(1)
+    frame: FrameType | None = sys._getframe(1 + skipped_frames)
     while frame is not None:
         if frame.f_globals.get("__name__", "").startswith("gradspec._harness."):
             break  # What lies above is the check and its caller.

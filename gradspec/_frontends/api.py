@@ -42,6 +42,7 @@ def run(
     seed: int = 0,
     rules: str | os.PathLike[str] | Iterable[Rule] = (),
     require: Names = None,
+    against: str | os.PathLike[str] | None = None,
 ) -> Report:
     """Runs the checks in this process. A fault in a module or a sample is a result, never an exception.
 
@@ -50,7 +51,15 @@ def run(
     shared = read_rules(rules) if isinstance(rules, (str, os.PathLike)) else as_tuple(rules)
     if not all(isinstance(rule, Rule) for rule in shared):
         raise UsageError("rules must be the path of a file, or be made by skip(), xfail() and tolerance()")
-    options = Options(checks=checks, devices=devices, dtypes=dtypes, seed=seed, rules=shared, require=require)
+    options = Options(
+        checks=checks,
+        devices=devices,
+        dtypes=dtypes,
+        seed=seed,
+        rules=shared,
+        require=require,
+        against=os.path.abspath(against) if against else None,
+    )
     return _report(plan(entries, options), options)
 
 

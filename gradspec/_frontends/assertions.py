@@ -118,7 +118,7 @@ class TestCase(unittest.TestCase):
         actual, expected = FunctionModule(func), FunctionModule(reference_func)
         trial = function_trial(expected, as_call(args, kwargs), bounds=self._tolerance)
         orders = [0, 0, 0] if no_grad else [0, 1, 1, 1] if no_gradgrad else [0, 1, 1, 1, 2]
-        with running_on(trial.device):
+        with running_on(trial.device, trial.conditions.replica):
             module: nn.Module = trial.build()
             for number, order in enumerate(orders, start=1):
                 with within(f"on call {number}"):

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from gradspec._backends.autograd import graph_leaves
-from gradspec._backends.registry import CPU, known_devices, require_device, running_on
+from gradspec._backends.registry import known_devices, require_device, running_on, split_index
 from gradspec._checks.device.parity import check_device_parity
 from gradspec._checks.gradients.helpers.first_order import first_order
 from gradspec._checks.gradients.helpers.lifting import lifted
@@ -40,9 +40,10 @@ def function_trial(
         raise UsageError(f"func must be callable, not {func!r:.80}")
     module = func if isinstance(func, nn.Module) else FunctionModule(func)
     entry = instance_entry(module, call, **options)
-    places = [tensor.device.type for tensor in call_tensors(call) if tensor.device.type != "cpu"]
-    chosen = require_device(device) if device else known_devices().get(places[0], CPU) if places else CPU
-    return instance_trial(entry, chosen, module.training, 0, CaseContext(tolerance=bounds))
+    places = [tensor.device for tensor in call_tensors(call) if tensor.device.type in known_devices().keys() - {"cpu"}]
+    name, index = split_index(device or next(iter(places), "cpu"))
+    chosen = require_device(name)
+    return instance_trial(entry, chosen, module.training, 0, CaseContext(tolerance=bounds)).on(chosen, index)
 
 
 def _bounds(atol: float | None, rtol: float | None) -> Tolerance | None:
@@ -77,7 +78,7 @@ def _differentiable_trial(func: Function, inputs: Any, eps: float | None = None,
 def _holds(trial: Trial, check: Callable[[Trial], None], raise_exception: bool) -> bool:
     try:
         # In this order, since inference_mode resets what a device may set.
-        with torch.inference_mode(False), torch.enable_grad(), running_on(trial.device):
+        with torch.inference_mode(False), torch.enable_grad(), running_on(trial.device, trial.conditions.replica):
             prove(trial, check, "both")
     except (CheckFailed, NoVerdict) as slope_test:
         if raise_exception:
@@ -140,7 +141,7 @@ def _jacobian(
     func: Function, inputs: Any, build: Callable[[Point], list[list[Tensor]]]
 ) -> tuple[tuple[Tensor, ...], ...]:
     trial = _differentiable_trial(func, inputs)
-    with running_on(trial.device), torch.enable_grad():
+    with running_on(trial.device, trial.conditions.replica), torch.enable_grad():
         try:
             function, first, _ = lifted(trial)
         except NoVerdict as reason:
@@ -172,6 +173,5 @@ def assert_device_parity(
     rtol: float | None = None,
 ) -> None:
     """Runs a function of tensors on the CPU and on `device`, and compares outputs and gradients."""
-    name = str(device).partition(":")[0]
-    trial = function_trial(func, as_call(args, kwargs), name, _bounds(atol, rtol), supports_compile=False)
+    trial = function_trial(func, as_call(args, kwargs), str(device), _bounds(atol, rtol), supports_compile=False)
     _holds(trial, check_device_parity, raise_exception=True)

@@ -141,6 +141,7 @@ def expand_method(template: type, name: str, device: Device, options: Options) -
             entry=entry.name if entry else "",
             check=name.removeprefix("test_"),
             device=device.name,
+            is_eager=not device.lazy,
             dtype=dtype or torch.float32,
             training=training is not False,
             test_class=template.__name__,

@@ -21,6 +21,7 @@ from gradspec._harness.trial import Trial
 _MOST_GUESSES = 16
 # Sizes that no other axis is likely to have.
 _BATCH_SIZES_TRIED = (7, 11)
+_SIZE_BETWEEN_AXES = 7
 DRAWS = 3
 #: For each output that has an axis, where it has it.
 OutputAxes = dict[Key, tuple[int, ...]]
@@ -167,3 +168,10 @@ def varying_axes(trial: Trial, module: nn.Module) -> list[Axis]:
         return axes
     taken = {(at, each) for axis in axes for at, places in axis.places.items() for each in places}
     return axes if any((at, places[0]) in taken for at, places in batch.places.items()) else [*axes, batch]
+
+
+def resized_apart(call: FunctionInput, axes: Sequence[Axis], size: int) -> FunctionInput:
+    """The first axis at this size and the others at larger ones, since compilers tie equal sizes together."""
+    for offset, axis in enumerate(axes):
+        call = axis.resized(call, size + _SIZE_BETWEEN_AXES * offset)
+    return call

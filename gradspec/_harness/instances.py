@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import inspect
 import warnings
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import attrs
 import torch
@@ -16,6 +17,7 @@ from gradspec._core.calls import FunctionInput, as_call, call_tensors, copy_call
 from gradspec._core.dtypes import is_inexact
 from gradspec._core.rng import freeze_rng_state
 from gradspec._core.tensors import copy_tensor
+from gradspec._core.user_code import users_line
 from gradspec._harness.casting import cast_call, own_dtype
 from gradspec._harness.cloning import CopyOf, clone_module
 from gradspec._spec.entry import ModuleInfo, name_of
@@ -72,16 +74,25 @@ def instance_entry(module: nn.Module, call: FunctionInput, **options: Any) -> Mo
     return ModuleInfo(CopyOf(module, dtype), module_inputs_func=inputs, **options)
 
 
-@contextlib.contextmanager
-def recording_calls_of(modules: Mapping[str, nn.Module]) -> Iterator[list[tuple[str, FunctionInput]]]:
-    """Collects a copy of each call that the modules receive, in order."""
-    calls: list[tuple[str, FunctionInput]] = []
+class ReceivedCall(NamedTuple):
+    path: str
+    call: FunctionInput
+    #: The user's line that made it.
+    line: str
 
-    def hook_for(name: str) -> Any:
-        return lambda _, args, kwargs: calls.append((name, copy_call(FunctionInput(*args, **kwargs))))
+
+@contextlib.contextmanager
+def recording_calls_of(modules: Mapping[str, nn.Module]) -> Iterator[list[ReceivedCall]]:
+    """Collects a copy of each call that the modules receive, in order."""
+    calls: list[ReceivedCall] = []
+
+    def record(path: str, _module: nn.Module, args: Any, kwargs: Any) -> None:
+        calls.append(ReceivedCall(path, copy_call(FunctionInput(*args, **kwargs)), users_line(skipped_frames=1)))
 
     with contextlib.ExitStack() as stack:
         for name, module in modules.items():
             with contextlib.suppress(RuntimeError):  # Scripted modules take no hooks.
-                stack.enter_context(module.register_forward_pre_hook(hook_for(name), with_kwargs=True, prepend=True))
+                stack.enter_context(
+                    module.register_forward_pre_hook(functools.partial(record, name), with_kwargs=True, prepend=True)
+                )
         yield calls

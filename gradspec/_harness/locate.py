@@ -78,6 +78,8 @@ class PartSearch:
         self._deadline = time.monotonic() + SEARCH_SECONDS
         #: Says where it stopped, if its time ran out.
         self.unfinished: list[str] = []
+        #: The innermost line of the user's that calls the part.
+        self.calling_line = ""
 
     def first_failing_part(self, trial: Trial, path: str = "") -> tuple[str, Trial]:
         """The path of that submodule and its trial; the given ones if there is none."""
@@ -87,7 +89,7 @@ class PartSearch:
             return path, trial
         with recording_calls_of(layers) as calls, contextlib.suppress(CheckFailed):
             trial.on_cpu.observe(module, order=None)
-        for name, call in calls:
+        for name, call, line in calls:
             inner_path = f"{path}.{name}".lstrip(".")
             if time.monotonic() > self._deadline:
                 stop = f"the search for the faulty submodule ran out of its {SEARCH_SECONDS:g} s before {inner_path!r}"
@@ -95,5 +97,6 @@ class PartSearch:
                 break
             part = trial_of(trial, layers[name], call, name)
             if fails(part, self._check):
+                self.calling_line = line or self.calling_line
                 return self.first_failing_part(part, inner_path)
         return path, trial

@@ -171,7 +171,7 @@ class ModuleFunction(GraphFunction):
         for at, leaf in enumerate(leaves):
             leaf.requires_grad = live is None or at in live
         call = self._arguments(leaves)
-        with must_work("forward"), self.context():
+        with must_work("forward"), self.context(), self.device.kernels_for(self.module):
             return leaves, self._differentiable_outputs(self.module(*call.args, **call.kwargs))
 
     def evaluate_quickly(self, values: Sequence[Tensor]) -> list[Tensor]:

@@ -54,6 +54,8 @@ class Conditions:
     replica: int = 0
     input_layout: Layout = writable
     cotangent_layout: Layout | None = None
+    #: By the key of their output. The others are random.
+    cotangents: Mapping[Key, Tensor] = attrs.Factory(dict)
     #: Each surrounds forward and backward.
     contexts: tuple[Context, ...] = ()
     records_draws: bool = False
@@ -160,6 +162,7 @@ class Observer:
     def _contexts(self) -> Iterator[AbstractContextManager[Any]]:
         replayed = self.conditions.replayed
         yield torch.set_grad_enabled(self.order != 0)
+        yield self.device.kernels_for(self.module)
         if self.order == 2 or (replayed is not None and replayed.drew):
             yield math_attention()
         if replayed is not None and replayed.draws:
@@ -209,6 +212,12 @@ class Observer:
             parts |= _gradient_parts(SECOND_ORDER, second, leaves | cotangents)
         return gradients
 
+    def _cotangent(self, key: Key, output: Tensor) -> Tensor:
+        given = self.conditions.cotangents.get(key)
+        if given is None or given.shape != output.shape:
+            return cotangent_for(output, self.seed, key)
+        return given.to(output.dtype, copy=True)
+
     def _pull(
         self, outputs: dict[Key, Tensor], leaves: dict[str, Tensor], create_graph: bool
     ) -> tuple[Gradients, dict[str, Tensor]]:
@@ -217,9 +226,7 @@ class Observer:
             return {}, {}
         roots = {key: dense(each) for key, each in outputs.items() if is_inexact(each.dtype) and each.requires_grad}
         cotangents = {
-            f"the cotangent of {'.'.join(key)}": cotangent_for(root, self.seed, key)
-            .to(root.device)
-            .requires_grad_(create_graph)
+            f"the cotangent of {'.'.join(key)}": self._cotangent(key, root).to(root.device).requires_grad_(create_graph)
             for key, root in roots.items()
         }
         if self.backward_noise is not None:

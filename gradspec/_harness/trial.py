@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import attrs
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from gradspec._backends.devices import Device
 from gradspec._backends.registry import CPU
@@ -23,9 +23,10 @@ from gradspec._core.tolerances import Tolerance
 from gradspec._harness import variation
 from gradspec._harness.builder import Builder
 from gradspec._harness.comparison import Comparison
+from gradspec._harness.cpu_inputs import keep_on_cpu
 from gradspec._harness.discrete_inputs import is_discrete, is_mask, with_other_discrete_values
 from gradspec._harness.evidence import Evidence
-from gradspec._harness.observation import Observation, as_observation
+from gradspec._harness.observation import Key, Observation, as_observation
 from gradspec._harness.observer import Conditions, Context, Extras, Layout, Observer
 from gradspec._harness.released_options import accepts_released_options
 from gradspec._harness.weights import Weights
@@ -42,6 +43,11 @@ class CaseContext:
     #: All samples of the test, from the nth draw of random values. The case's own is at `position` of the 0th.
     draw: Callable[[int], Sequence[Any]] | None = None
     position: int = 0
+    sample_name: str = "default"
+    #: The sample as a run with another seed would make it.
+    sample_at: Callable[[int], ModuleInput] | None = None
+    #: The folder of `--against`.
+    snapshots: str | None = None
     variant: str | None = None
     error: ErrorModuleInput | None = None
     forbid_fallback: bool = False
@@ -150,6 +156,8 @@ class Trial:
         if self.device.name != "cpu":
             with must_work(f"moving the module to {self.device.name}"):
                 module.to(self.place)
+            if self.entry.cpu_inputs:
+                keep_on_cpu(module, self.entry.cpu_inputs, self.call)
         return module
 
     # Views: the same case, observed under other conditions
@@ -184,6 +192,10 @@ class Trial:
             input_layout=inputs or self.conditions.input_layout,
             cotangent_layout=cotangents or self.conditions.cotangent_layout,
         )
+
+    def with_cotangents(self, cotangents: Mapping[Key, Tensor]) -> Trial:
+        """The same case, with these in place of the random cotangents of the outputs with their keys."""
+        return self._with(cotangents=cotangents)
 
     def under(self, context: Context) -> Trial:
         """The same case, with forward and backward inside `context()`."""

@@ -13,6 +13,7 @@ import attrs
 import torch
 
 from gradspec import __version__
+from gradspec._backends.registry import device_named
 from gradspec._core.errors import UsageError, summarize
 from gradspec._core.files import read_text, write_atomically
 from gradspec._report import page, text
@@ -41,6 +42,7 @@ def environment(seed: int, devices: Sequence[str]) -> dict[str, Any]:
         "python": platform.python_version(),
         "platform": f"{platform.system()} {platform.machine()}",
         "devices": list(devices),
+        "hardware": "; ".join(f"{name}: {text}" for name in devices if (text := device_named(name).describe())),
         "seed": seed,
     }
 

@@ -43,6 +43,10 @@ def cases_of(test: Test, seed: int) -> list[Case]:
         names = list(samples_for(test, seed))
     except UsageError:  # The one case reports it.
         names = []
+    return cases_named(test, names)
+
+
+def cases_named(test: Test, names: list[str]) -> list[Case]:
     if test.variants:
         names = [f"{name}:{variant}" for name in names for variant in test.variants]
     return [Case(test, name) for name in names or [ALL_SAMPLES]]

@@ -35,18 +35,21 @@ def _decorated(function: CheckFunction, rules: Sequence[Rule], trial: Trial) -> 
     return test(stand_in, device=str(trial.place), dtype=trial.dtype)
 
 
-def _locate(check: Check, trial: Trial, failure: CheckFailed) -> None:
+def locate_fault(check: Check, trial: Trial, failure: CheckFailed) -> None:
     """The verdict stands whatever happens here."""
     with contextlib.suppress(Exception):
         if callable(check.locate) and not check.locate(trial):
             return
+        search = PartSearch(check.function)
+        part = trial
         if check.locate:
-            search = PartSearch(check.function)
-            path, trial = search.first_failing_part(trial)
+            path, part = search.first_failing_part(trial)
             failure.details += search.unfinished
-            failure.locate(submodule=path, culprit=trial.entry.name if path else "")
+            failure.locate(submodule=path, culprit=part.entry.name if path else "")
         if check.diagnose is not None:
-            check.diagnose(trial, failure)
+            check.diagnose(part, failure)
+        if failure.place.operator and not failure.place.source:
+            failure.locate(source=search.calling_line)
 
 
 def _as_failure(error: AssertionError) -> CheckFailed:
@@ -59,7 +62,7 @@ def _as_failure(error: AssertionError) -> CheckFailed:
 def _failed(check: Check, trial: Trial, failure: CheckFailed, rules: Sequence[Rule]) -> Outcome:
     failure.details += trial.weights.described()
     if not expecting(rules, failure):
-        _locate(check, trial, failure)
+        locate_fault(check, trial, failure)
     if rule := expecting(rules, failure):
         return Outcome.of_failure(failure, rule)
     failure.details += [f"it was expected to fail in another way: {rule}" for rule in rules_of(ExpectedFailure, rules)]

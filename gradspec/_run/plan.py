@@ -11,9 +11,9 @@ import attrs
 import torch
 
 from gradspec._backends.devices import Device
-from gradspec._backends.registry import available_devices, device_named, require_device
+from gradspec._backends.registry import available_devices, device_named, require_device, split_index
 from gradspec._backends.xla import Xla
-from gradspec._checks.registry import Check, select_checks
+from gradspec._checks.registry import STORED_GROUP, Check, select_checks
 from gradspec._core.dtypes import Dtypes, as_dtypes, dtype_name
 from gradspec._core.errors import UsageError, listed
 from gradspec._run.rule_validation import validate_entry, validate_shared_rules
@@ -29,9 +29,13 @@ def _names(given: Any) -> tuple[Any, ...] | None:
 
 
 def _device_names(given: Any) -> tuple[Any, ...] | None:
-    if given is None:
-        return None
-    return _names([each.type if isinstance(each, torch.device) else each for each in as_tuple(given)])
+    names = _names(
+        given if given is None else [str(each) if isinstance(each, torch.device) else each for each in as_tuple(given)]
+    )
+    for kind, count in Counter(kind for kind, _ in set(map(split_index, names or ()))).items():
+        if count > 1:
+            raise UsageError(f"a run takes one {kind} device; its cases would have the same ids on another")
+    return names
 
 
 @attrs.frozen(kw_only=True)
@@ -45,6 +49,8 @@ class Options:
     rules: tuple[Rule, ...] = ()
     #: Checks or groups whose cases must prove something.
     require: tuple[str, ...] = attrs.field(default=(), converter=as_tuple)
+    #: A folder of snapshots.
+    against: str | None = None
     forbid_fallback: bool = False
     #: Runs what is skipped or declared unsupported, and ignores tolerances.
     audit: bool = False
@@ -52,7 +58,17 @@ class Options:
     command: tuple[str, ...] = ()
 
     def selected_devices(self) -> list[Device]:
-        return available_devices() if self.devices is None else [require_device(name) for name in self.devices]
+        if self.devices is None:
+            return available_devices()
+        return [require_device(kind) for kind in dict(map(split_index, self.devices))]
+
+    def index_of(self, device: str) -> int:
+        return dict(map(split_index, self.devices or ())).get(device, 0)
+
+    def selected_checks(self) -> list[Check]:
+        """A folder of snapshots adds the checks that read one."""
+        chosen = select_checks(self.checks)
+        return chosen + select_checks(STORED_GROUP) if self.checks is None and self.against else chosen
 
     def requires(self, check: Check) -> bool:
         return check.name in self.require or check.group in self.require
@@ -99,6 +115,7 @@ class Test:
             dtype=self.dtype,
             training=self.training,
             test_class=self.test_class,
+            is_eager=not device_named(self.device).lazy,
             sample=sample,
             variant=variant,
         )
@@ -133,7 +150,7 @@ def _tests_of(entry: ModuleInfo, checks: Sequence[Check], device: Device, wanted
 
 def expand(entries: Sequence[ModuleInfo], options: Options, devices: Sequence[Device]) -> list[Test]:
     """Possibly none."""
-    checks = select_checks(options.checks)
+    checks = options.selected_checks()
     select_checks(options.require)  # Refuses unknown names.
     validate_shared_rules([*options.rules, *(rule for device in devices for rule in device.rules)])
     for entry in entries:

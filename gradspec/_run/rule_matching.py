@@ -15,7 +15,7 @@ def rules_for(at: Address, own: Sequence[Rule], shared: Sequence[Rule]) -> list[
     allow_lists = [
         rule
         for rule in rules_of(AllowList, rules)
-        if (not rule.device or at.device in rule.device) and rule.fits_release()
+        if rule.covers_device(at.device, at.is_eager) and rule.fits_release()
     ]
     if allow_lists and not rules_of(AllowList, applying):
         first = allow_lists[0]

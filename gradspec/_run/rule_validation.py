@@ -9,7 +9,7 @@ from gradspec._checks.registry import known_checks, known_groups, select_checks
 from gradspec._core.dtypes import dtype_name
 from gradspec._core.errors import UsageError, unknown
 from gradspec._spec.entry import ModuleInfo
-from gradspec._spec.rules import Rule
+from gradspec._spec.rules import EAGER, Rule
 
 #: Users' own tests, without `test_`. `modules` adds to it as test files are imported.
 USERS_TESTS: set[str] = set()
@@ -27,11 +27,11 @@ def _unknown_name(rule: Rule, late: bool) -> str | None:
         if not (_is_built_in(name) or name in USERS_TESTS or may_come):
             return unknown("check", name, [*known_checks(), *known_groups(), *sorted(USERS_TESTS)])
     for name in rule.device:
-        if name not in known_devices():
-            return unknown("device", name, known_devices())
+        if name not in (*known_devices(), EAGER):
+            return unknown("device", name, [*known_devices(), EAGER])
     names = [name.removeprefix("test_") for name in rule.checks]
     if names and rule.device and all(_is_built_in(name) and name not in USERS_TESTS for name in names):
-        devices = [known_devices()[name] for name in rule.device]
+        devices = [each for each in known_devices().values() if rule.covers_device(each.name, not each.lazy)]
         if rule.test_class is None and not any(
             check.runs_on(each) for check in select_checks(names) for each in devices
         ):

@@ -9,13 +9,12 @@ from contextlib import contextmanager
 
 import torch
 
-from gradspec._backends.devices import Device
-from gradspec._backends.registry import device_named, running_on
-from gradspec._core.errors import NotApplicable, NoVerdict, UsageError
+from gradspec._backends.registry import SPOILED, device_named, is_spoiled, running_on
+from gradspec._core.errors import NotApplicable, NoVerdict, Unavailable, UsageError
 from gradspec._core.faults import Kind
 from gradspec._core.rng import derive_seed
 from gradspec._harness.trial import CaseContext, Trial
-from gradspec._report.results import Result, Status
+from gradspec._report.results import RED, Result, Status
 from gradspec._run.cases import Case, samples_for
 from gradspec._run.isolation import call_with_environment
 from gradspec._run.judging import judge
@@ -69,19 +68,43 @@ def trial_for(case: Case, options: Options, rules: Sequence[Rule] = ()) -> Trial
         position=list(samples).index(name),
         variant=case.address.variant,
         error=error,
+        sample_name=name,
+        sample_at=lambda seed: samples_for(test, seed)[name],
+        snapshots=options.against,
         forbid_fallback=options.forbid_fallback,
     )
     sample = sample if error is None else error.module_error_input
     seed = derive_seed(options.seed, case.id)
-    return Trial(test.entry, sample, device_named(test.device), test.dtype, test.training, seed, context)
+    trial = Trial(test.entry, sample, device_named(test.device), test.dtype, test.training, seed, context)
+    return trial.on(trial.device, options.index_of(test.device))
 
 
 @contextmanager
-def running_case(device: Device) -> Iterator[None]:
+def running_case(trial: Trial) -> Iterator[None]:
+    running = running_on(trial.device, trial.conditions.replica)
     # In this order, since inference_mode resets what a device may set.
-    with warnings.catch_warnings(), torch.inference_mode(False), torch.enable_grad(), running_on(device):
+    with warnings.catch_warnings(), torch.inference_mode(False), torch.enable_grad(), running:
         warnings.simplefilter("ignore")
         yield
+
+
+def _judged(case: Case, options: Options) -> Outcome:
+    rules, claim = _rules_and_claim(case, options)
+    trial = trial_for(case, options, rules)
+    outcome = None
+    try:
+        with running_case(trial):
+            outcome = judge(case.test.check, trial, rules, claim)
+            is_spoiled(trial.device)
+    except Exception:
+        # Once a device is spoiled, even putting its state back raises.
+        if outcome is None or trial.device.name not in SPOILED:
+            raise
+    if trial.device.name not in SPOILED or outcome.status in (*RED, Status.XFAILED):
+        return outcome
+    return Outcome(
+        Status.FAILED, f"a kernel failed on {trial.device.name}: {SPOILED[trial.device.name]}", Kind.EXCEPTION
+    )
 
 
 def _outcome(case: Case, options: Options, is_in_place: bool) -> Outcome:
@@ -89,11 +112,10 @@ def _outcome(case: Case, options: Options, is_in_place: bool) -> Outcome:
         if skipped := outcome_without_running(case, options):
             return skipped
         if not is_in_place and (environment := environment_of(case)) is not None:
+            if device_named(case.test.device).is_locked():
+                raise Unavailable("it needs a process of its own, and this one holds the device; use `gradspec run`")
             return call_with_environment(environment, _outcome, case, options, True)
-        rules, claim = _rules_and_claim(case, options)
-        trial = trial_for(case, options, rules)
-        with running_case(trial.device):
-            return judge(case.test.check, trial, rules, claim)
+        return _judged(case, options)
     except NoVerdict as reason:
         return Outcome.of_no_verdict(reason)
     except KeyboardInterrupt:

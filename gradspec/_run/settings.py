@@ -9,7 +9,7 @@ from typing import Any
 
 import attrs
 
-from gradspec._backends.registry import device_named
+from gradspec._backends.registry import device_named, split_index
 from gradspec._checks.registry import select_checks
 from gradspec._core.dtypes import as_dtypes
 from gradspec._core.errors import UsageError
@@ -20,7 +20,7 @@ from gradspec._run.plan import Options
 from gradspec._run.pytest_settings import pytest_pythonpath
 from gradspec._spec.validation import boolean, is_int, must_be
 
-_LISTS = ("targets", "checks", "devices", "dtypes", "rules", "require")
+_LISTS = ("targets", "plugins", "checks", "devices", "dtypes", "rules", "require")
 _VARIABLES = {
     "checks": "GRADSPEC_CHECK",
     "devices": "GRADSPEC_DEVICE",
@@ -35,6 +35,9 @@ class Settings:
     """Plain values, so that a worker on another machine can be given them."""
 
     targets: list[str] = attrs.Factory(list)
+    #: Files to import for what they register.
+    plugins: list[str] = attrs.Factory(list)
+    against: str | None = None
     checks: list[str] | None = None
     devices: list[str] | None = None
     dtypes: list[str] | None = None
@@ -60,6 +63,7 @@ class Settings:
             devices=self.devices and toml.lower_words("devices", self.devices),
             dtypes=self.dtypes and toml.words("dtypes", self.dtypes),
             seed=self.seed,
+            against=self.against and os.path.abspath(self.against),
             require=self.require and toml.check_names("require", self.require),
             rules=tuple(rule for path in self.rules for rule in read_rules(path)),
             forbid_fallback=not self.cpu_fallback,
@@ -71,6 +75,12 @@ class Settings:
         yield from ("gradspec", "run", *self.targets)
         for path in self.rules:
             yield from ("--rules", path)
+        for path in self.plugins:
+            yield from ("--plugin", path)
+        if self.against:
+            yield from ("--against", self.against)
+        if indexed := [name for name in self.devices or () if ":" in name]:
+            yield from ("--device", ",".join(indexed))
         if not self.cpu_fallback:
             yield "--no-cpu-fallback"
         if self.audit:
@@ -98,7 +108,7 @@ def _from_project() -> Settings:
     try:
         given = toml.with_known_keys(table, _KEYS)
         given |= {key: toml.texts(key, given[key]) for key in _LISTS if key in given}
-        for key in {"targets", "rules"} & given.keys():  # Paths are relative to the file.
+        for key in {"targets", "plugins", "rules"} & given.keys():  # Paths are relative to the file.
             paths = [(each, path.parent / each) for each in given[key]]
             given[key] = [os.path.relpath(full) if key == "rules" or full.exists() else each for each, full in paths]
         if "dtypes" in given:
@@ -114,7 +124,7 @@ def require_known_project_names() -> None:
     try:
         select_checks(settings.checks and toml.check_names("checks", settings.checks))
         for name in toml.lower_words("devices", settings.devices) if settings.devices else ():
-            device_named(name)
+            device_named(split_index(name)[0])
     except UsageError as error:
         raise UsageError(f"{_project_file()}, [tool.gradspec]: {error}") from None
 

@@ -171,6 +171,7 @@ class ModuleInfo:
     supports_bounded_shapes: bool | None = attrs.field(default=None, validator=v.optional_boolean)
     fullgraph: bool = attrs.field(default=False, validator=v.boolean)
     autodiff: Autodiff | None = attrs.field(default=None, validator=declarations.optional_autodiff)
+    cpu_inputs: tuple[str, ...] = attrs.field(default=(), converter=v.as_tuple, validator=v.names)
     allow_cpu_fallback: bool = attrs.field(default=True, validator=v.boolean)
 
     def __attrs_post_init__(self) -> None:

@@ -17,6 +17,8 @@ from gradspec._core.errors import Exceptions, UsageError, causes, unknown
 from gradspec._core.tolerances import Tolerance
 from gradspec._spec import validation as v
 
+#: As a rule's device: every one that is not lazy.
+EAGER = "eager"
 Names = str | Iterable[str] | None
 DtypeNames = torch.dtype | str | Iterable[torch.dtype | str] | None
 
@@ -31,6 +33,7 @@ class Address:
     device: str
     dtype: torch.dtype
     training: bool
+    is_eager: bool = True
     test_class: str = "TestModule"
     sample: str | None = None
     #: For a check with several cases on one sample, such as one for each law.
@@ -89,6 +92,9 @@ class Rule(metaclass=_ByAction):
             return not names or name.casefold() in map(str.casefold, names)
         return not names or name in names
 
+    def covers_device(self, name: str, is_eager: bool) -> bool:
+        return not self.device or name in self.device or (is_eager and EAGER in self.device)
+
     def selects(self, at: Address) -> bool:
         """Whether the selectors match. A rule for one sample does not match a whole test."""
         names = {name.removeprefix("test_") for name in self.checks}
@@ -96,7 +102,7 @@ class Rule(metaclass=_ByAction):
             (not names or at.check in names or at.group in names)
             and self.test_class in (None, at.test_class, "TestModule" if at.group else None)
             and self._lists(at.entry, self.entry)
-            and (not self.device or at.device in self.device)
+            and self.covers_device(at.device, at.is_eager)
             and (not self.dtype or at.dtype in self.dtype)
             and (self._lists(at.sample, self.sample) or self._lists(f"{at.sample}:{at.variant}", self.sample))
             and self.mode in (None, "train" if at.training else "eval")

@@ -69,7 +69,7 @@ def _fails_in_torchs_own_layer(trial: Trial, module: nn.Module) -> bool:
     layers = {name: each for name, each in module.named_modules() if _is_torchs(each) and not any(each.children())}
     with recording_calls_of(layers) as calls:
         trial.observe(module, order=None)
-    return any(fails(trial_of(trial, layers[name], call), check_noncontiguous) for name, call in calls)
+    return any(fails(trial_of(trial, layers[name], call), check_noncontiguous) for name, call, _ in calls)
 
 
 def _require_parameters(trial: Trial, baseline: _Baseline, module: nn.Module, name: str, layout: Layout) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import gc
 import re
 from collections.abc import Iterator
@@ -13,6 +14,7 @@ import torch
 from torch import nn
 
 from gradspec._backends.autograd import backward
+from gradspec._backends.operator_trace import TracedOperator, TraceOperators
 from gradspec._checks.registry import register_check
 from gradspec._checks.shared.on_device import Salt
 from gradspec._core import trees
@@ -81,16 +83,37 @@ def _training_step(trial: Trial, module: nn.Module, call: FunctionInput, salt: S
 
 
 def _causes(before: _TrainingStep, after: _TrainingStep) -> Iterator[str]:
-    for old, new in zip(before.graph, after.graph, strict=False):
-        if old != new:
-            yield f"the graph first differs at: {old:.110} -> {new:.110}"
-            break
     if grown := [name for name, shape in after.shapes.items() if before.shapes.get(name) != shape]:
         yield f"tensors of the module that change their shape with each call: {listed(grown)}"
     if changed := [name for name, value in after.attributes.items() if before.attributes.get(name, value) != value]:
         yield f"Python attributes that change with each call: {listed(changed)}"
     if read := [name for name, count in after.fallbacks.items() if count > before.fallbacks.get(name, 0)]:
         yield f"values go to the CPU in mid-step, and may decide a shape or a branch: {listed(read)}"
+
+
+def _shapes(step: TracedOperator) -> object:
+    return step.operator, step.result_shapes
+
+
+def _name_changing_operator(trial: Trial, calls: list[FunctionInput], failure: CheckFailed) -> None:
+    """The first one that differs between the last two steps: in kind or shape, or else in a number that it is given."""
+    module = trial.on_cpu.build()
+    traces = [TraceOperators() for _ in calls]
+    with contextlib.suppress(CheckFailed):
+        for trace, call in zip(traces, calls, strict=True):
+            trial.on_cpu.under(lambda trace=trace: trace).observe(module, call, keep_state=True)  # type: ignore[misc]
+    pairs = list(zip(traces[-2].steps, traces[-1].steps, strict=False))
+    for aspect in (_shapes, str):
+        for before, after in pairs:
+            if aspect(before) != aspect(after):
+                shapes = [", ".join(str(list(shape)) for shape in each.result_shapes) for each in (after, before)]
+                change = (
+                    f"gives {shapes[0]}, and a step earlier {shapes[1]}"
+                    if str(after) == str(before)
+                    else f"was {before}"
+                )
+                failure.locate(operator=f"{after}, which {change}", source=after.line or before.line)
+                return
 
 
 @register_check("compile_once", group="device", devices="lazy", dtypes="one", weights="moved", locate=True, slow=True)
@@ -116,7 +139,9 @@ def check_compile_once(trial: Trial) -> None:
             coincidences += 1
             if coincidences > _MOST_COINCIDENCES or not steps[-1].is_like(steps[-2]):
                 headline = f"step {count} of {_STEPS} compiles a new graph, after {_WARM_UP} steps of warm-up"
-                raise CheckFailed(headline, *_causes(*steps[-2:]), kind=Kind.RECOMPILATION)
+                failure = CheckFailed(headline, *_causes(*steps[-2:]), kind=Kind.RECOMPILATION)
+                _name_changing_operator(trial, calls[:count], failure)
+                raise failure
     if coincidences:
         trial.note("the same operations were compiled again when a scalar happened to be 0, 1 or equal to another")
     if steps[-1].compilations == compilations_before:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -13,6 +14,7 @@ from gradspec._backends import dynamo
 from gradspec._backends.autograd import is_missing_derivative
 from gradspec._checks.registry import register_check
 from gradspec._checks.shared.on_device import stepping, with_draws_of
+from gradspec._checks.shared.operator_search import name_operator, run_on_device
 from gradspec._core.errors import CheckFailed, Unsupported, may_decline, within
 from gradspec._core.faults import Kind
 from gradspec._harness.attributes import ties
@@ -112,7 +114,15 @@ def _require_compiled(trial: Trial, module: nn.Module, expected: Observation, ba
             trial.note(f"{backend} compiled no graph")
 
 
-@register_check("device_parity", group="device", devices="accelerators", weights="moved", locate=True, slow=True)
+@register_check(
+    "device_parity",
+    group="device",
+    devices="accelerators",
+    weights="moved",
+    locate=True,
+    diagnose=functools.partial(name_operator, run_on_device),
+    slow=True,
+)
 def check_device_parity(trial: Trial) -> None:
     module = trial.on_cpu.build()
     with _watching_fallbacks(trial):

@@ -4,11 +4,18 @@ from __future__ import annotations
 
 import functools
 
+import torch
+
+from gradspec._backends.autograd import is_missing_derivative
 from gradspec._checks.gradients.helpers import declared
 from gradspec._checks.gradients.helpers.culprit import name_function_at_fault
 from gradspec._checks.gradients.helpers.first_order import first_order
 from gradspec._checks.gradients.helpers.second_order import SecondOrder
 from gradspec._checks.registry import register_check
+from gradspec._checks.shared.on_device import with_draws_of
+from gradspec._core.errors import CheckFailed, Unsupported, within
+from gradspec._harness.locate import CheckFunction, fails
+from gradspec._harness.observation import GRADIENT, SECOND_ORDER
 from gradspec._harness.trial import Trial
 
 _register = functools.partial(
@@ -20,11 +27,29 @@ _register = functools.partial(
 )
 
 
+def _prove_on_any_device(trial: Trial, prove_order: CheckFunction, order: int) -> None:
+    """A device without float64 is held to the CPU's gradient, once that is proved."""
+    on_cpu = trial.on_cpu.recording_draws()
+    if torch.float64 not in trial.device.missing_dtypes or fails(on_cpu, lambda cpu: cpu.observe(cpu.build())):
+        return prove_order(trial)
+    with within("on the CPU"):
+        prove_order(trial.on_cpu)
+    expected = on_cpu.observe(on_cpu.build(), order=order)
+    try:
+        actual = with_draws_of(expected, trial, lambda trial: trial.observe(trial.build(), order=order))
+    except CheckFailed as failure:
+        if order == 2 and is_missing_derivative(failure.__cause__):
+            raise Unsupported(f"there is no second derivative: {failure.__cause__}") from failure.__cause__
+        raise
+    trial.compare(actual, expected.only(GRADIENT, SECOND_ORDER), (trial.device.name, "cpu"))
+    trial.note(f"{trial.device.name} has no float64; proved on the CPU, and compared with that")
+
+
 @_register("grad", diagnose=functools.partial(name_function_at_fault, first_order))
 def check_grad(trial: Trial) -> None:
-    first_order(trial)
+    _prove_on_any_device(trial, first_order, 1)
 
 
 @_register("gradgrad", claim="supports_gradgrad", diagnose=functools.partial(name_function_at_fault, SecondOrder()))
 def check_gradgrad(trial: Trial) -> None:
-    SecondOrder()(trial)
+    _prove_on_any_device(trial, SecondOrder(), 2)

@@ -2,25 +2,27 @@
 
 from __future__ import annotations
 
+import functools
+
 from torch import nn
 
 from gradspec._backends import dynamo
 from gradspec._backends.flat_module import Flat
 from gradspec._checks.registry import register_check
+from gradspec._checks.shared.operator_search import compiled_with, name_operator
 from gradspec._checks.shared.side_by_side import USUAL_STEPS, Captured, Step, side_by_side
 from gradspec._checks.shared.torch_compile import compiled_beside_eager, compiles_like_eager, require_graph_ran
 from gradspec._core.calls import FunctionInput
 from gradspec._core.errors import CheckFailed, NotApplicable, Unsupported
 from gradspec._core.faults import Kind
 from gradspec._harness.attributes import plain_values, put_plain_values
-from gradspec._harness.axes import varying_axes
+from gradspec._harness.axes import resized_apart, varying_axes
 from gradspec._harness.saved_state import SavedState
 from gradspec._harness.trial import Trial
 
 # Sizes that no other axis is likely to have, since dynamo ties equal sizes together.
 _WARM_UP_SIZES = (7, 11)
 _LATER_SIZES = (2, 10, 13)
-_SIZE_BETWEEN_AXES = 7
 
 
 @register_check(
@@ -31,6 +33,7 @@ _SIZE_BETWEEN_AXES = 7
     weights="moved",
     claim="supports_compile",
     locate=True,
+    diagnose=functools.partial(name_operator, compiled_with("aot_eager")),
     slow=True,
 )
 def check_compile(trial: Trial) -> None:
@@ -79,10 +82,7 @@ def check_dynamic_shapes(trial: Trial) -> None:
         raise NotApplicable("the sample has no batch axis")
 
     def step_at(size: int) -> None:
-        call = trial.call
-        for offset, axis in enumerate(axes):
-            call = axis.resized(call, size + _SIZE_BETWEEN_AXES * offset)
-        pair.step(Step(f"at size {size}"), call)
+        pair.step(Step(f"at size {size}"), resized_apart(trial.call, axes, size))
 
     counting = dynamo.Counting("aot_eager")
     with dynamo.fresh_compiler("aot_eager"):

@@ -63,7 +63,9 @@ class _Part:
     def allowed(self) -> ErrorSizes:
         root = math.sqrt(self.truth.numel())
         units = (self.unit, self.unit * root, self.unit * root)
-        terms = zip(self.yardstick, self.size, units, self.kinks, strict=True)
+        # By chance, much of a small tensor's rounding may lie along it.
+        yardstick = self.yardstick._replace(along=max(self.yardstick.along, self.yardstick.norm / 2))
+        terms = zip(yardstick, self.size, units, self.kinks, strict=True)
         floor = twin_floor(self.dtype)
         return ErrorSizes(
             *(tolerances.TWIN_FACTOR * (own + floor * size + unit) + kinks for own, size, unit, kinks in terms)

@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import attrs
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -15,7 +16,8 @@ from gradspec._core.errors import ANY_EXCEPTION, CheckFailed, Exceptions, Inconc
 from gradspec._core.faults import Kind
 from gradspec._core.tensors import same_values
 from gradspec._harness.cloning import clone_module
-from gradspec._harness.observation import BUFFER, Observation
+from gradspec._harness.observation import BUFFER, OUTPUT, Observation
+from gradspec._harness.observer import sent_to
 from gradspec._harness.saved_state import SavedState, preserving
 from gradspec._harness.trial import Trial
 
@@ -30,6 +32,8 @@ class Captured:
     order: int = 1
     #: Whether Python state stays as it was at capture, and only the tensors of the result come back.
     frozen: bool = False
+    #: Whether it has no state to compare, as an inference runtime has not.
+    outputs_only: bool = False
 
 
 Capture = Callable[[nn.Module, FunctionInput], Captured]
@@ -51,6 +55,10 @@ NEW_VALUES = Step("on new input values", draw=1)
 SECOND_DERIVATIVES = Step("at second order", order=2)
 WITHOUT_GRADIENTS = Step("without gradients", draw=1, order=0)
 USUAL_STEPS = (FIRST_CALL, SECOND_CALL, NEW_VALUES, WITHOUT_GRADIENTS)
+
+
+def _numeric(seen: Observation) -> Observation:
+    return seen.where(lambda key: isinstance(seen.parts[key].value, (Tensor, np.ndarray)))
 
 
 @attrs.define
@@ -83,6 +91,8 @@ class SideBySide:
         return None
 
     def _comparable(self, expected: Observation) -> Observation:
+        if self.captured.outputs_only:
+            return _numeric(expected.only(OUTPUT))
         if not self.captured.frozen:
             return expected
         saved = self.eager.state_dict().keys()
@@ -112,7 +122,8 @@ class SideBySide:
 
     def _actual(self, trial: Trial, call: FunctionInput, step: Step, seed: int | None = None) -> Observation:
         owner = self.captured.owner
-        return trial.observe(owner, call, run=self.captured.run, order=self._order(step), keep_state=True, seed=seed)
+        seen = trial.observe(owner, call, run=self.captured.run, order=self._order(step), keep_state=True, seed=seed)
+        return _numeric(seen) if self.captured.outputs_only else seen
 
     def _compare_under_its_draws(
         self, call: FunctionInput, step: Step, states: Sequence[SavedState], failure: CheckFailed
@@ -147,12 +158,16 @@ class SideBySide:
         return attrs.evolve(self, captured=captured)
 
 
-def side_by_side(trial: Trial, side: str, capture: Capture, refusals: Exceptions = ANY_EXCEPTION) -> SideBySide:
+def side_by_side(
+    trial: Trial, side: str, capture: Capture, refusals: Exceptions = ANY_EXCEPTION, in_eval_mode: bool = False
+) -> SideBySide:
     """A capture that raises one of `refusals`, then or on its first call, has declined the module."""
     eager = trial.build()
+    if in_eval_mode:
+        eager.eval()
     trial.observe(eager, order=None)  # If this raises, no compiler is to blame.
     copied = clone_module(eager)
     with may_decline(side, refusals), torch.enable_grad(), preserving(copied) as state:
         state.keep_later_hooks()  # A compiler may work through hooks of its own.
-        captured = capture(copied, trial.call)
+        captured = capture(copied, sent_to(trial.place, trial.call))
     return SideBySide(trial, side, eager, captured, SavedState(eager), refusals)

@@ -37,10 +37,10 @@ def require_graph_ran(trial: Trial, backend: dynamo.Counting) -> None:
         trial.note(f"the graph breaks: {'; '.join(breaks[:3])}")
 
 
-def compiles_like_eager(trial: Trial, backend: dynamo.Backend) -> None:
+def compiles_like_eager(trial: Trial, backend: dynamo.Backend, refusals: Exceptions = ANY_EXCEPTION) -> None:
     counting = dynamo.Counting(backend)
     with dynamo.fresh_compiler(backend):
-        pair = compiled_beside_eager(trial, counting).steps(FIRST_CALL)
+        pair = compiled_beside_eager(trial, counting, (*refusals, *dynamo.own_errors())).steps(FIRST_CALL)
         require_graph_ran(trial, counting)
         for step in (SECOND_CALL, NEW_VALUES, WITHOUT_GRADIENTS):
             ran = counting.ran

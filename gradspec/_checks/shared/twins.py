@@ -76,7 +76,7 @@ class TwinOf:
 
     def move(self, trial: Trial) -> None:
         trial.move(self.owner)
-        self._start = SavedState(trial.move(self.twin), trainable=False)
+        self._start = SavedState(self.twin.to(trial.place), trainable=False)
 
     def _weights_from(self, module: nn.Module) -> Mapping[str, Tensor]:
         with entry_code("the twin's weights function"):

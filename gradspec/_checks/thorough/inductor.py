@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import functools
+
 from gradspec._checks.registry import register_check
+from gradspec._checks.shared.operator_search import compiled_with, name_operator
 from gradspec._checks.shared.torch_compile import compiles_like_eager
 from gradspec._harness.trial import Trial
 
@@ -15,6 +18,7 @@ from gradspec._harness.trial import Trial
     weights="moved",
     claim="supports_compile",
     locate=True,
+    diagnose=functools.partial(name_operator, compiled_with("inductor")),
     slow=True,
 )
 def check_inductor(trial: Trial) -> None:

@@ -2,8 +2,12 @@
 
 from __future__ import annotations
 
+import functools
 import re
 from collections.abc import Callable
+
+import torch
+from torch import nn
 
 from gradspec._checks.registry import register_check
 from gradspec._core.calls import invoke
@@ -28,6 +32,20 @@ def _require_error(declared: ErrorModuleInput, stage: str, action: Callable[[], 
         raise CheckFailed(f"{stage} must raise {wanted}, but accepted the input")
 
 
+def _is_raised_without_values(trial: Trial, declared: ErrorModuleInput) -> bool:
+    """Then it is about shapes or options, and comes before any kernel starts."""
+    try:
+        invoke(trial.builder.build(materialize=False).to("meta"), sent_to(torch.device("meta"), trial.call))
+    except Exception as error:
+        return isinstance(error, declared.error_type) and "meta" not in str(error).lower()
+    return False
+
+
+def _call(trial: Trial, module: nn.Module) -> None:
+    invoke(module, sent_to(trial.place, trial.call))
+    trial.device.sync()
+
+
 @register_check("errors", group="values", devices="eager", dtypes="one", samples="errors")
 def check_errors(trial: Trial) -> None:
     declared = trial.context.error
@@ -38,6 +56,10 @@ def check_errors(trial: Trial) -> None:
     elif trial.sample.forward_input is None:
         raise UsageError("a forward error needs a forward input")
     else:
+        if trial.device.asserts_asynchronously and not _is_raised_without_values(trial, declared):
+            raise NotApplicable(
+                "the error depends on values, and a failed assertion in a kernel would spoil the process"
+            )
         module = trial.move(trial.builder.build(materialize=False))
-        _require_error(declared, "forward", lambda: invoke(module, sent_to(trial.place, trial.call)))
+        _require_error(declared, "forward", functools.partial(_call, trial, module))
     trial.proved()

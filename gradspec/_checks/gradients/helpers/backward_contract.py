@@ -120,10 +120,11 @@ class _Contract:
         return gradients
 
     def _require_repeatable(self) -> None:
+        is_exact = self.function.device.is_deterministic and len(self.point.projections) == 1
         try:
             with within("in a second backward through the same graph"):
                 again = self._pull_and_watch(torch.clone)
-                self.same.require(again, self.gradients, ("second", "first"), exactly=len(self.point.projections) == 1)
+                self.same.require(again, self.gradients, ("second", "first"), exactly=is_exact)
         except CheckFailed as failure:
             if failure.kind in (Kind.WRONG_GRADIENT, Kind.EXCEPTION):
                 hint = "backward uses up what forward saved, or is not deterministic (gradcheck_nondet_tol)"

@@ -1,0 +1,1 @@
+"""Inference runtimes, against eager in eval mode."""

@@ -1,0 +1,173 @@
+"""Finds the first operator that a compiler or a device gets wrong, given the right inputs."""
+
+from __future__ import annotations
+
+import bisect
+import contextlib
+import time
+from collections.abc import Callable
+from typing import NamedTuple
+
+import attrs
+from torch import nn
+
+from gradspec._backends import dynamo
+from gradspec._backends.draws import math_attention
+from gradspec._backends.operator_trace import Program, TracedOperator, TraceOperators, program_of
+from gradspec._backends.registry import CPU
+from gradspec._checks.shared.side_by_side import Capture
+from gradspec._core.calls import FunctionInput
+from gradspec._core.dtypes import is_inexact
+from gradspec._core.errors import CheckFailed, NoVerdict, listed, must_work
+from gradspec._core.faults import Kind
+from gradspec._core.tensors import copy_tensor
+from gradspec._harness.cloning import clone_module
+from gradspec._harness.locate import fails, trial_of
+from gradspec._harness.observation import OUTPUT, Key, Observation, gradient_key
+from gradspec._harness.trial import Trial
+
+_SEARCH_SECONDS = 90.0
+_OPERATORS_AT_ONCE = 64
+_MOST_NAMED = 6
+#: Observes a module of operators on a call, to the given order, as the back end runs it.
+Backend = Callable[[Trial, nn.Module, int], Observation]
+
+
+class _OutOfTime(Exception):
+    pass
+
+
+class _Search:
+    def __init__(self, trial: Trial, backend: Backend, has_gradients: bool) -> None:
+        self.trial = trial
+        self.backend = backend
+        self.deadline = time.monotonic() + _SEARCH_SECONDS
+        reference = trial.on_cpu if trial.device is CPU else trial.on_cpu.under(math_attention)
+        module = reference.build()
+        if not has_gradients:
+            module.eval()
+        trace = TraceOperators()
+        seen = reference.under(lambda: trace).observe(module, order=1 if has_gradients else None)
+        self.traced = trace.steps
+        self.steps = [step for step in trace.steps if step.is_replayable]
+        # Results that nothing uses, such as a kernel's scratch space, are each back end's own business.
+        self.final = set(map(id, seen.raw_outputs()))
+        self.final |= {each for step in trace.steps if step.is_backward for each in step.given}
+        self.used = self.final | {each for step in trace.steps for each in step.taken}
+
+    def wrong_in(self, program: Program, order: int = 0) -> list[TracedOperator]:
+        """The operators whose results, or at order 1 whose inputs' gradients, differ. Raises if it cannot run."""
+        if time.monotonic() > self.deadline:
+            raise _OutOfTime
+        inputs = [
+            copy_tensor(each).cpu().requires_grad_(bool(order) and is_inexact(each.dtype)) for each in program.inputs
+        ]
+        part = trial_of(self.trial, program.module, FunctionInput(*inputs))
+        part = attrs.evolve(part.with_call(FunctionInput(*inputs)), dtype=self.trial.dtype)
+        expected = part.on_cpu.observe(program.module, order=order)
+        actual = self.backend(part, program.module, order)
+        owners: dict[Key, TracedOperator] = {(OUTPUT, str(at)): step for at, step in enumerate(program.output_owners)}
+        if order:
+            owners = {gradient_key("input", f"x{at}"): step for at, step in enumerate(program.input_owners)}
+        return [
+            step for key, step in owners.items() if key in expected.parts and self._differs(part, actual, expected, key)
+        ]
+
+    def _differs(self, part: Trial, actual: Observation, expected: Observation, key: Key) -> bool:
+        wanted = expected.parts[key].value
+        if not is_inexact(wanted.dtype) and any(is_inexact(each.dtype) for each in expected.outputs.values()):
+            return False  # Indices that go with a value may have another meaning there.
+        actual = actual.where(lambda each: each == key)
+        expected = expected.where(lambda each: each == key)
+        return fails(part, lambda part: part.compare(actual, expected))
+
+    def first_alone(self, steps: list[TracedOperator], order: int, counts_exceptions: bool) -> TracedOperator | None:
+        for start in range(0, len(steps), _OPERATORS_AT_ONCE):
+            if found := self._first_among(steps[start : start + _OPERATORS_AT_ONCE], order, counts_exceptions):
+                return found
+        return None
+
+    def _first_among(self, steps: list[TracedOperator], order: int, counts_exceptions: bool) -> TracedOperator | None:
+        try:
+            return next(iter(self.wrong_in(program_of(steps, self.used, is_chained=False), order)), None)
+        except (CheckFailed, NoVerdict) as error:
+            if len(steps) == 1:
+                return steps[0] if counts_exceptions and isinstance(error, CheckFailed) else None
+        half = len(steps) // 2
+        return self._first_among(steps[:half], order, counts_exceptions) or self._first_among(
+            steps[half:], order, counts_exceptions
+        )
+
+    def chain(self, start: int, stop: int) -> Program:
+        """It returns only what is used outside, since any other result would keep a compiler from fusing."""
+        steps = self.steps[start:stop]
+        inside = {each for step in steps for each in step.taken}
+        outside = {each for step in self.traced if step not in steps for each in step.taken}
+        return program_of(steps, outside | (self.final - inside), is_chained=True)
+
+    def _is_wrong(self, start: int, stop: int) -> bool:
+        with contextlib.suppress(CheckFailed, NoVerdict):
+            return bool(self.wrong_in(self.chain(start, stop)))
+        return False
+
+    def smallest_run(self) -> tuple[int, int] | None:
+        count = len(self.steps)
+        if not self._is_wrong(0, count):
+            return None
+        stop = bisect.bisect_left(range(count), True, key=lambda stop: stop > 0 and self._is_wrong(0, stop))
+        start = bisect.bisect_left(range(stop), True, key=lambda start: not self._is_wrong(start, stop)) - 1
+        return max(start, 0), stop
+
+    def run(self, failure: CheckFailed, has_gradients: bool) -> None:
+        if step := self.first_alone(self.steps, 0, failure.kind is Kind.EXCEPTION):
+            failure.locate(operator=str(step), source=step.line or failure.place.source)
+            failure.witness = Witness(program_of([step], self.used, is_chained=False), 0)
+            return
+        forward = [step for step in self.steps if not step.is_backward]
+        if has_gradients and failure.kind is Kind.WRONG_GRADIENT and (step := self.first_alone(forward, 1, False)):
+            failure.locate(operator=f"the derivative of {step}", source=step.line)
+            failure.witness = Witness(program_of([step], self.used, is_chained=False), 1)
+        elif failure.kind is not Kind.EXCEPTION and (span := self.smallest_run()):
+            steps = self.steps[slice(*span)]
+            lines = [step.line for step in steps if step.line]
+            failure.locate(operator=f"only together: {listed(steps, _MOST_NAMED)}", source=lines[0] if lines else "")
+            failure.witness = Witness(self.chain(*span), 0)
+
+
+class Witness(NamedTuple):
+    """Operators that show a fault on their own, at this order."""
+
+    program: Program
+    order: int
+
+
+def name_operator(backend: Backend, trial: Trial, failure: CheckFailed, has_gradients: bool = True) -> None:
+    if failure.kind not in (Kind.WRONG_VALUE, Kind.WRONG_GRADIENT, Kind.EXCEPTION):
+        return
+    try:
+        _Search(trial, backend, has_gradients).run(failure, has_gradients)
+    except _OutOfTime:
+        failure.details.append(f"the search for the faulty operator ran out of its {_SEARCH_SECONDS:g} s")
+
+
+def run_on_device(trial: Trial, module: nn.Module, order: int) -> Observation:
+    return trial.observe(module, order=order, keep_state=True)
+
+
+def compiled_with(backend: dynamo.Backend) -> Backend:
+    def observe(trial: Trial, module: nn.Module, order: int) -> Observation:
+        with dynamo.fresh_compiler(backend):
+            return trial.observe(
+                module, run=dynamo.compiled(module, dynamo.Counting(backend)), order=order, keep_state=True
+            )
+
+    return observe
+
+
+def captured_with(capture: Capture) -> Backend:
+    def observe(trial: Trial, module: nn.Module, order: int) -> Observation:
+        with must_work("the capture"):
+            captured = capture(clone_module(module), trial.call)
+        return trial.observe(captured.owner, run=captured.run, order=order, keep_state=True)
+
+    return observe

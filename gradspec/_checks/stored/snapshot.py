@@ -1,0 +1,105 @@
+"""`snapshot`: the module still gives the outputs and gradients that `gradspec snapshot` stored."""
+
+from __future__ import annotations
+
+import attrs
+from torch import Tensor, nn
+
+from gradspec._backends.registry import CPU
+from gradspec._checks.registry import STORED_GROUP, register_check
+from gradspec._core.calls import FunctionInput, map_call, named_tensors
+from gradspec._core.dtypes import is_inexact
+from gradspec._core.errors import UsageError, must_work
+from gradspec._core.layouts import has_stored_values, stored_values, with_stored_values
+from gradspec._core.tensors import is_plain
+from gradspec._harness.cloning import clone_module
+from gradspec._harness.observation import BUFFER, OUTPUT, Observation, Part, Parts, derived
+from gradspec._harness.observer import cotangent_for
+from gradspec._harness.snapshot_files import Snapshot, read_snapshot, snapshot_name
+from gradspec._harness.trial import Trial
+
+_SIDES = ("now", "the snapshot")
+
+
+def _saved_tensors(module: nn.Module) -> dict[str, Tensor]:
+    return {name: each for name, each in module.state_dict().items() if isinstance(each, Tensor) and is_plain(each)}
+
+
+def _storable_inputs(module: nn.Module, call: FunctionInput) -> dict[str, Tensor]:
+    return {name: each for name, each in named_tensors(module.forward, call).items() if has_stored_values(each)}
+
+
+def _tensors_only(seen: Observation) -> Observation:
+    return seen.where(lambda key: isinstance(seen.parts[key].value, Tensor))
+
+
+def take_snapshot(trial: Trial, run_seed: int) -> Snapshot:
+    trial.weights.are_moved = True
+    module = trial.build()
+    seen = _tensors_only(trial.recording_draws().observe(module))
+    weights = _saved_tensors(module)
+    outputs = {key: part.value for key, part in seen.of_kind(OUTPUT).items() if is_inexact(part.value.dtype)}
+    return Snapshot(
+        run_seed=run_seed,
+        seed=trial.seed,
+        weights=weights,
+        inputs={name: stored_values(each) for name, each in _storable_inputs(module, trial.call).items()},
+        cotangents={key: cotangent_for(each, trial.seed, key) for key, each in outputs.items()},
+        # Buffers outside the state_dict are the module's own business, and a refactoring may rename them.
+        results=seen.where(lambda key: key[0] != BUFFER or key[1] in weights).parts,
+        draws=seen.draws,
+    )
+
+
+def _stored_call(module: nn.Module, call: FunctionInput, stored: dict[str, Tensor]) -> FunctionInput:
+    inputs = _storable_inputs(module, call)
+    forms = [{name: tuple(stored_values(each).shape) for name, each in side.items()} for side in (inputs, stored)]
+    if forms[0] != forms[1]:
+        raise UsageError(f"the sample has changed: its inputs are {forms[0]}, and the snapshot's {forms[1]}")
+    values = {id(each): with_stored_values(each, stored[name]).detach() for name, each in inputs.items()}
+    return map_call(lambda each: values.get(id(each), each).requires_grad_(each.requires_grad), call)
+
+
+def _load_weights(module: nn.Module, weights: dict[str, Tensor]) -> None:
+    storable = _saved_tensors(module)
+    rest = {name: value for name, value in module.state_dict().items() if name not in storable}
+    with must_work("loading the snapshot's weights"):
+        module.load_state_dict(rest | weights)
+
+
+def _with_rounding_of(current: Observation, stored: Parts) -> Observation:
+    """The stored results cannot be run again, so they borrow the movement that rounding gives the current ones."""
+
+    def shifted(moved: Observation) -> Parts:
+        parts = dict(stored)
+        for key in stored.keys() & current.parts.keys():
+            label, value = stored[key]
+            now = current.parts[key].value
+            if (
+                moved is not current
+                and is_inexact(value.dtype)
+                and moved.parts[key].value.shape == value.shape == now.shape
+            ):
+                parts[key] = Part(label, value + (moved.parts[key].value - now))
+        return parts
+
+    return derived(shifted, current)
+
+
+@register_check("snapshot", group=STORED_GROUP)
+def check_snapshot(trial: Trial) -> None:
+    context = trial.context
+    if context.snapshots is None or context.sample_at is None:
+        raise UsageError("it needs a folder of snapshots: pass --against DIR")
+    stored = read_snapshot(
+        context.snapshots, snapshot_name(trial.entry.name, context.sample_name, trial.dtype, trial.training)
+    )
+    trial = attrs.evolve(trial, sample=context.sample_at(stored.run_seed), seed=stored.seed)
+    module = trial.on_cpu.build()
+    _load_weights(module, stored.weights)
+    trial = trial.with_call(_stored_call(module, trial.call, stored.inputs)).with_cotangents(stored.cotangents)
+    trial = trial.replaying(Observation({}, drew=bool(stored.draws) and trial.device is not CPU, draws=stored.draws))
+    on_host = trial.on_cpu if trial.device.lazy else trial
+    current = _tensors_only(on_host.observe(on_host.move(clone_module(module))))
+    actual = _tensors_only(trial.observe(trial.move(module), keep_state=True)) if trial.device.lazy else current
+    trial.compare(actual, _with_rounding_of(current, stored.results), _SIDES)
