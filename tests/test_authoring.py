@@ -28,7 +28,8 @@ class Block(nn.Module):
 def test_record_gives_one_sample_for_each_configuration_and_signature():
     model = nn.Sequential(Block(3, 5), Block(3, 5), nn.BatchNorm1d(3), Block(3, 4, gated=True))
     state = {name: each.clone() for name, each in model.state_dict().items()}
-    entries = gradspec.record(model, (torch.randn(4, 3),))
+    *entries, root = gradspec.record(model, (torch.randn(4, 3),))
+    assert root.name == "nn_Sequential"
     assert all(torch.equal(each, state[name]) for name, each in model.state_dict().items())
     assert not any(each._forward_pre_hooks for each in model.modules())
     assert [(entry.module_cls, entry.train_and_eval_differ) for entry in entries] == [
@@ -54,7 +55,7 @@ def test_a_submodule_with_unknown_arguments_is_still_checked():
         def forward(self, x):
             return self.function(x)
 
-    (entry,) = gradspec.record(nn.Sequential(Opaque(torch.detach)), torch.randn(3))
+    entry, _ = gradspec.record(nn.Sequential(Opaque(torch.detach)), torch.randn(3))
     assert [result.status for result in gradspec.run(entry, checks="grad", devices="cpu").results] == ["failed"]
 
 

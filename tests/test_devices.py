@@ -1,12 +1,16 @@
 import importlib.util
 import shutil
 
+import numpy as np
 import pytest
 import torch
-from helpers import ROOT, cli, write
+from helpers import ROOT, Apply, cli, custom, expect, fails, passes, python, results, write
+from torch import nn
 
 import gradspec
 from gradspec import Report, UsageError
+from gradspec._backends import registry
+from gradspec._backends.accelerators import Cuda
 
 EXAMPLE = ROOT / "examples/lazy_backend"
 needs_lazy = pytest.mark.skipif(
@@ -57,3 +61,124 @@ def test_a_device_needs_a_name_of_its_own():
 
     with pytest.raises(UsageError, match="already registered"):
         gradspec.register_device(Impostor)
+
+
+class Accelerator(gradspec.Device):
+    """CPU kernels under the policy for an accelerator."""
+
+    name = "accelerator"
+
+    def is_available(self):
+        return True
+
+    def torch_device(self, index=0):
+        return torch.device("cpu")
+
+
+@pytest.fixture
+def accelerator(monkeypatch):
+    """Registers an accelerator with these traits, for this test only."""
+    monkeypatch.setattr(registry, "_DEVICES", dict(registry._DEVICES))
+
+    def register(**traits):
+        gradspec.register_device(type("WithTraits", (Accelerator,), traits))
+        return "accelerator"
+
+    yield register
+    registry.SPOILED.clear()
+
+
+def test_without_float64_both_orders_are_compared_with_the_proved_gradients_of_the_cpu(accelerator):
+    device = accelerator(missing_dtypes=(torch.float64, torch.complex128))
+    for check in ("grad", "gradgrad"):
+        passes(lambda: nn.Sequential(nn.Linear(5, 4), nn.Dropout(), nn.Tanh()), check, "no float64", device=device)
+    fails(lambda: Apply(custom(torch.sin, lambda g, x: g * x.sin())), "grad", "on the CPU", device=device)
+
+
+def test_repeated_calls_may_round_differently_unless_the_device_is_deterministic(accelerator):
+    def in_any_order(x):
+        return x.repeat(1, 40)[:, np.random.default_rng().permutation(200)].cumsum(1)[:, -1]
+
+    passes(lambda: Apply(in_any_order), "train_eval", device=accelerator())
+    fails(lambda: Apply(lambda x: x + np.random.default_rng().random()), "train_eval", device="accelerator")
+
+
+def test_an_assertion_that_shows_late_fails_its_own_case_and_spoils_the_device(accelerator):
+    pending = []
+
+    def sync(self):
+        if pending:
+            raise RuntimeError("device-side assert triggered")
+
+    def asserting(x):
+        pending.append(True)
+        return 2 * x
+
+    device = accelerator(asserts_asynchronously=True, sync=sync)
+    passes(nn.Tanh, "grad", device=device)
+    fails(lambda: Apply(asserting), "grad", "device-side assert", device=device)
+    assert results(nn.Tanh, "grad", device=device)[0].status not in ("passed", "failed")
+
+
+def test_a_rule_for_eager_holds_on_every_eager_device(accelerator):
+    rule = gradspec.xfail("grad", device="eager", reason="it detaches")
+    for device in ("cpu", accelerator()):
+        expect("xfailed", lambda: Apply(lambda x: x * x.detach()), "grad", device=device, skips=[rule])
+
+
+@pytest.mark.parametrize(
+    ("allow", "read", "off"),
+    [
+        ("torch.backends.cuda.matmul.allow_tf32 = True", "torch.backends.cuda.matmul.allow_tf32", "False"),
+        ("torch.backends.cuda.matmul.fp32_precision = 'tf32'", "torch.backends.cuda.matmul.fp32_precision", "ieee"),
+    ],
+)
+def test_tf32_is_off_during_a_case_under_either_api(allow, read, off):
+    program = f"""
+import torch
+from gradspec._backends.accelerators import without_tf32
+{allow}
+before = {read}
+with without_tf32():
+    print({read})
+print(before == {read})
+"""
+    assert python("-c", program).stdout.split() == [off, "True"]
+
+
+def test_cudnn_is_off_only_for_a_recurrent_layer_in_eval_mode():
+    for training in (True, False):
+        with Cuda().kernels_for(nn.Sequential(nn.LSTM(2, 2)).train(training)):
+            assert torch.backends.cudnn.enabled is training
+    assert torch.backends.cudnn.enabled
+
+
+@pytest.mark.xla
+def test_an_argument_can_stay_on_the_cpu():
+    class Lengths(nn.Module):
+        def forward(self, x, lengths):
+            assert lengths.device.type == "cpu"
+            return x * lengths.sum().item()
+
+    options = {"inputs": (gradspec.randn(3), torch.tensor([2, 1])), "device": "xla"}
+    fails(Lengths, "device_parity", "AssertionError", **options)
+    passes(Lengths, "device_parity", cpu_inputs="lengths", **options)
+
+
+@pytest.mark.xla
+def test_the_index_of_a_device_is_honoured_and_the_runtime_is_named(folder):
+    write(
+        "layers.py",
+        """
+        import torch, gradspec
+        class OnSecond(torch.nn.Module):
+            def forward(self, x):
+                assert x.device.type == "cpu" or x.device.index == 1
+                return x.sin()
+        entry = gradspec.ModuleInfo(OnSecond, inputs=gradspec.randn(3), dtypes="float32")
+        """,
+    )
+    words = ["run", "layers.py", "--check", "device_parity,grad", "--json", "r.json", "--device"]
+    assert cli(*words, "xla:1", CPU_NUM_DEVICES="2").returncode == 0
+    assert "xla: PJRT's CPU runtime" in Report.load("r.json").environment["hardware"]
+    assert cli(*words, "xla:0", CPU_NUM_DEVICES="2").returncode == 1

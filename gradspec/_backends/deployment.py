@@ -34,6 +34,7 @@ def _exported(module: nn.Module, tensors: Sequence[Tensor], axes: Axes) -> Any:
 
 
 def _as_onnx(program: Any) -> bytes:
+    program._guards_code = []  # ONNX keeps no guards, and torch 2.9 writes broken ones for `*args`.
     try:
         with dynamo.quiet():
             converted = torch.onnx.export(program, dynamo=True, verbose=False)

@@ -34,6 +34,10 @@ _BUILD = """def build():
     torch.manual_seed(0)
     module = {module}
 {weights}    return module"""
+_BUILD = """def build():
+    torch.manual_seed(0)
+    module = {module}
+{weights}    return module"""
 _MOVE_WEIGHTS = """    for parameter in module.parameters():
         parameter.data += 0.1 * torch.randn_like(parameter)
 """
@@ -109,7 +113,7 @@ class ScriptWriter(Writer):
         if self.is_exact and (state := dict(module.state_dict())):
             weights = f"    module.load_state_dict({text(self.value(state), '    ')})\n"
         mode = "train" if trial.training else "eval"
-        return f"def build():\n    torch.manual_seed(0)\n    module = {constructed}{cast}.{mode}()\n{weights}    return module"
+        return _BUILD.format(module=f"{constructed}{cast}.{mode}()", weights=weights)
 
     def operator_builder(self, program: Program) -> str:
         forward = _RELEASES_OF_NAMES.sub("", program.module.code).strip()

@@ -1,0 +1,121 @@
+import importlib.util
+
+import pytest
+import torch
+import torch.nn.functional as F
+from helpers import Apply, expect, fails, passes, write
+from torch import nn
+from torch._dynamo.backends.common import aot_autograd
+from torch._functorch.aot_autograd import make_boxed_func
+
+import gradspec
+from gradspec import UsageError, randn
+
+pytestmark = pytest.mark.usefixtures("own_checks")
+aten = torch.ops.aten
+needs_onnx = pytest.mark.skipif(importlib.util.find_spec("onnxruntime") is None, reason="the onnx extra is missing")
+
+
+def gated(x, weight):
+    hidden = x @ weight
+    return F.silu(hidden) * hidden.tanh()
+
+
+LAST_LINE = f"test_back_ends.py:{gated.__code__.co_firstlineno + 2}"
+
+
+def layer():
+    return Apply(gated, (5, 4))
+
+
+def register_decomposition(operator, replacement):
+    backend = aot_autograd(fw_compiler=lambda graph, _: make_boxed_func(graph), decompositions={operator: replacement})
+    gradspec.register_compiler("mine", backend=backend)
+
+
+def test_a_wrong_forward_operator_is_named_with_its_shapes_and_line():
+    register_decomposition(aten.silu.default, lambda x: x * (x / 6 + 0.5).clamp(0, 1))
+    fails(layer, "mine", "aten.silu.default(float32[3, 4])", LAST_LINE)
+
+
+def test_a_wrong_backward_operator_gets_the_line_of_its_forward():
+    register_decomposition(aten.tanh_backward.default, lambda cotangent, output: cotangent * (1 - output.abs()))
+    fails(layer, "mine", "aten.tanh_backward", LAST_LINE)
+
+
+def test_operators_that_are_wrong_only_together_are_named_together():
+    def fusing(graph, _):
+        for node in graph.graph.nodes:
+            if node.target is aten.exp.default and node.args[0].target is aten.neg.default:
+                node.args = node.args[0].args
+        graph.recompile()
+        return make_boxed_func(graph)
+
+    gradspec.register_compiler("mine", backend=aot_autograd(fw_compiler=fusing))
+    result = fails(lambda: Apply(lambda x: x.tanh().neg().exp().sin()), "mine", "only together", "aten.neg", "aten.exp")
+    assert "aten.tanh" not in result.message
+    assert "aten.sin" not in result.message
+
+
+@pytest.mark.xla
+def test_the_wrong_operator_of_a_device_is_named():
+    fails(lambda: Apply(lambda x: F.selu(x.sin())), "device_parity", "aten.elu_backward", device="xla")
+
+
+@pytest.mark.parametrize(("offset", "status"), [(0, "passed"), (1e-3, "failed")])
+def test_an_inference_runtime_is_judged_on_its_outputs_in_eval_mode(offset, status):
+    def capture(module, args, kwargs):
+        assert not module.training
+        return lambda x: module(x).detach() + offset
+
+    gradspec.register_compiler("mine", capture=capture, gradients=False)
+    expect(status, lambda: nn.Sequential(nn.Linear(5, 3), nn.Dropout()), "mine")
+
+
+@pytest.mark.parametrize(("error", "status"), [(NotImplementedError, "unsupported"), (KeyError, "failed")])
+def test_only_declared_exceptions_are_refusals(error, status):
+    def capture(module, args, kwargs):
+        raise error("no such operator")
+
+    gradspec.register_compiler("mine", capture=capture, declines=NotImplementedError)
+    expect(status, layer, "mine", "no such operator")
+
+
+def test_declines_must_be_exception_classes():
+    with pytest.raises(UsageError, match="declines must be exception classes"):
+        gradspec.register_compiler("mine", backend="eager", declines="oops")
+
+
+def test_a_plugin_registers_a_check_for_the_database(command):
+    write("mine.py", "import gradspec\ngradspec.register_compiler('mine', backend='eager')")
+    status, output = command("run", "--plugin", "mine.py", "--check", "mine", "--device", "cpu", "-k", "nn_Softsign_")
+    assert status == 0
+    assert "passed" in output
+
+
+class Baked(nn.Module):
+    """An export sees the batch size as a symbol, and takes the branch of a size that it does not know."""
+
+    def forward(self, x):
+        return x.sum(0) if isinstance(x.shape[0], int) else x[:3].sum(0)
+
+
+@needs_onnx
+def test_onnx_runtime_is_compared_also_at_other_sizes():
+    passes(layer, "onnx", batch_dim=0)
+    passes(Baked, "onnx")
+    assert expect("failed", Baked, "onnx", dynamic_axes={"x": (0,)}).kind == "wrong_value"
+
+
+@needs_onnx
+def test_onnx_declines_what_it_cannot_export():
+    expect("unsupported", lambda: Apply(lambda x: x * x.sum().item() if x.sum() > 0 else -x), "onnx")
+
+
+def test_aot_inductor_is_compared():
+    class Different(nn.Module):
+        def forward(self, x):
+            return x.sin() if torch.compiler.is_compiling() else x.cos()
+
+    passes(layer, "aot_inductor", inputs=randn(3, 5), batch_dim=0)
+    fails(Different, "aot_inductor")

@@ -1,0 +1,85 @@
+from pathlib import Path
+
+import pytest
+from helpers import python, write
+
+LAYERS = """
+import torch
+
+class Cube(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        ctx.save_for_backward(x)
+        return x**3
+
+    @staticmethod
+    def backward(ctx, cotangent):
+        (x,) = ctx.saved_tensors
+        return 3 * cotangent * {square}
+
+class Layer(torch.nn.Linear):
+    def forward(self, x):
+        return {output}
+"""
+SOUND = {"square": "x * x", "output": "Cube.apply(super().forward(x))"}
+ENTRY = """
+from gradspec import ModuleInfo, randn
+entry = ModuleInfo(Layer, init=(3, 2), inputs=randn(4, 3), batch_dim=0)
+"""
+ALONE = "import runpy, sys; sys.modules['gradspec'] = None; runpy.run_path('repro.py', run_name='__main__')"
+
+
+def script_status():
+    return python("-B", "-c", ALONE).returncode
+
+
+def repro(command, case):
+    return command("repro", "layers.py", "--case", f"test_{case}[default]", "-o", "repro.py")
+
+
+@pytest.mark.parametrize(
+    ("case", "fault"),
+    [
+        ("grad_Layer_cpu_float64", {"square": "x"}),
+        ("gradgrad_Layer_cpu_float64", {"square": "x * x.detach()"}),
+        ("compile_Layer_cpu_float32", {"output": "super().forward(x) + torch.compiler.is_compiling()"}),
+        ("dynamic_shapes_Layer_cpu_float32", {"output": "torch.stack([row.sin() for row in x.unbind()])"}),
+        pytest.param(
+            "jit_trace_Layer_cpu_float32", {"output": "x * x.detach().sum().item()"}, marks=pytest.mark.torchscript
+        ),
+    ],
+)
+def test_a_script_fails_while_the_fault_shows_and_not_afterwards(command, case, fault):
+    write("layers.py", LAYERS.format(**SOUND | fault) + ENTRY)
+    assert repro(command, case) == (0, "")
+    assert script_status() == 1
+    mended = SOUND if "square" in fault else SOUND | {"output": "super().forward(x).sin()"}
+    write("layers.py", LAYERS.format(**mended) + ENTRY)
+    assert script_status() == 0
+
+
+@pytest.mark.xla
+def test_the_script_of_a_device_holds_the_operator_alone(command):
+    write("layers.py", LAYERS.format(**SOUND | {"output": "torch.selu(super().forward(x))"}) + ENTRY)
+    assert repro(command, "device_parity_Layer_xla_float32") == (0, "")
+    source = Path("repro.py").read_text()
+    assert "aten.elu_backward" in source
+    assert "Layer" not in source
+
+
+@pytest.mark.xla
+def test_the_script_of_a_recompilation_counts_the_graphs(command):
+    write("layers.py", LAYERS.format(**SOUND | {"output": "x.repeat(1, 1 + int(x.abs().sum() * 9) % 17)"}) + ENTRY)
+    assert repro(command, "compile_once_Layer_xla_float32") == (0, "")
+    assert "graphs compiled" in python("-B", "-c", ALONE).stderr
+
+
+@pytest.mark.parametrize(
+    ("case", "phrase"), [("grad_Layer_cpu_float64", "passes"), ("pickle_Layer_cpu_float32", "no script for pickle")]
+)
+def test_no_script_is_written_without_a_fault_that_it_could_show(command, case, phrase):
+    write("layers.py", LAYERS.format(**SOUND) + ENTRY)
+    status, output = repro(command, case)
+    assert status == 2
+    assert phrase in output
+    assert not Path("repro.py").exists()

@@ -1,0 +1,112 @@
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+from helpers import ROOT, write
+from torch import nn
+
+import gradspec
+from gradspec import ModuleInfo, randn
+
+LAYERS = """
+from torch import nn
+from gradspec import ModuleInfo, randn
+
+def block():
+    return nn.Sequential(nn.Linear(3, 4), nn.BatchNorm1d(4), nn.Dropout(0.3), nn.GELU())
+
+entry = ModuleInfo(block, inputs=randn(5, 3), train_and_eval_differ=True, dtypes=["float32", "bfloat16"])
+"""
+
+
+def replayed(folder, last=nn.GELU, momentum=0.1, device="cpu", **options):
+    def block():
+        return nn.Sequential(nn.Linear(3, 4), nn.BatchNorm1d(4, momentum=momentum), nn.Dropout(0.3), last())
+
+    facts = {"inputs": randn(5, 3), "train_and_eval_differ": True, "dtypes": ["float32", "bfloat16"]} | options
+    return gradspec.run(ModuleInfo(block, **facts), checks="snapshot", devices=device, seed=7, against=folder).results
+
+
+def statuses(results):
+    return {each.status for each in results}
+
+
+@pytest.fixture
+def saved(command):
+    write("layers.py", LAYERS)
+    assert command("snapshot", "layers.py", "-o", "saved")[0] == 0
+    return Path("saved")
+
+
+class ByErf(nn.Module):
+    def forward(self, x):
+        return (0.5 * x.float() * (1 + torch.erf(x.float() / 2**0.5))).to(x.dtype)
+
+
+class WithoutGradient(nn.GELU):
+    def forward(self, x):
+        return x + (super().forward(x) - x).detach()
+
+
+def test_a_refactoring_that_keeps_the_numbers_passes_under_another_seed(saved):
+    assert statuses(replayed(saved, ByErf)) == {"passed"}
+    assert {path.suffix for path in saved.iterdir()} == {".json", ".safetensors"}
+
+
+@pytest.mark.parametrize(
+    ("change", "phrase"),
+    [
+        ({"last": lambda: nn.GELU("tanh")}, "output differs"),
+        ({"last": WithoutGradient}, "gradient of"),
+        ({"momentum": 0.2}, "running_"),
+    ],
+)
+def test_changed_outputs_gradients_and_buffers_fail(saved, change, phrase):
+    result = replayed(saved, **change)[0]
+    assert result.status == "failed"
+    assert phrase in result.message
+
+
+def test_a_damaged_file_is_named(saved):
+    for path in saved.glob("*.safetensors"):
+        path.write_bytes(path.read_bytes()[:-1])
+    assert all(each.status == "error" and ".safetensors is damaged" in each.message for each in replayed(saved))
+
+
+def test_a_sample_that_the_snapshot_lacks_is_named(saved):
+    result = replayed(saved, dtypes="float64")[0]
+    assert result.status == "error"
+    assert "no snapshot of block[default] float64" in result.message
+
+
+@pytest.mark.parametrize(("content", "phrase"), [("{", "is damaged"), (None, "newer than this gradspec")])
+def test_a_manifest_that_cannot_be_read_is_bad_usage(saved, command, content, phrase):
+    manifest = saved / "snapshot.json"
+    manifest.write_text(content or json.dumps(json.loads(manifest.read_text()) | {"format": 99}))
+    status, output = command("run", "layers.py", "--against", "saved")
+    assert status == 2
+    assert phrase in output
+
+
+def test_snapshots_are_replaced_only_when_asked(saved, command):
+    status, output = command("snapshot", "layers.py", "-o", "saved")
+    assert status == 2
+    assert "--replace" in output
+    assert command("snapshot", "layers.py", "-o", "saved", "--replace")[0] == 0
+
+
+def test_a_snapshot_of_format_1_still_replays(folder):
+    stored = shutil.copytree(ROOT / "tests/stored/snapshot-format-1", folder / "stored")
+    assert [each.status for each in replayed(stored)] == ["passed"] * 4
+    assert statuses(replayed(stored, nn.SiLU)) == {"failed"}
+
+
+@pytest.mark.xla
+def test_a_snapshot_of_the_cpu_replays_on_a_device(command):
+    write("layers.py", LAYERS.replace("nn.BatchNorm1d(4), ", ""))
+    assert command("snapshot", "layers.py", "-o", "saved", "--dtype", "float32")[0] == 0
+    words = ["--check", "snapshot", "--against", "saved", "--device", "xla", "--dtype", "float32"]
+    status, output = command("run", "layers.py", *words)
+    assert (status, output.splitlines()[-1]) == (0, "2 passed")
