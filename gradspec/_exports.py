@@ -21,6 +21,15 @@ from gradspec._core.rng import freeze_rng_state
 from gradspec._frontends.api import check_module, run
 from gradspec._frontends.assertions import TestCase
 from gradspec._frontends.classes import instantiate_device_type_tests, suite
+from gradspec._frontends.compat.decorators import (
+    dtypesIfCPU,
+    dtypesIfCUDA,
+    onlyCUDA,
+    precisionOverride,
+    run_tests,
+    skipMeta,
+)
+from gradspec._frontends.compat.parametrize import instantiate_parametrized_tests, parametrize, subtest
 from gradspec._frontends.functions import (
     analytical_jacobian,
     assert_device_parity,
@@ -83,6 +92,8 @@ __all__ = [
     "check_module",
     "complex_types",
     "dtypes",
+    "dtypesIfCPU",
+    "dtypesIfCUDA",
     "floating_and_complex_types",
     "floating_and_complex_types_and",
     "floating_types",
@@ -93,13 +104,17 @@ __all__ = [
     "gradcheck",
     "gradgradcheck",
     "instantiate_device_type_tests",
+    "instantiate_parametrized_tests",
     "make_tensor",
     "modules",
     "no_batch_dim_reference_fn",
     "numerical_jacobian",
     "one_of",
     "onlyCPU",
+    "onlyCUDA",
     "onlyOn",
+    "parametrize",
+    "precisionOverride",
     "rand",
     "randint",
     "randmask",
@@ -109,10 +124,13 @@ __all__ = [
     "register_compiler",
     "register_device",
     "run",
+    "run_tests",
     "skip",
     "skipCPUIf",
     "skipCUDAIf",
+    "skipMeta",
     "skipXLAIf",
+    "subtest",
     "suite",
     "tol",
     "tolerance",

@@ -36,8 +36,7 @@ def test_what_proves_nothing_is_never_true():
     assert gradcheck(lambda x: 1e14 + x.sin(), x, raise_exception=False) is False
     with pytest.raises(UsageError, match="no input requires grad"):
         gradcheck(torch.sin, x.detach())
-    with pytest.raises(UsageError, match="must use its arguments"):
-        gradcheck(lambda _: slightly_wrong(x), x)
+    assert gradcheck(lambda _: slightly_wrong(x), x, raise_exception=False) is False
 
 
 @pytest.mark.parametrize("options", [{}, {"gen_non_contig_grad_outputs": True}, {"grad_outputs": (torch.randn(3),)}])

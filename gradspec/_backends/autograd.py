@@ -203,3 +203,10 @@ def changing_saturated_outputs(change: Callable[[Tensor], Tensor]) -> Any:
         return change(tensor).detach() if saturates else tensor.detach()
 
     return torch.autograd.graph.saved_tensors_hooks(pack, lambda tensor: tensor)
+
+
+def autograd_vmap(function: Callable[..., Any]) -> Callable[..., Any]:
+    """The vmap behind `is_grads_batched`. Unlike `torch.vmap`, it takes dual tensors and any autograd Function."""
+    from torch._vmap_internals import _vmap
+
+    return _vmap(lambda *tensors: tuple(function(*tensors)))

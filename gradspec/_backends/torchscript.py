@@ -76,15 +76,24 @@ def noticing_frozen_values(noticed: list[str]) -> Iterator[None]:
     noticed += [str(each.message) for each in caught if each.category is _JIT.TracerWarning]
 
 
-def through_buffer(module: Any) -> Any:
+def is_scripted(function: Any) -> bool:
+    return is_available() and isinstance(function, (_JIT.ScriptModule, _C.ScriptFunction))
+
+
+def function_from(graph_or_trace: Any) -> Any:
+    graph = getattr(graph_or_trace, "graph", graph_or_trace)
+    return _C._create_function_from_graph("forward", graph() if callable(graph) else graph)
+
+
+def through_buffer(module: Any, map_location: Any = None) -> Any:
     _JIT.save(module, buffer := io.BytesIO())
-    return _JIT.load(io.BytesIO(buffer.getvalue()))
+    return _JIT.load(io.BytesIO(buffer.getvalue()), map_location=map_location)
 
 
-def through_file(module: Any) -> Any:
+def through_file(module: Any, map_location: Any = None) -> Any:
     with tempfile.TemporaryDirectory() as folder:
         _JIT.save(module, path := str(Path(folder, "module.pt")))
-        return _JIT.load(path)
+        return _JIT.load(path, map_location=map_location)
 
 
 def misfit(declared: Any, value: Any, label: str = "output") -> str | None:

@@ -11,7 +11,7 @@ from typing import Any
 import attrs
 
 from gradspec._backends.devices import Device
-from gradspec._backends.registry import device_named, require_device
+from gradspec._backends.registry import device_named, known_devices, split_index
 from gradspec._checks.registry import known_checks, known_groups, select_checks
 from gradspec._core.errors import UsageError
 from gradspec._frontends.assertions import TestCase
@@ -22,9 +22,10 @@ from gradspec._run.plan import NO_XLA, Options, Test, as_entries, expand, nothin
 from gradspec._run.rule_validation import USERS_TESTS
 from gradspec._run.runner import run_case
 from gradspec._run.samples import require_sound_entry
-from gradspec._run.settings import load_settings
+from gradspec._run.settings import Settings, load_settings
 from gradspec._spec.entry import ModuleInfo
 from gradspec._spec.rules import Names
+from gradspec._spec.torch_rules import is_torch_device_type
 from gradspec._spec.validation import as_tuple
 
 __unittest = True  # Keeps these frames out of tracebacks.
@@ -96,15 +97,18 @@ def _test_names(template: type) -> list[str]:
     return [name for name in dir(template) if name.startswith("test") and callable(getattr(template, name))]
 
 
+def _device_types(names: Names) -> list[str]:
+    kinds = [split_index(name)[0] for name in as_tuple(names)]
+    for kind in kinds:
+        if not is_torch_device_type(kind):
+            device_named(kind)  # Refuses an unknown one.
+    return kinds
+
+
 def _devices(options: Options, except_for: Names, only_for: Names) -> list[Device]:
-    unwanted, wanted = ([device_named(name) for name in as_tuple(names)] for names in (except_for, only_for))
-    if wanted and not any(device.is_available() for device in wanted):
-        require_device(wanted[0].name)
-    return [
-        device
-        for device in options.selected_devices()
-        if device not in unwanted and (only_for is None or device in wanted)
-    ]
+    unwanted = _device_types(except_for)
+    wanted = known_devices() if only_for is None else _device_types(only_for)
+    return [device for device in options.selected_devices() if device.name in wanted and device.name not in unwanted]
 
 
 @functools.cache
@@ -113,8 +117,24 @@ def _say_once(note: str) -> None:
         print(f"gradspec: {note}", file=sys.stderr)
 
 
+def _require_some_test(cls: type, settings: Settings, options: Options, devices: list[Device]) -> None:
+    """The run's own selection may rightly leave one class of several empty. The plugin refuses it if all are."""
+    if os.environ.get("PYTEST_VERSION") and (settings.checks or settings.devices or settings.dtypes):
+        EMPTY_TEMPLATES.append(cls.__name__)
+    elif held := getattr(cls, "_gradspec_suite", None):
+        raise nothing_selected(held.entries, _suite_options(held, options), devices)
+    else:
+        raise UsageError(f"{cls.__name__} has no test to run")
+
+
 def instantiate_device_type_tests(
-    cls: type, scope: MutableMapping[str, Any], except_for: Names = None, only_for: Names = None
+    cls: type,
+    scope: MutableMapping[str, Any],
+    except_for: Names = None,
+    only_for: Names = None,
+    include_lazy: bool = True,
+    allow_mps: bool = True,
+    allow_xpu: bool = True,
 ) -> None:
     """Puts a class for each device, such as `TestFooCPU`, into `scope` in place of the template."""
     if not isinstance(cls, type):
@@ -122,18 +142,15 @@ def instantiate_device_type_tests(
     source = scope.get("__file__")
     settings = attrs.evolve(load_settings(), targets=[os.path.relpath(source)] if source else [])
     options = settings.options() if source else attrs.evolve(settings.options(), command=())
-    devices, held = _devices(options, except_for, only_for), getattr(cls, "_gradspec_suite", None)
+    refused = [
+        name for name, is_allowed in (("lazy", include_lazy), ("mps", allow_mps), ("xpu", allow_xpu)) if not is_allowed
+    ]
+    devices = _devices(options, [*as_tuple(except_for), *refused], only_for)
     members = {device: _members(cls, device, options) for device in devices}
-    # The run's own selection may rightly leave one class of several empty. The plugin refuses it if all are.
-    is_narrowed = os.environ.get("PYTEST_VERSION") and (settings.checks or settings.devices or settings.dtypes)
-    if not any(members.values()) and not is_narrowed:
-        raise (
-            nothing_selected(held.entries, _suite_options(held, options), devices)
-            if held
-            else UsageError(f"{cls.__name__} has no test to run")
-        )
-    if not any(members.values()):
-        EMPTY_TEMPLATES.append(cls.__name__)
+    if only_for and not _devices(Options(), None, only_for):
+        _say_once(f"{cls.__name__} has no class, since there is no {' or '.join(_device_types(only_for))} device")
+    elif not any(members.values()):
+        _require_some_test(cls, settings, options, devices)
     if only_for is None and NO_XLA in options.notes():
         _say_once(NO_XLA)
     for name in [name for name, value in scope.items() if value is cls]:

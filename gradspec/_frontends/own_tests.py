@@ -7,7 +7,7 @@ import functools
 import inspect
 import unittest
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import attrs
 import torch
@@ -17,10 +17,12 @@ from gradspec._backends.registry import running_on
 from gradspec._core.dtypes import Dtypes, as_dtypes
 from gradspec._core.errors import UsageError
 from gradspec._core.rng import derive_seed, seed_globals
+from gradspec._frontends.compat.decorators import marks_with_torchs
+from gradspec._frontends.compat.parametrize import Parametrization, parametrizations_of
 from gradspec._run.plan import Options, as_entries, dtypes_on, method_name
 from gradspec._run.rule_matching import expecting, rules_for, unexpected_pass
 from gradspec._run.rule_validation import USERS_TESTS, validate_entry, validate_shared_rules
-from gradspec._spec.decorators import TestMethod, mark, marks_of
+from gradspec._spec.decorators import TestMethod, mark
 from gradspec._spec.entry import ModuleInfo
 from gradspec._spec.rules import Address, Decoration, Rule, Skip, rules_of, widest_tolerance
 
@@ -52,6 +54,7 @@ def modules(
     entries: Iterable[ModuleInfo],
     allowed_dtypes: Iterable[torch.dtype] | None = None,
     train_eval_mode: TrainEvalMode | str = TrainEvalMode.train_and_eval,
+    skip_if_dynamo: bool = True,
 ) -> Callable[[TestMethod], TestMethod]:
     """Runs a method `(self, device, dtype, module_info)` for each entry and dtype; with `training`, if it names it."""
     name = str(getattr(train_eval_mode, "name", train_eval_mode))
@@ -88,6 +91,8 @@ def _under_rules(method: Method, arguments: dict[str, Any], rules: list[Rule], d
         for rule in rules_of(Skip, rules):
             self.skipTest(rule.reason)
         self._tolerance = widest_tolerance(rules)
+        if self._tolerance is not None:
+            self.precision = max(self.precision, self._tolerance.atol)
         try:
             with running_on(device):
                 seed_globals(seed)
@@ -106,35 +111,46 @@ def _under_rules(method: Method, arguments: dict[str, Any], rules: list[Rule], d
     return test
 
 
-def _variants(
-    method: Method, device: Device, options: Options
-) -> Iterator[tuple[ModuleInfo | None, bool | None, torch.dtype | None]]:
-    marks = marks_of(method)
+class _Variant(NamedTuple):
+    entry: ModuleInfo | None = None
+    training: bool | None = None
+    dtype: torch.dtype | None = None
+    #: Whether the test's name says the mode.
+    names_mode: bool = False
+
+
+def _variants(method: Method, device: Device, options: Options) -> Iterator[_Variant]:
+    marks = marks_with_torchs(method)
     over: _OverEntries | None = marks.get("modules")
+    listed_dtypes = marks["device_dtypes"].get(device.name, marks.get("dtypes"))
     if over is None:
-        dtypes = dtypes_on(device, marks["dtypes"], options.dtypes) if "dtypes" in marks else (None,)
-        yield from ((None, None, dtype) for dtype in dtypes)
+        dtypes = (None,) if listed_dtypes is None else dtypes_on(device, listed_dtypes, options.dtypes)
+        yield from (_Variant(dtype=dtype) for dtype in dtypes)
         return
     takes_mode = "training" in inspect.signature(method).parameters
     for entry in over.entries:
         validate_entry(entry)
-        offered = dtypes_on(
-            device, dtypes_on(device, entry.supported_dtypes(device.name), over.allowed_dtypes), marks.get("dtypes")
-        )
-        for training in over.modes(entry) if takes_mode else (None,):
-            yield from ((entry, training, dtype) for dtype in dtypes_on(device, offered, options.dtypes))
+        offered = entry.supported_dtypes(device.name)
+        for allowed in (over.allowed_dtypes, listed_dtypes, options.dtypes):
+            offered = dtypes_on(device, offered, allowed)
+        modes = over.modes(entry) if takes_mode else (None,)
+        yield from (_Variant(entry, training, dtype, len(modes) > 1) for training in modes for dtype in offered)
 
 
-def expand_method(template: type, name: str, device: Device, options: Options) -> Iterator[tuple[str, Method]]:
-    method = getattr(template, name)
-    own: tuple[Rule, ...] = marks_of(method).get("rules", ())
+def _tests_with(
+    chosen: Parametrization, template: type, name: str, device: Device, options: Options
+) -> Iterator[tuple[str, Method]]:
+    method = chosen.decorated(getattr(template, name))
+    own = marks_with_torchs(method)["rules"]
     validate_shared_rules(own)
     parameters = inspect.signature(method).parameters
-    for entry, training, dtype in _variants(method, device, options):
-        if "dtype" in parameters and dtype is None and parameters["dtype"].default is inspect.Parameter.empty:
+    needs_dtype = "dtype" in parameters and parameters["dtype"].default is inspect.Parameter.empty
+    for entry, training, dtype, names_mode in _variants(method, device, options):
+        if needs_dtype and dtype is None and "dtype" not in chosen.arguments:
+            if marks_with_torchs(method)["device_dtypes"]:  # It is for other devices.
+                return
             raise UsageError(f"{name} takes a dtype, so it needs @dtypes(...) or @modules(...)")
-        names_mode = entry is not None and len(marks_of(method)["modules"].modes(entry)) > 1
-        full_name = method_name(name, entry, training if names_mode else None, device.name, dtype)
+        full_name = method_name(name + chosen.suffix, entry, training if names_mode else None, device.name, dtype)
         offered = {"device": str(device.torch_device()), "dtype": dtype, "module_info": entry, "training": training}
         arguments = {key: value for key, value in offered.items() if key in parameters and value is not None}
         at = Address(
@@ -142,9 +158,19 @@ def expand_method(template: type, name: str, device: Device, options: Options) -
             check=name.removeprefix("test_"),
             device=device.name,
             is_eager=not device.lazy,
-            dtype=dtype or torch.float32,
+            dtype=dtype or chosen.arguments.get("dtype", torch.float32),
             training=training is not False,
             test_class=template.__name__,
         )
         rules = rules_for(at, (*own, *(entry.rules if entry else ())), options.rules if entry else ())
-        yield full_name, _under_rules(method, arguments, rules, device, derive_seed(options.seed, full_name))
+        seed = derive_seed(options.seed, full_name)
+        yield full_name, _under_rules(method, arguments | chosen.arguments, rules, device, seed)
+
+
+def expand_method(template: type, name: str, device: Device, options: Options) -> dict[str, Method]:
+    tests: dict[str, Method] = {}
+    for chosen in parametrizations_of(getattr(template, name)):
+        for full_name, test in _tests_with(chosen, template, name, device, options):
+            if tests.setdefault(full_name, test) is not test:
+                raise UsageError(f"two tests would be named {full_name}; name them with subtest")
+    return tests

@@ -15,7 +15,7 @@ from gradspec._core.errors import CheckFailed
 from gradspec._harness.instances import instance_entry, recording_calls_of
 from gradspec._harness.trial import CaseContext, Trial
 from gradspec._spec.declarations import CustomGradient
-from gradspec._spec.entry import ModuleInfo
+from gradspec._spec.entry import ModuleInfo, call_sample_function
 
 SEARCH_SECONDS = 30.0
 CheckFunction = Callable[[Trial], None]
@@ -31,8 +31,8 @@ def _layers(module: nn.Module, prefix: str = "") -> Iterator[tuple[str, nn.Modul
 
 
 def instance_trial(entry: ModuleInfo, device: Device, training: bool, seed: int, context: CaseContext) -> Trial:
-    """The one case of an entry that `instance_entry` made."""
-    (sample,) = entry.module_inputs_func(entry, dtype=entry.dtypes[0])
+    """The case of an entry with one sample and one dtype."""
+    (sample,) = call_sample_function(entry.module_inputs_func, entry, entry.dtypes[0], training)
     return Trial(entry, sample, device, entry.dtypes[0], training, seed, context)
 
 

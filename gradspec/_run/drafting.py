@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable
+from collections import Counter
+from collections.abc import Iterable, Sequence
 
 import tomli_w
 
@@ -41,16 +42,24 @@ def _rule_for(result: Result) -> dict[str, str] | None:
     return None
 
 
-def draft(results: Iterable[Result], torch_version: str) -> str:
+def _differing_only_in_case(names: Iterable[tuple[str, str]]) -> set[tuple[str, str]]:
+    distinct = set(names)
+    counts = Counter((entry.casefold(), sample.casefold()) for entry, sample in distinct)
+    return {(entry, sample) for entry, sample in distinct if counts[entry.casefold(), sample.casefold()] > 1}
+
+
+def draft(results: Sequence[Result], torch_version: str) -> str:
     """A strict expected failure for each failure, and a skip for each crash, with the reasons left empty."""
     by_rule: dict[tuple[tuple[str, str], ...], list[Result]] = {}
     for result in results:
         if rule := _rule_for(result):
             by_rule.setdefault(tuple(rule.items()), []).append(result)
     release = {"torch": ".".join(torch_version.split(".")[:2])} if torch_version else {}
+    ambiguous = _differing_only_in_case((result.entry, result.sample) for result in results)
     blocks = [f"format = {FORMAT}\n"]
     for fields, alike in by_rule.items():
-        table = {**dict(fields), "sample": [result.sample for result in alike], **release, "reason": ""}
+        exact = {"exact_case": True} if any((result.entry, result.sample) in ambiguous for result in alike) else {}
+        table = {**dict(fields), "sample": [result.sample for result in alike], **exact, **release, "reason": ""}
         seen = one_line(alike[0].message.partition("\n")[0])[:_LONGEST_COMMENT]
         blocks.append(f"# {seen}\n[[rule]]\n{tomli_w.dumps(table)}")
     return "\n".join(blocks)

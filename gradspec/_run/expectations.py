@@ -18,7 +18,18 @@ FORMAT = 1
 _ACTIONS = ("skip", "xfail", "tolerance", "only")
 _ONLY_FOR = {"match": "xfail", "raises": "xfail", "atol": "tolerance", "rtol": "tolerance"}
 _KEYS = toml.spellings(
-    "action", "reason", "check", "entry", "device", "dtype", "mode", "sample", "torch", *_ONLY_FOR, entries="entry"
+    "action",
+    "reason",
+    "check",
+    "entry",
+    "device",
+    "dtype",
+    "mode",
+    "sample",
+    "torch",
+    "exact_case",
+    *_ONLY_FOR,
+    entries="entry",
 )
 
 
@@ -72,6 +83,7 @@ def _rule(table: Any, source: str) -> Rule:
         "device": toml.lower_words,
         "dtype": toml.words,
         "sample": toml.texts,
+        "exact_case": lambda key, value: {"true": True, "false": False}.get(str(value).lower(), value),
         "entry": lambda key, value: [name.removeprefix("torch.").replace(".", "_") for name in toml.words(key, value)],
         "mode": lambda key, value: _single(key, value).strip().lower(),
         "torch": lambda key, value: _versions(_single(key, value)),

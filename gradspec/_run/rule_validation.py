@@ -10,6 +10,7 @@ from gradspec._core.dtypes import dtype_name
 from gradspec._core.errors import UsageError, unknown
 from gradspec._spec.entry import ModuleInfo
 from gradspec._spec.rules import EAGER, Rule
+from gradspec._spec.torch_rules import is_torch_device_type
 
 #: Users' own tests, without `test_`. `modules` adds to it as test files are imported.
 USERS_TESTS: set[str] = set()
@@ -27,7 +28,7 @@ def _unknown_name(rule: Rule, late: bool) -> str | None:
         if not (_is_built_in(name) or name in USERS_TESTS or may_come):
             return unknown("check", name, [*known_checks(), *known_groups(), *sorted(USERS_TESTS)])
     for name in rule.device:
-        if name not in (*known_devices(), EAGER):
+        if name not in (*known_devices(), EAGER) and not (rule.is_translated and is_torch_device_type(name)):
             return unknown("device", name, [*known_devices(), EAGER])
     names = [name.removeprefix("test_") for name in rule.checks]
     if names and rule.device and all(_is_built_in(name) and name not in USERS_TESTS for name in names):
@@ -41,7 +42,7 @@ def _unknown_name(rule: Rule, late: bool) -> str | None:
 
 def _never_matches(rule: Rule, entry: ModuleInfo) -> str | None:
     dtypes = {dtype for name in rule.device or known_devices() for dtype in entry.supported_dtypes(name)}
-    if rule.dtype and not dtypes.intersection(rule.dtype):
+    if rule.dtype and not dtypes.intersection(rule.dtype) and not rule.is_translated:
         return f"it can match nothing: the entry's dtypes lack {', '.join(map(dtype_name, rule.dtype))}"
     is_for_checks = all(_is_built_in(name.removeprefix("test_")) for name in rule.checks)
     if rule.mode == "eval" and not entry.train_and_eval_differ and is_for_checks:
@@ -59,7 +60,7 @@ def validate_shared_rules(rules: Iterable[Rule]) -> None:
 
 def validate_entry(entry: ModuleInfo, late: bool = False) -> None:
     for name in entry.device_dtypes:
-        if name not in known_devices():
+        if name not in known_devices() and not is_torch_device_type(name):
             raise UsageError(f"entry {entry.name}: in its dtypes, {unknown('device', name, known_devices())}")
     for rule in entry.rules:
         if not rule.borrowed and (cause := _unknown_name(rule, late) or _never_matches(rule, entry)):

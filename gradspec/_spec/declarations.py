@@ -48,6 +48,7 @@ class Backward:
 
     repeatable: bool = attrs.field(default=True, validator=v.boolean)
     overwrites_cotangent: bool = attrs.field(default=False, validator=v.boolean)
+    takes_undefined_cotangent: bool = attrs.field(default=True, validator=v.boolean)
 
 
 @attrs.frozen

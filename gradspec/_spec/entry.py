@@ -174,6 +174,10 @@ class ModuleInfo:
     cpu_inputs: tuple[str, ...] = attrs.field(default=(), converter=v.as_tuple, validator=v.names)
     allow_cpu_fallback: bool = attrs.field(default=True, validator=v.boolean)
 
+    # For tests that come from PyTorch's suite. No check needs them.
+    _is_lazy: bool | None = attrs.field(default=None, alias="is_lazy", validator=v.optional_boolean)
+    gradcheck_fast_mode: bool | None = attrs.field(default=None, validator=v.optional_boolean)
+
     def __attrs_post_init__(self) -> None:
         if sum(given is not None for given in (self.inputs, self.samples, self._module_inputs_func)) != 1:
             raise UsageError("give its samples in exactly one way: inputs=, samples= or module_inputs_func=")
@@ -194,6 +198,13 @@ class ModuleInfo:
     def formatted_name(self) -> str:
         """PyTorch's spelling of `name`."""
         return self.name
+
+    @property
+    def is_lazy(self) -> bool:
+        """Whether the module makes its parameters on its first call."""
+        if self._is_lazy is not None:
+            return self._is_lazy
+        return isinstance(self.module_cls, type) and issubclass(self.module_cls, torch.nn.modules.lazy.LazyModuleMixin)
 
     @functools.cached_property
     def module_inputs_func(self) -> Callable[..., Any]:

@@ -82,13 +82,17 @@ class Rule(metaclass=_ByAction):
     torch: SpecifierSet | None = attrs.field(default=None, converter=_as_versions)
     test_class: str | None = None
     active_if: bool | Callable[[dict[str, Any]], bool] = True
-    #: The file and the rule's number, if it was read from one. Its names then match in any letter case.
+    #: The file and the rule's number, if it was read from one. Its names then match in any letter case,
     source: str = ""
+    #: unless it says this.
+    exact_case: bool = attrs.field(default=False, validator=v.boolean)
     #: Written for PyTorch's suite, so it may name tests, devices and dtypes that do not exist here.
     borrowed: bool = False
+    #: Made by a `DecorateInfo` or `SkipInfo`, which may name a dtype that the entry lacks, or any device of torch's.
+    is_translated: bool = False
 
     def _lists(self, name: str | None, names: tuple[str, ...]) -> bool:
-        if self.source and name is not None:
+        if self.source and not self.exact_case and name is not None:
             return not names or name.casefold() in map(str.casefold, names)
         return not names or name in names
 

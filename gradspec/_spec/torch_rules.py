@@ -53,6 +53,21 @@ class SkipInfo:
     reason: str = attrs.field(default="listed in a SkipInfo", kw_only=True, validator=v.explanation)
 
 
+def is_torch_device_type(name: str) -> bool:
+    """Suites that come from PyTorch name devices that gradspec has no `Device` for, such as meta and hpu."""
+    try:
+        torch.device(name)
+    except RuntimeError:
+        return False
+    return True
+
+
+def overridden_tolerances(test: Callable[..., Any]) -> tuple[Rule, ...]:
+    """What torch's own precisionOverride and toleranceOverride have left on a test."""
+    precisions = {dtype: tol(atol, 0) for dtype, atol in getattr(test, "precision_overrides", {}).items()}
+    return toleranceOverride(precisions | getattr(test, "tolerance_overrides", {})).rules
+
+
 def _meaning_of(decorator: Callable[..., Any]) -> list[Rule]:
     """Learns what a decorator does from what it leaves on an empty test."""
 
@@ -64,9 +79,7 @@ def _meaning_of(decorator: Callable[..., Any]) -> list[Rule]:
         return [Skip(reason=decorated.__unittest_skip_why__ or "unittest.skip")]
     if getattr(decorated, "__unittest_expecting_failure__", False):
         return [ExpectedFailure(reason="unittest.expectedFailure")]
-    precisions = {dtype: tol(atol, 0) for dtype, atol in getattr(decorated, "precision_overrides", {}).items()}
-    bounds = toleranceOverride({**precisions, **getattr(decorated, "tolerance_overrides", {})})
-    if found := [*bounds.rules, *marks_of(decorated).get("rules", ())]:
+    if found := [*overridden_tolerances(decorated), *marks_of(decorated).get("rules", ())]:
         return found
     if decorated is blank and not vars(blank):  # skipIf with a false condition
         return []
@@ -91,6 +104,7 @@ def _narrowed(rule: Rule, info: Any) -> Iterator[Rule]:
         rule,
         checks=CHECK_FOR_TEST.get(info.test_name, info.test_name),
         test_class=info.cls_name,
+        is_translated=True,
         device=device,
         dtype=dtype,
         active_if=lambda case: all(each(case) if callable(each) else each for each in conditions),

@@ -156,8 +156,9 @@ class _Contract:
         if self.is_handwritten:
             with within("for a zero cotangent"):
                 self._require_zero_from(self.forward.fresh_results())
-        with within("for an undefined cotangent"):
-            self._require_zero_from(list(map(with_undefined_cotangent, self.forward.fresh_results())))
+        if self.function.declared_backward.takes_undefined_cotangent:
+            with within("for an undefined cotangent"):
+                self._require_zero_from(list(map(with_undefined_cotangent, self.forward.fresh_results())))
 
     def require_subsets(self) -> None:
         for live in subsets(self.function, self.forward, self.is_handwritten):

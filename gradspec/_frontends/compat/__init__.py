@@ -1,0 +1,1 @@
+"""What only suites that come from PyTorch's own test tools need."""

@@ -1,0 +1,71 @@
+"""Makes a case of a plain function and its inputs, and runs a check on it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from gradspec._backends.registry import known_devices, require_device, running_on, split_index
+from gradspec._core.calls import FunctionInput, call_tensors
+from gradspec._core.errors import UsageError
+from gradspec._core.function_module import FunctionModule
+from gradspec._core.tolerances import Tolerance
+from gradspec._frontends.compat.closures import closed_over, in_place_entry, putting_back
+from gradspec._harness.instances import instance_entry
+from gradspec._harness.locate import instance_trial
+from gradspec._harness.trial import CaseContext, Trial
+from gradspec._spec.entry import ModuleInfo
+
+Function = Callable[..., Any]
+
+
+def bounds_of(atol: float | None, rtol: float | None) -> Tolerance | None:
+    if any(each is not None and not (isinstance(each, (int, float)) and each >= 0) for each in (atol, rtol)):
+        raise UsageError(f"atol and rtol must be numbers, 0 or more, not {atol!r} and {rtol!r}")
+    return None if atol is None and rtol is None else Tolerance(atol or 0.0, rtol or 0.0)
+
+
+def _trial(
+    entry: ModuleInfo, tensors: Iterable[Tensor], device: str | None, training: bool, bounds: Tolerance | None
+) -> Trial:
+    places = [tensor.device for tensor in tensors if tensor.device.type in known_devices().keys() - {"cpu"}]
+    name, index = split_index(device or next(iter(places), "cpu"))
+    chosen = require_device(name)
+    return instance_trial(entry, chosen, training, 0, CaseContext(tolerance=bounds)).on(chosen, index)
+
+
+def function_trial(
+    func: Function, call: FunctionInput, device: str | None = None, bounds: Tolerance | None = None, **options: Any
+) -> Trial:
+    if not callable(func):
+        raise UsageError(f"func must be callable, not {func!r:.80}")
+    module = func if isinstance(func, nn.Module) else FunctionModule(func)
+    return _trial(instance_entry(module, call, **options), call_tensors(call), device, module.training, bounds)
+
+
+@contextmanager
+def differentiable_trial(
+    func: Function, call: FunctionInput, bounds: Tolerance | None = None, target: Sequence[Tensor] = (), **options: Any
+) -> Iterator[Trial]:
+    """With a `target`, or inputs that `func` closes over, it varies those very tensors, and then puts them back."""
+    if not target and not any(tensor.requires_grad for tensor in call_tensors(call)):
+        raise UsageError("no input requires grad, so there is no gradient to check")
+    in_place = target or (closed_over(func, call) if callable(func) and not isinstance(func, nn.Module) else [])
+    with putting_back(in_place):
+        if in_place:
+            trial = _trial(in_place_entry(func, call, in_place, **options), in_place, None, True, bounds)
+        else:
+            trial = function_trial(func, call, bounds=bounds, **options)
+        with running(trial):
+            yield trial
+
+
+@contextmanager
+def running(trial: Trial) -> Iterator[None]:
+    # In this order, since inference_mode resets what a device may set.
+    with torch.inference_mode(False), torch.enable_grad(), running_on(trial.device, trial.conditions.replica):
+        yield

@@ -1,0 +1,189 @@
+"""The layouts and the habits of real projects."""
+
+import os
+import socket
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pytest
+import torch
+from helpers import Apply, clean_environment, cli, python, results, write
+
+from gradspec import Report
+
+LAYER = """
+import torch
+class Layer(torch.nn.Module):
+    def forward(self, x):
+        return x * x{}
+"""
+ENTRY = """
+from gradspec import ModuleInfo, randn
+from {} import Layer
+entry = ModuleInfo(Layer, name="{}", inputs=randn(3))
+"""
+GRAD = ["--check", "grad", "--device", "cpu"]
+on_linux = pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc, or sends Linux's signals")
+
+
+def tree(files):
+    for path, text in files.items():
+        Path(path).parent.mkdir(parents=True, exist_ok=True)
+        write(path, text)
+
+
+def statuses(*words, cwd=None):
+    report = Path("report.json").absolute()
+    done = cli("run", *words, "--json", report, cwd=cwd)
+    assert report.exists(), done.stderr
+    return {each.entry: each.status for each in Report.load(report).results}
+
+
+def test_sibling_modules_and_packages_of_one_name_are_kept_apart(folder):
+    for name, fault in (("sound", ""), ("broken", ".detach()")):
+        tree({f"{name}/layers.py": LAYER.format(fault), f"{name}/entries.py": ENTRY.format("layers", name)})
+        tests = {"__init__": "", "own": LAYER.format(fault), "test_own": ENTRY.format(".own", f"{name}_tests")}
+        tree({f"{name}/tests/{stem}.py": text for stem, text in tests.items()})
+    found = statuses("sound", "broken", "--check", "grad,pickle", "--device", "cpu", "-k", "pickle or grad")
+    assert found.keys() == {"sound", "broken", "sound_tests", "broken_tests"}
+    failing = {(each.entry, each.check) for each in Report.load("report.json").results if each.status != "passed"}
+    assert failing == {("broken", "grad"), ("broken_tests", "grad")}
+
+
+def test_a_namespace_package_on_pytests_pythonpath_from_a_subfolder(folder):
+    settings = '[tool.gradspec]\ntargets = ["tests"]\n[tool.pytest.ini_options]\npythonpath = ["src"]'
+    tree({"src/company/layers.py": LAYER.format(""), "tests/entries.py": ENTRY.format("company.layers", "mine")})
+    write("pyproject.toml", settings)
+    assert statuses(*GRAD, cwd="tests") == {"mine": "passed"}
+
+
+def test_a_case_puts_back_all_that_it_changed(folder):
+    def meddle(x):
+        torch.use_deterministic_algorithms(True)
+        torch.set_anomaly_enabled(True)
+        torch.set_default_device("meta")
+        torch.set_default_dtype(torch.float64)
+        os.chdir(folder.parent)
+        sys.stdout = sys.stderr = None
+        return x.sin()
+
+    streams = sys.stdout, sys.stderr
+    results(lambda: Apply(meddle), "forward")
+    assert (sys.stdout, sys.stderr) == streams
+    assert not torch.are_deterministic_algorithms_enabled()
+    assert not torch.is_anomaly_enabled()
+    assert (torch.empty(0).device.type, torch.empty(0).dtype) == ("cpu", torch.float32)
+    assert Path.cwd() == folder
+
+
+TROUBLE = """
+import ctypes, os, pathlib, signal, subprocess, threading, time, torch
+from gradspec import FunctionInfo, ModuleInfo, randn
+
+def leaves_a_child(x):
+    pathlib.Path("child").write_text(str(subprocess.Popen(["sleep", "300"]).pid))
+    time.sleep(300)
+
+def is_killed(x):
+    os.kill(os.getpid(), signal.SIGKILL)
+
+def read_address_zero():
+    ctypes.string_at(0)
+
+def crashes_in_a_thread(x):
+    threading.Thread(target=read_address_zero).start()
+    time.sleep(300)
+
+entries = [FunctionInfo(each, inputs=randn(2)) for each in (leaves_a_child, is_killed, crashes_in_a_thread, torch.sin)]
+entries.append(ModuleInfo(torch.nn.ReLU, module_inputs_func=lambda *_, **__: os.abort()))
+entries.append(ModuleInfo(torch.nn.Tanh, module_inputs_func=lambda *_, **__: time.sleep(300)))
+"""
+
+
+@on_linux
+def test_each_kind_of_trouble_costs_its_own_entry_and_is_named(folder):
+    found = statuses(write("trouble.py", TROUBLE), *GRAD, "--timeout", "5")
+    assert [entry for entry, status in found.items() if status != "error"] == ["sin"]
+    messages = {each.entry: each.message for each in Report.load("report.json").results}
+    assert "SIGKILL" in messages["is_killed"]
+    assert "read_address_zero" in messages["crashes_in_a_thread"]
+    assert all("in the sample function" in messages[entry] for entry in ("nn_ReLU", "nn_Tanh"))
+    child = Path(f"/proc/{Path('child').read_text()}/status")
+    assert not child.exists() or "zombie" in child.read_text()
+
+
+def test_one_failed_write_keeps_the_other_reports(command):
+    spoiling = "* (__import__('shutil').rmtree('gone', ignore_errors=True) or 1)"
+    tree({"layers.py": LAYER.format(spoiling) + ENTRY.format("layers", "mine"), "gone/keep": ""})
+    status, output = command("run", "layers.py", *GRAD, "--json", "gone/report.json", "--html", "report.html")
+    assert status == 2
+    assert "cannot write" in output
+    assert Path("report.html").exists()
+
+
+def test_drafted_rules_tell_names_apart_that_differ_only_in_case(command):
+    write(
+        "layers.py",
+        """
+        from gradspec import FunctionInfo, FunctionInput, ModuleInput, randn
+        def scale(x, cut):
+            return x * (x.detach() if cut else x)
+        samples = [ModuleInput(FunctionInput(), FunctionInput(randn(3), name == "N"), name) for name in "Nn"]
+        entry = FunctionInfo(scale, samples=samples)
+        """,
+    )
+    assert command("run", "layers.py", *GRAD, "--json", "report.json")[0] == 1
+    write("rules.toml", command("draft", "report.json")[1].replace('reason = ""', 'reason = "known"'))
+    status, output = command("run", "layers.py", *GRAD, "--rules", "rules.toml")
+    assert (status, output.splitlines()[-1]) == (0, "1 xfailed, 1 passed")
+
+
+def test_the_device_variable_leaves_another_projects_pytest_run_alone(folder):
+    write("test_other.py", "def test_sum():\n    assert sum([1, 2]) == 3")
+    assert python("-m", "pytest", GRADSPEC_DEVICE="cpu").returncode == 0
+
+
+def test_under_pytest_a_skipped_sample_hides_no_pass_and_reports_are_written(folder):
+    write(
+        "test_layers.py",
+        """
+        import torch
+        from gradspec import *
+        samples = [ModuleInput(FunctionInput(), FunctionInput(randn(3)), name) for name in ("kept", "left")]
+        entry = ModuleInfo(torch.nn.Tanh, samples=samples, skips=[skip(sample="left", reason="too slow")])
+        instantiate_device_type_tests(suite(entry, "grad"), globals(), only_for="cpu")
+        """,
+    )
+    done = python("-m", "pytest", "-q", "--gradspec-json", "report.json", "--gradspec-html", "report.html")
+    assert done.stdout.splitlines()[-1].startswith("1 passed in")
+    assert [each.status for each in Report.load("report.json").results] == ["passed", "skipped"]
+    assert "nn_Tanh" in Path("report.html").read_text()
+
+
+def is_listening(port):
+    return f"0100007F:{port:04X} 00000000:0000 0A" in Path("/proc/net/tcp").read_text()
+
+
+@on_linux
+def test_workers_behind_a_socket_gateway(folder):
+    tree({"layers.py": LAYER.format(".detach()") + ENTRY.format("layers", "mine")})
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    program = f"""
+from execnet.gateway_base import get_execmodel
+from execnet.script import socketserver
+socketserver.execmodel = get_execmodel("thread")
+socketserver.startserver(socketserver.bind_and_listen("127.0.0.1:{port}", socketserver.execmodel))
+"""
+    with subprocess.Popen(
+        [sys.executable, "-c", program], env=clean_environment(), stdout=subprocess.DEVNULL
+    ) as server:
+        try:
+            while not is_listening(port):
+                assert server.poll() is None
+                time.sleep(0.05)
+            assert statuses("layers.py", *GRAD, "--tx", f"socket=127.0.0.1:{port}") == {"mine": "failed"}
+        finally:
+            server.kill()
