@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import importlib
 import io
 import logging
 from collections.abc import Callable, Iterator, Sequence
@@ -52,6 +53,11 @@ def fresh_compiler(backend: Backend) -> Iterator[None]:
         torch._dynamo.utils.counters["graph_break"].clear()
         stack.callback(torch._dynamo.reset)
         yield
+
+
+def preload() -> None:
+    """Imports what torch otherwise loads at the first dispatch mode, meta tensor or compilation."""
+    importlib.import_module("torch._dynamo")
 
 
 def backend_names() -> list[str]:

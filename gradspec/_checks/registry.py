@@ -68,6 +68,22 @@ _DTYPES: dict[str, Callable[[Dtypes], Dtypes]] = {
     "full_precision": _full_precision,
     "below_64_bits": _below_64_bits,
 }
+_DEVICES_IN_WORDS = {
+    "all": "on every device",
+    "cpu": "on the CPU",
+    "eager": "on every eager device",
+    "accelerators": "on every device but the CPU",
+    "lazy": "on lazy devices",
+    "xla": "on XLA",
+}
+_DTYPES_IN_WORDS = {
+    "each": "in every dtype of the entry",
+    "one": "in float32, or the nearest dtype of the entry",
+    "one_of_each_kind": "in float32 and complex64, or the nearest dtypes of the entry",
+    "widest_of_each_kind": "in the widest real and the widest complex dtype of the entry",
+    "full_precision": "in every dtype of the entry with 32 bits or more",
+    "below_64_bits": "in every dtype of the entry below 64 bits",
+}
 # In the dtypes that these leave out, the check would repeat itself or have nothing to do.
 _EVEN_IF_ASKED = ("widest_of_each_kind", "below_64_bits")
 
@@ -89,6 +105,19 @@ class Check:
     samples: Literal["inputs", "errors"] = attrs.field(validator=v.among(("inputs", "errors")))
     variants: Callable[[ModuleInfo], Sequence[str]] | None = attrs.field(validator=v.optional_callable)
     slow: bool
+
+    @property
+    def explanation(self) -> str:
+        """What it proves, a fault that it catches, the message, and what to do. The manual has the same text."""
+        return inspect.getdoc(self.function) or "It has no docstring."
+
+    @property
+    def summary(self) -> str:
+        return self.explanation.partition("\n")[0]
+
+    @property
+    def scope(self) -> str:
+        return f"group {self.group}; {_DEVICES_IN_WORDS[self.devices]}; {_DTYPES_IN_WORDS[self.dtypes]}"
 
     def runs_on(self, device: Device) -> bool:
         return _DEVICES[self.devices](device)

@@ -31,10 +31,26 @@ def _workers(word: str) -> int | None:
     return None if word == "auto" else int(word)
 
 
+def _count(word: str) -> int:
+    if not word.isdecimal():
+        raise argparse.ArgumentTypeError(f"must be a whole number, 0 or more, not {word!r}")
+    return int(word)
+
+
 def _targets(parser: Parser) -> None:
+    meaning = "files, folders or modules with entries (default: modules_db)"
+    parser.add_argument("targets", nargs="*", metavar="TARGET", help=meaning)
+    _plugins(parser)
+    _seed_and_rules(parser)
+
+
+def _plugins(parser: Parser) -> None:
+    meaning = "a file that registers checks or devices"
+    parser.add_argument("--plugin", dest="plugins", action="append", metavar="FILE", help=meaning)
+
+
+def _seed_and_rules(parser: Parser) -> None:
     add = parser.add_argument
-    add("targets", nargs="*", metavar="TARGET", help="files, folders or modules with entries (default: modules_db)")
-    add("--plugin", dest="plugins", action="append", metavar="FILE", help="a file that registers checks or devices")
     add("--seed", type=int, metavar="N", help="the seed of the run (default: 0)")
     add("--rules", action="append", metavar="FILE", help="an expectations file; may be repeated")
 
@@ -90,9 +106,31 @@ def _repro(parser: Parser) -> None:
     parser.add_argument("--case", dest="ids", action="append", required=True, metavar="ID", help="a case that fails")
 
 
+def _verdicts(parser: Parser) -> None:
+    add = parser.add_argument
+    add("--require", action="append", metavar="A,B", help="checks or groups that must prove something")
+    add("-x", "--exitfirst", dest="exit_first", action="store_true", help="stop at the first failure")
+    add("--durations", type=_count, nargs="?", const=10, metavar="N", help="list the N slowest checks and cases")
+
+
+def _check(parser: Parser) -> None:
+    add = parser.add_argument
+    add("subject", metavar="MODULE_OR_FILE:NAME", help="a module class, a factory or a function")
+    add("--init", action="append", metavar="ARGS", help="constructor arguments, as in 64,heads=4")
+    meaning = "one argument of forward: a shape such as 2,8,64, or 'ids=randint(2, 9, high=50)'; may be repeated"
+    add("--input", dest="inputs", action="append", required=True, metavar="ARG", help=meaning)
+    add("--twin", metavar="MODULE_OR_FILE:NAME", help="a plain version to compare with")
+    add("-o", "--output", metavar="FILE", help="a new file to keep the entry in")
+
+
+def _explain(parser: Parser) -> None:
+    parser.add_argument("name", nargs="?", metavar="CHECK", help="a check, or a group to list (default: list all)")
+
+
 def _run(parser: Parser) -> None:
+    parser.add_argument("--last-failed", "--lf", action="store_true", help="only the cases that failed last time")
+    parser.add_argument("--watch", action="store_true", help="run again after each change of a file")
     parser.add_argument("--against", metavar="DIR", help="also compare with the snapshots in this folder")
-    parser.add_argument("--require", action="append", metavar="A,B", help="checks or groups that must prove something")
     parser.add_argument("--no-rules", dest="audit", action="store_const", const=True, help="ignore rules and opt-outs")
 
 
@@ -139,7 +177,15 @@ class _Command(NamedTuple):
 
 _SELECTION = (_targets, _checks, _tests, _cases)
 _COMMANDS = {
-    "run": _Command("run checks on entries", "running.run", (*_SELECTION, _execution, _reports, _run)),
+    "run": _Command("run checks on entries", "running.run", (*_SELECTION, _execution, _reports, _verdicts, _run)),
+    "check": _Command(
+        "check one module or function, and print its entry",
+        "checking.check",
+        (_check, _plugins, _seed_and_rules, _checks, _tests, _execution, _reports, _verdicts),
+    ),
+    "explain": _Command(
+        "say what a check proves, and what to do when it fails", "explaining.explain", (_explain, _plugins)
+    ),
     "list": _Command("list the entries and their samples", "running.show_list", (*_SELECTION, _list)),
     "merge": _Command("join the reports of shards, or show one report again", "reports.merge", (_merge, _reports)),
     "diff": _Command("show what broke or was fixed between two reports", "reports.compare", (_diff,)),

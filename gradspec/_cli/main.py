@@ -30,6 +30,10 @@ def _action(name: str) -> Callable[[argparse.Namespace], int]:
             gc.enable()
 
 
+def print_misuse(error: UsageError) -> None:
+    print(f"gradspec: {printable(' '.join(str(error).splitlines()))}", file=sys.stderr)
+
+
 def main(words: Sequence[str] | None = None) -> int:
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
@@ -37,11 +41,11 @@ def main(words: Sequence[str] | None = None) -> int:
     try:
         arguments = parse(words)
         arguments.is_fresh_process = "torch" not in sys.modules
-        status = _action(arguments.action)(arguments)
+        status = _action("watching.watch" if getattr(arguments, "watch", False) else arguments.action)(arguments)
         sys.stdout.flush()
         return status
     except UsageError as error:
-        print(f"gradspec: {printable(' '.join(str(error).splitlines()))}", file=sys.stderr)
+        print_misuse(error)
         return 2
     except KeyboardInterrupt:
         return INTERRUPTED

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 import attrs
 
 from gradspec._checks.registry import known_checks
-from gradspec._cli import keywords
+from gradspec._cli import cache, keywords
 from gradspec._cli.job import Job, key_of
 from gradspec._cli.session import Session
 from gradspec._core.dtypes import dtype_name
@@ -24,6 +24,7 @@ from gradspec._workers.post_mortem import Crashed
 class Selection:
     cases: list[Case]
     shard: str | None = None
+    notes: list[str] = attrs.Factory(list)
 
 
 def _tests_named_in(ids: Sequence[str], job: Job) -> list[Test]:
@@ -79,6 +80,13 @@ def _shard(cases: list[Case], text: str) -> Selection:
     return Selection(cases[at - 1 :: count], f"{at}/{count}")
 
 
+def _last_failed(selection: Selection) -> Selection:
+    ids = cache.last_failed()
+    if failed := [case for case in selection.cases if case.id in ids]:
+        return attrs.evolve(selection, cases=failed, notes=[f"only the {len(failed)} cases that failed last time ran"])
+    return attrs.evolve(selection, notes=["none of these cases failed last time, so all ran"])
+
+
 def select(arguments: argparse.Namespace, session: Session) -> Selection:
     job = session.job
     ids = getattr(arguments, "ids", None)
@@ -89,4 +97,5 @@ def select(arguments: argparse.Namespace, session: Session) -> Selection:
         cases = _with_ids(cases, ids)
     if matches is not None and not (cases := [case for case in cases if matches(case.id)]):
         raise UsageError(f"nothing is selected: no case matches -k {keyword!r}")
-    return _shard(cases, arguments.shard) if getattr(arguments, "shard", None) else Selection(cases)
+    selection = _shard(cases, arguments.shard) if getattr(arguments, "shard", None) else Selection(cases)
+    return _last_failed(selection) if getattr(arguments, "last_failed", False) else selection

@@ -5,7 +5,9 @@ from __future__ import annotations
 import argparse
 import functools
 import os
+import statistics
 import sys
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -36,14 +38,14 @@ def settings_from(arguments: argparse.Namespace) -> Settings:
     return attrs.evolve(load_settings(), **{name: value for name, value in given.items() if value not in (None, [])})
 
 
-def _is_slow(case: Case) -> bool:
+def is_slow(case: Case) -> bool:
     return case.test.check.slow or case.test.device != "cpu"
 
 
 def _workers_worth_starting(cases: Sequence[Case]) -> int:
     if any(device_named(name).has_one_owner() for name in {case.test.device for case in cases}):
         return 1
-    cost = sum(_COST_OF_A_SLOW_CASE if _is_slow(case) else 1 for case in cases)
+    cost = sum(_COST_OF_A_SLOW_CASE if is_slow(case) else 1 for case in cases)
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     return max(1, min(cores, cost // _CASES_WORTH_A_WORKER))
 
@@ -101,21 +103,33 @@ class Session:
             return result_of(case, self.job.options, Outcome.of_error(answer))
         return from_json(answer)
 
+    def _results_of(self, cases: Sequence[Case]) -> Iterator[Result]:
+        if self._pool is None:
+            yield from (from_json(self.job.run(key_of(case.test), case.sample)) for case in cases)
+            return
+        tasks = {self._task(case, Job.run, key_of(case.test), case.sample): case for case in cases}
+        for task, answer in self._pool.answers(list(tasks)):
+            yield self.result_from(tasks[task], answer)
+
     def results(self, cases: Sequence[Case]) -> Iterator[Result]:
-        """As they finish. The quick cases go first, so that a failure shows soon."""
+        """As they finish. The quick cases go first, so that a failure shows soon, and then the longest."""
         waiting = []
-        for case in sorted(cases, key=_is_slow):
+        for case in cases:
             if known := outcome_without_running(case, self.job.options) or self._lost.get(case.test.entry):
                 yield result_of(case, self.job.options, known)
             else:
                 waiting.append(case)
-        if self._pool is None:
-            yield from (from_json(self.job.run(key_of(case.test), case.sample)) for case in waiting)
-            return
-        self._grow_for(waiting, self._pool)
-        tasks = {self._task(case, Job.run, key_of(case.test), case.sample): case for case in waiting}
-        for task, answer in self._pool.answers(list(tasks)):
-            yield self.result_from(tasks[task], answer)
+        if self._pool is not None:
+            self._grow_for(waiting, self._pool)
+        seconds = defaultdict(list)
+        for result in self._results_of([case for case in waiting if not is_slow(case)]):
+            seconds[result.entry].append(result.seconds)
+            yield result
+        # An entry whose quick cases take long has a large module, which the compilers take long over too.
+        size = {entry: statistics.median(each) for entry, each in seconds.items()}
+        yield from self._results_of(
+            sorted(filter(is_slow, waiting), key=lambda case: -size.get(case.test.entry.name, 0))
+        )
 
 
 def fork_server_for(arguments: argparse.Namespace, settings: Settings) -> ForkServer | None:

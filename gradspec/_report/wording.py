@@ -62,7 +62,23 @@ def details(result: Result, with_traceback: bool = False) -> list[str]:
         lines += printable(result.traceback).splitlines()
     if paste := declaration(result):
         lines.append(paste)
-    return lines + ([f"again: {one_line(result.again)}"] if result.again else [])
+    if result.again:
+        lines.append(f"again: {one_line(result.again)}")
+    if result.status is Status.FAILED and result.group not in ("", "custom"):
+        lines.append(f"about: {command(['gradspec', 'explain', result.check])}")
+    return lines
+
+
+def durations(results: Sequence[Result], count: int) -> list[str]:
+    """The slowest checks in all, and the slowest cases. A count of 0 means all."""
+    by_check: dict[str, float] = {}
+    for result in results:
+        by_check[result.check] = by_check.get(result.check, 0.0) + result.seconds
+    lines = []
+    for title, seconds in (("checks", by_check), ("cases", {result.id: result.seconds for result in results})):
+        slowest = sorted(seconds, key=seconds.__getitem__, reverse=True)[: count or None]
+        lines += [f"slowest {title}:", *(f"{seconds[name]:8.2f} s  {one_line(name)}" for name in slowest)]
+    return lines
 
 
 def _cause(result: Result) -> str:

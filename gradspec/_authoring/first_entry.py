@@ -1,0 +1,119 @@
+"""Makes an entry from the words of a command line: `--init 64,heads=4 --input 2,8,64`."""
+
+from __future__ import annotations
+
+import ast
+import contextlib
+import inspect
+import re
+import warnings
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import nn
+
+from gradspec._authoring.recording import Recorded, Use
+from gradspec._authoring.source import Group, Inexpressible, Source, Writer, labelled, text
+from gradspec._core.calls import FunctionInput, invoke, map_call
+from gradspec._core.errors import UsageError, entry_code
+from gradspec._core.function_module import FunctionMaker
+from gradspec._core.rng import freeze_rng_state, seed_globals
+from gradspec._spec.entry import ModuleInfo
+from gradspec._spec.samples import ModuleInput
+from gradspec._spec.short_form import ShortForm
+from gradspec._spec.tensor_specs import TensorSpec, rand, randint, randmask, randn
+
+_SHAPE = re.compile(r"\s*(?:(\w+)\s*=)?\s*(\d+(?:\s*[,x]\s*\d+)*)\s*,?\s*")
+_SPECS: dict[str, Callable[..., TensorSpec]] = {each.__name__: each for each in (randn, rand, randint, randmask)}
+
+
+def _value(node: ast.expr) -> Any:
+    if isinstance(node, ast.Call) and isinstance(node.func, ast.Name) and node.func.id in _SPECS:
+        call = _call(node)
+        return _SPECS[node.func.id](*call.args, **call.kwargs)
+    if isinstance(node, ast.Name):  # The shell has taken its quotes.
+        return {"true": True, "false": False}.get(node.id, node.id)
+    return ast.literal_eval(node)
+
+
+def _call(node: ast.Call) -> FunctionInput:
+    return FunctionInput(*map(_value, node.args), **{str(each.arg): _value(each.value) for each in node.keywords})
+
+
+def parsed_call(option: str, words: Sequence[str]) -> FunctionInput:
+    """Each word holds arguments as in Python: literals, and specs such as `randint(2, 9, high=50)`."""
+    whole = FunctionInput()
+    for word in words:
+        try:
+            node = ast.parse(f"call({word})", mode="eval").body
+            if not isinstance(node, ast.Call) or not isinstance(node.func, ast.Name):
+                raise SyntaxError
+            part = _call(node)
+        except (SyntaxError, ValueError, TypeError) as error:
+            cause = error if isinstance(error, (UsageError, TypeError)) else "it is not a list of literal arguments"
+            raise UsageError(f"{option} {word!r}: {cause}") from None
+        whole = FunctionInput(*whole.args, *part.args, **whole.kwargs | part.kwargs)
+    return whole
+
+
+def with_shapes_as_specs(words: Sequence[str]) -> list[str]:
+    """`2,8,64` and `x=2x8x64` are short for `randn(2, 8, 64)`."""
+
+    def spelled_out(shape: re.Match[str]) -> str:
+        return f"{shape[1] + '=' if shape[1] else ''}randn({shape[2].replace('x', ',')})"
+
+    return [spelled_out(shape) if (shape := _SHAPE.fullmatch(word)) else word for word in words]
+
+
+def _facts(maker: Any, init: FunctionInput, inputs: FunctionInput) -> dict[str, Any]:
+    """What `record` would find out about it."""
+    short_form = ShortForm((ModuleInput(init, inputs),))
+    with freeze_rng_state(), warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        seed_globals(0)
+        (sample,) = short_form(ModuleInfo(maker, inputs=inputs), "cpu", torch.float32, requires_grad=True)
+        assert sample.forward_input is not None
+        with entry_code("with these --init arguments, the constructor"):
+            module = invoke(maker, sample.constructor_input)
+        with entry_code("with these --input arguments, forward"):
+            invoke(module, map_call(torch.clone, sample.forward_input))
+        use = Use("", module, init, sample.forward_input)
+        declared = {"custom_gradients": use.custom_gradients} if use.custom_gradients else {}
+        return Recorded("", [use]).options | declared
+
+
+def _makes_module(subject: Any, init: FunctionInput) -> bool:
+    if isinstance(subject, type) or init.args or init.kwargs:
+        return True
+    with contextlib.suppress(Exception):
+        inspect.signature(subject).bind()
+        return isinstance(subject(), nn.Module)
+    return False
+
+
+def _call_source(writer: Writer, call: FunctionInput) -> Source:
+    if call.args and call.kwargs:
+        return writer.function_input(call)
+    return writer.value(call.kwargs or tuple(call.args))
+
+
+def first_entry(subject: Any, init: FunctionInput, inputs: FunctionInput, twin: Any = None) -> str:
+    """The source of a file with one entry, for a class, a factory or a function."""
+    if isinstance(subject, nn.Module) or not callable(subject):
+        raise UsageError(f"{subject!r:.80} is no class or function; for an instance, use `gradspec record`")
+    is_module = _makes_module(subject, init)
+    options = _facts(subject if is_module else FunctionMaker(subject), init, inputs)
+    if not is_module:
+        options.pop("train_and_eval_differ", None)
+    writer = Writer()
+    try:
+        parts: list[Source] = [writer.named(subject)]
+        parts += [labelled("init=", _call_source(writer, init))] if init.args or init.kwargs else []
+        parts.append(labelled("inputs=", _call_source(writer, inputs)))
+        parts += [labelled(f"{key}=", writer.value(value)) for key, value in options.items()]
+        parts += [f"twin={writer.named(twin)}"] if twin else []
+    except Inexpressible as reason:
+        raise UsageError(f"no entry can be written: {reason}") from None
+    entry = Group(f"entry = {writer.own('ModuleInfo' if is_module else 'FunctionInfo')}(", parts)
+    return f"{writer.preamble()}\n\n{text(entry)}\n"
