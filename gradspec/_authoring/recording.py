@@ -158,8 +158,18 @@ def _entry(found: Recorded) -> ModuleInfo:
 
 
 def record(model: nn.Module, args: Any, kwargs: Mapping[str, Any] | None = None) -> list[ModuleInfo]:
-    """An entry for each class of submodule that `model(*args, **kwargs)` calls. The model is left as it was.
+    """Runs a copy of a model once, and returns an entry for each class of submodule that it calls, and last for itself.
 
-    Each has one sample for each distinct configuration and input signature, with the call really received.
+    Each entry has a sample for each distinct configuration and input signature, with the call that was really received,
+    and the `batch_dim` and the laws that held on those calls.
+
+    Args:
+        model: The instance.
+        args: A tuple of arguments, or one argument.
+        kwargs: The keywords.
+
+    Examples:
+        >>> record(nn.Sequential(nn.Linear(4, 8), nn.GELU()), torch.randn(3, 4))
+        [ModuleInfo(nn_Linear), ModuleInfo(nn_GELU), ModuleInfo(nn_Sequential)]
     """
     return [_entry(found) for found in recorded(model, args, kwargs)]

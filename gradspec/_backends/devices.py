@@ -17,7 +17,16 @@ from gradspec._spec.rules import Rule
 
 
 class Device:
-    """A place where modules run. Subclass it, set `name`, and override what differs from an eager accelerator."""
+    """A place where modules run. Subclass it, set `name`, and override what differs from an eager accelerator.
+
+    The defaults use the module `torch.<name>`.
+
+    Examples:
+        >>> class Npu(Device):
+        ...     name = "npu"
+        ...     missing_dtypes = (torch.float64, torch.complex128)
+        ...     rules = [xfail("device_parity", entry="nn_ELU", reason="wrong below zero")]
+    """
 
     name: ClassVar[str]
     #: What to tell a user who asks for the device where it is missing.

@@ -23,7 +23,18 @@ DeviceClass = TypeVar("DeviceClass", bound=type[Device])
 
 
 def register_device(device_class: DeviceClass) -> DeviceClass:
-    """Adds a `Device` subclass under its name. Works as a class decorator."""
+    """Adds a `Device` subclass under its name. It works as a class decorator.
+
+    Args:
+        device_class: The subclass. To replace a known device, subclass its class.
+
+    Examples:
+        >>> @register_device
+        ... class Npu(Device):
+        ...     name = "npu"
+        ...     def is_available(self):
+        ...         return hasattr(torch, "npu")
+    """
     if not (isinstance(device_class, type) and issubclass(device_class, Device)):
         raise UsageError(f"register_device takes a subclass of gradspec.Device, not {device_class!r}")
     name = getattr(device_class, "name", None)

@@ -124,7 +124,24 @@ def register_compiler(
     gradients: bool = True,
     declines: type[BaseException] | Iterable[type[BaseException]] | None = None,
 ) -> None:
-    """Adds a check that holds a compiler to eager's outputs, gradients and buffers."""
+    """Adds a check that holds a compiler or an inference runtime to eager's results.
+
+    Args:
+        name: The check's name. Without `backend` and `capture`, it also names a `torch.compile` back end.
+        backend: A `torch.compile` back end, or its name.
+        capture: `fn(module, args, kwargs)`, which returns what to call in the module's place. For gradients, that must
+            use the module's own parameters and buffers. If it has a parameter `dynamic_axes`, it gets the declared axes
+            of each input tensor, and its result is tried at other sizes.
+        group: The check's group.
+        gradients: False for an inference runtime, which is judged on its outputs in eval mode.
+        declines: The exception classes that are refusals; any other then fails. By default every exception of the
+            capture or the first call is one.
+
+    Examples:
+        >>> register_compiler("fx", capture=lambda module, args, kwargs: torch.fx.symbolic_trace(module))
+        >>> run(ModuleInfo(nn.Tanh, inputs=randn(5)), checks="fx", devices="cpu").ok
+        True
+    """
     refusals = ANY_EXCEPTION if declines is None else as_tuple(declines)
     if not all(map(is_exception_type, refusals)):
         raise UsageError(f"compiler {name!r}: declines must be exception classes, not {declines!r:.80}")

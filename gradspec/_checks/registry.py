@@ -156,7 +156,33 @@ def register_check(
     variants: Callable[[ModuleInfo], Sequence[str]] | None = None,
     slow: bool = False,
 ) -> Callable[[Function], Function]:
-    """Adds `function(trial)` as a check. Every built-in check is made this way."""
+    """Adds `function(trial)` as a check. Every built-in check is made this way.
+
+    Its docstring is what `gradspec explain` prints.
+
+    Args:
+        name: An identifier that no check or group has.
+        group: Every group but `thorough`, `deploy` and `stored` runs by default.
+        devices: Where it runs: "all", "cpu", "eager", "accelerators", "lazy" or "xla".
+        dtypes: Which of the entry's it takes: "each", "one", "one_of_each_kind", "widest_of_each_kind",
+            "full_precision" or "below_64_bits".
+        weights: Whether modules are built with their "initial" weights, with "moved" ones, or with "both" in turn.
+        claim: The entry's `supports_*` option that skips it with False, and makes a refusal fail with True.
+        locate: Whether to search for the first submodule that fails alone, or a function of the trial that says so.
+        diagnose: `fn(trial, failure)`, which may add to a failure.
+        lacks: `fn(entry)`, which names a fact that the check needs and the entry lacks, or returns None.
+        samples: "inputs", or "errors" for those of `module_error_inputs_func`.
+        variants: `fn(entry)`, which names several cases to make of each sample.
+        slow: Whether it compiles. Such checks run last.
+
+    Examples:
+        >>> @register_check("odd")
+        ... def check_odd(trial):
+        ...     module = trial.build()
+        ...     trial.compare(trial.observe(module, run=lambda x: -module(-x)), trial.observe(module))
+        >>> run(ModuleInfo(nn.Tanh, inputs=randn(5)), checks="odd", devices="cpu").ok
+        True
+    """
     if callable(name):
         raise UsageError("register_check needs a name: @register_check('my_check')")
 

@@ -19,7 +19,17 @@ _FLAT = (Tensor, *trees.ATOMS)
 
 @attrs.define(init=False, eq=False, on_setattr=attrs.setters.NO_OP)
 class FunctionInput:
-    """The arguments of one call: `FunctionInput(3, 4, bias=False)`."""
+    """The arguments of one call.
+
+    Args:
+        *args: The positional ones. They may be specs or ranges, also inside containers.
+        **kwargs: The keywords.
+
+    Examples:
+        >>> call = FunctionInput(3, 4, bias=False)
+        >>> call.args, call.kwargs
+        ((3, 4), {'bias': False})
+    """
 
     args: tuple[Any, ...]
     kwargs: dict[str, Any]

@@ -16,32 +16,68 @@ _BY_NAME["bf16"] = torch.bfloat16
 
 
 def floating_types() -> Dtypes:
-    """float32 and float64."""
+    """float32 and float64.
+
+    Examples:
+        >>> floating_types()
+        (torch.float32, torch.float64)
+    """
     return torch.float32, torch.float64
 
 
 def floating_types_and(*extra: torch.dtype) -> Dtypes:
-    """float32, float64 and the given dtypes."""
+    """float32, float64 and more.
+
+    Args:
+        *extra: The further dtypes.
+
+    Examples:
+        >>> floating_types_and(torch.bfloat16)
+        (torch.float32, torch.float64, torch.bfloat16)
+    """
     return as_dtypes((*floating_types(), *extra))
 
 
 def floating_types_and_half() -> Dtypes:
-    """float32, float64 and float16."""
+    """float32, float64 and float16.
+
+    Examples:
+        >>> floating_types_and_half()
+        (torch.float32, torch.float64, torch.float16)
+    """
     return floating_types_and(torch.float16)
 
 
 def complex_types() -> Dtypes:
-    """complex64 and complex128."""
+    """complex64 and complex128.
+
+    Examples:
+        >>> complex_types()
+        (torch.complex64, torch.complex128)
+    """
     return torch.complex64, torch.complex128
 
 
 def floating_and_complex_types() -> Dtypes:
-    """float32, float64, complex64 and complex128."""
+    """float32, float64, complex64 and complex128.
+
+    Examples:
+        >>> len(floating_and_complex_types())
+        4
+    """
     return floating_types_and(*complex_types())
 
 
 def floating_and_complex_types_and(*extra: torch.dtype) -> Dtypes:
-    """float32, float64, complex64, complex128 and the given dtypes."""
+    """float32, float64, complex64, complex128 and more.
+
+    Args:
+        *extra: The further dtypes.
+
+    Examples:
+        >>> floating_and_complex_types_and(torch.float16)[-1]
+        torch.float16
+    """
     return floating_types_and(*complex_types(), *extra)
 
 

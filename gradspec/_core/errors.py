@@ -16,11 +16,32 @@ _LONGEST_SUMMARY = 300
 
 
 class UsageError(ValueError):
-    """An entry, a rule or a selection is wrong. The message names the cause."""
+    """An entry, a rule or a selection is wrong. It is a ValueError, and its message names the cause.
+
+    Examples:
+        >>> try:
+        ...     ModuleInfo(nn.Tanh, inputs=randn(3), batch_dims=0)
+        ... except UsageError as error:
+        ...     print(error)
+        entry nn_Tanh: unknown option 'batch_dims'; did you mean 'batch_dim'?
+    """
 
 
 class CheckFailed(AssertionError):
-    """Fails a case: the module or the back end is wrong."""
+    """Fails a case: the module or the back end is wrong. Any AssertionError does, but this one has more to say.
+
+    Args:
+        summary: What is wrong, in one line.
+        *details: Further lines, such as the likely cause.
+        kind: The result's `kind`.
+        tensor: The label of the wrong tensor.
+        suggestion: The option of an entry that would declare this behaviour.
+
+    Examples:
+        >>> print(CheckFailed("the output is negative", "an abs() is missing?"))
+        the output is negative
+        an abs() is missing?
+    """
 
     def __init__(
         self,
@@ -68,7 +89,14 @@ class NoVerdict(Exception):
 
 
 class Inconclusive(NoVerdict):
-    """Ends a case as `inconclusive`: the check could not decide. Say in the message what would help."""
+    """Ends a case as `inconclusive`: the check could not decide. Say in the message what would help.
+
+    Examples:
+        >>> @register_check("needs_rows")
+        ... def check_rows(trial):
+        ...     if len(trial.call.args[0]) < 2:
+        ...         raise Inconclusive("one row shows nothing; give two or more")
+    """
 
     kind = Kind.UNDECIDED
 
@@ -84,7 +112,14 @@ class NotRepeatable(Inconclusive):
 
 
 class Unsupported(NoVerdict):
-    """Ends a case as `unsupported`: a back end declined the module. If the entry claims support, the case fails."""
+    """Ends a case as `unsupported`: a back end declined the module. If the entry claims support, the case fails.
+
+    Examples:
+        >>> @register_check("on_my_chip")
+        ... def check_chip(trial):
+        ...     if trial.dtype == torch.float64:
+        ...         raise Unsupported("the chip has no float64")
+    """
 
     kind = Kind.REFUSAL
     refutes_claim = True
@@ -97,7 +132,14 @@ class Unavailable(Unsupported):
 
 
 class NotApplicable(NoVerdict):
-    """Ends a case as `skipped`: the check has nothing to test on this sample."""
+    """Ends a case as `skipped`: the check has nothing to test on this sample.
+
+    Examples:
+        >>> @register_check("needs_weights")
+        ... def check_weights(trial):
+        ...     if not list(trial.build().parameters()):
+        ...         raise NotApplicable("the module has no parameter")
+    """
 
     kind = Kind.NOT_APPLICABLE
 

@@ -37,7 +37,14 @@ def fingerprint() -> tuple[object, ...]:
 
 @contextmanager
 def freeze_rng_state() -> Iterator[None]:
-    """Puts the generators of torch, a started CUDA runtime, Python and NumPy back as they were."""
+    """A context that puts the generators of torch, a started CUDA runtime, Python and NumPy back as they were.
+
+    Examples:
+        >>> with freeze_rng_state():
+        ...     first = torch.rand(1)
+        >>> torch.equal(first, torch.rand(1))
+        True
+    """
     cpu = torch.get_rng_state()
     python = random.getstate()
     numpy = np.random.get_state()

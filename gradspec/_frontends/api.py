@@ -44,9 +44,25 @@ def run(
     require: Names = None,
     against: str | os.PathLike[str] | None = None,
 ) -> Report:
-    """Runs the checks in this process. A fault in a module or a sample is a result, never an exception.
+    """Runs checks on entries, in this process. A fault in a module is a result, never an exception.
 
-    `rules` holds further rules for all entries, or is the path of an expectations file.
+    A bad entry, rule or selection raises `UsageError`. A crash ends the process; `gradspec run` survives one.
+
+    Args:
+        entries: One entry or several.
+        checks: Names of checks or groups; by default all but `thorough` and `deploy`.
+        devices: By default every one that is present.
+        dtypes: By default each check chooses among the entry's.
+        seed: Each case derives its own from this and its id.
+        rules: Further rules for all entries, or the path of an expectations file.
+        require: Checks or groups that must prove something: an `inconclusive` or `unsupported` case of theirs is not
+            ok.
+        against: A folder of snapshots, for the check `snapshot`.
+
+    Examples:
+        >>> report = run(ModuleInfo(nn.Tanh, inputs=randn(3)), checks="grad", devices="cpu", require="grad")
+        >>> [result.id for result in report.results]
+        ['test_grad_nn_Tanh_cpu_float64[default]']
     """
     shared = read_rules(rules) if isinstance(rules, (str, os.PathLike)) else as_tuple(rules)
     if not all(isinstance(rule, Rule) for rule in shared):
@@ -76,11 +92,25 @@ def check_module(
     raise_exception: bool = True,
     **options: Any,
 ) -> Report:
-    """Checks one instance in the mode that it is in, and leaves it and the inputs as they were.
+    """Checks one instance in the mode and dtype that it has, and leaves it and the inputs as they were.
 
-    It differentiates the inputs that require grad or, if none does, all floating ones. `options` are those
-    of `ModuleInfo`, such as `batch_dim` or `custom_gradients`. A failure raises AssertionError, whose
-    `report` is the report.
+    It differentiates the inputs that require grad or, if none does, all floating ones.
+
+    Args:
+        module: The instance.
+        args: A tuple of arguments, or one argument. A lone dict that forward cannot take as one holds the keywords.
+        kwargs: The keywords.
+        checks: As for `run`.
+        devices: As for `run`.
+        dtypes: Others than the module's own.
+        seed: As for `run`.
+        require: As for `run`.
+        raise_exception: Whether a failure raises an AssertionError, whose `report` is the report.
+        **options: Those of `ModuleInfo`, such as `batch_dim` or `laws`. `twin` takes an instance.
+
+    Examples:
+        >>> check_module(nn.Linear(3, 2), torch.randn(4, 3), checks="gradients", devices="cpu").ok
+        True
     """
     if not isinstance(module, nn.Module):
         raise UsageError(f"check_module takes an nn.Module instance, not {module!r:.80}; for a function, use gradcheck")

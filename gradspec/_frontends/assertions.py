@@ -14,7 +14,13 @@ _MOST_LINES = 4
 
 
 class TestCase(GraphAssertions):
-    """In a class that `instantiate_device_type_tests` made, `device_type` is the device's name."""
+    """A base class for tests of your own, with assertions on tensors and graphs.
+
+    In a class that `instantiate_device_type_tests` made, `device_type` is the device's name.
+
+    Examples:
+        >>> TestCase().assertEqual({"x": torch.tensor([0.1, 0.2]).sum()}, {"x": 0.3})
+    """
 
     #: The least absolute and relative errors that `assertEqual` allows.
     precision: float = 0

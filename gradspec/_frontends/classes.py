@@ -42,7 +42,19 @@ class Suite:
 
 
 def suite(entries: ModuleInfo | Iterable[ModuleInfo], checks: Names = None, name: str = "TestModule") -> type[TestCase]:
-    """A template class that holds the built-in checks, for `instantiate_device_type_tests`. It can be subclassed."""
+    """Makes a template class of the built-in checks, for `instantiate_device_type_tests`. It can be subclassed.
+
+    Args:
+        entries: One entry or several.
+        checks: Names of checks or groups.
+        name: The class's name.
+
+    Examples:
+        >>> scope = {}
+        >>> instantiate_device_type_tests(suite(ModuleInfo(nn.Tanh, inputs=randn(3)), "grad"), scope, only_for="cpu")
+        >>> [name for name in vars(scope["TestModuleCPU"]) if name.startswith("test_grad")]
+        ['test_grad_nn_Tanh_cpu_float64']
+    """
     chosen = None if checks is None else as_tuple(checks)
     select_checks(chosen)  # Refuses unknown names.
 
@@ -136,7 +148,26 @@ def instantiate_device_type_tests(
     allow_mps: bool = True,
     allow_xpu: bool = True,
 ) -> None:
-    """Puts a class for each device, such as `TestFooCPU`, into `scope` in place of the template."""
+    """Puts a unittest class for each device, such as `TestFooCPU`, into `scope` in place of the template.
+
+    Args:
+        cls: The template: what `suite` returns, or a class of your own tests.
+        scope: Usually `globals()`.
+        except_for: Devices to leave out.
+        only_for: The only devices to use. One that is absent yields no class.
+        include_lazy: With False, a registered device `lazy` is left out.
+        allow_mps: With False, MPS is left out.
+        allow_xpu: With False, XPU is left out.
+
+    Examples:
+        >>> class TestFoo(TestCase):
+        ...     def test_sum(self, device):
+        ...         self.assertEqual(torch.ones(2, device=device).sum(), 2)
+        >>> scope = {"TestFoo": TestFoo}
+        >>> instantiate_device_type_tests(TestFoo, scope, only_for="cpu")
+        >>> list(scope)
+        ['TestFooCPU']
+    """
     if not isinstance(cls, type):
         raise UsageError(f"instantiate_device_type_tests takes a class, such as suite(entries), not {cls!r:.80}")
     source = scope.get("__file__")

@@ -103,7 +103,33 @@ def gradcheck(
     fast_mode: bool = False,
     masked: bool | None = None,
 ) -> bool:
-    """True if the gradients of `func(*inputs)` are proved right, for the inputs that require grad."""
+    """Returns True if the gradients of `func(*inputs)` are proved right, for the inputs that require grad.
+
+    Otherwise it raises an exception that is an AssertionError and a RuntimeError, also if the numerics cannot decide.
+    `func` may close over inputs, as over a module whose parameters are passed.
+
+    Args:
+        func: A function or a module.
+        inputs: A tuple of arguments, or one.
+        eps: The step; by default it is derived.
+        atol: An absolute error to allow; by default it is derived.
+        rtol: The same for a relative one.
+        raise_exception: With False, it returns False in place of raising.
+        nondet_tol: How far two backward passes may differ.
+        exhaustive: Whether to compare the full Jacobians too, each entry at its own size.
+        check_undefined_grad: Whether backward must take an undefined cotangent for zero.
+        check_grad_dtypes: Changes nothing: the dtypes of gradients are always checked.
+        check_batched_grad: Whether backward must work under vmap.
+        check_batched_forward_grad: Whether forward mode must work under vmap.
+        check_forward_ad: Whether to prove forward mode too.
+        check_backward_ad: Whether to prove backward.
+        fast_mode: Changes nothing: there is one method, and it is the fast one.
+        masked: With False, the zeros that a sparse input leaves out are varied too.
+
+    Examples:
+        >>> gradcheck(torch.tanh, (torch.randn(3, requires_grad=True),), check_forward_ad=True)
+        True
+    """
     if not check_forward_ad and (check_batched_forward_grad or not check_backward_ad):
         raise UsageError("check_batched_forward_grad=True and check_backward_ad=False need check_forward_ad=True")
     declared = Backward(takes_undefined_cotangent=check_undefined_grad)
@@ -141,7 +167,31 @@ def gradgradcheck(
     fast_mode: bool = False,
     masked: bool | None = None,
 ) -> bool:
-    """As `gradcheck`, for the gradients of the gradients."""
+    """Returns True if the gradients of the gradients of `func(*inputs)` are proved right. It fails as `gradcheck` does.
+
+    Args:
+        func: A function or a module.
+        inputs: A tuple of arguments, or one.
+        grad_outputs: A cotangent for each floating output; by default they are random.
+        eps: As for `gradcheck`.
+        atol: As for `gradcheck`.
+        rtol: As for `gradcheck`.
+        raise_exception: As for `gradcheck`.
+        gen_non_contig_grad_outputs: Whether the cotangents have gaps between their elements.
+        nondet_tol: As for `gradcheck`.
+        exhaustive: As for `gradcheck`.
+        check_undefined_grad: As for `gradcheck`, at second order.
+        check_grad_dtypes: As for `gradcheck`.
+        check_batched_grad: As for `gradcheck`, at second order.
+        check_fwd_over_rev: Whether to prove forward mode over backward.
+        check_rev_over_rev: Whether to prove backward over backward.
+        fast_mode: As for `gradcheck`.
+        masked: As for `gradcheck`.
+
+    Examples:
+        >>> gradgradcheck(torch.tanh, (torch.randn(3, requires_grad=True),))
+        True
+    """
     if not check_fwd_over_rev and not check_rev_over_rev:
         raise UsageError("check_rev_over_rev=False needs check_fwd_over_rev=True")
     prover = _Prover(eps, bounds_of(atol, rtol), nondet_tol, exhaustive)
@@ -188,12 +238,36 @@ def _jacobian(
 
 
 def numerical_jacobian(func: Function, inputs: Any, target: Any = None, eps: float | None = None) -> Jacobian:
-    """By finite differences: `[output][input]` is a float64 matrix with a row for each output element."""
+    """The Jacobian by finite differences: `[output][input]` is a float64 matrix with a row for each output element.
+
+    It covers floating outputs. A complex element counts as two real ones. A Jacobian may have 4,000,000 entries, and
+    20,000 rows or columns.
+
+    Args:
+        func: A function or a module.
+        inputs: A tuple of arguments, or one.
+        target: The tensors to vary, which `func` may close over; by default the inputs that require grad.
+        eps: The step; by default it is derived.
+
+    Examples:
+        >>> ((matrix,),) = numerical_jacobian(lambda x: 2 * x, torch.ones(2, requires_grad=True))
+        >>> matrix.round().tolist()
+        [[2.0, 0.0], [0.0, 2.0]]
+    """
     return _jacobian(func, inputs, lambda point: jacobians.numerical(point)[0], target, eps)
 
 
 def analytical_jacobian(func: Function, inputs: Any) -> Jacobian:
-    """By backward, in the form of `numerical_jacobian`."""
+    """The Jacobian by backward, in the form of `numerical_jacobian`.
+
+    Args:
+        func: A function or a module.
+        inputs: A tuple of arguments, or one.
+
+    Examples:
+        >>> analytical_jacobian(torch.sum, torch.ones(2, requires_grad=True))[0][0].tolist()
+        [[1.0, 1.0]]
+    """
     return _jacobian(func, inputs, jacobians.analytical)
 
 
@@ -206,7 +280,19 @@ def assert_device_parity(
     atol: float | None = None,
     rtol: float | None = None,
 ) -> None:
-    """Runs a function of tensors on the CPU and on `device`, and compares outputs and gradients."""
+    """Runs a function of tensors on the CPU and on a device, and raises AssertionError unless the results agree.
+
+    Args:
+        func: A function or a module.
+        args: A tuple of arguments, or one.
+        kwargs: The keywords.
+        device: The device, with or without an index.
+        atol: An absolute error to allow; by default it is derived.
+        rtol: The same for a relative one.
+
+    Examples:
+        >>> assert_device_parity(torch.tanh, torch.randn(3), device="xla")  # doctest: +SKIP
+    """
     trial = function_trial(func, as_call(args, kwargs), str(device), bounds_of(atol, rtol), supports_compile=False)
     try:
         with running(trial):

@@ -31,7 +31,13 @@ Method = Callable[..., Any]
 
 
 class TrainEvalMode(enum.Enum):
-    """The modes that `modules` runs. With both, eval mode runs only for entries with `train_and_eval_differ`."""
+    """The modes that `modules` runs: `train_only`, `eval_only` or `train_and_eval`.
+
+    With both, eval mode runs only for entries with `train_and_eval_differ`.
+
+    Examples:
+        >>> only_eval = modules([ModuleInfo(nn.Tanh, inputs=randn(3))], train_eval_mode=TrainEvalMode.eval_only)
+    """
 
     train_only = "train_only"
     eval_only = "eval_only"
@@ -56,7 +62,22 @@ def modules(
     train_eval_mode: TrainEvalMode | str = TrainEvalMode.train_and_eval,
     skip_if_dynamo: bool = True,
 ) -> Callable[[TestMethod], TestMethod]:
-    """Runs a method `(self, device, dtype, module_info)` for each entry and dtype; with `training`, if it names it."""
+    """Runs a method `(self, device, dtype, module_info)` for each entry and dtype, under the entry's rules.
+
+    If the method has a parameter `training`, it also runs in each mode.
+
+    Args:
+        entries: The entries.
+        allowed_dtypes: The only dtypes to use.
+        train_eval_mode: A `TrainEvalMode`, or its name.
+        skip_if_dynamo: PyTorch's option. No test runs under dynamo here, so it changes nothing.
+
+    Examples:
+        >>> class TestNames(TestCase):
+        ...     @modules([ModuleInfo(nn.Tanh, inputs=randn(3))], allowed_dtypes=[torch.float32])
+        ...     def test_has_a_name(self, device, dtype, module_info):
+        ...         self.assertTrue(module_info.name)
+    """
     name = str(getattr(train_eval_mode, "name", train_eval_mode))
     if name not in TrainEvalMode.__members__:
         raise UsageError(

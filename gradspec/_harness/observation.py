@@ -42,7 +42,17 @@ class Perturbation(NamedTuple):
 
 @attrs.frozen(eq=False)
 class Observation:
-    """What `Trial.observe` returns, for `Trial.compare` to judge."""
+    """The outputs, gradients and buffers of one run, as `Trial.observe` returns them for `Trial.compare` to judge.
+
+    Its `result` is what forward returned, on the device and with its graph.
+
+    Examples:
+        >>> @register_check("bounded")
+        ... def check_bounded(trial):
+        ...     seen: Observation = trial.observe(trial.build())
+        ...     assert all(gradient.abs().max() < 1e3 for gradient in seen.gradients.values())
+        ...     trial.proved()
+    """
 
     #: A gradient that backward did not give is zero here, and its name is in `missing`.
     parts: Parts

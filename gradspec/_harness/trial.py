@@ -66,7 +66,15 @@ class _Shared:
 
 @attrs.define(eq=False)
 class Trial:
-    """One case, as a check sees it: `build` a module, `observe` it twice, and `compare`."""
+    """One case, as a check sees it: `build` a module, `observe` it twice, and `compare`.
+
+    Its attributes `entry`, `sample`, `device`, `dtype`, `training` and `seed` say which case it is.
+
+    Examples:
+        >>> @register_check("repeats")
+        ... def check_repeats(trial: Trial):
+        ...     trial.compare(trial.observe(trial.build()), trial.observe(trial.build()), ("second", "first"))
+    """
 
     entry: ModuleInfo
     sample: ModuleInput

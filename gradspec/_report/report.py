@@ -49,7 +49,19 @@ def environment(seed: int, devices: Sequence[str]) -> dict[str, Any]:
 
 @attrs.frozen(repr=False)
 class Report:
-    """`complete` is False if the run was interrupted. `notes` are about the run as a whole."""
+    """The results of a run. It prints as the command does, and shows the HTML page in a notebook.
+
+    Args:
+        results: A `Result` for each case.
+        environment: The releases, the devices with their hardware, and the seed.
+        complete: False if the run was interrupted or stopped.
+        notes: What there is to say about the run as a whole.
+
+    Examples:
+        >>> run(ModuleInfo(nn.Tanh, inputs=randn(3)), checks="grad", devices="cpu").save("report.json")
+        >>> Report.load("report.json").ok
+        True
+    """
 
     results: list[Result]
     environment: dict[str, Any] = attrs.Factory(dict)

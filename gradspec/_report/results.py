@@ -13,7 +13,12 @@ from gradspec._core.faults import ErrorMap, Kind, Place
 
 
 class Status(str, enum.Enum):
-    """Equal to its string. From the most to the least alarming."""
+    """The verdict of a case. It equals its string, and the members go from the most to the least alarming.
+
+    Examples:
+        >>> Status.PASSED == "passed"
+        True
+    """
 
     ERROR = "error"
     FAILED = "failed"
@@ -36,7 +41,35 @@ UNPROVED = (Status.INCONCLUSIVE, Status.UNSUPPORTED)
 
 @attrs.frozen(kw_only=True)
 class Result:
-    """One check on one sample, device, dtype and mode. `again` is a command that runs it alone, if one is known."""
+    """The verdict of one check on one sample, device, dtype and mode.
+
+    Attributes:
+        id: `test_<check>_<entry>[_train_mode or _eval_mode]_<device>_<dtype>[<sample>]`.
+        check: The check's name.
+        entry: The entry's name.
+        sample: The sample's name.
+        device: The device's name.
+        dtype: The case's dtype.
+        training: The mode.
+        status: The verdict.
+        message: The cause of a failure, the reason for another status, or notes on a pass.
+        group: The check's group.
+        again: A command that runs the case alone, if one is known.
+        seconds: How long it took.
+        error_map: A coarse picture of where the tensor is wrong.
+        kind: Why it did not pass, such as "wrong_gradient", "exception", "crash" or "refusal".
+        tensor: The label of the wrong tensor.
+        place: Its `element`, `submodule`, `culprit`, `operator` and `source` line, as far as they are known.
+        suggestion: The option of an entry that would declare this behaviour.
+        traceback: That of the exception behind a failure.
+        allowance_used: The worst error as a share of what was allowed. Above 1, the case fails.
+        required: Whether the run demanded a proof of this check.
+
+    Examples:
+        >>> (result,) = run(FunctionInfo(torch.detach, inputs=randn(3)), checks="grad", devices="cpu").results
+        >>> result.status, str(result.kind)
+        ('failed', 'missing_gradient')
+    """
 
     id: str
     check: str

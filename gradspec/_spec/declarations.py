@@ -18,11 +18,22 @@ def names_output(selector: str | int | None, path: tuple[str, ...], label: str) 
 
 @attrs.frozen(kw_only=True)
 class CustomGradient:
-    """A gradient that is not the derivative, on purpose: a straight-through estimator, a padding row.
+    """Declares a gradient that is not the derivative, on purpose: a straight-through estimator, or a padding row.
 
-    `wrt` is an input's name or position, or a parameter's name (`*` is a wildcard). `output` is a position,
-    key or field of the result. What is left out means all of them. `reference(module, cotangent, *args,
-    **kwargs)` returns the gradient that backward must give instead.
+    Every other pair of input and output is still checked.
+
+    Args:
+        reason: Why.
+        wrt: An input's name or position, or a parameter's name with `*` as a wildcard; by default all.
+        output: A position, key or field of the result; by default all.
+        reference: `fn(module, cotangent, *args, **kwargs)`, which returns the gradient that backward must give instead.
+
+    Examples:
+        >>> def rounded(x):
+        ...     return x + (x.round() - x).detach()
+        >>> declared = CustomGradient(wrt="x", reason="straight through", reference=lambda _, cotangent, x: cotangent)
+        >>> run(FunctionInfo(rounded, inputs=randn(5), custom_gradients=declared), checks="grad", devices="cpu").ok
+        True
     """
 
     reason: str = attrs.field(validator=v.explanation)
@@ -44,7 +55,17 @@ class CustomGradient:
 
 @attrs.frozen(kw_only=True)
 class Backward:
-    """Liberties that a hand-written backward takes on purpose, to save memory."""
+    """Declares the liberties that a hand-written backward takes on purpose, to save memory or time.
+
+    Args:
+        repeatable: False if it can run only once for each forward. That also rules out second order.
+        overwrites_cotangent: True if it writes to the cotangent that it is given.
+        takes_undefined_cotangent: False if it cannot take None for a cotangent.
+
+    Examples:
+        >>> ModuleInfo(nn.Tanh, inputs=randn(3), backward=Backward(repeatable=False)).supports_gradgrad
+        False
+    """
 
     repeatable: bool = attrs.field(default=True, validator=v.boolean)
     overwrites_cotangent: bool = attrs.field(default=False, validator=v.boolean)
@@ -53,11 +74,17 @@ class Backward:
 
 @attrs.frozen
 class Autodiff:
-    """What TorchScript's symbolic differentiation must do with a module.
+    """Declares what TorchScript's symbolic differentiation must do with a module.
 
-    `nonfusible` nodes, such as "aten::linear", must be in a differentiable subgraph and in no fusion
-    group. `fusible` nodes must be in a fusion group inside one. With `differentiated=False`, none of
-    them may be in a differentiable subgraph; if none are listed, no such subgraph may exist.
+    Args:
+        differentiated: With False, none of the nodes may be in a differentiable subgraph; if none are listed, no such
+            subgraph may exist.
+        nonfusible: Nodes that must be in a differentiable subgraph, and in no fusion group.
+        fusible: Nodes that must be in a fusion group inside one.
+
+    Examples:
+        >>> ModuleInfo(nn.Linear, init=(3, 2), inputs=randn(4, 3), autodiff=Autodiff(nonfusible=["aten::linear"]))
+        ModuleInfo(nn_Linear)
     """
 
     differentiated: bool = attrs.field(default=True, validator=v.boolean)

@@ -37,14 +37,31 @@ class RuleDecorator:
 
 
 class tol(NamedTuple):
-    """A pair of bounds for `toleranceOverride`."""
+    """A pair of bounds for `toleranceOverride`.
+
+    Args:
+        atol: The absolute error.
+        rtol: The relative error.
+
+    Examples:
+        >>> tol(atol=1e-4, rtol=0)
+        tol(atol=0.0001, rtol=0)
+    """
 
     atol: float
     rtol: float
 
 
 def dtypes(*given: torch.dtype) -> Callable[[TestMethod], TestMethod]:
-    """Runs the test once for each dtype."""
+    """Runs a test method once for each dtype.
+
+    Args:
+        *given: The dtypes.
+
+    Examples:
+        >>> @dtypes(torch.float32, torch.float64)
+        ... def test_it(self, device, dtype): ...
+    """
     chosen = as_dtypes([dtype for item in given for dtype in as_tuple(item)])
     if not chosen:
         raise UsageError("dtypes() needs at least one dtype")
@@ -52,7 +69,15 @@ def dtypes(*given: torch.dtype) -> Callable[[TestMethod], TestMethod]:
 
 
 def onlyOn(device_types: str | Iterable[str]) -> RuleDecorator:
-    """Skips the test on every other device."""
+    """Skips a test method on every other device.
+
+    Args:
+        device_types: One name or several.
+
+    Examples:
+        >>> @onlyOn("xla")
+        ... def test_it(self, device): ...
+    """
     allowed = as_tuple(device_types)
     reason = f"runs only on {', '.join(allowed)}"
     elsewhere = Skip(reason=reason, active_if=lambda case: case["device"] not in allowed)
@@ -61,7 +86,15 @@ def onlyOn(device_types: str | Iterable[str]) -> RuleDecorator:
 
 
 def onlyCPU(test: TestMethod) -> TestMethod:
-    """Skips the test on every device but the CPU."""
+    """Skips a test method on every device but the CPU.
+
+    Args:
+        test: The method.
+
+    Examples:
+        >>> @onlyCPU
+        ... def test_it(self, device): ...
+    """
     return onlyOn("cpu")(test)
 
 
@@ -70,22 +103,57 @@ def _skip_on(device: str, condition: bool, reason: str) -> RuleDecorator:
 
 
 def skipCPUIf(condition: bool, reason: str) -> RuleDecorator:
-    """Skips the test on the CPU if the condition holds."""
+    """Skips a test method on the CPU if a condition holds.
+
+    Args:
+        condition: The condition.
+        reason: Why.
+
+    Examples:
+        >>> @skipCPUIf(not torch.backends.mkldnn.is_available(), "it needs oneDNN")
+        ... def test_it(self, device): ...
+    """
     return _skip_on("cpu", condition, reason)
 
 
 def skipCUDAIf(condition: bool, reason: str) -> RuleDecorator:
-    """Skips the test on CUDA if the condition holds."""
+    """Skips a test method on CUDA if a condition holds.
+
+    Args:
+        condition: The condition.
+        reason: Why.
+
+    Examples:
+        >>> @skipCUDAIf(not torch.backends.cudnn.is_available(), "it needs cuDNN")
+        ... def test_it(self, device): ...
+    """
     return _skip_on("cuda", condition, reason)
 
 
 def skipXLAIf(condition: bool, reason: str) -> RuleDecorator:
-    """Skips the test on XLA if the condition holds."""
+    """Skips a test method on XLA if a condition holds.
+
+    Args:
+        condition: The condition.
+        reason: Why.
+
+    Examples:
+        >>> @skipXLAIf(True, "XLA has no sparse tensors")
+        ... def test_it(self, device): ...
+    """
     return _skip_on("xla", condition, reason)
 
 
 def toleranceOverride(by_dtype: Mapping[torch.dtype, tol]) -> RuleDecorator:
-    """Allows at least these bounds: `toleranceOverride({torch.float32: tol(atol=1e-4, rtol=0)})`."""
+    """Allows at least these errors, in a test method or in an entry's `decorators`.
+
+    Args:
+        by_dtype: A `tol` for each dtype.
+
+    Examples:
+        >>> @toleranceOverride({torch.float32: tol(atol=1e-4, rtol=0)})
+        ... def test_it(self, device, dtype): ...
+    """
     if not all(hasattr(bounds, "atol") and hasattr(bounds, "rtol") for bounds in by_dtype.values()):
         raise UsageError("toleranceOverride takes {dtype: tol(atol=..., rtol=...)}")
     return RuleDecorator(

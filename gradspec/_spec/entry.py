@@ -122,7 +122,57 @@ def explains_misuse(cls: Entry) -> Entry:
 @explains_misuse
 @attrs.frozen(kw_only=True, eq=False, repr=False)
 class ModuleInfo:
-    """One module, its samples, and the facts that the checks hold it to."""
+    """One module, its samples, and the facts that the checks hold it to.
+
+    Give the samples in exactly one way: `init` and `inputs`, `samples`, or `module_inputs_func`. An entry is validated
+    when it is made. Each `supports_*` option has three values: with None the check is tried and a refusal is
+    `unsupported`, with True a refusal fails, and False skips the check.
+
+    Args:
+        module_cls: An `nn.Module` class, or a function that returns a module.
+        init: The constructor's arguments: a tuple, a dict of keywords, one value or a `FunctionInput`.
+        inputs: The arguments of forward, in the same forms. They may hold specs such as `randn(4, 3)`.
+        reference_fn: `fn(module, params, *args, **kwargs)`, which gives the right outputs.
+        samples: Several `ModuleInput` records.
+        module_inputs_func: `fn(module_info, device, dtype, requires_grad, training, **kwargs)`, which returns them.
+        module_error_inputs_func: The same for `ErrorModuleInput` records.
+        name: Unique in a run. By default it is the class's name, with `nn_` in front for torch.nn.
+        dtypes: Dtypes or their names.
+        device_dtypes: The dtypes for particular devices, as in `{"xla": "float32"}`. `dtypesIfXLA=` works too.
+        twin: A plain class or factory that takes the same constructor arguments and state_dict, or a `Twin`.
+        laws: `Causal`, `Padding`, `Incremental` and `Law` records.
+        skips: Rules from `skip`, `xfail` and `tolerance`.
+        decorators: More rules, or test decorators.
+        train_and_eval_differ: Whether to run eval mode as well as train mode.
+        deterministic_eval: Whether eval mode repeats, and changes no state.
+        inplace: Whether forward may write to its input. A submodule's `inplace` attribute says so too.
+        module_memformat_affects_out: Whether channels-last inputs and weights must give a channels-last output.
+        batch_dim: The batch axis of the first input. Other inputs and the outputs are matched by trying other sizes.
+        dynamic_axes: Further axes whose size may vary, as in `{"x": (1,)}`. Axes of equal size vary together.
+        gradcheck_nondet_tol: How far two backward passes may differ.
+        exhaustive: Whether `grad` and `gradgrad` also compare the full Jacobians.
+        custom_gradients: `CustomGradient` records, for gradients that are not the derivative on purpose.
+        backward: A `Backward` record, for the liberties that a hand-written backward takes.
+        supports_gradgrad: Second derivatives, in every check.
+        supports_script: `jit_script`.
+        supports_trace: `jit_trace`.
+        supports_compile: `torch.compile` and AOTAutograd, with any back end.
+        supports_export: `export`, and the inference runtimes.
+        supports_forward_ad: `forward_ad`.
+        supports_vmap: `vmap`.
+        supports_bounded_shapes: `bounded_shapes`.
+        fullgraph: Whether a graph break fails `compile`.
+        autodiff: An `Autodiff` record, for `jit_autodiff`.
+        cpu_inputs: The names of arguments that stay on the CPU on every device, such as `lengths`.
+        allow_cpu_fallback: With False, `device_parity` fails if an operation runs on the CPU.
+        is_lazy: Only for tests that come from PyTorch's suite, which may read it.
+        gradcheck_fast_mode: The same.
+
+    Examples:
+        >>> entry = ModuleInfo(nn.Linear, init=(3, 2), inputs=randn(4, 3), batch_dim=0)
+        >>> run(entry, checks="gradients", devices="cpu").ok
+        True
+    """
 
     module_cls: Callable[..., torch.nn.Module] = attrs.field(
         kw_only=False,

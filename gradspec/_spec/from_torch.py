@@ -60,7 +60,17 @@ def _borrowed(rule: Rule) -> Rule:
 
 
 def from_torch(entry: Any) -> ModuleInfo:
-    """An entry of `torch.testing._internal.common_modules.module_db` as one of ours, with its skips."""
+    """Adapts an entry of `torch.testing._internal.common_modules.module_db`, with its skips.
+
+    Its expected failures become skips, since our checks need not fail where PyTorch's tests do.
+
+    Args:
+        entry: The entry. Importing PyTorch's database needs expecttest and setuptools.
+
+    Examples:
+        >>> from torch.testing._internal.common_modules import module_db  # doctest: +SKIP
+        >>> entries = [from_torch(entry) for entry in module_db]  # doctest: +SKIP
+    """
     if not (hasattr(entry, "module_cls") and hasattr(entry, "module_inputs_func")):
         raise UsageError(f"from_torch takes an entry of PyTorch's module_db, not {entry!r:.80}")
     errors = getattr(entry, "module_error_inputs_func", None)

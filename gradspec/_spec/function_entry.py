@@ -40,7 +40,21 @@ def _as_twin(twin: Any) -> Twin | None:
 
 
 class FunctionInfo(ModuleInfo):
-    """One function or operator, its samples, and the facts that the checks hold it to."""
+    """One function or operator, its samples, and the facts that the checks hold it to.
+
+    Args:
+        fn: A function, an operator, or the `apply` of an autograd Function. Its arguments keep their names.
+        inputs: The arguments of one call, as for `ModuleInfo`.
+        samples: Several calls, each in the form of `inputs` or as a `ModuleInput`.
+        twin: A plain function that computes the same.
+        name: By default that of the function.
+        **options: Those of `ModuleInfo` that do not need a constructor or modes.
+
+    Examples:
+        >>> entry = FunctionInfo(nn.functional.silu, inputs=randn(4, 8), twin=lambda x: x * x.sigmoid())
+        >>> run(entry, checks=["twin", "grad"], devices="cpu").ok
+        True
+    """
 
     def __init__(
         self,

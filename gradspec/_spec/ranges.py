@@ -71,14 +71,34 @@ def resolved(thing: Any, assignment: Assignment) -> Any:
 
 
 def between(low: int, high: int, name: str | None = None) -> Range:
-    """A whole number from `low` to `high`, both included."""
+    """A whole number that `gradspec explore` varies. Ranges can be added and multiplied.
+
+    Args:
+        low: The least value.
+        high: The greatest, which an ordinary run uses.
+        name: Ranges with one name take one value, as does one range used twice.
+
+    Examples:
+        >>> width = between(1, 8)
+        >>> ModuleInfo(nn.Linear, init=(width, 2 * width), inputs=randn(3, width))
+        ModuleInfo(nn_Linear)
+    """
     if not (is_int(low) and is_int(high) and low <= high):
         raise UsageError(f"between takes whole numbers in order, not {low!r} and {high!r}; for others use one_of")
     return Range(range(low, high + 1), name)
 
 
 def one_of(*values: Any, name: str | None = None) -> Range:
-    """Any of the values. List the simplest first."""
+    """Any of some values, which `gradspec explore` varies.
+
+    Args:
+        *values: The simplest first. An ordinary run uses the last.
+        name: Ranges with one name take one value.
+
+    Examples:
+        >>> ModuleInfo(nn.GELU, init=one_of("none", "tanh"), inputs=randn(3))
+        ModuleInfo(nn_GELU)
+    """
     if not values:
         raise UsageError("one_of needs at least one value")
     return Range(values, name)

@@ -66,7 +66,13 @@ class _ByAction(type):
 
 @attrs.frozen(kw_only=True)
 class Rule(metaclass=_ByAction):
-    """What `skip`, `xfail` and `tolerance` make. A selector that is empty matches everything."""
+    """What `skip`, `xfail` and `tolerance` return. Its fields are their arguments.
+
+    Examples:
+        >>> rule = skip("jit", device="cpu", reason="never compiled")
+        >>> isinstance(rule, Rule), rule.action, rule.checks
+        (True, 'skip', ('jit',))
+    """
 
     action: ClassVar[str]
 
@@ -196,7 +202,19 @@ def _rule(kind: type[Rule], checks: tuple[Names, ...], selectors: Selectors, **f
 
 
 def skip(*checks: Names, reason: str, **selectors: Unpack[Selectors]) -> Rule:
-    """Does not run the cases that match."""
+    """A rule that keeps the cases that match from running.
+
+    Args:
+        *checks: Checks or groups; by default all.
+        reason: Why.
+        **selectors: `entry`, `device`, `dtype`, `sample`, `mode` ("train" or "eval") and `torch` (a version specifier).
+            What is left out matches everything. The device "eager" stands for every one that is not lazy.
+
+    Examples:
+        >>> entry = ModuleInfo(nn.Tanh, inputs=randn(3), skips=skip("jit", reason="never compiled"))
+        >>> run(entry, checks="export", devices="cpu").results[0].status
+        'skipped'
+    """
     return _rule(Skip, checks, selectors, reason=reason)
 
 
@@ -207,14 +225,43 @@ def xfail(
     match: str = "",
     **selectors: Unpack[Selectors],
 ) -> Rule:
-    """Expects each case that matches to fail."""
+    """A rule that expects each case that matches to fail. One that passes then fails, and an `error` stays one.
+
+    Args:
+        *checks: Checks or groups; by default all.
+        reason: Why.
+        raises: The exception that must be the cause.
+        match: A regular expression that the message must hold.
+        **selectors: As for `skip`.
+
+    Examples:
+        >>> known = xfail("grad", match="gives no gradient", reason="it detaches")
+        >>> entry = FunctionInfo(torch.detach, inputs=randn(3), skips=known)
+        >>> run(entry, checks="grad", devices="cpu").results[0].status
+        'xfailed'
+    """
     return _rule(ExpectedFailure, checks, selectors, reason=reason, raises=raises, match=match)
 
 
 def tolerance(
     *checks: Names, reason: str, atol: float = 0.0, rtol: float = 0.0, **selectors: Unpack[Selectors]
 ) -> Rule:
-    """Allows at least `atol + rtol * |expected|` for each element, in the cases that match."""
+    """A rule that allows at least `atol + rtol * |expected|` for each element, in the cases that match.
+
+    Args:
+        *checks: Checks or groups; by default all.
+        reason: Why.
+        atol: The absolute part.
+        rtol: The relative part.
+        **selectors: As for `skip`.
+
+    Examples:
+        >>> rule = tolerance("forward", atol=1e-3, reason="an approximation")
+        >>> exact = lambda module, params, x: nn.functional.gelu(x)
+        >>> entry = ModuleInfo(nn.GELU, init="tanh", inputs=randn(9), reference_fn=exact, skips=rule)
+        >>> run(entry, checks="forward", devices="cpu").ok
+        True
+    """
     if not all(isinstance(bound, (int, float)) and bound >= 0 for bound in (atol, rtol)) or not (atol or rtol):
         raise UsageError(f"tolerance needs a positive atol or rtol, not atol={atol!r} and rtol={rtol!r}")
     return _rule(WiderTolerance, checks, selectors, reason=reason, bounds=Tolerance(atol, rtol))

@@ -36,10 +36,21 @@ def _as_reference(function: Any) -> Any:
 
 @attrs.define(eq=False)
 class ModuleInput:
-    """One sample. `reference_fn` is written `fn(module, params, *args, **kwargs)`; the attribute takes no `params`.
+    """One sample: what to construct a module with, and what to call it with.
 
-    `batched=False` marks a sample without the entry's batch axis. `autodiff` replaces the entry's
-    declaration, and `custom_gradients` add to the entry's.
+    Args:
+        constructor_input: The constructor's arguments.
+        forward_input: The arguments of forward.
+        desc: The sample's name. Without one it is `default`, with `#2`, `#3` on repeats.
+        reference_fn: Written `fn(module, params, *args, **kwargs)`. The attribute is called without `params`.
+        batched: False for a sample without the entry's batch axis.
+        autodiff: Replaces the entry's declaration.
+        custom_gradients: Are added to the entry's.
+
+    Examples:
+        >>> sample = ModuleInput(FunctionInput(3, 2, bias=False), FunctionInput(randn(4, 3)), desc="no_bias")
+        >>> run(ModuleInfo(nn.Linear, samples=[sample]), checks="grad", devices="cpu").results[0].sample
+        'no_bias'
     """
 
     constructor_input: FunctionInput = attrs.field(
@@ -71,7 +82,12 @@ def reference_call(sample: ModuleInput, module: torch.nn.Module) -> Callable[...
 
 
 class ModuleErrorEnum(enum.Enum):
-    """Where an `ErrorModuleInput` must raise."""
+    """Where an `ErrorModuleInput` must raise: `CONSTRUCTION_ERROR` or `FORWARD_ERROR`.
+
+    Examples:
+        >>> ModuleErrorEnum("forward") is ModuleErrorEnum.FORWARD_ERROR
+        True
+    """
 
     CONSTRUCTION_ERROR = "construction"
     FORWARD_ERROR = "forward"
@@ -86,7 +102,21 @@ def _as_stage(given: Any) -> ModuleErrorEnum:
 
 @attrs.frozen(eq=False)
 class ErrorModuleInput:
-    """A bad sample, and the exception that it must raise."""
+    """A bad sample, and the exception that it must raise. The check `errors` tries it.
+
+    Args:
+        module_error_input: The sample.
+        error_on: `"construction"`, `"forward"` or a `ModuleErrorEnum`.
+        error_type: The exception's class.
+        error_regex: A pattern that its message must hold.
+
+    Examples:
+        >>> def bad_inputs(module_info, device, dtype, requires_grad, **kwargs):
+        ...     return [ErrorModuleInput(ModuleInput(FunctionInput(p=2)), error_type=ValueError, error_regex="between")]
+        >>> entry = ModuleInfo(nn.Dropout, inputs=randn(3), module_error_inputs_func=bad_inputs)
+        >>> run(entry, checks="errors", devices="cpu").ok
+        True
+    """
 
     module_error_input: ModuleInput = attrs.field(
         validator=v.must_be("a ModuleInput", lambda value: isinstance(value, ModuleInput))
@@ -129,8 +159,19 @@ def no_batch_dim_reference_fn(
 ) -> Any:
     """A reference for a sample without a batch axis: the module's own result on a batch of one.
 
-    `kwargs_to_batchify` gives the batch axis of each keyword argument that needs one. With
-    `is_criterion`, a reduced loss stays as it is.
+    Args:
+        module: The module.
+        _params: Its parameters, which every reference is given.
+        *args: The sample's arguments.
+        batch_first: Whether the batch axis is the first or the second.
+        kwargs_to_batchify: The batch axis of each keyword argument that needs one.
+        is_criterion: Whether the result is a loss, which stays as it is once reduced.
+        **kwargs: The sample's keywords.
+
+    Examples:
+        >>> entry = ModuleInfo(nn.Conv1d, init=(2, 3, 2), inputs=randn(2, 5), reference_fn=no_batch_dim_reference_fn)
+        >>> run(entry, checks="forward", devices="cpu").ok
+        True
     """
     axis = 0 if batch_first else 1
 

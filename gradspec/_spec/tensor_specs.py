@@ -50,7 +50,24 @@ def make_tensor(
     exclude_zero: bool = False,
     memory_format: torch.memory_format | None = None,
 ) -> Tensor:
-    """Uniform values in [low, high), by default [-9, 9). Drawn on the CPU, so every device gets the same."""
+    """Draws a tensor of uniform values at once, for a sample function. Every device gets the same values.
+
+    Args:
+        *sizes: The shape.
+        shape: The same, as a keyword.
+        dtype: Any dtype.
+        device: Where it goes.
+        low: The least value; by default -9, or 0 for an unsigned dtype.
+        high: The bound above; by default 9.
+        requires_grad: Whether it does.
+        noncontiguous: Whether to leave gaps between its elements.
+        exclude_zero: Whether to replace each zero.
+        memory_format: Such as `torch.channels_last`.
+
+    Examples:
+        >>> make_tensor(2, 3, low=0, high=1, noncontiguous=True).is_contiguous()
+        False
+    """
     if sizes and shape is not None:
         raise UsageError("make_tensor takes its shape once: by position or as shape=")
     if requires_grad and not is_inexact(dtype):
@@ -113,25 +130,66 @@ class TensorSpec:
 
 
 def randn(*shape: Shape, requires_grad: bool = True) -> TensorSpec:
-    """Standard normal values in the case's dtype."""
+    """Stands for a tensor of standard normal values, which each case draws in its own dtype.
+
+    One spec used twice in a sample is one tensor.
+
+    Args:
+        *shape: Sizes, or ranges of sizes.
+        requires_grad: Whether its gradient is checked.
+
+    Examples:
+        >>> ModuleInfo(nn.MSELoss, inputs=(randn(4, 3), randn(4, 3, requires_grad=False)))
+        ModuleInfo(nn_MSELoss)
+    """
     return TensorSpec("normal", _as_shape(shape), requires_grad=requires_grad)
 
 
 def rand(*shape: Shape, low: float = 0.0, high: float = 1.0, requires_grad: bool = True) -> TensorSpec:
-    """Uniform values in [low, high), in the case's dtype."""
+    """Stands for a tensor of uniform values. Checks that try other values keep to its range.
+
+    Args:
+        *shape: Sizes, or ranges of sizes.
+        low: The least value.
+        high: The bound above, which is left out.
+        requires_grad: Whether its gradient is checked.
+
+    Examples:
+        >>> FunctionInfo(torch.log, inputs=rand(5, low=0.5, high=2))
+        FunctionInfo(log)
+    """
     _require_range(low, high)
     return TensorSpec("uniform", _as_shape(shape), low, high, requires_grad=requires_grad)
 
 
 def randint(*shape: Shape, high: int | Varying, low: int = 0) -> TensorSpec:
-    """int64 indices in [low, high)."""
+    """Stands for a tensor of int64 indices.
+
+    Args:
+        *shape: Sizes, or ranges of sizes.
+        high: The bound above, which is left out.
+        low: The least index.
+
+    Examples:
+        >>> ModuleInfo(nn.Embedding, init=(10, 4), inputs=randint(2, 5, high=10))
+        ModuleInfo(nn_Embedding)
+    """
     if not (is_int(low) and (isinstance(high, Varying) or (is_int(high) and low < high))):
         raise UsageError(f"low and high must be whole numbers with low < high, not {low} and {high}")
     return TensorSpec("integer", _as_shape(shape), low, high)
 
 
 def randmask(*shape: Shape, p: float = 0.5) -> TensorSpec:
-    """A boolean mask with a share `p` of each row True. For 0 < p < 1, a row holds both values."""
+    """Stands for a boolean mask. Unless `p` is 0 or 1, each row holds both values.
+
+    Args:
+        *shape: Sizes, or ranges of sizes.
+        p: The share of each row that is True.
+
+    Examples:
+        >>> FunctionInfo(torch.masked_fill, inputs=(randn(2, 6), randmask(2, 6, p=0.25), 0.0))
+        FunctionInfo(masked_fill)
+    """
     if not 0 <= p <= 1:
         raise UsageError(f"p must be between 0 and 1, not {p}")
     return TensorSpec("mask", _as_shape(shape), share=p)

@@ -28,7 +28,22 @@ CHECK_FOR_TEST = {
 
 @attrs.frozen
 class DecorateInfo:
-    """Applies unittest's or gradspec's decorators to the tests that match."""
+    """PyTorch's form of a rule: it applies decorators to the tests that match.
+
+    Args:
+        decorators: Those of unittest, torch or gradspec.
+        cls_name: The template class.
+        test_name: The test or check, with `test_`.
+        device_type: The device.
+        dtypes: The dtypes.
+        active_if: A condition, or a function of the case's `device`, `dtype` and `training`.
+
+    Examples:
+        >>> rule = DecorateInfo(unittest.skip("slow"), "TestModule", "test_grad", device_type="cpu")
+        >>> entry = ModuleInfo(nn.Tanh, inputs=randn(3), skips=[rule])
+        >>> entry.should_skip("TestModule", "test_grad", "cpu", torch.float64)
+        True
+    """
 
     decorators: tuple[Callable[..., Any], ...] = attrs.field(
         converter=v.as_tuple, validator=v.must_be("decorators", lambda items: all(map(callable, items)))
@@ -42,7 +57,21 @@ class DecorateInfo:
 
 @attrs.frozen
 class SkipInfo:
-    """Skips the tests that match, or expects them to fail."""
+    """PyTorch's older form of a rule: it skips the tests that match, or expects them to fail.
+
+    Args:
+        cls_name: The template class.
+        test_name: The test or check, with `test_`.
+        device_type: The device.
+        dtypes: The dtypes.
+        active_if: A condition, or a function of the case's `device`, `dtype` and `training`.
+        expected_failure: Whether they run, and must fail.
+        reason: Why.
+
+    Examples:
+        >>> ModuleInfo(nn.Tanh, inputs=randn(3), skips=[SkipInfo("TestModule", "test_grad")])
+        ModuleInfo(nn_Tanh)
+    """
 
     cls_name: str | None = None
     test_name: str | None = None

@@ -16,7 +16,18 @@ StateDict = dict[str, Tensor]
 
 @attrs.frozen
 class Twin:
-    """A plain module that computes the same as the entry's, with other parameters."""
+    """A plain module that computes the same as the entry's, from other parameters.
+
+    Args:
+        factory: A class or function that takes the entry's constructor arguments.
+        weights: Maps the module's state_dict to the twin's. Use torch operations, so that gradients can be mapped too.
+
+    Examples:
+        >>> twin = Twin(nn.LayerNorm, weights=lambda state: {"weight": state["weight"], "bias": state["bias"]})
+        >>> entry = ModuleInfo(lambda width: nn.GroupNorm(1, width), init=6, inputs=randn(4, 6), twin=twin)
+        >>> run(entry, checks="twin", devices="cpu", dtypes="float64").ok
+        True
+    """
 
     factory: Callable[..., Any] = attrs.field(validator=v.must_be("a module class, a factory or an instance", callable))
     weights: Callable[[StateDict], Mapping[str, Tensor]] | None = attrs.field(

@@ -102,6 +102,18 @@ def _require_batch_of_one(trial: Trial, rows: _Rows, expected: Observation) -> N
 
 @register_check("batch_independence", group="contract", devices="eager", dtypes="one", weights="moved")
 def check_batch_independence(trial: Trial) -> None:
+    """A row's output and gradient ignore the other rows, and a batch of one keeps its shape.
+
+    It needs `batch_dim`. Batch statistics are frozen for it, so batch normalisation needs no rule.
+
+    Catches: a softmax over the batch axis.
+
+    Message:
+
+        when the other rows of the batch change: row 0 of the output has a gradient of input 'x' in other rows
+
+    Fix: Correct the axis. If rows are meant to interact, leave out `batch_dim` or skip the check.
+    """
     rows = _Rows(trial)
     # Several rows take their turn, since one that holds the batch's maximum would notice nothing.
     with within("when the other rows of the batch change"):

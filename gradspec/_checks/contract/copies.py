@@ -62,6 +62,16 @@ def _pickled_and_loaded(module: nn.Module) -> nn.Module:
 
 @register_check("pickle", group="contract", devices="cpu", dtypes="one", weights="moved", lacks=lacks_module)
 def check_pickle(trial: Trial) -> None:
+    """A pickled and loaded copy behaves the same, and shares nothing with the original.
+
+    Catches: a lock in an attribute.
+
+    Message:
+
+        pickling raised TypeError: cannot pickle '_thread.lock' object
+
+    Fix: Leave it out in `__getstate__`, or use a function that has a name in place of a lambda.
+    """
     module = trial.build()
     if any(map(parametrize.is_parametrized, module.modules())):
         raise Unsupported("torch saves a parametrized module through its state_dict only")
@@ -77,6 +87,20 @@ def _is_old_reparametrization(module: nn.Module) -> bool:
 
 @register_check("deepcopy", group="contract", devices="cpu", dtypes="one", weights="moved", lacks=lacks_module)
 def check_deepcopy(trial: Trial) -> None:
+    """A deep copy behaves the same, and shares nothing with the original.
+
+    Weight averaging and target networks rely on that.
+
+    Catches: a closure over `self` in an attribute, through which the copy uses the original's weight.
+
+    Message:
+
+        output differs: worst at [2, 0], the copy -1.085, the original -0.8751 (allowed 1.5e-05; 20 of 20 elements)
+        also: gradient of input 'x', gradient of parameter 'weight'
+        the copy still uses the original's 'weight' (a hook or closure that holds self?)
+
+    Fix: Use a method in place of the closure or hook.
+    """
     module = trial.build()
     if _is_old_reparametrization(module) and any(each.grad_fn for each in plain_tensors(module).values()):
         raise Unsupported("torch cannot deep-copy a module under the old weight_norm or under pruning")

@@ -100,6 +100,19 @@ def _require_expanded(trial: Trial, module: nn.Module) -> None:
     "noncontiguous", group="contract", devices="eager", dtypes="full_precision", weights="moved", locate=True
 )
 def check_noncontiguous(trial: Trial) -> None:
+    """Strided, transposed and expanded inputs, cotangents and parameters change nothing.
+
+    If only a torch.nn layer inside the module fails with strided parameters, that is a note.
+
+    Catches: `view` on an input that may be transposed.
+
+    Message:
+
+        with transposed inputs: forward raised RuntimeError: view size is not compatible with input tensor's size and
+        stride ...
+
+    Fix: Use `reshape`, or call `contiguous()` on each tensor that a kernel reads as dense.
+    """
     module = trial.build()
     baseline = _Baseline(trial, module)
     for name, layout in (("strided", with_gaps), ("transposed", transposed)):
@@ -123,6 +136,19 @@ def _require_channels_last(outputs: list[Tensor], ranks: set[int]) -> None:
     "memory_format", group="contract", devices="eager", dtypes="full_precision", weights="moved", locate=True
 )
 def check_memory_format(trial: Trial) -> None:
+    """Channels-last inputs, cotangents and weights change no value.
+
+    With `module_memformat_affects_out=True`, the output must then be channels-last too.
+
+    Catches: flattening an image with `view`.
+
+    Message:
+
+        with channels-last inputs: forward raised RuntimeError: view size is not compatible with input tensor's size and
+        stride ...
+
+    Fix: Use `reshape` or `flatten`, or call `contiguous()` before a kernel.
+    """
     module = trial.build()
     input_ranks = {tensor.dim() for tensor in call_tensors(trial.call) if is_plain(tensor)} & _CHANNELS_LAST.keys()
     weight_ranks = {parameter.dim() for parameter in module.parameters()} & _CHANNELS_LAST.keys()

@@ -46,6 +46,16 @@ def _with_and_without_inplace(trial: Trial) -> tuple[nn.Module, nn.Module]:
     "inplace", group="contract", devices="eager", dtypes="full_precision", weights="moved", lacks=lacks_module
 )
 def check_inplace(trial: Trial) -> None:
+    """`inplace=True` gives the same values and gradients, and `inplace=False` leaves the input alone.
+
+    Catches: a module that ignores its `inplace` option, and always writes.
+
+    Message:
+
+        with inplace=False, forward changed its input 'x'
+
+    Fix: Pass the option on to the operation.
+    """
     inplace, plain = _with_and_without_inplace(trial)
     trial = trial.with_layout(inputs=torch.clone)
     expected = trial.recording_draws().observe(plain)
@@ -99,6 +109,17 @@ def _require_equal_modes(trial: Trial, training: nn.Module, evaluating: nn.Modul
 
 @register_check("train_eval", group="contract", devices="eager", dtypes="one", weights="moved", locate=True)
 def check_train_eval(trial: Trial) -> None:
+    """Eval mode repeats and changes no state, and the two modes agree unless they are declared to differ.
+
+    Catches: `F.dropout` without `training=self.training`.
+
+    Message:
+
+        eval mode does not repeat: output differs: worst at [0, 2], later 2.05, first 0 (allowed 0; 14 of 20 elements)
+
+    Fix: Pass the mode on. Declare modes that differ with `train_and_eval_differ=True`, and an eval mode that is random
+    or stateful on purpose with `deterministic_eval=False`.
+    """
     module = trial.build()
     evaluating = clone_module(module)
     evaluating.eval()
@@ -120,6 +141,17 @@ def _run_under(mode: Context, module: nn.Module, /, *args: Any, **kwargs: Any) -
 
 @register_check("grad_mode", group="contract", devices="eager", dtypes="full_precision", weights="moved", locate=True)
 def check_grad_mode(trial: Trial) -> None:
+    """Outputs are the same under `no_grad` and `inference_mode`, and training works afterwards.
+
+    Catches: a tensor made from a weight that is cached on a first call under `no_grad`, so that the weight never
+    trains.
+
+    Message:
+
+        after a call under no_grad: gradient of parameter 'weight' differs: worst at [1, 4], then 0, otherwise -6.952
+
+    Fix: Do not cache while gradients may be needed, and make a fast path equal the plain one.
+    """
     pristine = trial.build()
     baseline = clone_module(pristine)
     expected = trial.observe(baseline, order=None, keep_state=True)

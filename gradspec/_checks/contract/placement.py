@@ -58,6 +58,16 @@ def _made_with_device(trial: Trial) -> dict[str, Tensor]:
 
 @register_check("factory_kwargs", group="contract", devices="cpu", dtypes="one", lacks=lacks_module)
 def check_factory_kwargs(trial: Trial) -> None:
+    """`device=` and `dtype=` of the constructor reach every parameter and buffer.
+
+    Catches: a parameter that is made without them.
+
+    Message:
+
+        with dtype=torch.float64, 'scale' is float32
+
+    Fix: Pass both to every tensor that the constructor makes.
+    """
     ways = {"dtype": _made_with_dtype, "device": _made_with_device}
     made = [make(trial) for option, make in ways.items() if trial.builder.takes(option)]
     if not made:
@@ -150,6 +160,19 @@ def _require_runs_in(trial: Trial, module: nn.Module, dtype: torch.dtype, expect
 
 @register_check("conversion", group="contract", devices="cpu", dtypes="one", lacks=lacks_module)
 def check_conversion(trial: Trial) -> None:
+    """`.to()` and `.double()` reach every tensor that forward needs, and keep shared parameters shared.
+
+    It converts only to dtypes that the entry has, with and without swapped parameters.
+
+    Catches: a constant matrix in a plain attribute.
+
+    Message:
+
+        after .double(): forward raised RuntimeError: expected m1 and m2 to have the same dtype, but got: double !=
+        float
+
+    Fix: Use `register_buffer`, with `persistent=False` if it should not be saved.
+    """
     original = trial.build()
     if not _holds_tensors(original):
         raise NotApplicable("the module holds no tensor")
@@ -166,6 +189,17 @@ def check_conversion(trial: Trial) -> None:
 
 @register_check("meta_init", group="contract", devices="cpu", dtypes="one", weights="moved", lacks=lacks_module)
 def check_meta_init(trial: Trial) -> None:
+    """A module made on the meta device works once `to_empty` has given it memory and it has values.
+
+    Catches: a tensor in a plain attribute, which stays on the meta device.
+
+    Message:
+
+        made on the meta device, then given memory and values: forward raised RuntimeError: Tensor on device meta is not
+        on the expected device cpu!
+
+    Fix: Use `register_buffer`, and name no device in the constructor.
+    """
     module, ordinary = made_on_meta(trial)
     values = registered_tensors(ordinary)
     for name, tensor in registered_tensors(module).items():

@@ -75,6 +75,18 @@ def _require_used_parameters(trial: Trial, module: nn.Module, seen: Observation)
 
 @register_check("registration", group="contract", devices="cpu", dtypes="one", weights="moved", lacks=lacks_module)
 def check_registration(trial: Trial) -> None:
+    """No layer or trainable tensor hides from `parameters()`, and each parameter reaches an output.
+
+    One mode or one sample in which it does is enough.
+
+    Catches: layers that are kept in a plain list.
+
+    Message:
+
+        layers[0] is a Linear that modules() does not list, so optimizers, .to(), .eval() and state_dict() miss it
+
+    Fix: Use `nn.ModuleList`, `nn.ModuleDict` or `nn.Parameter`. Remove or freeze a parameter that nothing uses.
+    """
     module = trial.build()
     _require_registered_layers(module)
     names = {id(tensor): path for path, tensor in plain_tensors(module).items()}
@@ -110,6 +122,18 @@ def _require_loads(trial: Trial, source: nn.Module, target: nn.Module) -> None:
 
 @register_check("state_dict", group="contract", devices="cpu", dtypes="one", weights="moved", lacks=lacks_module)
 def check_state_dict(trial: Trial) -> None:
+    """Loading the state_dict into another instance, new or used, reproduces the outputs.
+
+    Catches: a random tensor in a plain attribute.
+
+    Message:
+
+        loaded into a new instance: output differs: worst at [0, 3], loaded -2.21, saved 2.383 (allowed 3.8e-05; 20 of
+        20 elements)
+        loading did not restore: scale
+
+    Fix: Make it a buffer or a parameter, and clear caches when a state is loaded.
+    """
     for age in ("new", "used"):
         source = trial.build()
         target = trial.build(variant=1)
@@ -124,6 +148,16 @@ def check_state_dict(trial: Trial) -> None:
 
 @register_check("repr", group="contract", devices="cpu", dtypes="one", lacks=lacks_module)
 def check_repr(trial: Trial) -> None:
+    """`repr` works, repeats, and changes nothing.
+
+    Catches: an `extra_repr` that names an attribute that does not exist.
+
+    Message:
+
+        repr raised AttributeError: 'Layer' object has no attribute 'width'
+
+    Fix: Correct `extra_repr`.
+    """
     module = trial.build()
     state = copied_state(module)
     with must_work("repr"):

@@ -201,6 +201,23 @@ def _require_every_parameter_trains(trial: Trial) -> None:
 
 @register_check("training_loop", group="contract", devices="eager", dtypes="one", weights="moved", locate=True)
 def check_training_loop(trial: Trial) -> None:
+    """The module works over several calls and optimizer steps.
+
+    Two calls before one backward equal each alone. Writing into an output gives right gradients or raises. After a
+    step, eval mode equals a fresh module with the same state_dict, and it remembers nothing of earlier samples. No
+    graph stays alive. Each parameter starts to train from the real initial weights.
+
+    Catches: a weight that is merged and cached in eval mode, and is stale after more training.
+
+    Message:
+
+        in eval mode after a training step: output differs: worst at [3, 1], trained 0.1159, fresh with its state_dict
+        0.04457 (allowed 1.5e-05; 20 of 20 elements)
+        a cache may outlive the weights that it was made of
+
+    Fix: Clear caches in `train()`, keep what backward needs with `save_for_backward`, and detach what is kept between
+    steps.
+    """
     _require_joint_backward(trial)
     _require_writable_outputs(trial)
     _require_eval_follows_training(trial)

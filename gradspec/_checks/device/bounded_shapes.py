@@ -82,6 +82,19 @@ class _MaskedBatch:
     slow=True,
 )
 def check_bounded_shapes(trial: Trial) -> None:
+    """Under XLA's bounded dynamic shapes, any number of rows gives the CPU's results with one graph.
+
+    The rows are picked by `nonzero`, for five counts, with backward and an optimizer step. It needs `batch_dim`.
+
+    Catches: torch_xla's mean of `mse_loss`, which divides by the bound and not by the count.
+
+    Message:
+
+        for 3 of 8 rows: output differs: xla 0.4776, cpu 1.274 (allowed 2.1e-05; 1 of 1 elements)
+
+    Fix: Avoid reading the size in Python, and operations that fall back to the CPU; or set
+    `supports_bounded_shapes=False`.
+    """
     batch = _MaskedBatch(trial)
     if batch.whole.drew:
         raise NotApplicable("the module draws random numbers, which cannot be replayed at a dynamic size")

@@ -118,6 +118,20 @@ def _name_changing_operator(trial: Trial, calls: list[FunctionInput], failure: C
 
 @register_check("compile_once", group="device", devices="lazy", dtypes="one", weights="moved", locate=True, slow=True)
 def check_compile_once(trial: Trial) -> None:
+    """On a lazy device, ten training steps with new values compile nothing after the third.
+
+    Two more compilations of the same operations on the same shapes are excused, since XLA specialises on scalars that
+    are 0, 1 or equal.
+
+    Catches: a shape that depends on a counter in a Python attribute.
+
+    Message:
+
+        step 4 of 10 compiles a new graph, after 3 steps of warm-up
+        Python attributes that change with each call: length
+
+    Fix: Keep shapes fixed, and counters in buffers. The message names the line.
+    """
     device = trial.device
     if device.compile_count() is None:
         raise Unsupported(f"{device.name} does not count its compilations")

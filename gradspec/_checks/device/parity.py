@@ -124,6 +124,21 @@ def _require_compiled(trial: Trial, module: nn.Module, expected: Observation, ba
     slow=True,
 )
 def check_device_parity(trial: Trial) -> None:
+    """A device gives the CPU's outputs, gradients to second order, buffers and optimizer step.
+
+    Shared parameters must stay shared, frozen parameters must change nothing, and a lazy module can be moved before its
+    first call. On XLA, the first sample is also compiled with `openxla`. Operations that fall back to the CPU are
+    listed, and fail with `allow_cpu_fallback=False`.
+
+    Catches: torch_xla's gradient of ELU, which is wrong below zero.
+
+    Message:
+
+        gradient of input 'input' differs: worst at [2, 0], xla 0.2562, cpu -0.1553 (allowed 1.3e-05; 5 of 20 elements)
+
+    Fix: Avoid the operator that the message names, or report it with `gradspec repro` and expect the failure on that
+    device.
+    """
     module = trial.on_cpu.build()
     with _watching_fallbacks(trial):
         expected = _require_same_results(trial, module)

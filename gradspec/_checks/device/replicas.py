@@ -31,6 +31,18 @@ def _require_summed_gradients(trial: Trial, on_cpu: list[Observation], on_device
 
 @register_check("replicas", group="device", devices="accelerators", dtypes="one", weights="moved", slow=True)
 def check_replicas(trial: Trial) -> None:
+    """On up to three devices, each with its own batch, the results and the summed gradient equal the CPU's.
+
+    The sum goes through the host, since `all_reduce` hangs on XLA's CPU runtime.
+
+    Catches: torch_xla's gradient of ELU, or a tensor that stays on the first device.
+
+    Message:
+
+        on replica 0: gradient of input 'input' differs: worst at [2, 0], xla:0 0.4714, cpu -0.2856
+
+    Fix: Make new tensors on the device of the input. If `device_parity` fails too, start there.
+    """
     if trial.device.count() < 2:
         raise NotApplicable(f"there is only one {trial.device.name} device")
     module = trial.on_cpu.build()

@@ -47,9 +47,40 @@ def _prove_on_any_device(trial: Trial, prove_order: CheckFunction, order: int) -
 
 @_register("grad", diagnose=functools.partial(name_function_at_fault, first_order))
 def check_grad(trial: Trial) -> None:
+    """Backward gives the derivative of forward, for every input and parameter.
+
+    The truth is finite differences in float64, at the initial weights and at moved ones. Backward must also repeat,
+    take any cotangent, and be right when only some tensors require grad. It cannot tell an intended gradient from a
+    wrong one.
+
+    Catches: a hand-written backward that averages the gradient of a bias over the batch, where it should sum.
+
+    Message:
+
+        d(output)/d(parameter 'weights.0') is wrong: worst at weights.0[2], backward 0.7641, finite differences 3.057 ±
+        1e-09
+        backward is 0.25 times the true gradient everywhere (a mean where a sum belongs?)
+
+    Fix: Correct backward. Declare a gradient that is not the derivative on purpose with `custom_gradients`, and a
+    backward that runs only once or overwrites its cotangent with `backward=Backward(...)`.
+    """
     _prove_on_any_device(trial, first_order, 1)
 
 
 @_register("gradgrad", claim="supports_gradgrad", diagnose=functools.partial(name_function_at_fault, SecondOrder()))
 def check_gradgrad(trial: Trial) -> None:
+    """The derivative of backward is right, as gradient penalties and meta-learning need.
+
+    Cotangents are tried contiguous and strided. It says nothing about first order, which is `grad`.
+
+    Catches: a backward that uses a detached result of forward.
+
+    Message:
+
+        d(gradient of input 'x')/d(input 'x') is wrong: worst at x[1, 1], backward 0, finite differences -3.917 ± 7e-09
+        backward gives no gradient (a .detach(), .data or no_grad on the way, or a None returned?)
+
+    Fix: Write backward with differentiable operations on saved tensors. Otherwise mark it `once_differentiable`, which
+    makes the case `unsupported`, or set `supports_gradgrad=False`.
+    """
     _prove_on_any_device(trial, SecondOrder(), 2)

@@ -179,6 +179,19 @@ def _require_forward_twice(trial: Trial, outer: BackwardFunction) -> None:
     locate=declared.leaves_submodules_checkable,
 )
 def check_forward_ad(trial: Trial) -> None:
+    """Forward mode agrees with reverse mode, and so does forward over reverse.
+
+    It cannot see a fault that both modes share. It also applies forward mode twice. Only torch's own operations take
+    part in that, so a difference there fails only with `supports_forward_ad=True`, and is a note otherwise.
+
+    Catches: a `jvp` that lacks a factor.
+
+    Message:
+
+        the slope along a random direction in input 'x' differs: forward mode 4.43, reverse mode 8.86
+
+    Fix: Correct `jvp`, or set `supports_forward_ad=False`.
+    """
     function, values, outputs = for_transforms(trial)
     variables, kept = declared.undeclared(function, declared.exempt_pairs(trial, function))
     if not variables or not kept:

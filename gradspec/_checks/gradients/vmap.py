@@ -101,6 +101,18 @@ class _Batch:
     locate=declared.leaves_submodules_checkable,
 )
 def check_vmap(trial: Trial) -> None:
+    """Batched calls, batched cotangents and per-sample gradients equal a loop.
+
+    `torch.vmap` declines random and stateful modules, which makes them `unsupported`.
+
+    Catches: a `vmap` rule that forgets that the batch axis shifts the others.
+
+    Message:
+
+        for a batched call: output differs: worst at [2, 1, 1], vmap 3.264, a loop 0.2312
+
+    Fix: Correct the rule, or set `supports_vmap=False`.
+    """
     batch = _Batch(trial)
     parts = {
         "a batched call": batch.require_batched_call,

@@ -37,6 +37,20 @@ _LATER_SIZES = (2, 10, 13)
     slow=True,
 )
 def check_compile(trial: Trial) -> None:
+    """`torch.compile` with `aot_eager` gives eager's outputs, gradients and buffers.
+
+    A graph must really have run. Graph breaks are noted, and fail with `fullgraph=True`. Faults of generated code are
+    for `inductor`.
+
+    Catches: a clamp that is left out while `torch.compiler.is_compiling()`.
+
+    Message:
+
+        output differs: worst at [2, 0], compiled -1.405, eager 0 (allowed 1.2e-05; 6 of 20 elements)
+
+    Fix: Make the branches agree. If the message names an operator, `gradspec repro` writes the bug report.
+    `supports_compile=False` opts out.
+    """
     compiles_like_eager(trial, "aot_eager")
 
 
@@ -51,6 +65,18 @@ def check_compile(trial: Trial) -> None:
     slow=True,
 )
 def check_aot_autograd(trial: Trial) -> None:
+    """The forward and backward graphs of AOTAutograd, each run on its own, give eager's results.
+
+    It cannot take tensors that are not inputs, parameters or buffers.
+
+    Catches: torch's decomposition of a GRU, which leaves out the dropout between layers.
+
+    Message:
+
+        output[0] differs: worst at [3, 1], AOTAutograd 0.01674, eager 0.2643 (allowed 4.5e-06; 12 of 12 elements)
+
+    Fix: The fault is usually in a decomposition: report it with `gradspec repro`, and expect the failure.
+    """
     graphs: list[str] = []
 
     def capture(module: nn.Module, call: FunctionInput) -> Captured:
@@ -76,6 +102,19 @@ def check_aot_autograd(trial: Trial) -> None:
     "dynamic_shapes", group="jit", devices="eager", dtypes="one", weights="moved", claim="supports_compile", slow=True
 )
 def check_dynamic_shapes(trial: Trial) -> None:
+    """Compiled for symbolic sizes, the module is right at five sizes and is not compiled again.
+
+    It needs `batch_dim` or `dynamic_axes`.
+
+    Catches: a Python loop over the batch.
+
+    Message:
+
+        it is compiled again at size 2, after sizes 7 and 11 should have given a symbolic graph
+        forward branches or loops on the size, or makes a Python number of it
+
+    Fix: Use tensor operations in place of the loop or branch, or do not declare that axis.
+    """
     if trial.entry.batch_dim is None and not trial.entry.dynamic_axes:
         raise NotApplicable("the entry declares neither batch_dim nor dynamic_axes")
     if not (axes := varying_axes(trial, trial.on_cpu.build())):

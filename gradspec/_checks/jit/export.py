@@ -70,6 +70,19 @@ class _Exporter:
     slow=True,
 )
 def check_export(trial: Trial) -> None:
+    """`torch.export` gives eager's results, also after saving and loading.
+
+    Export drops a custom backward; then only outputs and buffers are compared, with a note. Loading unties shared
+    parameters, which are tied again for the comparison, with a note.
+
+    Catches: a clamp that is left out while `torch.compiler.is_compiling()`.
+
+    Message:
+
+        output differs: worst at [2, 0], the export -1.405, eager 0 (allowed 1.2e-05; 6 of 20 elements)
+
+    Fix: Make the branches agree, or set `supports_export=False`.
+    """
     exporter = _Exporter(trial)
     with dynamo.quiet():
         pair = side_by_side(trial, "the export", exporter)

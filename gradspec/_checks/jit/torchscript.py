@@ -112,11 +112,37 @@ def _behaves_like_eager(trial: Trial, compiler: _Scripter) -> None:
 
 @_register("jit_script", claim="supports_script", lacks=lacks_module)
 def check_jit_script(trial: Trial) -> None:
+    """The scripted module gives eager's outputs, gradients to second order and buffers.
+
+    Its declared output types must fit, and it must still agree after saving and loading. torch 2.16 has no TorchScript,
+    so there the case is `unsupported`.
+
+    Catches: a branch on `torch.jit.is_scripting()` that detaches.
+
+    Message:
+
+        gradient of input 'x' differs: worst at [2, 0], the script -2.074, eager -4.149
+
+    Fix: Make the branches agree, or set `supports_script=False`.
+    """
     _behaves_like_eager(trial, _Scripter(trial))
 
 
 @_register("jit_trace", claim="supports_trace")
 def check_jit_trace(trial: Trial) -> None:
+    """The traced module gives eager's results, also on other values than it was traced with.
+
+    It must still agree after saving and loading. If the tracer warns, 40 draws are tried; a frozen branch shows only if
+    one of them flips it.
+
+    Catches: a scale that is read with `.item()`, and becomes a constant of the trace.
+
+    Message:
+
+        on new input values: output differs: worst at [0, 1], the trace -1.311, eager -1
+
+    Fix: Keep values in tensors, or set `supports_trace=False`.
+    """
     _behaves_like_eager(trial, _Tracer(trial))
 
 
@@ -167,6 +193,21 @@ def _require_graphs_on_their_own(trial: Trial) -> None:
 
 @_register("jit_autodiff")
 def check_jit_autodiff(trial: Trial) -> None:
+    """TorchScript's own derivatives and fusion groups give eager's results.
+
+    The symbolic forward and backward graphs are also run on their own, on the sample's values. An `Autodiff` record
+    says which nodes must be in them. Fusion is forced on for the CPU; a module that fails only then, and declares no
+    fusible node, is compared without it and passes with a note.
+
+    Catches: TorchScript's derivative of a complex tanh, which lacks a conjugate.
+
+    Message:
+
+        on the second call: gradient of input 'input' differs: worst at [2, 4], the script 3.317-4.022j, eager
+        -5.199+0.3827j
+
+    Fix: The fault is usually torch's: avoid the operation in scripts, or expect the failure.
+    """
     torchscript.require()
     declared = trial.sample.autodiff or trial.entry.autodiff
     try:

@@ -77,6 +77,21 @@ def _require_other_strides(trial: Trial, used: OperatorCall, name: str, layout: 
 
 @register_check("custom_ops", group="kernels", devices="eager", dtypes="one", weights="moved")
 def check_custom_ops(trial: Trial) -> None:
+    """Each operator outside aten that forward or backward calls keeps to its registration.
+
+    With the real arguments and with other strides, it must write and alias only as its schema says, and its fake must
+    give the kernel's shape, dtype and strides. Compilers rely on all of that.
+
+    Catches: an operator that writes to an argument, and does not declare it.
+
+    Message:
+
+        operator manual::double does not keep to its schema: RuntimeError: Argument x is not defined as mutable but was
+        mutated
+        operator: manual::double(float32[4, 5])
+
+    Fix: List the argument in `mutates_args`, return a copy, or correct the fake.
+    """
     record = RecordCustomOperators(_MOST_CALLS_OF_EACH)
     try:
         trial.under(lambda: record).observe(trial.build())

@@ -110,6 +110,23 @@ def _require_results_survive(trial: Trial, module: nn.Module) -> None:
 
 @register_check("twin", group="kernels", weights="moved", lacks=lacks_twin)
 def check_twin(trial: Trial) -> None:
+    """The module is as accurate as its plain twin, in every dtype and at other sizes and magnitudes.
+
+    The truth is the twin in float64, and the allowance is three times the twin's own error in the same dtype. Inputs
+    are also scaled and shifted, within their declared range. Along `batch_dim` and `dynamic_axes`, sizes around the
+    powers of two up to 257 are tried. A result must survive the next call.
+
+    Catches: a blocked kernel that drops what follows its first block of 16 rows.
+
+    Message:
+
+        at size 17: output is off by 2.8e-01 of its norm, and the twin's in float32 by 2.2e-08
+        worst at [16, 1]: the module 0, the twin in float64 -0.8727
+        wrong in rows 16 and later
+
+    Fix: Correct the kernel; the pattern and the smallest size say where to look. If it is valid for some inputs only,
+    give them as `rand(..., low=, high=)`.
+    """
     module = trial.on_cpu.build()
     comparison = TwinComparison(trial, module)
     try:

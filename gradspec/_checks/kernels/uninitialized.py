@@ -52,6 +52,21 @@ def _guilty_line(trial: Trial, module: nn.Module, value: float, cleared: Observa
 
 @register_check("uninitialized", group="kernels", devices="eager", dtypes="one", weights="moved")
 def check_uninitialized(trial: Trial) -> None:
+    """Results do not depend on what `empty` and its kin happen to return.
+
+    New memory is filled with NaN and with a large number, in forward and backward. It cannot reach memory that native
+    code allocates for itself.
+
+    Catches: a padded buffer whose unwritten rows are multiplied by zero, which leaves a NaN as it is.
+
+    Message:
+
+        with NaN in new memory: output differs: worst at [4, 0], then nan, with zeros 0 (allowed 1.2e-05; 5 of 25
+        elements)
+        it reads memory that this line allocates and nothing writes:
+
+    Fix: Allocate with `zeros`, or write every element.
+    """
     module = trial.build()
     clearing = _Filler(0.0)
     cleared = clearing.observe(trial, module)

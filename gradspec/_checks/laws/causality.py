@@ -145,6 +145,21 @@ class _Causality:
 
 @register_check("causality", group="laws", dtypes="widest_of_each_kind", weights="moved", lacks=lacks_law(Causal))
 def check_causality(trial: Trial) -> None:
+    """No position of the output depends on a later position of the input.
+
+    It needs a `Causal` law. The future is changed and cut off, at every position of a short sample and at a spread of a
+    long one. Values are compared as well as gradients, since a detached scale or a top-k leaks without one.
+
+    Catches: subtracting the mean over all positions.
+
+    Message:
+
+        when positions 1 and later of 'x' change: output differs: worst at [1, 0, 1], then 2.865, otherwise -0.2343
+        (allowed 1.1e-09; 6 of 6 elements)
+        output position 0 depends on position 1 of 'x'; the farthest leak is 5 ahead
+
+    Fix: Mask with `-inf`, pad convolutions on the left, and use running statistics.
+    """
     subject = Subject(trial)
     for law in laws_of(Causal, trial.entry.laws):
         _Causality(subject, law).require()

@@ -150,6 +150,20 @@ class _Incremental:
     "incremental", group="laws", dtypes="widest_of_each_kind", weights="moved", lacks=lacks_law(Incremental)
 )
 def check_incremental(trial: Trial) -> None:
+    """Decoding in steps, with a cache, gives the output of forward.
+
+    It needs an `Incremental` law. It tries single steps, a prefix and then steps, and uneven chunks.
+
+    Catches: positions that start from zero again in each step.
+
+    Message:
+
+        in single steps: output differs: worst at [0, 5, 0], in steps -0.8354, forward 4.165 (allowed 1.1e-08; 30 of 36
+        elements)
+        the first position that differs is 1
+
+    Fix: Offset positions and masks by the length of the cache.
+    """
     subject = Subject(trial)
     for law in laws_of(Incremental, trial.entry.laws):
         _Incremental(subject, law).require()

@@ -47,6 +47,18 @@ def _law_names(entry: ModuleInfo) -> list[str]:
     "law", group="laws", dtypes="widest_of_each_kind", weights="moved", lacks=lacks_law(Law), variants=_law_names
 )
 def check_law(trial: Trial) -> None:
+    """The two sides of each `Law` give the same outputs, and the same gradients where both have them.
+
+    Each law is a case of its own, and each side gets its own copy of the module.
+
+    Catches: a ReLU, in a layer that is declared to be odd.
+
+    Message:
+
+        law 'odd': output differs: worst at [1, 1], right 0, left -1.425 (allowed 2.9e-09; 20 of 20 elements)
+
+    Fix: Correct the side that is wrong. If it holds in eval mode only, call `module.eval()` on both sides.
+    """
     (law,) = (each for each in laws_of(Law, trial.entry.laws) if each.name == trial.context.variant)
     subject = Subject(trial)
     # The two sides may draw in different shapes, or a different number of times.

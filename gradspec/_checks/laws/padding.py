@@ -147,6 +147,18 @@ class _Padding:
 
 @register_check("padding", group="laws", dtypes="widest_of_each_kind", weights="moved", lacks=lacks_law(Padding))
 def check_padding(trial: Trial) -> None:
+    """Neither the values at padded positions nor their number changes real outputs, or the gradients from those.
+
+    It needs a `Padding` law, and a sample with some padding. Outputs at padded positions are free.
+
+    Catches: a mean that counts the padding.
+
+    Message:
+
+        for row 1 alone and without its padding: output differs: worst at [0, 0], then 0.5534, in the batch 0.2767
+
+    Fix: Divide by the number of real positions, and mask before anything that mixes positions.
+    """
     subject = Subject(trial)
     for law in laws_of(Padding, trial.entry.laws):
         padding = _Padding(subject, law)

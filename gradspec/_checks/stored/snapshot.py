@@ -88,6 +88,19 @@ def _with_rounding_of(current: Observation, stored: Parts) -> Observation:
 
 @register_check("snapshot", group=STORED_GROUP)
 def check_snapshot(trial: Trial) -> None:
+    """The module still gives the outputs, gradients and buffers that `gradspec snapshot` stored.
+
+    It replays the stored weights, inputs, cotangents and draws, on any device and torch release and under any seed. It
+    runs with `--against DIR`.
+
+    Catches: a refactoring that swaps GELU for its approximation.
+
+    Message:
+
+        output differs: worst at [4, 3], now 2.7504, the snapshot 2.7499 (allowed 5.8e-05; 8 of 20 elements)
+
+    Fix: If the change is meant, take new snapshots with `gradspec snapshot --replace`.
+    """
     context = trial.context
     if context.snapshots is None or context.sample_at is None:
         raise UsageError("it needs a folder of snapshots: pass --against DIR")

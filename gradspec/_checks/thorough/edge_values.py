@@ -84,6 +84,19 @@ def _require_none(
 
 @register_check("edge_values", group="thorough", devices="eager", dtypes="full_precision", weights="both")
 def check_edge_values(trial: Trial) -> None:
+    """Zeros, a row of zeros, ties and an empty batch give no NaN.
+
+    Finite outputs must have finite gradients, and buffers must stay finite. Only the output of an empty batch may be
+    NaN. Values stay within the sample's declared range.
+
+    Catches: a length computed with `sqrt`, whose gradient at zero is NaN.
+
+    Message:
+
+        for zeros: gradient of input 'x'[0, 0] is nan, though the output is finite
+
+    Fix: Add an epsilon under the root, or declare the range with `rand(..., low=, high=)`.
+    """
     module = trial.build()
     usual = trial.observe(module)
     calls = list(_edge_calls(trial))

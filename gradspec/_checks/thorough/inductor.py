@@ -22,4 +22,16 @@ from gradspec._harness.trial import Trial
     slow=True,
 )
 def check_inductor(trial: Trial) -> None:
+    """`torch.compile` with its real code generator gives eager's results.
+
+    It is `compile` with Inductor and the sample's strides, and needs a C++ compiler.
+
+    Catches: a clamp that is left out while `torch.compiler.is_compiling()`, or wrong generated code.
+
+    Message:
+
+        output differs: worst at [2, 0], compiled -1.405, eager 0 (allowed 1.2e-05; 6 of 20 elements)
+
+    Fix: If the message names an operator, report it with `gradspec repro`, and expect the failure.
+    """
     compiles_like_eager(trial, "inductor")

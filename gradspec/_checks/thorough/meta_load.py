@@ -12,6 +12,18 @@ from gradspec._harness.trial import Trial
 
 @register_check("meta_load", group="thorough", devices="cpu", dtypes="one", weights="moved", lacks=lacks_module)
 def check_meta_load(trial: Trial) -> None:
+    """Construction on the meta device, `to_empty` and `load_state_dict` reproduce the outputs.
+
+    Catches: a buffer that is not persistent, such as a table of frequencies, which nothing fills again.
+
+    Message:
+
+        made on the meta device, then loaded: output differs: worst at [0, 0], from meta nan, ordinary 0 (allowed
+        3.4e-05; 20 of 20 elements)
+        not in the state_dict, so never filled: scale
+
+    Fix: Make it persistent, or compute it in forward.
+    """
     module, ordinary = made_on_meta(trial)
     state = stored_state(ordinary)
     lost = [name for name in registered_tensors(module) if name not in state]

@@ -18,6 +18,18 @@ from gradspec._harness.trial import Trial
     "spmd", group="thorough", devices="xla", dtypes="one", weights="moved", lacks=lacks_batch_dim, slow=True
 )
 def check_spmd(trial: Trial) -> None:
+    """On XLA, a batch that is sharded over the devices gives the CPU's results.
+
+    It needs `batch_dim`.
+
+    Catches: torch_xla's gradient of ELU, or a reduction that sees one shard only.
+
+    Message:
+
+        with the batch split over 4 devices: gradient of input 'input' differs: worst at [2, 0], xla 0.5283, cpu -0.3201
+
+    Fix: If `device_parity` fails too, start there.
+    """
     module = trial.on_cpu.build()
     axis, _ = batch_axis(trial, module)
     if xla.shard_count() < 2:

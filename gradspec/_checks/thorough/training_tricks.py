@@ -21,6 +21,16 @@ from gradspec._harness.trial import Trial
 
 @register_check("autocast", group="thorough", devices="eager", dtypes="one", weights="moved", locate=True)
 def check_autocast(trial: Trial) -> None:
+    """Under autocast, backward runs, and no gradient is lost or not finite.
+
+    Catches: a hand-written backward that mixes a bfloat16 cotangent with saved float32 tensors.
+
+    Message:
+
+        under autocast: backward raised RuntimeError: expected m1 and m2 to have the same dtype, ...
+
+    Fix: Decorate the Function with `torch.amp.custom_fwd` and `custom_bwd`.
+    """
     if trial.dtype != torch.float32:
         raise NotApplicable("autocast acts on float32 only")
     module = trial.build()
@@ -47,6 +57,16 @@ def check_autocast(trial: Trial) -> None:
 
 @register_check("checkpoint", group="thorough", devices="eager", dtypes="one", weights="moved", locate=True)
 def check_checkpoint(trial: Trial) -> None:
+    """Activation checkpointing changes no output and no gradient.
+
+    Catches: a counter that forward advances, so that the recomputation differs.
+
+    Message:
+
+        under activation checkpointing: gradient of input 'x' differs: worst at [0, 2], checkpointed -0.6669, plain 0.75
+
+    Fix: Advance such state outside forward.
+    """
     module = trial.build()
     if is_inplace(trial, module):
         raise NotApplicable("an in-place module overwrites the input that checkpointing must keep")

@@ -48,6 +48,16 @@ def _call(trial: Trial, module: nn.Module) -> None:
 
 @register_check("errors", group="values", devices="eager", dtypes="one", samples="errors")
 def check_errors(trial: Trial) -> None:
+    """Each bad input of `module_error_inputs_func` raises the declared exception and message.
+
+    Catches: a layer that accepts an input of the wrong width.
+
+    Message:
+
+        forward must raise ValueError, but accepted the input
+
+    Fix: Validate the input, or correct `error_on`, `error_type` or `error_regex`.
+    """
     declared = trial.context.error
     if declared is None:
         raise NotApplicable("the entry declares no error inputs")

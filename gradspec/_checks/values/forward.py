@@ -104,6 +104,20 @@ def _observe_forward(trial: Trial, module: nn.Module) -> Observation:
 
 @register_check("forward", group="values", weights="both")
 def check_forward(trial: Trial) -> None:
+    """The outputs equal those of the sample's reference.
+
+    Finite inputs must give no NaN, and forward must leave its inputs alone. Buffers that the reference writes are
+    compared too. Without a reference it cannot judge values, and the message says so.
+
+    Catches: the tanh approximation of GELU, where the reference has the exact one.
+
+    Message:
+
+        output differs: worst at [0, 3], module 1.2803, reference 1.2805 (allowed 2.1e-05; 11 of 20 elements)
+
+    Fix: Correct forward or the reference. Declare an approximation with a `tolerance` rule, and a module that writes to
+    its input with `inplace=True`.
+    """
     module = trial.on_cpu.build()
     actual = _observe_forward(trial, module)
     if not is_inplace(trial, module) and (changed := changed_inputs(trial, module, actual)):

@@ -43,6 +43,20 @@ def _wider_results(trial: Trial, module: nn.Module) -> tuple[Observation, str]:
 
 @register_check("precision", group="values", devices="eager", dtypes="below_64_bits", weights="both", locate=True)
 def check_precision(trial: Trial) -> None:
+    """A narrow dtype is as close to float64 as its rounding and the conditioning allow.
+
+    Outputs, gradients and buffers are compared on the same rounded inputs and draws. If the module has no float64, the
+    truth is the reference, float32 or the twin. It cannot see an overflow that the sample does not reach.
+
+    Catches: a variance computed as the mean of squares less the squared mean, in bfloat16.
+
+    Message:
+
+        output differs: worst at [1], bfloat16 -64, float64 1.323 (allowed 0.16; 4 of 4 elements)
+
+    Fix: Use a stable formula, or compute that step in float32. If the dtype is not meant to work, leave it out of
+    `dtypes`.
+    """
     if is_double(trial.dtype) or not is_inexact(trial.dtype):
         raise NotApplicable(f"there is nothing wider than {dtype_name(trial.dtype)} to compare with")
     module = trial.on_cpu.build()

@@ -28,32 +28,82 @@ def _dtypes_on(device: str, given: Iterable[torch.dtype]) -> Callable[[TestMetho
 
 
 def dtypesIfCPU(*given: torch.dtype) -> Callable[[TestMethod], TestMethod]:
-    """Takes the place of `dtypes` on the CPU."""
+    """Takes the place of `dtypes` on the CPU.
+
+    Args:
+        *given: The dtypes.
+
+    Examples:
+        >>> @dtypesIfCPU(torch.float64)
+        ... @dtypes(torch.float32)
+        ... def test_it(self, device, dtype): ...
+    """
     return _dtypes_on("cpu", given)
 
 
 def dtypesIfCUDA(*given: torch.dtype) -> Callable[[TestMethod], TestMethod]:
-    """Takes the place of `dtypes` on CUDA."""
+    """Takes the place of `dtypes` on CUDA.
+
+    Args:
+        *given: The dtypes.
+
+    Examples:
+        >>> @dtypesIfCUDA(torch.float16)
+        ... @dtypes(torch.float32)
+        ... def test_it(self, device, dtype): ...
+    """
     return _dtypes_on("cuda", given)
 
 
 def onlyCUDA(test: TestMethod) -> TestMethod:
-    """Skips the test on every device but CUDA."""
+    """Skips a test method on every device but CUDA.
+
+    Args:
+        test: The method.
+
+    Examples:
+        >>> @onlyCUDA
+        ... def test_it(self, device): ...
+    """
     return onlyOn("cuda")(test)
 
 
 def skipMeta(test: TestMethod) -> TestMethod:
-    """Skips the test on the meta device, which gets a class only if you register it."""
+    """Skips a test method on the meta device, which gets a class only if you register it.
+
+    Args:
+        test: The method.
+
+    Examples:
+        >>> @skipMeta
+        ... def test_it(self, device): ...
+    """
     return RuleDecorator((Skip(reason="skipMeta", device="meta", is_translated=True),))(test)
 
 
 def precisionOverride(by_dtype: Mapping[torch.dtype, float]) -> RuleDecorator:
-    """Allows at least this absolute error, for each dtype."""
+    """Allows at least this absolute error, in a test method or in an entry's `decorators`.
+
+    Args:
+        by_dtype: A number for each dtype.
+
+    Examples:
+        >>> @precisionOverride({torch.float16: 1e-2})
+        ... def test_it(self, device, dtype): ...
+    """
     return toleranceOverride({dtype: tol(atol=atol, rtol=0) for dtype, atol in by_dtype.items()})
 
 
 def run_tests(argv: list[str] | None = None) -> None:
-    """Runs the tests of the main module, as `unittest.main` does."""
+    """Runs the tests of the main module, as `unittest.main` does.
+
+    Args:
+        argv: The command line; by default that of the process.
+
+    Examples:
+        >>> if __name__ == "__main__":
+        ...     run_tests()
+    """
     unittest.main(argv=argv)
 
 

@@ -20,7 +20,17 @@ Method = Callable[..., Any]
 
 @attrs.frozen
 class subtest:
-    """One value of `parametrize`, with a name or decorators of its own."""
+    """One value of `parametrize`, with a name or decorators of its own.
+
+    Args:
+        arg_values: The value, or a tuple of them.
+        name: The end of the test's name.
+        decorators: For this test alone.
+
+    Examples:
+        >>> @parametrize("size", [1, subtest(0, name="empty", decorators=[unittest.expectedFailure])])
+        ... def test_it(self, device, size): ...
+    """
 
     arg_values: Any
     name: str | None = None
@@ -79,7 +89,17 @@ def _parametrization(
 def parametrize(
     arg_str: str, arg_values: Iterable[Any], name_fn: Callable[..., str] | None = None
 ) -> Callable[[TestMethod], TestMethod]:
-    """Makes a test for each value."""
+    """Makes a test method for each value, named after it. Several of them give every combination.
+
+    Args:
+        arg_str: The names of parameters, separated by commas.
+        arg_values: Values, tuples of them, or `subtest` records.
+        name_fn: Gives the name for the values.
+
+    Examples:
+        >>> @parametrize("size, bias", [(1, False), (8, True)])
+        ... def test_it(self, device, size, bias): ...
+    """
     names = [name.strip() for name in arg_str.split(",") if name.strip()]
     made = [_parametrization(names, given, position, name_fn) for position, given in enumerate(arg_values)]
     if not made:
@@ -104,7 +124,19 @@ def _bound(method: Method, chosen: Parametrization) -> Method:
 
 
 def instantiate_parametrized_tests(cls: type) -> type:
-    """Expands `parametrize` in a class that has no devices."""
+    """Expands `parametrize` in a class that has no devices. It works as a class decorator.
+
+    Args:
+        cls: The class, which is changed in place.
+
+    Examples:
+        >>> @instantiate_parametrized_tests
+        ... class TestSizes(TestCase):
+        ...     @parametrize("size", [1, 2])
+        ...     def test_it(self, size): ...
+        >>> [name for name in vars(TestSizes) if name.startswith("test")]
+        ['test_it_size_1', 'test_it_size_2']
+    """
     for name, method in list(vars(cls).items()):
         if callable(method) and "parametrizations" in marks_with_torchs(method):
             delattr(cls, name)
