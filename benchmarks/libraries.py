@@ -1,11 +1,19 @@
-"""Entries for tiny modules of transformers, kornia, entmax and x-transformers, to measure false alarms.
+"""Entries for tiny modules and models of eight libraries, to measure false alarms.
 
 gradspec run benchmarks/libraries.py --device cpu
 """
 
+import diffusers.models.attention
+import diffusers.models.normalization
+import diffusers.models.resnet
 import entmax
 import kornia
+import peft
+import timm.layers
+import timm.models.convnext
+import timm.models.vision_transformer
 import torch
+import torchvision
 import transformers
 import x_transformers.x_transformers as xt
 from transformers.models.bert import modeling_bert as bert
@@ -30,6 +38,12 @@ def random(module_cls, init, *inputs):
     return entry(module_cls, init, *inputs, train_and_eval_differ=True)
 
 
+def adapted(**options):
+    base = torch.nn.Sequential(torch.nn.Linear(8, 6))
+    return peft.inject_adapter_in_model(peft.LoraConfig(r=2, target_modules=["0"], **options), base)
+
+
+FEATURES = randn(2, 4, 5, 5)
 entries = [
     entry(llama.LlamaRMSNorm, 8, STATES),
     entry(llama.LlamaMLP, (transformers.LlamaConfig(**TEXT),), STATES),
@@ -60,4 +74,25 @@ entries = [
     entry(xt.FeedForward, FunctionInput(8, glu=True, zero_init_output=True), STATES),
     entry(xt.Attention, FunctionInput(8, dim_head=4, heads=2), STATES),
     entry(xt.Decoder, FunctionInput(dim=8, depth=1, heads=2, attn_dim_head=4, alibi_pos_bias=True), STATES),
+    random(timm.models.vision_transformer.Block, FunctionInput(8, 2, init_values=1e-5, drop_path=0.2), STATES),
+    entry(timm.models.convnext.ConvNeXtBlock, FunctionInput(4, kernel_size=3, use_grn=True), FEATURES),
+    entry(timm.layers.SqueezeExcite, FunctionInput(4, rd_channels=2), FEATURES),
+    entry(timm.layers.PatchEmbed, (6, 3, 3, 8), IMAGE),
+    entry(timm.layers.BlurPool2d, 4, FEATURES),
+    random(torchvision.models.resnet.BasicBlock, (4, 4), FEATURES),
+    random(torchvision.models.mobilenetv2.InvertedResidual, (4, 4, 1, 2), FEATURES),
+    random(torchvision.models.convnext.CNBlock, (4, 1e-6, 0.2), FEATURES),
+    entry(torchvision.ops.FrozenBatchNorm2d, 4, FEATURES),
+    entry(torchvision.models.swin_transformer.ShiftedWindowAttention, (4, [2, 2], [1, 1], 2), randn(1, 4, 4, 4)),
+    entry(adapted, {"lora_dropout": 0.2}, STATES, name="peft_lora", train_and_eval_differ=True),
+    entry(adapted, {"use_rslora": True}, STATES, name="peft_rslora"),
+    entry(diffusers.models.attention.BasicTransformerBlock, (8, 2, 4), STATES),
+    entry(
+        diffusers.models.resnet.ResnetBlock2D,
+        {"in_channels": 4, "temb_channels": 3, "groups": 2},
+        FEATURES,
+        randn(2, 3),
+    ),
+    entry(diffusers.models.normalization.AdaLayerNormContinuous, (8, 3), STATES, randn(2, 3)),
+    entry(diffusers.models.resnet.Upsample2D, (4, True), FEATURES),
 ]

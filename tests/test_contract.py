@@ -46,6 +46,16 @@ def test_a_fault_in_torchs_own_layer_with_strided_weights_is_not_its_users():
     passes(lambda: nn.Sequential(nn.BatchNorm1d(5)), "noncontiguous", "torch's own layers")
 
 
+def test_an_operator_may_refuse_the_strides_of_a_parameter_but_a_view_may_not():
+    def picky(x, weight):
+        if not weight.is_contiguous():
+            raise RuntimeError("invalid strides")
+        return x @ weight
+
+    passes(Apply, "noncontiguous", "refuses transposed parameters", init=(picky, (5, 2)))
+    fails(Apply, "noncontiguous", "transposed parameters", init=(lambda x, weight: x * weight.view(-1).sum(), (5, 2)))
+
+
 def test_memory_format():
     image = randn(2, 3, 2, 2)
     fails(Apply, "memory_format", "channels-last inputs", init=lambda x: x.view(2, -1), inputs=image)

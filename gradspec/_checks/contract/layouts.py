@@ -72,10 +72,18 @@ def _fails_in_torchs_own_layer(trial: Trial, module: nn.Module) -> bool:
     return any(fails(trial_of(trial, layers[name], call), check_noncontiguous) for name, call, _ in calls)
 
 
+def _is_refusal_of_strides(error: BaseException | None) -> bool:
+    """An operator that says which strides it takes, as grouped_mm does. A failed `view` is the module's own doing."""
+    return isinstance(error, RuntimeError) and "strides" in str(error) and "view" not in str(error)
+
+
 def _require_parameters(trial: Trial, baseline: _Baseline, module: nn.Module, name: str, layout: Layout) -> None:
     try:
         baseline.require(name, "parameters", _with_parameters_in(layout, module))
-    except CheckFailed:
+    except CheckFailed as failure:
+        if _is_refusal_of_strides(failure.__cause__):  # The module made its parameters, and nothing is silently wrong.
+            trial.note(f"an operator refuses {name} parameters: {failure.summary}")
+            return
         if not _fails_in_torchs_own_layer(trial, module):
             raise
         baseline.require(name, "parameters", _with_parameters_in(layout, module, torchs_too=False))
@@ -102,7 +110,7 @@ def _require_expanded(trial: Trial, module: nn.Module) -> None:
 def check_noncontiguous(trial: Trial) -> None:
     """Strided, transposed and expanded inputs, cotangents and parameters change nothing.
 
-    If only a torch.nn layer inside the module fails with strided parameters, that is a note.
+    With strided parameters, it is a note if an operator refuses them aloud, or if only a torch.nn layer inside fails.
 
     Catches: `view` on an input that may be transposed.
 
