@@ -1,7 +1,8 @@
 """The share of mutants that gradspec catches, beside the usual tools: python detection.py [modules] [kernels]
 
-Modules: the first two samples of each entry of the database, in float64, against gradcheck in both modes. A mutant
-counts if an output or a gradient really differs, and if all three tools pass the sample without it.
+Modules: the first sample of each entry of the database, and the second for ignored options, in float64, against
+gradcheck in both modes. A mutant counts if an output or a gradient really differs, and if all three tools pass the
+sample without it.
 Kernels: `twin`, against `allclose` at 1e-2 and `assert_close` at its defaults on the sample's outputs and gradients.
 """
 
@@ -19,7 +20,6 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 import gradspec
 from modules_db import module_db
 
-SAMPLES_OF_EACH = 2
 SMALLEST_DIFFERENCE = 1e-9
 
 
@@ -96,12 +96,13 @@ def really_differs(mutant, expected):
 def module_mutants():
     for entry in module_db:
         torch.manual_seed(0)
-        for sample in entry.module_inputs_func(entry, "cpu", torch.float64, True, True)[:SAMPLES_OF_EACH]:
+        for position, sample in enumerate(entry.module_inputs_func(entry, "cpu", torch.float64, True, True)[:2]):
             sound = Subject(entry, sample)
-            if sound.gradspec_statuses() != ["passed", "passed"] or any(sound.alarms().values()):
+            mutations = [each for each in mutations_of(sound.build()) if not position or "option" in each.kind]
+            if not mutations or sound.gradspec_statuses() != ["passed", "passed"] or any(sound.alarms().values()):
                 continue
             expected = sound.results()
-            for mutation in mutations_of(sound.build()):
+            for mutation in mutations:
                 if really_differs(mutant := Subject(entry, sample, mutation), expected):
                     name = f"{entry.name}[{sample.desc}], {mutation.place}"
                     yield f"{mutation.side}: {mutation.kind}", name, mutant.alarms()

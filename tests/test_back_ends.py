@@ -9,7 +9,7 @@ from torch._dynamo.backends.common import aot_autograd
 from torch._functorch.aot_autograd import make_boxed_func
 
 import gradspec
-from gradspec import UsageError, randn
+from gradspec import FunctionInfo, UsageError, randn
 
 pytestmark = pytest.mark.usefixtures("own_checks")
 aten = torch.ops.aten
@@ -105,6 +105,11 @@ def test_onnx_runtime_is_compared_also_at_other_sizes():
     passes(layer, "onnx", batch_dim=0)
     passes(Baked, "onnx")
     assert expect("failed", Baked, "onnx", dynamic_axes={"x": (0,)}).kind == "wrong_value"
+
+
+@needs_onnx
+def test_onnx_takes_an_input_that_is_unused_or_returned_as_it_is():
+    assert gradspec.run(FunctionInfo(lambda x, y: y, inputs=(randn(2), randn(3))), checks="onnx", devices="cpu").ok
 
 
 @needs_onnx

@@ -1,56 +1,53 @@
 import re
+import sys
 
 import pytest
-from helpers import ROOT, cli, python, write
+from helpers import ROOT, python, write
+from manual import PAGES, blocks, follow
 from torch import nn
 
 import gradspec
-from gradspec._checks.registry import known_checks
+from gradspec._run.settings import load_settings
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-MANUAL = "\n".join(page.read_text() for page in PAGES)
-
-
-def blocks(page, language):
-    return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.S | re.M)
+WITH_CODE = [page for page in PAGES if {"python", "console"} & {language for language, _ in blocks(page)}]
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "python")], ids=lambda page: page.name)
-def test_the_code_of_a_page_runs(folder, page):
-    write("page.py", "\n".join(blocks(page, "python")))
-    done = python("page.py")
-    assert done.returncode == 0, done.stderr
+def toml_of(name):
+    return next(text for language, text in blocks(ROOT / "docs" / name) if language == "toml")
 
 
-def test_the_readme_shows_the_real_output(folder):
-    write("scale.py", blocks(PAGES[0], "python")[0])
-    command, *shown = blocks(PAGES[0], "console")[0].splitlines()
-    printed = cli(*command.split()[2:]).stdout.splitlines()
-    assert [re.sub("± .*", "", line) for line in printed] == [re.sub("± .*", "", line) for line in shown]
+@pytest.mark.skipif(sys.platform == "win32", reason="the commands are written for a POSIX shell")
+@pytest.mark.parametrize("page", WITH_CODE, ids=lambda page: page.name)
+def test_the_code_of_a_page_runs_and_prints_what_it_shows(folder, page):
+    follow(page)
 
 
-def test_the_expectations_file_in_the_manual_loads(folder):
-    write("rules.toml", blocks(ROOT / "docs/rules.md", "toml")[0])
+def test_a_page_that_shows_other_output_fails(folder):
+    write("page.md", "```console\n$ echo 2 passed\n1 failed\n```")
+    with pytest.raises(AssertionError, match="does not print '1 failed'"):
+        follow(folder / "page.md")
+
+
+def test_the_files_in_the_manual_load(folder):
     entry = gradspec.ModuleInfo(nn.Tanh, inputs=gradspec.randn(2))
-    assert gradspec.run(entry, checks="forward", devices="cpu", rules="rules.toml").ok
+    assert gradspec.run(entry, checks="forward", devices="cpu", rules=write("rules.toml", toml_of("rules.md"))).ok
+    write("pyproject.toml", toml_of("cli.md"))
+    assert load_settings().require == ["grad"]
 
 
-def test_the_page_of_faults_is_up_to_date():
-    assert python(ROOT / "docs/make_faults_page.py").stdout == (ROOT / "docs/faults.md").read_text()
+def test_the_generated_pages_are_up_to_date(folder):
+    assert python(ROOT / "docs/generate.py", folder).returncode == 0
+    generated = {path.name: path.read_text() for path in folder.iterdir()}
+    assert generated == {name: (ROOT / "docs" / name).read_text() for name in ("checks.md", "faults.md")}
 
 
-def test_a_command_from_the_page_of_faults_shows_its_fault(folder):
-    (words,) = re.findall(r"`gradspec (run --no-rules --check grad --device cpu) -k '(nn_CTCLoss[^']*)'`", MANUAL)
-    assert "FAILED grad  nn_CTCLoss" in cli(*words[0].split(), "-k", words[1], "-n", "0").stdout
-
-
-def test_every_export_and_check_is_in_the_manual():
-    names = [*gradspec.__all__, *known_checks()]
-    assert [name for name in names if not re.search(rf"`(gradspec\.|@)?{name}\b", MANUAL)] == []
+def test_the_reference_lists_every_export_once():
+    listed = re.findall(r"auto\w+:: gradspec\.(\w+)", (ROOT / "docs/api.md").read_text())
+    assert sorted(listed) == sorted(gradspec.__all__)
 
 
 def test_links_lead_somewhere():
-    links = [
-        page.parent / link for page in PAGES for link in re.findall(r"\]\(([\w./-]+)(?:#[\w-]+)?\)", page.read_text())
-    ]
-    assert links and [link for link in links if not link.exists()] == []
+    pattern = r"\]\(([\w./-]+)(?:#[\w-]+)?\)"
+    links = [page.parent / link for page in PAGES for link in re.findall(pattern, page.read_text())]
+    assert links
+    assert [link for link in links if not link.exists()] == []

@@ -51,18 +51,15 @@ def onnx_session(module: nn.Module, tensors: Sequence[Tensor], axes: Axes) -> Ca
         raise NotExported("ONNX Runtime takes no bfloat16 or complex input through NumPy")
     import onnxruntime
 
-    program = _exported(module, tensors, axes)
+    model = _as_onnx(_exported(module, tensors, axes))
     options = onnxruntime.SessionOptions()
     options.log_severity_level = 4  # The exception says it all.
     options.intra_op_num_threads = 1
-    session = onnxruntime.InferenceSession(_as_onnx(program), options, providers=["CPUExecutionProvider"])
-    names = program.graph_signature.user_inputs
-    wanted = {each.name for each in session.get_inputs()}
+    session = onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
+    names = [each.name for each in session.get_inputs()]
 
     def run(*given: Tensor) -> list[Tensor]:
-        feed = {
-            name: each.detach().cpu().numpy().copy() for name, each in zip(names, given, strict=True) if name in wanted
-        }
+        feed = {name: each.detach().cpu().numpy().copy() for name, each in zip(names, given, strict=True)}
         return [torch.from_numpy(np.asarray(each)) for each in session.run(None, feed)]
 
     return run

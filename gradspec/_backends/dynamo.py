@@ -12,8 +12,22 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from gradspec._backends.telemetry import without_telemetry
 from gradspec._core.errors import Exceptions
+from gradspec._core.tensors import is_plain
 
+#: What torch otherwise imports at the first dispatch mode, meta tensor, compilation or export. That takes seconds.
+LOADED_LATE = (
+    "torch._dynamo",
+    "torch._dynamo.backends.debugging",
+    "torch._dynamo.repro.after_dynamo",
+    "torch._dynamo.repro.after_aot",
+    "torch._inductor.lowering",
+    "torch._inductor.pattern_matcher",
+    "torch.export._trace",
+    "torch.export.pt2_archive",
+    "networkx",
+)
 _LONGEST_REASON = 250
 Backend = str | Callable[..., Any]
 
@@ -24,7 +38,7 @@ def quiet() -> Iterator[None]:
     before = logging.root.manager.disable
     logging.disable(logging.CRITICAL)
     try:
-        with contextlib.redirect_stderr(io.StringIO()):
+        with contextlib.redirect_stderr(io.StringIO()), without_telemetry():
             yield
     finally:
         logging.disable(before)
@@ -40,7 +54,10 @@ def fresh_compiler(backend: Backend) -> Iterator[None]:
         stack.enter_context(quiet())
         stack.enter_context(
             torch._dynamo.config.patch(
-                automatic_dynamic_shapes=True, specialize_float=backend == "openxla", suppress_errors=False
+                automatic_dynamic_shapes=True,
+                specialize_float=backend == "openxla",
+                suppress_errors=False,
+                run_gc_after_compile=False,
             )
         )
         # Donated buffers forbid retain_graph, which every backward here asks for.
@@ -56,8 +73,9 @@ def fresh_compiler(backend: Backend) -> Iterator[None]:
 
 
 def preload() -> None:
-    """Imports what torch otherwise loads at the first dispatch mode, meta tensor or compilation."""
-    importlib.import_module("torch._dynamo")
+    for name in LOADED_LATE:
+        with contextlib.suppress(ImportError):  # Releases differ.
+            importlib.import_module(name)
 
 
 def backend_names() -> list[str]:
@@ -83,6 +101,30 @@ class Counting:
             return inner(*args)
 
         return run
+
+
+class OncePerGraph:
+    """`aot_eager`, which does not compile again what dynamo captures again unchanged, as it does without gradients."""
+
+    def __init__(self) -> None:
+        self._compiled: dict[object, Callable[..., Any]] = {}
+
+    def __call__(self, graph: Any, example_inputs: Any) -> Callable[..., Any]:
+        from torch._dynamo.backends.registry import lookup_backend
+
+        # Its code says all only if it refers to no subgraph or constant, and takes nothing symbolic.
+        is_whole = all(node.op not in ("get_attr", "call_module") for node in graph.graph.nodes)
+        if not is_whole or not all(isinstance(each, Tensor) and is_plain(each) for each in example_inputs):
+            return lookup_backend("aot_eager")(graph, example_inputs)
+        key = graph.code, *((each.shape, each.stride(), each.dtype) for each in example_inputs)
+        if key not in self._compiled or torch.is_grad_enabled():
+            self._compiled[key] = lookup_backend("aot_eager")(graph, example_inputs)
+        return self._compiled[key]
+
+
+def mark_dynamic(tensor: Tensor, axis: int) -> None:
+    """A hint: a module that fixes the size is compiled for each, and does not raise."""
+    torch._dynamo.maybe_mark_dynamic(tensor, axis)
 
 
 def compiled(module: nn.Module, backend: Counting, **options: Any) -> Callable[..., Any]:

@@ -13,6 +13,7 @@ from typing import Any
 
 import attrs
 
+from gradspec._backends import dynamo
 from gradspec._backends.registry import device_named
 from gradspec._cli.job import Job, call_in_worker, key_of, load_in_worker
 from gradspec._report.results import Result, Status
@@ -55,6 +56,7 @@ class Session:
 
     def __init__(self, settings: Settings, server: ForkServer | None, gateways: Sequence[str] = ()) -> None:
         self.settings = settings
+        self._server = server
         self._local: Starter = functools.partial(LocalWorker, server=server)
         self._gateways = [open_gateway(spec) for spec in expand_specs(gateways)]
         self._pool: Pool | None = None
@@ -121,15 +123,20 @@ class Session:
                 waiting.append(case)
         if self._pool is not None:
             self._grow_for(waiting, self._pool)
+        slow = list(filter(is_slow, waiting))
+        # Meanwhile the first worker, which is there already, does quick cases.
+        preloads = self._server is not None and any(case.test.check.slow for case in slow)
+        if self._server is not None and preloads:
+            self._server.preload(dynamo.LOADED_LATE)
         seconds = defaultdict(list)
         for result in self._results_of([case for case in waiting if not is_slow(case)]):
             seconds[result.entry].append(result.seconds)
             yield result
         # An entry whose quick cases take long has a large module, which the compilers take long over too.
         size = {entry: statistics.median(each) for entry, each in seconds.items()}
-        yield from self._results_of(
-            sorted(filter(is_slow, waiting), key=lambda case: -size.get(case.test.entry.name, 0))
-        )
+        if self._pool is not None and preloads:
+            self._pool.renew_first()
+        yield from self._results_of(sorted(slow, key=lambda case: -size.get(case.test.entry.name, 0)))
 
 
 def fork_server_for(arguments: argparse.Namespace, settings: Settings) -> ForkServer | None:

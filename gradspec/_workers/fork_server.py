@@ -2,19 +2,22 @@
 
 from __future__ import annotations
 
+import contextlib
 import gc
+import importlib
 import os
 import signal
 import socket
 import sys
 import threading
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import NoReturn
 
 from gradspec._workers.serving import die_with_parent, serve
 
-_MESSAGE_SIZE = 64
+_MESSAGE_SIZE = 4096
+_IMPORT = b"import "
 _STREAMS = 3
 
 
@@ -35,8 +38,17 @@ def _fork() -> int:
         return os.fork()
 
 
+def _import_all(names: Iterable[str]) -> None:
+    gc.disable()
+    for name in names:
+        with contextlib.suppress(Exception):  # A worker that needs it will say why it fails.
+            importlib.import_module(name)
+    gc.freeze()
+    gc.enable()
+
+
 def _serve_forks(connection: socket.socket) -> NoReturn:
-    """A message with streams asks for a worker. One without asks for the exit status of the process that it names."""
+    """A message with streams asks for a worker. Another lists modules to import, or asks for a process's status."""
     try:
         die_with_parent()
         signal.signal(signal.SIGINT, signal.SIG_IGN)
@@ -44,6 +56,9 @@ def _serve_forks(connection: socket.socket) -> NoReturn:
             message, streams, _, _ = socket.recv_fds(connection, _MESSAGE_SIZE, _STREAMS)
             if not message:
                 break
+            if message.startswith(_IMPORT):
+                _import_all(message.removeprefix(_IMPORT).decode().split())
+                continue
             if not streams:
                 connection.send(b"%d" % os.waitstatus_to_exitcode(os.waitpid(int(message), 0)[1]))
                 continue
@@ -61,7 +76,7 @@ class ForkServer:
     """Make it before any device, thread pool or compiler has started: none of them survives a fork."""
 
     def __init__(self) -> None:
-        self._connection, theirs = socket.socketpair()
+        self._connection, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
         self._lock = threading.Lock()
         sys.stdout.flush()
         sys.stderr.flush()
@@ -70,6 +85,11 @@ class ForkServer:
             self._connection.close()
             _serve_forks(theirs)
         theirs.close()
+
+    def preload(self, modules: Iterable[str]) -> None:
+        """Returns at once. Later forks wait for these modules, and then have them."""
+        with self._lock:
+            self._connection.send(_IMPORT + " ".join(modules).encode())
 
     def ask(self, message: bytes, streams: Sequence[int] = ()) -> int:
         with self._lock:

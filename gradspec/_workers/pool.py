@@ -125,6 +125,10 @@ class Pool:
     def grow(self, starters: Iterable[Starter]) -> None:
         self._slots += [_Slot(starter, self._setup, self._timeout) for starter in starters]
 
+    def renew_first(self) -> None:
+        """Ends the first worker. Its next task starts another."""
+        self._slots[0].close()
+
     def call(self, task: Task) -> Any:
         """The answer, or the exception Crashed."""
         return self._slots[0].run(task)

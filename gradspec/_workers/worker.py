@@ -25,6 +25,12 @@ Value = TypeVar("Value")
 _LOG_TAIL = 200_000
 # A worker ends itself when its time is up. This much later it is killed, in case it could not.
 _GRACE_SECONDS = 10
+# Variables with these prefixes are read when a device starts, so a fork can still set them.
+_READ_LATE = ("XLA_", "CPU_NUM_DEVICES", "GRADSPEC_")
+
+
+def _set_variables(variables: Mapping[str, str]) -> None:
+    os.environ.update(variables)
 
 
 class Worker(abc.ABC):
@@ -52,8 +58,9 @@ class LocalWorker(Worker):
         self._lock = threading.Lock()
         self._status: int | None = None
         self._process: Any
-        if server is not None and not environment:
+        if server is not None and all(name.startswith(_READ_LATE) for name in environment):
             self._process = ForkedProcess(server, self._log.fileno())
+            self.call(_set_variables, dict(environment), timeout=_GRACE_SECONDS)
             return
         own_folder = str(Path(__file__).parents[2])
         program = f"import sys; sys.path.append({own_folder!r}); from {serve.__module__} import serve; serve()"

@@ -77,7 +77,8 @@ class AttentionPooling(nn.Module):
         self.score = nn.Linear(width, 1, bias=False)
 
     def forward(self, x: Tensor, mask: Tensor) -> Tensor:
-        scores = self.score(x).masked_fill(~mask[..., None], torch.finfo(x.dtype).min)
+        scores = self.score(x)
+        scores = scores.masked_fill(~mask[..., None], torch.finfo(scores.dtype).min)
         return (scores.softmax(1) * x).sum(1)
 
 

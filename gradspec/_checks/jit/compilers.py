@@ -51,7 +51,7 @@ def check_compile(trial: Trial) -> None:
     Fix: Make the branches agree. If the message names an operator, `gradspec repro` writes the bug report.
     `supports_compile=False` opts out.
     """
-    compiles_like_eager(trial, "aot_eager")
+    compiles_like_eager(trial, dynamo.OncePerGraph())
 
 
 @register_check(
@@ -125,7 +125,7 @@ def check_dynamic_shapes(trial: Trial) -> None:
 
     counting = dynamo.Counting("aot_eager")
     with dynamo.fresh_compiler("aot_eager"):
-        pair = compiled_beside_eager(trial, counting)
+        pair = compiled_beside_eager(trial, counting, dynamic=axes)
         for size in _WARM_UP_SIZES:
             step_at(size)
         require_graph_ran(trial, counting)

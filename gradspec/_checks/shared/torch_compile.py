@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+from typing import Any
+
 from torch import nn
 
 from gradspec._backends import dynamo
@@ -14,15 +17,29 @@ from gradspec._checks.shared.side_by_side import (
     SideBySide,
     side_by_side,
 )
-from gradspec._core.calls import FunctionInput
+from gradspec._core.calls import FunctionInput, call_tensors
 from gradspec._core.errors import ANY_EXCEPTION, CheckFailed, Exceptions, Unsupported, may_decline
 from gradspec._core.faults import Kind
+from gradspec._harness.axes import Axis
 from gradspec._harness.trial import Trial
 
 
-def compiled_beside_eager(trial: Trial, backend: dynamo.Counting, refusals: Exceptions = ANY_EXCEPTION) -> SideBySide:
+def compiled_beside_eager(
+    trial: Trial, backend: dynamo.Counting, refusals: Exceptions = ANY_EXCEPTION, dynamic: Sequence[Axis] = ()
+) -> SideBySide:
+    """The `dynamic` axes are symbolic from the first call, which saves a compilation."""
+
     def capture(module: nn.Module, _call: FunctionInput) -> Captured:
-        return Captured(run=dynamo.compiled(module, backend), owner=module)
+        compiled = dynamo.compiled(module, backend)
+
+        def run(*args: Any, **kwargs: Any) -> Any:
+            tensors = call_tensors(FunctionInput(*args, **kwargs))
+            for axis in dynamic:
+                for at, dim in ((at, dim) for at, dims in axis.places.items() for dim in dims):
+                    dynamo.mark_dynamic(tensors[at], dim)
+            return compiled(*args, **kwargs)
+
+        return Captured(run=run, owner=module)
 
     return side_by_side(trial, "compiled", capture, refusals)
 

@@ -1,0 +1,51 @@
+"""Turns off what the compilers measure and log about themselves. That is a quarter of a small compilation."""
+
+from __future__ import annotations
+
+import contextlib
+import importlib
+import logging
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+#: By module, the functions whose results only go into logs.
+_MEASUREMENTS = {
+    # It flushes the processor's cache before each reading.
+    "torch._dynamo.guards": ["profile_guard_manager"],
+    "torch._dynamo.utils": [
+        "_get_dynamo_config_for_logging",
+        "_scrubbed_inductor_config_for_logging",
+        "_functorch_config_for_logging",
+    ],
+}
+
+
+@contextmanager
+def _replaced(owner: object, name: str, value: object) -> Iterator[None]:
+    """A name that this release of torch lacks is left alone."""
+    if not hasattr(owner, name):
+        yield
+        return
+    before = getattr(owner, name)
+    setattr(owner, name, value)
+    try:
+        yield
+    finally:
+        setattr(owner, name, before)
+
+
+@contextmanager
+def without_telemetry() -> Iterator[None]:
+    import torch._functorch.aot_autograd as aot_autograd
+    import torch._functorch.config
+
+    with contextlib.ExitStack() as stack:
+        for module, names in _MEASUREMENTS.items():
+            for name in names:
+                stack.enter_context(_replaced(importlib.import_module(module), name, lambda *_: 0))
+        if not os.environ.get("TORCH_TRACE"):  # While it has a handler, every graph is printed for it.
+            stack.enter_context(_replaced(logging.getLogger("torch.__trace"), "handlers", []))
+        if not torch._functorch.config.functionalize_rng_ops:  # Nothing else reads its state.
+            stack.enter_context(_replaced(aot_autograd, "PhiloxStateTracker", contextlib.nullcontext))
+        yield
