@@ -1,4 +1,4 @@
-"""`grad` and `gradgrad` beside torch.autograd's checkers, on the database's samples; then cost against size.
+"""`grad` and `gradgrad` beside torch.autograd's checkers, on our samples and PyTorch's; then cost against size.
 
 The baseline is fast mode with batched gradients, over all inputs and parameters and then once for each
 parameter alone, as PyTorch's own suite runs it. Both sides use one thread and are timed in CPU seconds.
@@ -14,6 +14,10 @@ from torch.utils._pytree import tree_leaves
 
 import gradspec
 from modules_db import module_db
+
+# PyTorch's own suite skips these.
+SKIPPED_BY_PYTORCH = ("nn.CTCLoss", "nn.KLDivLoss", "nn.LPPool", "nn.LinearCrossEntropyLoss")
+SKIPPED_AT_SECOND_ORDER = ("nn.MultiLabelMarginLoss", "nn.MultiMarginLoss", "nn.Transformer")
 
 
 def timed(work):
@@ -46,10 +50,38 @@ def baseline(checker, entries):
                     stock_check(checker, module.double().train(training), sample.forward_input)
 
 
-def side_by_side():
-    twice = [entry for entry in module_db if entry.supports_gradgrad]
+def pytorchs_entries(skipped):
+    """Without PyTorch's skips and decorators, so that both sides run every sample. It needs expecttest."""
+    from torch.testing._internal.common_modules import module_db as theirs
+
+    def samples_of(info):
+        def samples(_entry, device, dtype, requires_grad, training, **_):
+            made = info.module_inputs_func(info, device, dtype, requires_grad, training)
+            calls = [(each.constructor_input, each.forward_input) for each in made]
+            return [
+                gradspec.ModuleInput(*(gradspec.FunctionInput(*call.args, **call.kwargs) for call in pair))
+                for pair in calls
+            ]
+
+        return samples
+
+    return [
+        gradspec.ModuleInfo(
+            info.module_cls,
+            module_inputs_func=samples_of(info),
+            train_and_eval_differ=info.train_and_eval_differ,
+            supports_gradgrad=info.supports_gradgrad and not info.name.startswith(SKIPPED_AT_SECOND_ORDER),
+        )
+        for info in theirs
+        if torch.float64 in info.dtypes and not info.name.startswith(skipped)
+    ]
+
+
+def side_by_side(title, once):
+    twice = [entry for entry in once if entry.supports_gradgrad]
+    print(title)
     for check, checker, entries in (
-        ("grad", torch.autograd.gradcheck, module_db),
+        ("grad", torch.autograd.gradcheck, once),
         ("gradgrad", torch.autograd.gradgradcheck, twice),
     ):
         theirs, _ = timed(lambda checker=checker, entries=entries: baseline(checker, entries))
@@ -75,6 +107,7 @@ def against_size(width):
 if __name__ == "__main__":
     warnings.simplefilter("ignore")
     torch.set_num_threads(1)
-    side_by_side()
+    side_by_side("modules_db", module_db)
+    side_by_side("PyTorch's module_db", pytorchs_entries(SKIPPED_BY_PYTORCH))
     against_size(316)
     against_size(1000)

@@ -141,5 +141,6 @@ def entry(
     options = {"dtypes": REAL, "device_dtypes": {"xla": torch.float32}, "batch_dim": 0, **options}
     options["module_inputs_func"] = functools.partial(_inputs, module_cls, samples, reference)
     options["module_error_inputs_func"] = errors and functools.partial(_error_inputs, errors)
-    name, own = ModuleInfo(module_cls, **options).name, options.pop("skips", ())
+    name = ModuleInfo(module_cls, **options).name
+    own = options.pop("skips", ())
     return ModuleInfo(module_cls, skips=[*own, *(rule for rule in KNOWN_FAULTS if name in rule.entry)], **options)

@@ -51,7 +51,8 @@ def positions(sizes: Sequence[int], taps: Sequence[Taps]) -> Tensor:
     """Flat input positions with shape (*output sizes, window), and -1 outside."""
     flat = torch.zeros(1, dtype=torch.int64)
     for size, axis in zip(sizes, taps, strict=True):
-        earlier, here = flat[..., None, :, None], torch.tensor(axis)[:, None, :]
+        earlier = flat[..., None, :, None]
+        here = torch.tensor(axis)[:, None, :]
         flat = torch.where((earlier < 0) | (here < 0), -1, earlier * size + here).flatten(-2)
     return flat
 

@@ -11,7 +11,8 @@ from torch import Tensor, nn
 from gradspec import Autodiff, ModuleInfo
 from modules_db._kit import NO_FLOAT16, REAL_AND_COMPLEX, Maker, Reference, Sample, call, entry, refuses, sample, takes
 
-_SELU_SCALE, SELU_ALPHA = 1.0507009873554805, 1.6732632423543772
+_SELU_SCALE = 1.0507009873554805
+SELU_ALPHA = 1.6732632423543772
 _FLAT_BELOW_ZERO = (nn.ReLU, nn.ReLU6, nn.Threshold)
 SELU_FLOOR = -_SELU_SCALE * SELU_ALPHA
 
@@ -80,7 +81,8 @@ def _rrelu(m: nn.RReLU, x: Tensor) -> Tensor:
         return torch.where(x > 0, x, x * (m.lower + m.upper) / 2)
     # With the same seed and the same signs, the module reveals the slopes that it draws.
     slopes = m(torch.where(x > 0, 1, -1).to(x.dtype)).abs()
-    drawn, slack = slopes[x <= 0], 2 * torch.finfo(x.dtype).eps
+    drawn = slopes[x <= 0]
+    slack = 2 * torch.finfo(x.dtype).eps
     assert (slopes[x > 0] == 1).all(), "a positive element was scaled"
     assert ((drawn >= m.lower - slack) & (drawn <= m.upper + slack)).all(), "a slope is outside [lower, upper]"
     assert drawn.numel() < 6 or drawn.unique().numel() > 1, "the slopes are not random"

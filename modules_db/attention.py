@@ -14,7 +14,9 @@ from modules_db.activations import gelu, log_softmax, relu
 from modules_db.linear import linear
 from modules_db.normalization import layer_norm
 
-_WIDTH, _HEADS, _HIDDEN = 4, 2, 3
+_WIDTH = 4
+_HEADS = 2
+_HIDDEN = 3
 
 
 def _additive(mask: Tensor, like: Tensor, extra: int) -> Tensor:
@@ -47,10 +49,8 @@ def _attention(
     for more_k, more_v in appended + [(k.new_zeros(1, m.embed_dim),) * 2] * m.add_zero_attn:
         k, v = (torch.cat([x, more.expand(*x.shape[:-2], 1, -1)], -2) for x, more in ((k, more_k), (v, more_v)))
     q, k, v = (x.unflatten(-1, (m.num_heads, -1)).transpose(-3, -2) for x in (q, k, v))
-    scores, extra = (
-        (q[..., None, :] * k[..., None, :, :]).sum(-1) / math.sqrt(m.head_dim),
-        len(appended) + m.add_zero_attn,
-    )
+    scores = (q[..., None, :] * k[..., None, :, :]).sum(-1) / math.sqrt(m.head_dim)
+    extra = len(appended) + m.add_zero_attn
     if attn_mask is not None:
         scores = scores + _additive(attn_mask, q, extra).view(
             scores.shape[-2:] if attn_mask.dim() == 2 else scores.shape
@@ -59,8 +59,8 @@ def _attention(
         scores = scores + _additive(key_padding_mask, q, extra)[..., None, None, :]
     shares = log_softmax(scores, -1).exp()
     mixed = (shares[..., None] * v[..., None, :, :]).sum(-2).transpose(-3, -2).flatten(-2)
-    reported = (shares.mean(-3) if average_attn_weights else shares) if need_weights else None
-    return linear(m.out_proj, mixed).movedim(-2, length), reported
+    reported = shares.mean(-3) if average_attn_weights else shares
+    return linear(m.out_proj, mixed).movedim(-2, length), reported if need_weights else None
 
 
 def _residual(m: Any, x: Tensor, norm: nn.Module, block: Callable[[Tensor], Tensor]) -> Tensor:
@@ -178,10 +178,8 @@ def _encoder_samples(t: Maker) -> dict[str, Sample]:
 
 
 def _transformer_samples(t: Maker) -> dict[str, Sample]:
-    encoder, decoder = (
-        nn.TransformerEncoder(*_stack("Encoder", 1).args),
-        nn.TransformerDecoder(*_stack("Decoder", 1).args),
-    )
+    encoder = nn.TransformerEncoder(*_stack("Encoder", 1).args)
+    decoder = nn.TransformerDecoder(*_stack("Decoder", 1).args)
     masks = {"tgt_mask": _causal(t, 5), "src_key_padding_mask": _padding(t), "memory_key_padding_mask": _padding(t)}
     return {
         "options": sample(call(_WIDTH, _HEADS, 1, 1, **_UNUSUAL), t(2, 3, _WIDTH), t(2, 5, _WIDTH), **masks),

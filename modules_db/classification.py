@@ -19,7 +19,8 @@ from modules_db.losses import loss, reduced, unreduced
 
 def _likelihood(m: Any, log_probabilities: Tensor, target: Tensor) -> Tensor:
     scores = log_probabilities.movedim(min(1, log_probabilities.dim() - 1), -1)
-    classes, smoothing = scores.shape[-1], getattr(m, "label_smoothing", 0.0)
+    classes = scores.shape[-1]
+    smoothing = getattr(m, "label_smoothing", 0.0)
     weight = 1 if m.weight is None else m.weight
     if target.is_floating_point():
         wanted = (1 - smoothing) * target.movedim(min(1, target.dim() - 1), -1) + smoothing / classes
@@ -117,7 +118,8 @@ def _ctc_samples(t: Maker) -> dict[str, Sample]:
 
 
 def _adaptive_softmax(m: Any, x: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
-    head, short = log_softmax(linear(m.head, x), -1), m.cutoffs[0]
+    head = log_softmax(linear(m.head, x), -1)
+    short = m.cutoffs[0]
     tails = [
         head[..., short + at, None] + log_softmax(linear(wide, linear(narrow, x)), -1)
         for at, (narrow, wide) in enumerate(m.tail)

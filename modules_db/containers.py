@@ -43,7 +43,8 @@ def _with_weight(m: Any, weight: Tensor, x: Tensor) -> Tensor:
 
 def _weight_norm(m: Any, x: Tensor) -> Tensor:
     held = m.parametrizations.weight
-    length, direction = held.original0, held.original1
+    length = held.original0
+    direction = held.original1
     squares = (
         (direction * direction).sum()
         if length.dim() == 0
@@ -53,8 +54,11 @@ def _weight_norm(m: Any, x: Tensor) -> Tensor:
 
 
 def _spectral_norm(m: Any, x: Tensor) -> Tensor:
-    weight, held = m.parametrizations.weight.original, m.parametrizations.weight[0]
-    matrix, left, right = weight.T if held.dim else weight, held._u, held._v
+    weight = m.parametrizations.weight.original
+    held = m.parametrizations.weight[0]
+    matrix = weight.T if held.dim else weight
+    left = held._u
+    right = held._v
     for _ in range(held.n_power_iterations if m.training else 0):
         left = (matrix.detach() * right).sum(1)
         left = left / (left * left).sum().sqrt()
@@ -71,7 +75,8 @@ def _rotation(kind: str, tall: Tensor) -> Tensor:
             rotation = rotation @ (identity - 2 * normal[:, None] * normal / (normal @ normal))
         return rotation[:, :columns] * tall.diagonal().detach().trunc()
     lower = tall.tril() @ identity[:columns]
-    skew, term = lower - lower.T, identity
+    skew = lower - lower.T
+    term = identity
     if kind == "cayley":
         return ((identity - skew / 2).inverse() @ (identity + skew / 2))[:, :columns]
     for power in range(1, _SERIES_TERMS):
@@ -81,7 +86,8 @@ def _rotation(kind: str, tall: Tensor) -> Tensor:
 
 
 def _orthogonal(m: Any, x: Tensor) -> Tensor:
-    free, held = m.parametrizations.weight.original, m.parametrizations.weight[0]
+    free = m.parametrizations.weight.original
+    held = m.parametrizations.weight[0]
     is_wide = free.shape[0] < free.shape[1]
     frame = _rotation(held.orthogonal_map.name, free.T if is_wide else free)
     frame = held.base @ frame if hasattr(held, "base") else frame

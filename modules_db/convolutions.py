@@ -65,7 +65,8 @@ def _unfold(m: nn.Unfold, x: Tensor) -> Tensor:
 
 
 def _fold(m: nn.Fold, x: Tensor) -> Tensor:
-    sizes, patches = per_axis(m.output_size, 2), x.unflatten(-2, (-1, math.prod(per_axis(m.kernel_size, 2))))
+    sizes = per_axis(m.output_size, 2)
+    patches = x.unflatten(-2, (-1, math.prod(per_axis(m.kernel_size, 2))))
     return _scattered(patches.mT, sizes, _patch_taps(m, sizes))
 
 

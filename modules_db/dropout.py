@@ -13,7 +13,8 @@ from gradspec import ModuleInfo
 from modules_db._kit import Maker, Sample, call, entry, refuses, sample
 from modules_db.activations import SELU_FLOOR
 
-_LARGE, _COUNTED = 64.0, 4000
+_LARGE = 64.0
+_COUNTED = 4000
 
 
 def _kept(m: Any, x: Tensor, shared: int) -> Tensor:

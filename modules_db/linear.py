@@ -63,7 +63,8 @@ def _bags(
                 if indices.flatten()[at] != (-1 if m.padding_idx is None else m.padding_idx)
             ]
         ]
-        bags.append(bag.sum(0) if m.mode == "sum" or not len(bag) else bag.mean(0) if m.mode == "mean" else bag.amax(0))
+        reduce = {"sum": bag.sum, "mean": bag.mean, "max": bag.amax}[m.mode]
+        bags.append(reduce(0) if len(bag) else bag.sum(0))
     return torch.stack(bags)
 
 
@@ -101,7 +102,8 @@ def _embedding_samples(t: Maker) -> dict[str, Sample]:
 
 
 def _bag_samples(t: Maker) -> dict[str, Sample]:
-    flat, repeated = t.exactly([3, 1, 0, 1, 4]), t.exactly([[1, 0, 1], [4, 1, 2]])
+    flat = t.exactly([3, 1, 0, 1, 4])
+    repeated = t.exactly([[1, 0, 1], [4, 1, 2]])
     return {
         "default": sample(call(5, 3), t.ints(5, 2, 4)),
         "max_with_empty_bag_no_batch": sample(call(5, 3, mode="max"), flat, t.exactly([0, 3, 3])),

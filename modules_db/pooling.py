@@ -39,7 +39,8 @@ def _adaptive_taps(m: Any, x: Tensor, rank: int) -> list[Taps]:
 def _largest(m: Any, x: Tensor, taps: Sequence[Taps]) -> Any:
     values, at = windows(x, taps, -math.inf)
     best = values.argmax(-1, keepdim=True)
-    largest, indices = values.gather(-1, best)[..., 0], at.expand_as(values).gather(-1, best)[..., 0]
+    largest = values.gather(-1, best)[..., 0]
+    indices = at.expand_as(values).gather(-1, best)[..., 0]
     return (largest, indices) if m.return_indices else largest
 
 
@@ -72,7 +73,8 @@ def _unpool(rank: int, m: Any, x: Tensor, indices: Tensor, output_size: Sequence
 
 def _fractional(rank: int, m: Any, x: Tensor) -> Any:
     """Graham's pseudo-random windows. Without given samples it draws as the module does, from the same seed."""
-    planes, sizes = x.reshape(-1, *x.shape[-rank:]), x.shape[-rank:]
+    planes = x.reshape(-1, *x.shape[-rank:])
+    sizes = x.shape[-rank:]
     shifts = (
         torch.rand(len(planes), rank, dtype=x.dtype) if m._random_samples is None else m._random_samples.view(-1, rank)
     )
@@ -111,7 +113,8 @@ def _unpool_samples(t: Maker, rank: int) -> dict[str, Sample]:
 
 
 def _family(rank: int) -> list[ModuleInfo]:
-    sizes, odd = _SIZES[:rank], (3, 2, 2)[:rank]
+    sizes = _SIZES[:rank]
+    odd = (3, 2, 2)[:rank]
 
     def named(kind: str, reference: Any, samples: Any, errors: Any = None, **options: Any) -> ModuleInfo:
         return entry(getattr(nn, f"{kind}{rank}d"), functools.partial(reference, rank), samples, errors, **options)

@@ -21,11 +21,13 @@ def _step(kind: str, m: Any, suffix: str, x: Tensor, state: State) -> State:
         bias = getattr(m, f"bias_{name}{suffix}", None)
         return (value[..., None, :] * getattr(m, f"weight_{name}{suffix}")).sum(-1) + (0 if bias is None else bias)
 
-    from_input, from_state = mapped("ih", x), mapped("hh", state[0])
+    from_input = mapped("ih", x)
+    from_state = mapped("hh", state[0])
     if kind == "RNN":
         return ((relu if m.nonlinearity == "relu" else torch.tanh)(from_input + from_state),)
     if kind == "GRU":
-        (reset, update, new), (reset_h, update_h, new_h) = from_input.chunk(3, -1), from_state.chunk(3, -1)
+        reset, update, new = from_input.chunk(3, -1)
+        reset_h, update_h, new_h = from_state.chunk(3, -1)
         keep = sigmoid(update + update_h)
         return ((1 - keep) * (new + sigmoid(reset + reset_h) * new_h).tanh() + keep * state[0],)
     enter, forget, new, leave = (from_input + from_state).chunk(4, -1)
@@ -52,7 +54,8 @@ def _sequence(kind: str, m: Any, steps: Tensor, start: State) -> tuple[Tensor, S
     for layer in range(m.num_layers):
         directions = []
         for way in ("", "_reverse")[: 1 + m.bidirectional]:
-            state, outputs = tuple(part[len(ends)] for part in start), []
+            state = tuple(part[len(ends)] for part in start)
+            outputs = []
             for x in steps.flip(0) if way else steps:
                 state = _step(kind, m, f"_l{layer}{way}", x, state)
                 outputs.append(state[0])
@@ -64,7 +67,8 @@ def _sequence(kind: str, m: Any, steps: Tensor, start: State) -> tuple[Tensor, S
 
 def _packed(kind: str, m: Any, packed: PackedSequence, count: int) -> tuple[PackedSequence, State]:
     """Each sequence on its own."""
-    by_time, runs = packed.data.split(packed.batch_sizes.tolist()), []
+    by_time = packed.data.split(packed.batch_sizes.tolist())
+    runs = []
     for row in range(len(by_time[0])):
         steps = torch.stack([rows[row] for rows in by_time if row < len(rows)])
         runs.append(_sequence(kind, m, steps, _initial(kind, m, None, steps, count)))
@@ -93,7 +97,8 @@ def _state(t: Maker, kind: str, *shape: int, projected: int | None = None) -> An
 
 
 def _layer_samples(t: Maker, kind: str) -> dict[str, Sample]:
-    own: dict[str, Any] = {"nonlinearity": "relu"} if kind == "RNN" else {"proj_size": 1} if kind == "LSTM" else {}
+    own_options: dict[str, dict[str, Any]] = {"RNN": {"nonlinearity": "relu"}, "LSTM": {"proj_size": 1}, "GRU": {}}
+    own = own_options[kind]
     packed = pack_padded_sequence(t.fixed(3, 2, 3), [2, 3], enforce_sorted=False)
     stacked = call(3, 2, num_layers=2, bias=False, bidirectional=True, batch_first=True, **own)
     return {

@@ -35,7 +35,8 @@ def _pad(mode: str, m: Any, x: Tensor) -> Tensor:
 
 
 def _padding(kind: str, rank: int) -> ModuleInfo:
-    sizes, value = (5, 3, 3)[:rank], (1.5,) if kind == "Constant" else ()
+    sizes = (5, 3, 3)[:rank]
+    value = (1.5,) if kind == "Constant" else ()
 
     def samples(t: Maker) -> dict[str, Sample]:
         return {

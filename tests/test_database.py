@@ -126,3 +126,16 @@ def test_a_constructor_that_ignores_an_option_fails_its_reference(module_cls, op
 
     changed = gradspec.ModuleInfo(forgetful, module_inputs_func=entry.module_inputs_func, dtypes=torch.float64)
     assert not gradspec.run(changed, checks="forward", devices="cpu").ok
+
+
+def test_ctc_loss_has_the_right_gradient_behind_a_log_softmax():
+    """So the rule that expects its gradient to be wrong hides no other fault."""
+    (ctc,) = (entry for entry in module_db if entry.name == "nn_CTCLoss")
+
+    def behind_log_softmax(*args, **kwargs):
+        loss = nn.CTCLoss(*args, **kwargs)
+        loss.register_forward_pre_hook(lambda _, inputs: (inputs[0].log_softmax(-1), *inputs[1:]))
+        return loss
+
+    entry = gradspec.ModuleInfo(behind_log_softmax, module_inputs_func=ctc.module_inputs_func)
+    assert {result.status for result in gradspec.run(entry, checks="grad", devices="cpu").results} == {"passed"}

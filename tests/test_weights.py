@@ -100,10 +100,11 @@ def test_weights_left_as_empty_are_filled_the_same_way_on_each_run():
     assert all(each.status == "passed" and "filled with random values: weight" in each.message for each in first)
 
 
-def test_record_and_check_module_keep_such_blocks_working():
-    model = nn.Sequential(Experts())
+@pytest.mark.parametrize("garbage", [(torch.nan, 0), (-3e30, 0), (4e15, 0), (7e8, 4.6e-41)])
+def test_record_and_check_module_keep_such_blocks_working(garbage):
+    model = nn.Sequential(Experts(), nn.Tanh())
+    model[0].weight.data.zero_()[0, 0, :2] = torch.tensor(garbage)
     assert gradspec.run(gradspec.record(model, torch.randn(3, 5)), checks="grad", devices="cpu", require="grad").ok
-    model[0].weight.data.fill_(torch.nan)
     assert "filled" in gradspec.check_module(model, torch.randn(3, 5), checks="grad", devices="cpu").results[0].message
 
 

@@ -20,7 +20,9 @@ from gradspec._harness.builder import constructor_parameters
 from gradspec._harness.cloning import copy_constructor_call
 
 _EMPTY = inspect.Parameter.empty
-_MOST_STARTS, _MOST_GUESSES, _ROUNDS = 150, 12, 3
+_MOST_STARTS = 150
+_MOST_GUESSES = 12
+_ROUNDS = 3
 _SMALL_MODULE = 1_000_000
 
 
@@ -51,7 +53,8 @@ def _named_like(name: str, parameter: inspect.Parameter, owners: Sequence[nn.Mod
 
 
 def _guesses(name: str, parameter: inspect.Parameter, module: nn.Module, ancestors: Sequence[nn.Module]) -> list[Any]:
-    default, facts = parameter.default, list(configuration(module).values())
+    default = parameter.default
+    facts = list(configuration(module).values())
     own, around = (list(_named_like(name, parameter, owners)) for owners in ([module], [*module.modules(), *ancestors]))
     pool = [each for fact in facts for each in (fact if isinstance(fact, (tuple, list)) else [fact])]
     pool += [len(each) for each in module.modules() if isinstance(each, (nn.ModuleList, nn.Sequential))]
@@ -95,16 +98,19 @@ class _Search:
             {**first, **{name: guesses[name][at] for name, at in zip(required, choice, strict=True)}}
             for choice in choices[:_MOST_STARTS]
         )
-        best, least = first, math.inf
+        best = first
+        least = math.inf
         for start in starts:
             if (count := self.mismatches(start)) < least:
-                best, least = start, count
+                best = start
+                least = count
             if least == 0:
                 break
         for _, name in itertools.product(range(_ROUNDS), guesses):
             for guess in guesses[name] if least else ():
                 if guess is not best[name] and (count := self.mismatches(best | {name: guess})) < least:
-                    best, least = best | {name: guess}, count
+                    best = best | {name: guess}
+                    least = count
         return best if least == 0 else None
 
 

@@ -54,5 +54,8 @@ def _candidates(module: nn.Module, call: FunctionInput, dim: int) -> Iterator[An
 
 def laws_that_hold(uses: Sequence[tuple[nn.Module, FunctionInput]], batch_dim: int | None) -> list[AnyLaw]:
     checks = {Causal: "causality", Padding: "padding"}
-    candidates = _candidates(*uses[0], dim=0 if batch_dim == 1 else 1) if call_tensors(uses[0][1]) else ()
+    module, call = uses[0]
+    if not call_tensors(call):
+        return []
+    candidates = _candidates(module, call, dim=0 if batch_dim == 1 else 1)
     return [law for law in candidates if all(_holds(checks[type(law)], *use, laws=law) for use in uses)]

@@ -23,6 +23,7 @@ from gradspec._core.rng import fingerprint, freeze_rng_state, seed_globals
 from gradspec._harness.casting import cast_module, own_dtype
 from gradspec._harness.cloning import clone_module, copy_constructor_call
 from gradspec._harness.instances import call_for, differentiable, recording_calls_of
+from gradspec._harness.uninitialized_weights import fill_garbage
 from gradspec._harness.variation import form_of
 from gradspec._spec.declarations import CustomGradient
 from gradspec._spec.entry import ModuleInfo, name_of
@@ -119,6 +120,7 @@ def recorded(model: nn.Module, args: Any, kwargs: Mapping[str, Any] | None = Non
         running = clone_module(model).cpu()
         call = differentiable(call_for(model, args, kwargs))
         pristine = running if any(map(nn.parameter.is_lazy, running.parameters())) else clone_module(running)
+        fill_garbage(running, seed=0)  # Or later submodules would be recorded with NaN as their input.
         with recording_calls_of(dict(running.named_modules())) as calls, entry_code("the model"):
             invoke(running, map_call(torch.clone, copy_call(call)))
         seen: list[object] = []

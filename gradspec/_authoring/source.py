@@ -139,7 +139,8 @@ class Writer:
             for each in (f"{stem}_{count}" if count > 1 else stem for count in range(1, 9999))
             if each not in self._names
         )
-        self._names[name], self.variables[id(value)] = value, (name, source, value)
+        self._names[name] = value
+        self.variables[id(value)] = (name, source, value)
         return name
 
     def _spec(self, spec: TensorSpec) -> Group:
@@ -245,9 +246,9 @@ class Writer:
     def preamble(self) -> str:
         lines = [f"import {home}" for home, names in sorted(self.imports.items()) if "" in names]
         for home, names in sorted(self.imports.items()):
-            listed = sorted(filter(None, names))
-            line = f"from {home} import {', '.join(listed)}"
-            lines += [line if len(line) <= _WIDTH else text(Group(f"from {home} import (", listed))] if listed else []
+            if listed := sorted(filter(None, names)):
+                line = f"from {home} import {', '.join(listed)}"
+                lines.append(line if len(line) <= _WIDTH else text(Group(f"from {home} import (", listed)))
         shared = [text(labelled(f"{name} = ", source)) for name, source, _ in self.variables.values()]
         return "\n\n".join("\n".join(block) for block in (lines, shared) if block)
 

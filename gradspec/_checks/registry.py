@@ -116,8 +116,8 @@ class Check:
         return self.explanation.partition("\n")[0]
 
     @property
-    def scope(self) -> str:
-        return f"group {self.group}; {_DEVICES_IN_WORDS[self.devices]}; {_DTYPES_IN_WORDS[self.dtypes]}"
+    def where(self) -> str:
+        return f"{_DEVICES_IN_WORDS[self.devices]}, {_DTYPES_IN_WORDS[self.dtypes]}"
 
     def runs_on(self, device: Device) -> bool:
         return _DEVICES[self.devices](device)

@@ -23,5 +23,5 @@ def explain(arguments: argparse.Namespace) -> int:
             print(group, *(f"  {check.name:19} {one_line(check.summary)}" for check in members), sep="\n")
         return 0
     (check,) = select_checks(name)
-    print(f"{check.name} ({check.scope})\n\n{printable(check.explanation)}")
+    print(f"{check.name} (group {check.group}; runs {check.where})\n\n{printable(check.explanation)}")
     return 0

@@ -87,7 +87,8 @@ def same_values(first: Tensor, second: Tensor) -> bool:
     """Exact equality, in which NaN equals NaN."""
     if first.shape != second.shape or first.dtype != second.dtype:
         return False
-    first, second = dense(first), dense(second)
+    first = dense(first)
+    second = dense(second)
     return torch.equal(first, second) or bool(((first == second) | (first.isnan() & second.isnan())).all())
 
 

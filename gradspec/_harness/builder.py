@@ -82,6 +82,9 @@ class Builder:
         """The constructor's own result: no cast, no mode, no first call."""
         call = call or copy_constructor_call(self.sample.constructor_input)
         args = list(call.args)
+        for given in (*args, *call.kwargs.values()):
+            if isinstance(given, nn.Module) and not self.is_instance:
+                self.remarks.update(dict.fromkeys(fill_garbage(given, self.seed)))
         for at, name in enumerate(list(constructor_parameters(self.maker))[: len(args)] if overrides else ()):
             if name in overrides:
                 args[at] = overrides.pop(name)

@@ -46,7 +46,8 @@ def _rebound(function: Any, copies: dict[int, Any]) -> Any:
     twin = types.FunctionType(
         function.__code__, function.__globals__, function.__name__, function.__defaults__, closure
     )
-    twin.__kwdefaults__, twin.__qualname__ = function.__kwdefaults__, function.__qualname__
+    twin.__kwdefaults__ = function.__kwdefaults__
+    twin.__qualname__ = function.__qualname__
     vars(twin).update(vars(function))
     return twin
 

@@ -16,8 +16,10 @@ from gradspec._core.errors import listed
 from gradspec._core.rng import generator
 from gradspec._core.tensors import dense, is_plain
 
-# No initialisation gives this, and reused memory often does.
-_GARBAGE = 1e20
+# No initialisation or training gives the first, and reused memory often does. The second is suspect only beside
+# subnormal numbers, which is what the upper half of a pointer reads as.
+_HUGE = 1e12
+_LARGE = 1e3
 
 
 def _floating_tensors(module: nn.Module) -> Iterator[tuple[str, Tensor]]:
@@ -51,6 +53,16 @@ def constructed_with_values(construct: Callable[[], nn.Module], seed: int) -> tu
     return module, remarks
 
 
+def _looks_uninitialized(values: Tensor) -> bool:
+    limits = torch.finfo(values.dtype)
+    sizes = values[~(values <= limits.min)].abs()  # A mask may hold the lowest number, or -inf.
+    if not sizes.numel():
+        return False
+    largest = sizes.max().item()
+    has_subnormals = bool(((sizes > 0) & (sizes < limits.tiny)).any())
+    return not largest < (_LARGE if has_subnormals else _HUGE)
+
+
 def fill_garbage(module: nn.Module, seed: int) -> list[str]:
     """For an instance, whose memory is whatever it was. Returns remarks."""
     source = generator(seed, "uninitialized")
@@ -58,7 +70,7 @@ def fill_garbage(module: nn.Module, seed: int) -> list[str]:
     for name, parameter in module.named_parameters():
         if nn.parameter.is_lazy(parameter) or not parameter.is_floating_point() or not is_plain(parameter):
             continue
-        if parameter.numel() and not parameter.detach().max().item() < _GARBAGE:
+        if _looks_uninitialized(parameter.detach()):
             _fill(source, parameter.detach())
             filled.append(name)
     return (

@@ -29,9 +29,9 @@ def _names(given: Any) -> tuple[Any, ...] | None:
 
 
 def _device_names(given: Any) -> tuple[Any, ...] | None:
-    names = _names(
-        given if given is None else [str(each) if isinstance(each, torch.device) else each for each in as_tuple(given)]
-    )
+    if given is not None:
+        given = [str(each) if isinstance(each, torch.device) else each for each in as_tuple(given)]
+    names = _names(given)
     for kind, count in Counter(kind for kind, _ in set(map(split_index, names or ()))).items():
         if count > 1:
             raise UsageError(f"a run takes one {kind} device; its cases would have the same ids on another")

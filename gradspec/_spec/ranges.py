@@ -29,7 +29,8 @@ class Varying:
     def __mul__(self, other: Varying | int) -> Varying:
         return _Combined(operator.mul, self, other)
 
-    __radd__, __rmul__ = __add__, __mul__
+    __radd__ = __add__
+    __rmul__ = __mul__
 
 
 @attrs.frozen(eq=False)

@@ -75,8 +75,10 @@ def make_tensor(
     if noncontiguous and memory_format is not None:
         raise UsageError("make_tensor takes noncontiguous or memory_format, not both")
     size = _as_shape(sizes if shape is None else [shape])
-    low = (-9 if dtype.is_signed else 0) if low is None else low
-    high = (2 if dtype == torch.bool else 9) if high is None else high
+    if low is None:
+        low = -9 if dtype.is_signed else 0
+    if high is None:
+        high = 2 if dtype == torch.bool else 9
     _require_range(low, high)
     if is_inexact(dtype):
         values = torch.empty(size, dtype=widest(dtype)).uniform_(low, high).to(dtype)

@@ -1,0 +1,94 @@
+"""Writes checks.md from the checks' docstrings, and faults.md from the database: python docs/generate.py [FOLDER]"""
+
+import itertools
+import re
+import sys
+from pathlib import Path
+
+from gradspec._checks.registry import known_checks
+from modules_db.faults import FAULTS
+
+NOTICE = "<!-- docs/generate.py writes this page. -->"
+
+CHECKS_HEAD = """# The checks
+
+`--check` and `checks=` take the name of a check or of a group. Every group runs by default, except `thorough`, `deploy`
+and `stored`. A check makes one case for each sample, device, dtype and mode. `--dtype` runs a check in every dtype that
+you name, except the gradient checks and `precision`, which would only repeat themselves.
+
+`gradspec explain CHECK` prints a check's section of this page. [Running](running.md) explains the statuses."""
+
+GROUPS = {
+    "jit": """\
+Each of these compares a captured module with eager, under the same random draws. It compares outputs, gradients and
+buffers, on repeated calls, on new input values and without gradients. TorchScript and export are compared at second
+order too. An exception at capture or on the first call is a refusal, and a different value is always a failure.
+
+New values are a new draw of the sample or, for fixed tensors, a mix of their rows. So a frozen branch shows only if
+some draw flips it. A trace, an export and AOTAutograd freeze Python attributes, so eager's are reset before each call.
+Tensors go in and come out flat, so containers and keywords are never the reason for a refusal.""",
+    "thorough": "These run only when you ask for them: they are slow, or a correct module may fail them.",
+    "deploy": "These run only when you ask for them. They compare inference alone.",
+}
+
+FAULTS_HEAD = """# Faults that the database exposes
+
+Each fault is a strict expected failure in `modules_db/faults/`, or a skip if it is a crash or depends on the processor.
+The rules were run on an x86-64 CPU, with torch 2.9 and torch_xla 2.9.0, and with torch 2.16. A release between them may
+have fixed a fault already, and its rule then fails as an unexpected pass.
+
+"None found" means that two or three searches in a stored index of GitHub's issues and pull requests gave no report of
+that fault. The index is not complete, so search again before you file one.
+
+To see a fault, run `gradspec run --no-rules` with the options in the last column, and for a block add the target
+`modules_db:block_db`. `gradspec repro` then writes a script for the bug report."""
+
+
+def section_of(check):
+    text = re.sub(r"^(Catches|Message|Fix):", r"**\1:**", check.explanation, flags=re.M)
+    return f"### {check.name}\n\n*Runs {check.where}.*\n\n{text}"
+
+
+def checks_page():
+    parts = [CHECKS_HEAD]
+    for group, checks in itertools.groupby(known_checks().values(), lambda check: check.group):
+        parts += [f"## The group `{group}`", GROUPS.get(group), *map(section_of, checks)]
+    return parts
+
+
+def link_to(report):
+    if report is None:
+        return "None found"
+    repository, number = report.split("#")
+    return f"[{report}](https://github.com/{repository}/issues/{number})"
+
+
+def options_for(rule):
+    words = [f"{rule.entry[0]}_", *rule.sample[:1]]
+    if rule.mode:
+        words.append(f"{rule.mode}_mode")
+    check = rule.checks[0] if rule.checks else "forward"
+    device = "xla" if rule.device == ("xla",) else "cpu"
+    return f"--check {check} --device {device} -k '{' and '.join(words)}'"
+
+
+def row_of(fault):
+    releases = ", ".join(dict.fromkeys(f"`{rule.torch}`" for rule in fault.rules))
+    cells = [fault.summary, f"`{fault.operator}`", releases, link_to(fault.report), f"`{options_for(fault.rules[0])}`"]
+    return f"| {' | '.join(cells)} |"
+
+
+def faults_page():
+    every = [fault for faults in FAULTS.values() for fault in faults]
+    unreported = sum(fault.report is None for fault in every)
+    parts = [FAULTS_HEAD, f"There are {len(every)} faults, and for {unreported} of them no public report was found."]
+    for title, faults in FAULTS.items():
+        head = ["| Fault | Operator | torch | Public report | To see it |", "|---|---|---|---|---|"]
+        parts += [f"## {title}", "\n".join([*head, *map(row_of, faults)])]
+    return parts
+
+
+if __name__ == "__main__":
+    folder = Path(sys.argv[1]) if sys.argv[1:] else Path(__file__).parent
+    for name, parts in (("checks.md", checks_page()), ("faults.md", faults_page())):
+        (folder / name).write_text("\n\n".join(filter(None, [NOTICE, *parts])) + "\n")

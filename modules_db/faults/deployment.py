@@ -1,0 +1,44 @@
+"""Faults of the ONNX exporter and of AOTInductor."""
+
+from modules_db.faults._kit import fails, fault, nn
+
+_LOSSES = nn("CrossEntropyLoss", "LinearCrossEntropyLoss")
+
+FAULTS = [
+    fault(
+        "the ONNX exporter ignores divisor_override",
+        "avg_pool2d, avg_pool3d",
+        fails("onnx", nn("AvgPool2d", "AvgPool3d"), "output differs", sample="divisor"),
+    ),
+    fault(
+        "the ONNX exporter ignores label_smoothing",
+        "cross_entropy_loss",
+        fails("onnx", nn("CrossEntropyLoss"), "output differs", sample="smoothed"),
+        fails("onnx", nn("LinearCrossEntropyLoss"), "output differs", sample="options", torch=">=2.13"),
+    ),
+    fault(
+        "the ONNX graph of cross_entropy does not load for an input without a batch axis",
+        "cross_entropy_loss",
+        fails("onnx", _LOSSES, "ShapeInferenceError", sample="sum_no_batch"),
+    ),
+    fault(
+        "the ONNX graph of cross_entropy is invalid for probabilities as targets",
+        "cross_entropy_loss",
+        fails("onnx", nn("CrossEntropyLoss"), "INVALID_GRAPH", sample="probabilities"),
+    ),
+    fault(
+        "the ONNX graphs of Fold and Unfold fail for an input without a batch axis",
+        "col2im, im2col",
+        fails("onnx", nn("Fold", "Unfold"), "ONNXRuntimeError", sample="options_no_batch"),
+    ),
+    fault(
+        "the ONNX graph of a stacked LSTM with projections does not load",
+        "lstm",
+        fails("onnx", nn("LSTM"), "ONNXRuntimeError", sample="stacked", mode="eval"),
+    ),
+    fault(
+        "AOTInductor raises for an embedding with max_norm",
+        "embedding_renorm_",
+        fails("aot_inductor", nn("Embedding", "EmbeddingBag"), "raised", sample="max_norm"),
+    ),
+]

@@ -1,0 +1,139 @@
+"""Faults of torch that need no compiler."""
+
+from modules_db.faults._kit import EVERY_EAGER_DEVICE, cannot_run, fails, fault, nn
+
+# Only a wrong zero in the output without gradients is this fault.
+_ZERO_FOR_A_PADDED_ROW = r"output differs: worst at \[1, 2, \d+\], .*\w 0[, ]"
+_PADDED = {"sample": "padded", "mode": "eval"}
+
+FAULTS = [
+    fault(
+        "CTCLoss's gradient is right only behind a log_softmax",
+        "_ctc_loss_backward",
+        fails("grad", nn("CTCLoss"), r"^d\(output\)/d\(input 'log_probs'\) is wrong", device=None),
+        report="pytorch/pytorch#52241",
+    ),
+    fault(
+        "CrossMapLRN2d never drops the first channel from its window",
+        "CrossMapLRN2d.forward",
+        fails("forward", nn("CrossMapLRN2d"), "differs", sample="options", device=None),
+    ),
+    fault(
+        "CrossMapLRN2d's backward sums over the wrong channels",
+        "CrossMapLRN2d.backward",
+        fails("grad", nn("CrossMapLRN2d"), "is wrong", device=None),
+    ),
+    fault(
+        "weight_norm's backward treats the saved norm as a constant, so its second derivative is wrong",
+        "_weight_norm_interface_backward",
+        fails("gradgrad", ["weight_norm"], "is wrong", sample=("default", "columns"), device=None),
+    ),
+    fault(
+        "forward mode applied twice to layer_norm gives a wrong second derivative",
+        "native_layer_norm",
+        fails("forward_ad", nn("LayerNorm"), "jacfwd", device=EVERY_EAGER_DEVICE),
+        report="pytorch/pytorch#196700",
+    ),
+    fault(
+        "the no-grad fast path of TransformerEncoderLayer reads an additive mask as a boolean one",
+        "_transformer_encoder_layer_fwd",
+        fails("grad_mode vmap", nn("TransformerEncoderLayer"), "output differs", sample="additive_mask", mode="eval"),
+        report="pytorch/pytorch#118628",
+    ),
+    fault(
+        "without gradients, TransformerEncoder turns padded rows into a nested tensor, and returns zeros for them",
+        "_nested_tensor_from_mask",
+        fails("grad_mode jit_trace aot_autograd export", nn("TransformerEncoder"), _ZERO_FOR_A_PADDED_ROW, **_PADDED),
+        fails("compile inductor", nn("TransformerEncoder"), _ZERO_FOR_A_PADDED_ROW, **_PADDED, torch=">=2.13"),
+        report="pytorch/pytorch#132136",
+    ),
+    fault(
+        "batch_norm's backward reads a strided weight as if it were dense, for (N, C), (N, C, 1) and channels-last",
+        "native_batch_norm_backward",
+        fails("noncontiguous", nn("BatchNorm1d", "LazyBatchNorm1d"), "strided parameters", sample="cumulative"),
+    ),
+    fault(
+        "instance_norm's backward misreads a channels-last cotangent for a batch of one",
+        "native_batch_norm_backward",
+        fails("noncontiguous", nn("InstanceNorm2d"), "transposed cotangents", sample="no_batch"),
+    ),
+    fault(
+        "nll_loss2d's backward raises for an input that is not contiguous",
+        "nll_loss2d_backward",
+        fails(
+            "noncontiguous memory_format",
+            nn("NLLLoss", "NLLLoss2d"),
+            "grad_input must be contiguous",
+            sample="spatial_none",
+        ),
+        report="pytorch/pytorch#175084",
+    ),
+    fault(
+        "max_unpool's backward raises for indices that are not contiguous",
+        "max_unpool2d, max_unpool3d",
+        fails("noncontiguous", nn("MaxUnpool2d", "MaxUnpool3d"), "view size"),
+        fails("memory_format", nn("MaxUnpool3d"), "view size", sample="options_no_batch"),
+        report="pytorch/pytorch#154341",
+    ),
+    fault(
+        "max_pool3d raises for an input without a batch axis whose strides are channels-last",
+        "max_pool3d_with_indices",
+        fails("memory_format", nn("MaxPool3d"), "Unsupported memory format", sample="no_batch"),
+    ),
+    fault(
+        "the orthogonal parametrization cannot be made on the meta device",
+        "parametrizations.orthogonal",
+        fails("meta_init meta_load", ["orthogonal"], "raised", sample=("default", "cayley"), device=EVERY_EAGER_DEVICE),
+    ),
+    fault(
+        "the chunked loss has no second or forward derivative, and gives zero in place of an error",
+        "linear_cross_entropy",
+        fails(
+            "gradgrad forward_ad",
+            nn("LinearCrossEntropyLoss"),
+            "no gradient|forward mode 0",
+            sample="chunked",
+            torch=">=2.13",
+        ),
+        fails("jit_trace", nn("LinearCrossEntropyLoss"), "at second order", sample="chunked", torch=">=2.13"),
+    ),
+    fault(
+        "in bfloat16, layer_norm's backward loses accuracy in the weight's gradient as the rows grow",
+        "native_layer_norm_backward",
+        fails("twin", ["ConvNeXtBlock"], "norm.weight", dtype="bfloat16"),
+    ),
+    fault(
+        "under autocast, AdaptiveLogSoftmaxWithLoss raises because it mixes dtypes",
+        "index_copy_",
+        fails("autocast", nn("AdaptiveLogSoftmaxWithLoss"), "same dtype", device=EVERY_EAGER_DEVICE),
+        report="pytorch/pytorch#44724",
+    ),
+    fault(
+        "under autocast, LSTM raises on a processor for which oneDNN has no bfloat16",
+        "mkldnn_rnn_layer",
+        cannot_run("autocast", nn("LSTM"), sample=("default_no_batch", "dropout_no_batch")),
+        report="AOSSIE-Org/OpenVerifiableLLM#100",
+    ),
+    fault(
+        "pixel_unshuffle gives an empty batch the wrong shape, so both backward passes raise",
+        "pixel_unshuffle",
+        fails("edge_values", nn("PixelShuffle", "PixelUnshuffle"), "empty batch: backward raised"),
+        report="pytorch/pytorch#192816",
+    ),
+    fault(
+        "TransformerEncoderLayer raises for an empty batch with a mask, in eval mode",
+        "MultiheadAttention.merge_masks",
+        fails("edge_values", nn("TransformerEncoderLayer"), "cannot reshape", sample="relu", mode="eval"),
+    ),
+    fault(
+        "under activation checkpointing, RReLU's gradient comes from uninitialised noise",
+        "rrelu_with_noise",
+        fails("checkpoint", nn("RReLU"), "gradient of input", sample=("default", "scalar_no_batch"), mode="train"),
+        report="pytorch/pytorch#193671",
+    ),
+    fault(
+        "under activation checkpointing, spectral_norm iterates again, and differentiates another weight",
+        "parametrizations.spectral_norm",
+        fails("checkpoint", ["spectral_norm"], "gradient of parameter", sample="options", mode="train"),
+    ),
+]
