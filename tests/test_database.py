@@ -6,6 +6,7 @@ from torch import nn
 
 import gradspec
 from gradspec._authoring.coverage import coverage, is_callable_module
+from gradspec._backends.xla import unpatched
 from gradspec._checks.gradients.helpers.second_opinions import agrees_with_reference
 from gradspec._core import trees
 from gradspec._run.cases import cases_of
@@ -23,7 +24,7 @@ def assert_green(report):
 
 
 def test_every_class_of_torch_nn_that_can_be_called_has_an_entry():
-    classes = {value for value in vars(nn).values() if is_callable_module(value)}
+    classes = {unpatched(value) for value in vars(nn).values() if is_callable_module(value)}
     assert len(classes) > 150
     assert classes - {entry.module_cls for entry in module_db} == set()
 

@@ -112,6 +112,16 @@ FAULTS = [
         report="pytorch/xla#7588",
     ),
     fault(
+        "a slice raises if it starts further from the end than the axis is long",
+        "slice",
+        fails("causality incremental", ["SlidingWindowAttention"], "out of range"),
+    ),
+    fault(
+        "layer_norm loses accuracy with the square of the input's mean, as a variance taken in one pass does",
+        "native_layer_norm",
+        fails("twin", ["AdaptiveNorm"], "with the inputs plus"),
+    ),
+    fault(
         "AdaptiveLogSoftmaxWithLoss has shapes that depend on the targets, so new targets compile a new graph",
         "nonzero",
         fails("compile_once", nn("AdaptiveLogSoftmaxWithLoss"), "new graph", sample=("default", "options")),
