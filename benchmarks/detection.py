@@ -56,7 +56,7 @@ class Subject:
         call = self.sample.forward_input
 
         def outputs(*_):  # gradcheck perturbs the tensors in place.
-            torch.manual_seed(0)
+            torch.default_generator.manual_seed(0)
             args, kwargs = tree_map_only(torch.Tensor, torch.clone, (call.args, call.kwargs))
             return tuple(floating(module(*args, **kwargs)))
 

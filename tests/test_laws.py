@@ -1,3 +1,5 @@
+import importlib.util
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -198,3 +200,22 @@ def test_laws_run_on_a_device():
     fails(lambda: nn.Softmax(1), "causality", device="xla", **CAUSAL)
     passes(lambda: Pool(masked_mean), "padding", device="xla", **padded(RIGHT))
     passes(RunningSum, "incremental", device="xla", **stepping(lambda output: output[:, -1:]))
+
+
+@pytest.mark.skipif(importlib.util.find_spec("transformers") is None, reason="transformers is not installed")
+def test_a_leak_in_one_layer_of_a_llama_is_named():
+    import transformers
+
+    def llama(leak):
+        sizes = {"hidden_size": 8, "num_hidden_layers": 3, "num_attention_heads": 2, "intermediate_size": 12}
+        model = transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=11, use_cache=False, **sizes))
+        model.model.layers[1].mlp.register_forward_hook(lambda _mlp, _args, out: out + leak * out.roll(-1, 1))
+        return model
+
+    def result_with(leak):
+        entry = gradspec.ModuleInfo(llama, init=leak, inputs=gradspec.randint(2, 6, high=11), laws=Causal(dim=1))
+        return gradspec.run(entry, checks="causality", devices="cpu", dtypes="float32").results[0]
+
+    assert result_with(0.0).status == "passed"
+    leaking = result_with(1e-3)
+    assert leaking.status == "failed" and "'model.layers.1.mlp'" in leaking.message

@@ -3,6 +3,7 @@ import torch
 from helpers import Apply, expect, fails, passes
 from torch import nn
 
+import gradspec
 from gradspec import ErrorModuleInput, FunctionInput, ModuleInput, rand, randn
 
 
@@ -68,3 +69,29 @@ def test_errors(init, declared, status, phrase):
     expect(
         status, nn.Dropout, "errors", phrase, inputs=randn(2), module_error_inputs_func=lambda *args, **kwargs: [bad]
     )
+
+
+def convolution_then_batch_norm():
+    return nn.Sequential(nn.Conv2d(4, 8, 3), nn.BatchNorm2d(8), nn.GELU())
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_the_gradient_of_a_bias_before_a_normalisation_is_only_rounding(seed):
+    entry = gradspec.ModuleInfo(convolution_then_batch_norm, inputs=gradspec.randn(8, 4, 24, 24))
+    report = gradspec.run(entry, checks="precision", devices="cpu", dtypes="float32", seed=seed)
+    assert [result.status for result in report.results] == ["passed"], report
+
+
+def test_a_gradient_that_should_cancel_and_does_not_fails():
+    def model():
+        made = convolution_then_batch_norm()
+        made.register_forward_hook(leak_into_the_bias)
+        return made
+
+    def leak_into_the_bias(made, _args, output):
+        bias = made[0].bias[:, None, None]
+        return output + 0.01 * (bias - bias.detach()) * (output.dtype == torch.float32)
+
+    entry = gradspec.ModuleInfo(model, inputs=gradspec.randn(8, 4, 24, 24))
+    (result,) = gradspec.run(entry, checks="precision", devices="cpu", dtypes="float32").results
+    assert result.status == "failed" and "'0.bias'" in result.message

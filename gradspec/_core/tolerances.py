@@ -52,7 +52,8 @@ class RoundingProbe(NamedTuple):
 
 #: The first measures the conditioning. The second finds the kinks that lie within rounding of the sample.
 ROUNDING_PROBES = (RoundingProbe(1, 4, 4.0), RoundingProbe(4, 12, 1.5))
-#: In half precision the reruns also perturb each gradient inside backward, as rounding to nearest does.
+#: The reruns also perturb each gradient inside backward, as rounding to nearest does. Nothing else moves a gradient
+#: whose terms cancel at every point, as that of a bias before a normalisation does.
 BACKWARD_ROUNDING_IN_EPS = 0.5
 #: In full precision, a tensor that rounding alone moves by this share is not judged by a comparison.
 LOOSEST_ALLOWANCE = 0.2

@@ -141,12 +141,22 @@ class Comparison:
     def _largest_gradient(self) -> float:
         return largest_gradient(self.expected)
 
+    def _is_all_rounding(self, key: Key) -> bool:
+        """A gradient whose terms cancel. They may share one error, which then adds up faster than any noise does."""
+        if key[0] not in _GRADIENTS or key not in self._movement:
+            return False
+        scale = scale_of(self._pairs[key][1])
+        is_negligible = scale <= residue_bound(self.precision) * self._largest_gradient
+        return is_negligible and self._movement[key].largest > tolerances.LOOSEST_ALLOWANCE * scale
+
     def _bound(self, key: Key) -> Tolerance:
-        """What is allowed without measuring."""
+        """What is allowed besides the measured movement."""
         actual, expected = self._pairs[key]
         if not is_inexact(expected.dtype):
             return Tolerance().widened(self.extra)
         dtype = max(actual.dtype, expected.dtype, self.precision, key=epsilon)
+        if not is_half(dtype) and self._is_all_rounding(key):
+            return Tolerance(residue_bound(dtype) * self._largest_gradient).widened(self.extra)
         # In half precision, two eps of the largest gradient would be all of many another.
         cancels = key[0] in _GRADIENTS and (not is_half(dtype) or self.expected.rerun is None)
         return same_algorithm(expected, dtype, self._largest_gradient if cancels else 0.0).widened(self.extra)
@@ -178,7 +188,7 @@ class Comparison:
             rerun(Perturbation(0.0))
         self.precision = narrowing.coarsest
         eps = epsilon(self.precision)
-        in_backward = tolerances.BACKWARD_ROUNDING_IN_EPS * eps if is_half(self.precision) else 0.0
+        in_backward = tolerances.BACKWARD_ROUNDING_IN_EPS * eps
         for probe in tolerances.ROUNDING_PROBES:
             wrong = self._outside_allowance(wrong)
             for number in range(probe.runs if wrong else 0):
@@ -207,13 +217,15 @@ class Comparison:
         """A result that cancels to zero is all rounding, and is rightly held to no more than that."""
         label = self.expected.parts[key].label
         scale = scale_of(self._pairs[key][1])
-        if not is_half(self.precision):
+        if is_half(self.precision):
+            is_decided = not self._would_pass_zero(key)
+        else:
             residue = tolerances.RESIDUE_IN_EPS * epsilon(self.precision)
-            if self._movement[key].largest <= max(tolerances.LOOSEST_ALLOWANCE * scale, residue):
-                return
-        elif not self._would_pass_zero(key):
+            is_decided = self._movement[key].largest <= max(tolerances.LOOSEST_ALLOWANCE * scale, residue)
+        if is_decided:
             return
-        elif key[0] in _GRADIENTS and scale <= residue_bound(self.precision) * self._largest_gradient:
+        size = scale if is_half(self.precision) else max(scale, self._movement[key].largest)
+        if key[0] in _GRADIENTS and size <= residue_bound(self.precision) * self._largest_gradient:
             evidence.note(f"not judged, since it is no larger than its rounding: the {label}")
             return
         raise Inconclusive(
