@@ -37,11 +37,11 @@ Each fault is a strict expected failure in `modules_db/faults/`, or a skip if it
 The rules were run on an x86-64 CPU, with torch 2.9 and torch_xla 2.9.0, and with torch 2.16. A release between them may
 have fixed a fault already, and its rule then fails as an unexpected pass.
 
-"None found" means that two or three searches in a stored index of GitHub's issues and pull requests gave no report of
+"None found" means that a few searches in a stored index of GitHub's issues and pull requests gave no report of
 that fault. The index is not complete, so search again before you file one.
 
-To see a fault, run `gradspec run --no-rules` with the options in the last column, and for a block add the target
-`modules_db:block_db`. `gradspec repro` then writes a script for the bug report."""
+To see a fault, run `gradspec run --no-rules` with the options in the last column. For most checks,
+`gradspec repro` then writes a script for the bug report."""
 
 
 def section_of(check):

@@ -110,3 +110,9 @@ def test_record_and_check_module_keep_such_blocks_working(garbage):
 
 def test_a_weight_that_is_made_nan_is_named():
     fails(Gated, "forward", "NaN as constructed: gate", init={"branch": torch.sin, "start": torch.nan})
+
+
+def test_a_module_given_to_a_constructor_can_be_made_on_the_meta_device():
+    entry = gradspec.ModuleInfo(nn.Sequential, init=(nn.Linear(3, 2),), inputs=gradspec.randn(4, 3))
+    report = gradspec.run(entry, checks=["meta_init", "meta_load"], devices="cpu")
+    assert report.ok and "passed" in {result.status for result in report.results}, report

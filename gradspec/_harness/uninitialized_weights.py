@@ -70,7 +70,7 @@ def fill_garbage(module: nn.Module, seed: int) -> list[str]:
     for name, parameter in module.named_parameters():
         if nn.parameter.is_lazy(parameter) or not parameter.is_floating_point() or not is_plain(parameter):
             continue
-        if _looks_uninitialized(parameter.detach()):
+        if not parameter.is_meta and _looks_uninitialized(parameter.detach()):
             _fill(source, parameter.detach())
             filled.append(name)
     return (

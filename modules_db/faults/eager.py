@@ -132,6 +132,11 @@ FAULTS = [
         report="pytorch/pytorch#193671",
     ),
     fault(
+        "activation checkpointing raises for a PackedSequence among the arguments",
+        "utils.checkpoint",
+        fails("checkpoint", nn("RNN", "GRU", "LSTM"), "AssertionError", sample="packed_no_batch", torch="==2.9.*"),
+    ),
+    fault(
         "under activation checkpointing, spectral_norm iterates again, and differentiates another weight",
         "parametrizations.spectral_norm",
         fails("checkpoint", ["spectral_norm"], "gradient of parameter", sample="options", mode="train"),

@@ -115,6 +115,7 @@ FAULTS = [
         "a slice raises if it starts further from the end than the axis is long",
         "slice",
         fails("causality incremental", ["SlidingWindowAttention"], "out of range"),
+        report="tenstorrent/tt-xla#3049",
     ),
     fault(
         "layer_norm loses accuracy with the square of the input's mean, as a variance taken in one pass does",
