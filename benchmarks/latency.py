@@ -1,6 +1,7 @@
 """How long a user waits, beside a baseline: python latency.py [start] [watch] [release] [growth] [twin]"""
 
 import contextlib
+import functools
 import os
 import subprocess
 import sys
@@ -97,7 +98,7 @@ def release():
 class ManyParameters(nn.Module):
     def __init__(self, count):
         super().__init__()
-        self.terms = nn.ParameterList(torch.randn(3) for _ in range(count))
+        self.terms = nn.ParameterList(torch.randn(8) for _ in range(count))
 
     def forward(self, x):
         return (x * torch.stack(list(self.terms))).sin().sum(0)
@@ -106,22 +107,34 @@ class ManyParameters(nn.Module):
 class ManyOutputs(nn.Module):
     def __init__(self, count):
         super().__init__()
-        self.weight = nn.Parameter(torch.randn(count, 3))
+        self.weight = nn.Parameter(torch.randn(count, 8))
 
     def forward(self, x):
         return (x * self.weight).sin().unbind()
 
 
-def many_layers(count):
-    return nn.Sequential(*(nn.Sequential(nn.Linear(3, 3), nn.LayerNorm(3)) for _ in range(count)))
+class ManyLayers(nn.Module):
+    def __init__(self, count):
+        super().__init__()
+        self.layers = nn.ModuleList(nn.Sequential(nn.LayerNorm(8), nn.Linear(8, 8), nn.GELU()) for _ in range(count))
+
+    def forward(self, x):
+        for layer in self.layers:
+            x = x + layer(x)
+        return x
+
+
+def vanishing_gradients(count):
+    """Finite differences cannot resolve the first layers, and find that out for each tensor in turn."""
+    return nn.Sequential(*(nn.Sequential(nn.Linear(8, 8), nn.Tanh()) for _ in range(count)))
 
 
 def growth():
     def seconds_for(maker, count):
-        entry = gradspec.ModuleInfo(maker, init=count, inputs=gradspec.randn(3), dtypes=["float32", "float64"])
+        entry = gradspec.ModuleInfo(maker, init=count, inputs=gradspec.randn(8), dtypes=["float32", "float64"])
         return cpu_seconds(lambda: gradspec.run(entry, checks=EAGER, devices="cpu"))
 
-    for maker, count in ((ManyParameters, 30), (ManyOutputs, 30), (many_layers, 4)):
+    for maker, count in ((ManyParameters, 30), (ManyOutputs, 30), (ManyLayers, 4), (vanishing_gradients, 4)):
         small = seconds_for(maker, count)
         large = seconds_for(maker, 10 * count)
         print(f"{maker.__name__}: {count} take {small:.2f} s, {10 * count} take {large:.2f} s; {large / small:.1f}x")
@@ -142,22 +155,31 @@ def twin():
         for function, x in passes:
             torch.autograd.grad(function(x), x, x)
 
-    def kernel(x):
+    def norm(x):
         return x * torch.rsqrt(x.square().mean(-1, keepdim=True) + 1e-6)
 
-    def plain(x):
+    def plain_norm(x):
         return x / (x.square().mean(-1, keepdim=True) + 1e-6).sqrt()
+
+    weight = torch.randn(1024, 1024) / 32
+
+    def gate(x):
+        return nn.functional.silu(x @ weight)
+
+    def plain_gate(x):
+        projected = x @ weight.to(x.dtype)
+        return projected * projected.sigmoid()
 
     def check(kernel, plain, width):
         options = {"inputs": gradspec.randn(64, width), "dtypes": "float32", "batch_dim": 0}
         assert gradspec.run(gradspec.FunctionInfo(kernel, twin=plain, **options), checks="twin", devices="cpu").ok
 
-    for width in (64, 4096):
+    for kernel, plain, width in ((norm, plain_norm, 64), (norm, plain_norm, 4096), (gate, plain_gate, 1024)):
         passes.clear()
         check(recording(kernel), recording(plain), width)
         bare = cpu_seconds(replay)
-        whole = cpu_seconds(lambda width=width: check(kernel, plain, width))
-        print(f"width {width}: {len(passes)} passes take {bare:.3f} s, and twin {whole:.3f} s; {whole / bare:.1f}x")
+        whole = cpu_seconds(functools.partial(check, kernel, plain, width))
+        print(f"{kernel.__name__} of width {width}: {len(passes)} passes {bare:.3f} s, twin {whole:.3f} s")
 
 
 if __name__ == "__main__":

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from gradspec._checks.registry import known_checks
 from modules_db.faults import FAULTS
+from modules_db.faults.searched import SEARCHED_FAULTS
 
 NOTICE = "<!-- docs/generate.py writes this page. -->"
 
@@ -44,6 +45,11 @@ To see a fault, run `gradspec run --no-rules` with the options in the last colum
 `gradspec repro` then writes a script for the bug report."""
 
 
+SEARCH_HEAD = """## Found by search
+
+No fixed sample shows these, so they have no rule. `gradspec explore modules_db.ranges` finds them."""
+
+
 def section_of(check):
     text = re.sub(r"^(Catches|Message|Fix):", r"**\1:**", check.explanation, flags=re.M)
     return f"### {check.name}\n\n*Runs {check.where}.*\n\n{text}"
@@ -72,20 +78,27 @@ def options_for(rule):
     return f"--check {check} --device {device} -k '{' and '.join(words)}'"
 
 
-def row_of(fault):
-    releases = ", ".join(dict.fromkeys(f"`{rule.torch}`" for rule in fault.rules))
-    cells = [fault.summary, f"`{fault.operator}`", releases, link_to(fault.report), f"`{options_for(fault.rules[0])}`"]
-    return f"| {' | '.join(cells)} |"
+def table_of(last_column, rows):
+    """Each row is a fault, its releases, and its last cell."""
+    lines = [f"| Fault | Operator | torch | Public report | {last_column} |", "|---|---|---|---|---|"]
+    for fault, releases, last in rows:
+        lines.append(f"| {fault.summary} | `{fault.operator}` | {releases} | {link_to(fault.report)} | `{last}` |")
+    return "\n".join(lines)
+
+
+def releases_of(fault):
+    return ", ".join(dict.fromkeys(f"`{rule.torch}`" for rule in fault.rules))
 
 
 def faults_page():
-    every = [fault for faults in FAULTS.values() for fault in faults]
+    every = [*itertools.chain(*FAULTS.values()), *SEARCHED_FAULTS]
     unreported = sum(fault.report is None for fault in every)
     parts = [FAULTS_HEAD, f"There are {len(every)} faults, and for {unreported} of them no public report was found."]
     for title, faults in FAULTS.items():
-        head = ["| Fault | Operator | torch | Public report | To see it |", "|---|---|---|---|---|"]
-        parts += [f"## {title}", "\n".join([*head, *map(row_of, faults)])]
-    return parts
+        rows = [(fault, releases_of(fault), options_for(fault.rules[0])) for fault in faults]
+        parts += [f"## {title}", table_of("To see it", rows)]
+    searched = [(fault, fault.releases, fault.smallest_sample) for fault in SEARCHED_FAULTS]
+    return [*parts, SEARCH_HEAD, table_of("Smallest sample", searched)]
 
 
 if __name__ == "__main__":

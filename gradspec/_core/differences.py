@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import numbers
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
@@ -15,7 +16,7 @@ from gradspec._core import trees
 from gradspec._core.dtypes import at_precision, dtype_name, epsilon, is_inexact, widest
 from gradspec._core.errors import CheckFailed
 from gradspec._core.faults import Kind
-from gradspec._core.tensors import dense, index_label, unravel
+from gradspec._core.tensors import dense, index_label, peak, unravel
 from gradspec._core.tolerances import Tolerance, same_algorithm
 
 Sides = tuple[str, str]
@@ -58,7 +59,7 @@ def signed_errors(actual: Tensor, expected: Tensor) -> Tensor:
     errors = actual.to(wide) - expected.to(wide)
     if not is_inexact(common):  # Large integers that differ can be one float64.
         return errors.masked_fill_((errors == 0) & (actual != expected), 1.0)
-    if errors.isfinite().all():
+    if math.isfinite(peak(errors)):
         return errors
     same = (actual == expected) | (actual.isnan() & expected.isnan())
     return errors.masked_fill_(~errors.isfinite(), torch.inf).masked_fill_(same, 0.0)

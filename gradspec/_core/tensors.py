@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+
 import torch
 from torch import Tensor
 
@@ -75,10 +77,21 @@ def from_real_vector(vector: Tensor, like: Tensor) -> Tensor:
     return shaped if shaped.dtype is like.dtype else shaped.to(like.dtype)
 
 
-def largest(tensor: Tensor) -> float:
-    """The largest finite magnitude."""
+def peak(tensor: Tensor) -> float:
+    """The largest magnitude, which is not finite if any element is not. For real floats it takes one pass, no copy."""
     if tensor.numel() == 0:
         return 0.0
+    values = tensor.detach()
+    if not values.is_floating_point() or values.element_size() == 1:
+        values = values.to(widest(tensor.dtype) if is_inexact(tensor.dtype) else torch.float64).abs()
+    lowest, highest = values.aminmax()
+    return max(abs(lowest.item()), abs(highest.item()))
+
+
+def largest(tensor: Tensor) -> float:
+    """The largest finite magnitude."""
+    if math.isfinite(top := peak(tensor)):
+        return top
     sizes = tensor.detach().to(widest(tensor.dtype) if is_inexact(tensor.dtype) else torch.float64).abs()
     return sizes.nan_to_num_(0.0, 0.0).max().item()
 

@@ -31,7 +31,7 @@ from gradspec._core.dtypes import epsilon, is_half, is_inexact, widest
 from gradspec._core.error_map import error_map
 from gradspec._core.errors import CheckFailed, Inconclusive, NotApplicable, NoVerdict, listed
 from gradspec._core.faults import Kind
-from gradspec._core.tensors import as_real_vector, dense, has_information, largest
+from gradspec._core.tensors import as_real_vector, dense, has_information, largest, peak
 from gradspec._core.tolerances import Tolerance, largest_scale, residue_bound, same_algorithm, scale_of
 from gradspec._harness.evidence import Evidence
 from gradspec._harness.observation import BUFFER, GRADIENT, OUTPUT, SECOND_ORDER, Key, Observation, Perturbation
@@ -50,6 +50,8 @@ def within_range(actual: Tensor, expected: Tensor) -> tuple[Tensor, Tensor]:
     if not (actual.is_floating_point() and expected.is_floating_point()) or actual.dtype == expected.dtype:
         return actual, expected
     limits = torch.finfo(max(actual.dtype, expected.dtype, key=epsilon))
+    if peak(actual) <= limits.max and peak(expected) <= limits.max:
+        return actual, expected
     first, second = (side.clamp(min=limits.min).masked_fill(side > limits.max, math.inf) for side in (actual, expected))
     return first, second
 
@@ -86,6 +88,14 @@ def require_same_form(actual: Observation, expected: Observation, sides: Sides, 
             raise found.as_failure()
 
 
+def _without_masks(tensor: Tensor) -> Tensor:
+    """As a real vector, with zero for mask values and for what is not finite."""
+    vector = as_real_vector(tensor)
+    if peak(vector) < tolerances.MASK_MAGNITUDE:
+        return vector
+    return vector.masked_fill(~(vector.abs() <= scale_of(tensor)), 0.0)
+
+
 class ErrorSizes(NamedTuple):
     """Three sizes of one error. A unit that crosses a kink changes the first most, and the last hardly at all."""
 
@@ -96,11 +106,17 @@ class ErrorSizes(NamedTuple):
 
     @classmethod
     def of(cls, actual: Tensor, expected: Tensor) -> ErrorSizes:
-        errors = as_real_vector(signed_errors(actual, expected)).nan_to_num(0.0, 0.0, 0.0)
-        truth = as_real_vector(expected.to(widest(actual.dtype) if actual.is_complex() else expected.dtype))
-        truth = truth.masked_fill(~(truth.abs() <= scale_of(expected)), 0.0)
+        errors = as_real_vector(signed_errors(actual, expected)).nan_to_num_(0.0, 0.0, 0.0)
+        truth = _without_masks(expected.to(widest(actual.dtype)) if actual.is_complex() else expected)
         along = abs(errors.dot(truth).item()) / (truth.norm().item() or 1.0)
         return cls(largest(errors), errors.norm().item(), along)
+
+    @classmethod
+    def of_zero(cls, expected: Tensor) -> ErrorSizes:
+        """The error of a result that is all zero."""
+        truth = _without_masks(expected)
+        norm = truth.norm().item()
+        return cls(largest(truth), norm, norm)
 
 
 @attrs.define

@@ -43,7 +43,7 @@ Extras = Callable[[dict[str, Tensor]], Mapping[str, Tensor]]
 Gradients = dict[str, Tensor | None]
 # Cotangents are multiples of 1/128 from 0.5 to 1.5 in size, which every dtype holds exactly.
 _COTANGENT_STEPS = 128
-_LARGEST_CACHED_COTANGENT = 10_000
+_LARGEST_SMALL_COTANGENT = 10_000
 
 
 @attrs.frozen(kw_only=True)
@@ -65,17 +65,21 @@ class Conditions:
     extras: Extras | None = None
 
 
-@functools.lru_cache(maxsize=256)
 def _cotangent_values(seed: int, name: Key, count: int) -> Tensor:
     # From NumPy, out of sight of what records torch's draws.
     steps = np.random.default_rng(derive_seed(seed, name)).integers(-_COTANGENT_STEPS, _COTANGENT_STEPS, count)
     return torch.from_numpy(steps / _COTANGENT_STEPS + np.where(steps < 0, -0.5, 0.5))
 
 
+_small_cotangent = functools.lru_cache(maxsize=256)(_cotangent_values)
+# The sides of one comparison ask for the same one in turn.
+_large_cotangent = functools.lru_cache(maxsize=1)(_cotangent_values)
+
+
 def cotangent_for(output: Tensor, seed: int, name: Key) -> Tensor:
     """On the CPU. It depends on the name and the shape alone."""
     count = output.numel() * (1 + output.is_complex())
-    make = _cotangent_values if count < _LARGEST_CACHED_COTANGENT else _cotangent_values.__wrapped__
+    make = _small_cotangent if count < _LARGEST_SMALL_COTANGENT else _large_cotangent
     return from_real_vector(make(seed, name, count).clone(), output)
 
 

@@ -214,10 +214,11 @@ class _Examination:
         if values is None:
             self.doubts.append(f"the function is not smooth in {names}, here or nearby; {_SMOOTH_NEARBY}")
             return
-        with within("next to the sample, which is on a kink"):
+        is_first_move = self.moves_left == _MOST_MOVES
+        with within("next to the sample, which is on a kink" if is_first_move else ""):
             nearby = Point(point.function, values, point.options, point.source)
             _Examination(nearby, variables, self.moves_left - 1, self.proof).run()
-        if self.moves_left == _MOST_MOVES:
+        if is_first_move:
             self.proof.notes.append(f"not smooth in {names} at the sample (a kink, tie or edge); proved next to it")
 
     def _require_repeatable(self) -> None:

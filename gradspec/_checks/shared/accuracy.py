@@ -17,8 +17,8 @@ from gradspec._core.dtypes import dtype_name, epsilon, is_double, is_half, is_in
 from gradspec._core.error_map import error_map, error_pattern
 from gradspec._core.errors import CheckFailed, NoVerdict, listed
 from gradspec._core.faults import Kind
-from gradspec._core.tensors import index_label, unravel
-from gradspec._core.tolerances import Tolerance, ill_conditioned, residue_bound, scale_of, twin_floor
+from gradspec._core.tensors import index_label, peak, unravel
+from gradspec._core.tolerances import Tolerance, ill_conditioned, residue_bound, twin_floor
 from gradspec._harness.comparison import ErrorSizes, largest_gradient, require_same_form, telling_keys, within_range
 from gradspec._harness.observation import GRADIENT, Key, Observation, Perturbation
 from gradspec._harness.trial import Trial
@@ -31,6 +31,8 @@ def stays_finite(truth: Observation, peer: Observation | None) -> bool:
     for key, (_, value) in truth.parts.items():
         if isinstance(value, Tensor) and is_inexact(value.dtype):
             narrow = value if peer is None else peer.parts[key].value
+            if math.isfinite(peak(value) + peak(narrow)):
+                continue
             if value.isnan().any() or (value.isfinite() & ~narrow.isfinite()).any():
                 return False
     return True
@@ -48,11 +50,10 @@ class _Part:
         self.actual, self.truth = within_range(actual, truth)
         self.dtype = max(dtype, actual.dtype, key=epsilon)
         self.error = ErrorSizes.of(self.actual, self.truth)
-        self.is_finite = not (self.actual.isfinite() ^ self.truth.isfinite()).any()
+        is_all_finite = math.isfinite(peak(self.actual) + peak(self.truth))
+        self.is_finite = is_all_finite or not (self.actual.isfinite() ^ self.truth.isfinite()).any()
         self.peers_error = ErrorSizes() if peer is None else ErrorSizes.of(*within_range(peer, truth))
-        self.size = ErrorSizes.of(
-            torch.zeros_like(self.actual), self.truth.masked_fill(self.truth.abs() > scale_of(self.truth), 0)
-        )
+        self.size = ErrorSizes.of_zero(self.truth)
         #: The larger of the peer's error and of what one rounding of the inputs does to the truth.
         self.yardstick = self.peers_error
         self.kinks = ErrorSizes()

@@ -1,0 +1,56 @@
+"""Faults that no fixed sample shows. `gradspec explore modules_db.ranges` finds them, so they have no rule."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+
+class SearchedFault(NamedTuple):
+    summary: str
+    operator: str
+    #: Those on which it was confirmed in plain torch.
+    releases: str
+    smallest_sample: str
+    report: str | None = None
+
+
+SEARCHED_FAULTS = [
+    SearchedFault(
+        "a dilated window that lies wholly in the padding gets an index out of range, and backward writes there",
+        "max_pool2d_with_indices",
+        "2.9, 2.16",
+        "MaxPool1d(2, 1, 1, dilation=2) on (2, 3, 1)",
+    ),
+    SearchedFault(
+        "circular padding that also crops returns uninitialised memory",
+        "_pad_circular",
+        "2.9, 2.16",
+        "CircularPad2d((1, -1, 1, -1)) on (1, 1, 1, 4)",
+        "pytorch/pytorch#176254",
+    ),
+    SearchedFault(
+        "adaptive average pooling gives an empty output, for which its backward raises",
+        "_adaptive_avg_pool2d_backward",
+        "2.9, 2.16",
+        'Upsample(scale_factor=0.5, mode="area") on (1, 1, 1, 1)',
+    ),
+    SearchedFault(
+        "bicubic upsampling has a wrong gradient if a scale_factor other than 1 keeps the size",
+        "upsample_bicubic2d_backward",
+        "2.9, 2.16",
+        'Upsample(scale_factor=1.1, mode="bicubic") on (1, 1, 1, 2)',
+    ),
+    SearchedFault(
+        "compiled, nearest and linear upsampling differ from eager if a scale_factor other than 1 keeps the size",
+        "upsample_nearest2d, upsample_linear1d",
+        "2.9, 2.16",
+        "Upsample(scale_factor=1.1) on (1, 1, 1, 2)",
+        "pytorch/pytorch#175154",
+    ),
+    SearchedFault(
+        "on XLA, average pooling with ceil_mode gives an empty output for a kernel that is larger than the input",
+        "avg_pool2d",
+        "2.9",
+        "LPPool2d(2, 2, 2, ceil_mode=True) on (1, 1, 1, 1)",
+    ),
+]
