@@ -14,3 +14,5 @@ add_module_names = False
 autodoc_member_order = "bysource"
 autodoc_typehints = "none"
 napoleon_use_ivar = True
+html_static_path = ["static"]
+html_css_files = ["messages.css"]
