@@ -3,11 +3,13 @@
 Modules: the first sample of each entry of the database, and the second for ignored options, in float64, against
 gradcheck in both modes. A mutant counts if an output or a gradient really differs, and if all three tools pass the
 sample without it.
-Kernels: `twin`, against `allclose` at 1e-2 and `assert_close` at its defaults on the sample's outputs and gradients.
+Kernels: `twin`, against `allclose` at 1e-2 and `assert_close` at its defaults on the sample's outputs and gradients,
+and against `torch.library.opcheck` on the kernel as a custom operator.
 """
 
 import contextlib
 import functools
+import itertools
 import sys
 import warnings
 from collections import Counter, defaultdict
@@ -21,6 +23,7 @@ import gradspec
 from modules_db import module_db
 
 SMALLEST_DIFFERENCE = 1e-9
+OPERATOR_NUMBERS = itertools.count()
 
 
 def floating(tree):
@@ -108,6 +111,15 @@ def module_mutants():
                     yield f"{mutation.side}: {mutation.kind}", name, mutant.alarms()
 
 
+def fails_opcheck(kernel, twin, inputs):
+    name = f"mutants::kernel_{next(OPERATOR_NUMBERS)}"
+    schema = "(Tensor[] inputs) -> Tensor"
+    operator = torch.library.custom_op(name, lambda inputs: kernel(*inputs), mutates_args=(), schema=schema)
+    operator.register_fake(lambda inputs: twin(*inputs))
+    outcomes = torch.library.opcheck(operator, (inputs,), raise_exception=False)
+    return any(outcome != "SUCCESS" for outcome in outcomes.values())
+
+
 def kernel_alarms(kernel, twin, specs, dtype):
     def results(function):
         torch.manual_seed(0)
@@ -127,6 +139,7 @@ def kernel_alarms(kernel, twin, specs, dtype):
         "gradspec": result.status == "failed",
         "allclose at 1e-2": not all(torch.allclose(*pair, rtol=1e-2, atol=1e-2) for pair in pairs),
         "assert_close": not is_close,
+        "opcheck": fails_opcheck(kernel, twin, [torch.randn(spec.shape).to(dtype) for spec in specs]),
     }
 
 

@@ -63,7 +63,7 @@ def _bags(
                 if indices.flatten()[at] != (-1 if m.padding_idx is None else m.padding_idx)
             ]
         ]
-        reduce = {"sum": bag.sum, "mean": bag.mean, "max": bag.amax}[m.mode]
+        reduce = getattr(bag, "amax" if m.mode == "max" else m.mode)
         bags.append(reduce(0) if len(bag) else bag.sum(0))
     return torch.stack(bags)
 
