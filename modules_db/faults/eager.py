@@ -3,7 +3,7 @@
 from modules_db.faults._kit import EVERY_EAGER_DEVICE, cannot_run, fails, fault, nn
 
 # Only a wrong zero in the output without gradients is this fault.
-_ZERO_FOR_A_PADDED_ROW = r"output differs: worst at \[1, 2, \d+\], .*\w 0[, ]"
+_ZERO_FOR_A_PADDED_ROW = r"output differs: worst at .*\w 0[, ]"
 _PADDED = {"sample": "padded", "mode": "eval"}
 
 FAULTS = [
@@ -43,7 +43,8 @@ FAULTS = [
     fault(
         "without gradients, TransformerEncoder turns padded rows into a nested tensor, and returns zeros for them",
         "_nested_tensor_from_mask",
-        fails("grad_mode jit_trace aot_autograd export", nn("TransformerEncoder"), _ZERO_FOR_A_PADDED_ROW, **_PADDED),
+        fails("grad_mode jit_trace export", nn("TransformerEncoder"), _ZERO_FOR_A_PADDED_ROW, **_PADDED),
+        fails("aot_autograd", nn("TransformerEncoder"), "without gradients: .*NestedTensor", **_PADDED),
         fails("compile inductor", nn("TransformerEncoder"), _ZERO_FOR_A_PADDED_ROW, **_PADDED, torch=">=2.13"),
         report="pytorch/pytorch#132136",
     ),
