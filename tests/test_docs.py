@@ -1,8 +1,9 @@
 import re
+import shlex
 import sys
 
 import pytest
-from helpers import ROOT, python, write
+from helpers import ROOT, cli, python, write
 from manual import PAGES, blocks, follow
 from torch import nn
 
@@ -39,6 +40,11 @@ def test_the_generated_pages_are_up_to_date(folder):
     assert python(ROOT / "docs/generate.py", folder).returncode == 0
     generated = {path.name: path.read_text() for path in folder.iterdir()}
     assert generated == {name: (ROOT / "docs" / name).read_text() for name in ("checks.md", "faults.md")}
+
+
+def test_the_options_beside_a_fault_show_it(folder):
+    options = re.search(r"`(--check .*nn_CTCLoss_.*)`", (ROOT / "docs/faults.md").read_text())[1]
+    assert "FAILED grad  nn_CTCLoss" in cli("run", "--no-rules", *shlex.split(options), "-n", "0").stdout
 
 
 def test_the_reference_lists_every_export_once():

@@ -23,8 +23,6 @@ from gradspec._report import wording
 from gradspec._report.report import Report
 from gradspec._report.results import Result
 
-_STOPPED = "stopped at the first failure,"
-
 
 @contextmanager
 def _until_interrupted() -> Iterator[None]:
@@ -45,7 +43,7 @@ def execute(selection: Selection, session: Session, stops_at_failure: bool = Fal
         for result in with_progress(session.results(cases), len(cases)):
             results[result.id] = result
             if stops_at_failure and not result.ok:
-                ending = _STOPPED
+                ending = "stopped at the first failure,"
                 break
     described = session.environment(list(dict.fromkeys(case.test.device for case in cases)))
     if selection.shard:
@@ -88,7 +86,8 @@ def run_session(arguments: argparse.Namespace, session: Session, shows_eager_fir
     if arguments.durations is not None:
         print(*wording.durations(report.results, arguments.durations), "", sep="\n")
     publish(report, files, arguments)
-    if not report.complete and not any(note.startswith(_STOPPED) for note in report.notes):
+    has_stopped_at_failure = arguments.exit_first and not all(result.ok for result in report.results)
+    if not report.complete and not has_stopped_at_failure:
         return INTERRUPTED
     return 0 if report.ok else 1
 

@@ -31,12 +31,12 @@ def compiled_beside_eager(
 
     def capture(module: nn.Module, _call: FunctionInput) -> Captured:
         compiled = dynamo.compiled(module, backend)
+        places = [(at, dim) for axis in dynamic for at, dims in axis.places.items() for dim in dims]
 
         def run(*args: Any, **kwargs: Any) -> Any:
             tensors = call_tensors(FunctionInput(*args, **kwargs))
-            for axis in dynamic:
-                for at, dim in ((at, dim) for at, dims in axis.places.items() for dim in dims):
-                    dynamo.mark_dynamic(tensors[at], dim)
+            for at, dim in places:
+                dynamo.mark_dynamic(tensors[at], dim)
             return compiled(*args, **kwargs)
 
         return Captured(run=run, owner=module)
