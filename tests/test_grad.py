@@ -206,3 +206,32 @@ def test_second_order_takes_a_strided_cotangent():
         "non-contiguous",
         init=custom(torch.exp, lambda g, x: g * x.exp() * (1 if g.is_contiguous() else 2)),
     )
+
+
+class DeepTanh(nn.Module):
+    """Its gradients vanish: a layer shrinks them to about a half."""
+
+    def __init__(self, depth, calls, change_of_bias=None):
+        super().__init__()
+        self.layers = nn.ModuleList(nn.Linear(5, 5) for _ in range(depth))
+        self.count_call = lambda: calls.append(None)
+        self.change_of_bias = change_of_bias or {}
+
+    def forward(self, x):
+        self.count_call()
+        for at, layer in enumerate(self.layers):
+            x = F.linear(x, layer.weight, self.change_of_bias.get(at, torch.clone)(layer.bias)).tanh()
+        return x
+
+
+@pytest.mark.parametrize("check", ["grad", "gradgrad"])
+def test_tensors_whose_gradients_vanish_are_not_measured_one_by_one(check):
+    calls = []
+    expect("inconclusive", lambda: DeepTanh(100, calls), check, "rounding drowns")
+    assert 0 < len(calls) < 400  # One ladder of steps for each of the 200 tensors would be 9,000.
+
+
+@pytest.mark.parametrize(("layer", "factor"), [(59, 1.001), (48, 1.001), (40, 1.01), (45, 1e-20), (45, 0.0), (2, 1e20)])
+def test_a_wrong_gradient_is_found_among_those_that_vanish(layer, factor):
+    wrong = custom(torch.clone, lambda g, bias: factor * g)
+    fails(lambda: DeepTanh(60, [], {layer: wrong}), "grad", f"'layers.{layer}.bias'")

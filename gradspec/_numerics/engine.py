@@ -81,6 +81,7 @@ class _Examination:
             except CheckFailed as failure:
                 failure.details += self._other_wrong_variables(suspect, suspects)
                 raise
+            screen.seeks_faults_only = bool(self.doubts)
         self._record_gap(screen.largest_accepted_gap)
         for at in screen.variables:
             has_slope = any(screen.sizes[each][at] for each in self.point.projections_for(at))

@@ -16,7 +16,7 @@ from gradspec._numerics.point import Point, Projection, norm
 _USUAL_STEP = 2e-6
 _SMALL_STEP = 3e-8
 # Where backward claims no slope at all, a large step shows best whether there is one.
-_STEP_FOR_ZEROS = 0.03
+_LARGE_STEP = 0.03
 # Variables share a direction if weights of at most the first bring their slopes within the second of each other.
 _MOST_AMPLIFICATION = 30.0
 _MOST_IMBALANCE = 10.0
@@ -38,11 +38,13 @@ class Suspect:
     is_clear_cut: bool
 
 
-def screening_bound(point: Point) -> float:
+def _at_most_as_asked(point: Point, bound: float) -> float:
     asked = point.options.tolerance
-    if asked is None or asked.atol:
-        return tolerances.SCREENING_BOUND
-    return min(tolerances.SCREENING_BOUND, asked.rtol)
+    return bound if asked is None or asked.atol else min(bound, asked.rtol)
+
+
+def screening_bound(point: Point) -> float:
+    return _at_most_as_asked(point, tolerances.SCREENING_BOUND)
 
 
 class Screen:
@@ -54,6 +56,8 @@ class Screen:
         #: For each projection, the largest of its value and its slopes.
         self.scales = {each: max([each.magnitude, *filter(math.isfinite, sizes)]) for each, sizes in self.sizes.items()}
         self.largest_accepted_gap = 0.0
+        #: Set once no pass is possible. A slope that rounding drowns can then show nothing, and is no suspect.
+        self.seeks_faults_only = False
         self._directions: dict[int, Tensor] = {}
         for projection in point.projections:
             self._discard_residue(projection)
@@ -116,6 +120,30 @@ class Screen:
             for half in (members[: len(members) // 2], members[len(members) // 2 :]):
                 yield from self._bisect(dict(half), list(doubted))
 
+    def _steps(self, group: dict[int, float], sizes: dict[Projection, float]) -> tuple[float, ...]:
+        if not any(sizes.values()):
+            return (_LARGE_STEP,)
+        rounding = max(self.point.eps * each.magnitude / size for each, size in sizes.items() if size)
+        if rounding / _USUAL_STEP < tolerances.SCREENING_BOUND:
+            return _USUAL_STEP, _SMALL_STEP
+        # The slope is faint. Rounding falls as 1 / step and truncation grows as its square; here they meet.
+        amplification = max(group.values())
+        return min((rounding / amplification**2) ** (1 / 3), _LARGE_STEP), _USUAL_STEP
+
+    def _clears(self, group: dict[int, float], projection: Projection, gap: float, step: float) -> bool:
+        point = self.point
+        slopes = [self.sizes[projection][at] * weight for at, weight in group.items()]
+        resolution = gap / math.hypot(*slopes)
+        if not resolution <= screening_bound(point):
+            rounding = tolerances.CONFIDENCE * point.eps * projection.magnitude / step
+            if step <= _USUAL_STEP or not gap <= rounding:
+                return False
+            resolution = (gap + rounding) / min(slopes)
+            if resolution > _at_most_as_asked(point, tolerances.USEFUL_BOUND):
+                return self.seeks_faults_only
+        self.largest_accepted_gap = max(self.largest_accepted_gap, resolution)
+        return True
+
     def _doubted(self, group: dict[int, float], projections: list[Projection]) -> dict[Projection, bool]:
         """The projections whose slope is not backward's, each with whether that is clear-cut."""
         point = self.point
@@ -125,20 +153,19 @@ class Screen:
         direction = {at: self._direction(at, weight, projections) for at, weight in group.items()}
         sizes = {each: math.hypot(*(self.sizes[each][at] * by for at, by in group.items())) for each in projections}
         gaps: dict[Projection, float] = {}
-        for step in (_USUAL_STEP, _SMALL_STEP) if any(sizes.values()) else (_STEP_FOR_ZEROS,):
+        for attempt, step in enumerate(self._steps(group, sizes)):
             asked = list(doubted)
-            sides = point.both_sides(asked, direction, step, quickly=step != _SMALL_STEP)
+            sides = point.both_sides(asked, direction, step, quickly=not attempt)
             for projection, (ahead, behind) in zip(asked, sides or (), strict=False):
                 size = sizes[projection]
                 if size == 0:
                     rounding = 2 * tolerances.CANCELLATION_IN_EPS * point.eps * self.scales[projection]
-                    if step != _SMALL_STEP and norm(ahead - behind) <= rounding:
+                    if not attempt and norm(ahead - behind) <= rounding:
                         del doubted[projection]
                     continue
                 claimed = sum(point.slope(projection, at, vector) for at, vector in direction.items())
                 gap = (ahead - behind).sum().item() / (2 * step) - claimed
-                if abs(gap) <= screening_bound(point) * size:
-                    self.largest_accepted_gap = max(self.largest_accepted_gap, abs(gap) / size)
+                if self._clears(group, projection, abs(gap), step):
                     del doubted[projection]
                 elif projection in gaps:
                     uncertainty = abs(gap - gaps[projection]) + norm(ahead + behind) / step
