@@ -61,3 +61,13 @@ def test_a_failure_points_to_the_explanation_and_a_plugins_check_has_its_own(com
     assert "about: gradspec explain grad" in repr(gradspec.run(FAULTY["grad"], checks="grad", devices="cpu"))
     write("mine.py", "import gradspec\n@gradspec.register_check('mine')\ndef check(trial):\n    'Holds in spring.'")
     assert "Holds in spring." in command("explain", "mine", "--plugin", "mine.py")[1]
+
+
+def test_the_command_that_explains_a_failure_loads_the_plugins_of_the_run(command, own_checks):
+    check = (
+        "@gradspec.register_check('mine', group='ours')\ndef check(trial):\n    'Holds in spring.'\n    assert False"
+    )
+    write("my checks.py", f"import gradspec\n{check}")
+    write("one.py", "import gradspec, torch\nentry = gradspec.ModuleInfo(torch.nn.ReLU, inputs=gradspec.randn(3))")
+    printed = command("run", "one.py", "--plugin", "my checks.py", "--check", "mine", "--device", "cpu", "-n", "0")[1]
+    assert "about: gradspec explain mine --plugin 'my checks.py'\n" in printed

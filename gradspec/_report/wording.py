@@ -13,8 +13,7 @@ from gradspec._core.plain_text import one_line, printable
 from gradspec._report.results import UNPROVED, Result, Status, tally
 
 _NUMBER = re.compile(r"(?<![\w.])[-+]?(\d[\d.,]*(e[-+]?\d+)?j?|nan|inf)\b|\[[\d, ]+\]")
-
-
+_PLUGIN_OPTION = re.compile(r""" --plugin (?:'[^']*'|"'"|\S)+""")
 _QUOTED_NAME = re.compile(r"(?<=input )'\S+'|(?<=parameter )'\S+'")
 # On the CPU, a failure of these is the module's own, and is for its author to mend rather than to expect.
 _GROUPS_OF_OWN_FAULTS = ("values", "gradients", "kernels", "laws")
@@ -65,7 +64,8 @@ def details(result: Result, with_traceback: bool = False) -> list[str]:
     if result.again:
         lines.append(f"again: {one_line(result.again)}")
     if result.status is Status.FAILED and result.group not in ("", "custom"):
-        lines.append(f"about: {command(['gradspec', 'explain', result.check])}")
+        plugins = "".join(_PLUGIN_OPTION.findall(one_line(result.again)))
+        lines.append(f"about: {command(['gradspec', 'explain', result.check])}{plugins}")
     return lines
 
 
