@@ -235,3 +235,21 @@ def test_tensors_whose_gradients_vanish_are_not_measured_one_by_one(check):
 def test_a_wrong_gradient_is_found_among_those_that_vanish(layer, factor):
     wrong = custom(torch.clone, lambda g, bias: factor * g)
     fails(lambda: DeepTanh(60, [], {layer: wrong}), "grad", f"'layers.{layer}.bias'")
+
+
+class OneHugeWeight(nn.Module):
+    def __init__(self, function, size):
+        super().__init__()
+        self.function = function
+        self.weight = nn.Parameter(torch.zeros(5, 5))
+        self.weight.data[1, 2] = size
+
+    def forward(self, x):
+        return self.function(x @ self.weight)
+
+
+@pytest.mark.parametrize("size", [1e13, 4e15, 1e20])
+def test_steps_that_saturate_a_function_are_no_ground_for_blame(size):
+    passes(OneHugeWeight, "grad", init=(torch.tanh, size))
+    expect("inconclusive", OneHugeWeight, "grad", init=(torch.sin, size))
+    fails(OneHugeWeight, "grad", init=(custom(torch.tanh, lambda g, x: 2 * g / x.cosh() ** 2), size))

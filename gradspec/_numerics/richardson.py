@@ -27,6 +27,8 @@ _STEPS_PER_ESTIMATE = 4
 _FINER_ESTIMATES_CONSULTED = 3
 # A plateau at larger steps counts if it is resolved to this share.
 _COARSE_PLATEAU_RESOLUTION = 1e-3
+# A change of this share of the outputs is no rounding.
+_LARGE_CHANGE = 1e-3
 # Below this step, a single element's change is lost in the rounding of the outputs.
 _SMALLEST_FINE_STEP = 1e-8
 
@@ -59,7 +61,7 @@ def steps_for(point: Point, variable: int) -> list[float]:
     if point.options.step is not None:
         return [point.options.step / scale * _RATIO**power for power in (1, 0, -1, -2)]
     sizes = point.vectors[variable].abs()
-    sizes = sizes[sizes > 0]
+    sizes = sizes.masked_fill(sizes == 0, 1.0)  # A zero is no guide to the scale of what it feeds.
     smallest_element = sizes.min().item() / scale if sizes.numel() else 1.0
     top = _LARGEST_STEP * min(max(1.0, 1 / scale), _LARGEST_MAGNIFICATION)
     bottom = min(_SMALLEST_STEP_IN_EPS * point.eps, _SMALLEST_STEP_PER_ELEMENT * smallest_element)
@@ -73,6 +75,8 @@ def estimates_by_step(
     """From large steps to small. Steps at which the function is undefined give none."""
     inputs_rounding = (point.gradient(projection, variable) * point.vectors[variable]).nan_to_num_(0.0, 0.0, 0.0)
     rounding = point.eps * (projection.magnitude + norm(inputs_rounding))
+    standstill = tolerances.STANDSTILL_IN_EPS * point.eps * norm(projection.weights)
+    large_change = max(_LARGE_CHANGE * projection.magnitude, standstill)
     window: deque[_Quotients] = deque(maxlen=_STEPS_PER_ESTIMATE)
     for step in steps_for(point, variable):
         sides = point.both_sides([projection], {variable: direction}, step)
@@ -83,7 +87,10 @@ def estimates_by_step(
         ahead, behind = sides[0]
         window.append(_Quotients(step, (ahead - behind) / (2 * step), (ahead + behind) / step, change))
         if len(window) == window.maxlen:
-            yield _extrapolate(list(window), rounding, keep_slopes)
+            estimate = _extrapolate(list(window), rounding, keep_slopes)
+            # Far beyond its linear range, any bounded function has a slope near zero, whatever its derivative.
+            is_saturated = large_change < estimate.change < estimate.spread * estimate.step
+            yield attrs.evolve(estimate, error=math.inf) if is_saturated else estimate
 
 
 def _extrapolate(window: list[_Quotients], rounding: float, keep_slopes: bool) -> Estimate:
@@ -126,6 +133,11 @@ def most_credible(estimates: Sequence[Estimate], claimed: float, size: float) ->
     ]
     rival = min(rivals, key=lambda each: each.error, default=best)
     return rival if best.change == 0 or abs(rival.slope - claimed) < abs(best.slope - claimed) else best
+
+
+def stays_saturated(estimates: Sequence[Estimate]) -> bool:
+    """Whether even the smallest steps are beyond the function's linear range."""
+    return any(math.isinf(each.error) for each in estimates[-_FINER_ESTIMATES_CONSULTED:])
 
 
 def blows_up(estimates: Sequence[Estimate]) -> bool:

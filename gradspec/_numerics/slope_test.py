@@ -73,6 +73,8 @@ def _weigh_estimates(
 ) -> SlopeTest:
     best = richardson.most_credible(estimates, claimed, size)
     gap = abs(best.slope - claimed)
+    if richardson.stays_saturated(estimates) and not richardson.blows_up(estimates):
+        return SlopeTest(Agreement.UNRESOLVED, direction, error=math.inf)
     if best.kinked:
         return SlopeTest(Agreement.NOT_SMOOTH, direction, min(best.step, _KINK_STEP))
     if gap > tolerances.SIGNIFICANCE * best.error:
