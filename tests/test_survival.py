@@ -156,3 +156,13 @@ def test_a_gateway_that_cannot_start_is_bad_usage(folder):
     write("many.py", MANY)
     done = python("-m", "gradspec", *SOME, "--tx", "popen//python=/no/such/python")
     assert done.returncode == 2 and "the workers did not start" in done.stderr
+
+
+def test_a_crash_outside_the_users_code_is_not_placed_in_the_commands_launcher(folder):
+    write("launcher.py", "from gradspec._cli.main import main\nmain()")
+    write(
+        "dying.py",
+        "import functools, os, gradspec\ne = gradspec.ModuleInfo(functools.partial(os.abort), name='M', inputs=1)",
+    )
+    printed = python("launcher.py", *FORWARD).stdout
+    assert "the process crashed: Aborted" in printed and "launcher.py" not in printed

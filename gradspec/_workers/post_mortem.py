@@ -10,6 +10,7 @@ from gradspec._core.faults import Kind
 from gradspec._core.user_code import is_users_file
 
 _FRAME = re.compile(r'File "(?P<file>.*)", line (?P<line>\d+) in (?P<function>.*)')
+_SERVING_FRAME = re.compile(r'serving\.py", line \d+ in serve$')
 _LONGEST_LINE = 300
 
 
@@ -26,7 +27,9 @@ class Crashed(Exception):
 
 
 def _users_place(dump: list[str]) -> list[str]:
-    frames = (found for line in dump if (found := _FRAME.fullmatch(line)) and is_users_file(found["file"]))
+    # A fork still has the frames of the command that made it, such as those of the console script.
+    own = itertools.takewhile(lambda line: not _SERVING_FRAME.search(line), dump)
+    frames = (found for line in own if (found := _FRAME.fullmatch(line)) and is_users_file(found["file"]))
     return [f"at {frame['file']}:{frame['line']} in {frame['function']}" for frame in itertools.islice(frames, 1)]
 
 
@@ -36,9 +39,7 @@ def _crashed_thread(dump: list[str]) -> list[str]:
     if start is None:
         return ["in a native thread, which runs no Python"]
     frames = list(itertools.takewhile(_FRAME.fullmatch, dump[start + 1 :]))
-    is_main = not any(frame.endswith("in _bootstrap") for frame in frames) and any(
-        "in serve" in each for each in frames
-    )
+    is_main = any(map(_SERVING_FRAME.search, frames))
     thread = [] if is_main else [f"in another thread than the main one ({dump[start].split()[2]})"]
     return [*thread, *_users_place(frames)]
 
