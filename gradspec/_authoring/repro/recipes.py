@@ -94,14 +94,17 @@ def side_by_side_recipe(
         if trial.device.name != "cpu" and "module.to(" not in conversion:
             conversion = f'module.to("{trial.place}")\n{conversion}'
         return templates.SIDE_BY_SIDE.format(
-            order=order, conversion=conversion, device=_device_argument(trial), tolerances=_tolerances(trial.dtype)
+            observe=templates.OBSERVE[order],
+            conversion=conversion,
+            device=_device_argument(trial),
+            tolerances=_tolerances(trial.dtype),
         )
 
     return Recipe(calls, ending)
 
 
 def _recompilation_recipe(check: str, trial: Trial) -> Recipe:
-    fields = {"order": 1, "device": _device_argument(trial)}
+    fields = {"observe": templates.OBSERVE[1], "device": _device_argument(trial)}
     if check == "dynamic_shapes":
         conversion = templates.CONVERSIONS[check]
         fields |= {"move": "", "conversion": conversion, "count": templates.DYNAMO_COMPILATIONS, "warm_up": 2}

@@ -34,10 +34,6 @@ _BUILD = """def build():
     torch.manual_seed(0)
     module = {module}
 {weights}    return module"""
-_BUILD = """def build():
-    torch.manual_seed(0)
-    module = {module}
-{weights}    return module"""
 _MOVE_WEIGHTS = """    for parameter in module.parameters():
         parameter.data += 0.1 * torch.randn_like(parameter)
 """

@@ -44,28 +44,42 @@ torch.testing.assert_close(list(torch.vmap(function, randomness="same")(*batch))
 """
 )
 
-_OBSERVE = '''
+_OBSERVE_OUTPUTS = """
 def observe(run, module, call, device="cpu"):
-    """Outputs, buffers and gradients, by name."""
+    args, kwargs = tree_map_only(torch.Tensor, lambda x: x.detach().to(device, copy=True), call)
+    torch.manual_seed(0)
+    return [each.detach().cpu() for each in tensors(run(*args, **kwargs))]
+"""
+
+_OBSERVE_GRADIENTS = """
+def gradients(results, leaves):
+    roots = [each for each in results if each.requires_grad]
+    cotangents = [torch.arange(each.numel()).cos().view(each.shape).to(each) for each in roots]
+    return roots and torch.autograd.grad(roots, leaves, cotangents, {keeping_graph}materialize_grads=True)
+
+
+def observe(run, module, call, device="cpu"):
     call = tree_map_only(torch.Tensor, lambda x: x.detach().to(device).requires_grad_(x.requires_grad), call)
     leaves = [each for each in (*tensors(call), *module.parameters()) if each.requires_grad]
     args, kwargs = tree_map_only(torch.Tensor, torch.clone, call)
     torch.manual_seed(0)
-    results = tensors(run(*args, **kwargs))
-    found = {{"outputs": results, "buffers": list(module.buffers()) if {order} else []}}
-    for order in range(1, {order} + 1):
-        if roots := [each for each in results if each.requires_grad]:
-            cotangents = [torch.arange(each.numel()).cos().view(each.shape).to(each) for each in roots]
-            goes_on = order < {order}
-            results = torch.autograd.grad(roots, leaves, cotangents, create_graph=goes_on, materialize_grads=True)
-            found[f"gradients of order {{order}}"] = results
+    found = {{"outputs": tensors(run(*args, **kwargs)), "buffers": list(module.buffers())}}
+    found["gradients"] = gradients(found["outputs"], leaves){second_order}
     return tree_map_only(torch.Tensor, lambda each: each.detach().cpu(), found)
+"""
 
-'''
+#: The source of `observe`, for each highest order of derivative.
+OBSERVE = (
+    _OBSERVE_OUTPUTS,
+    _OBSERVE_GRADIENTS.format(keeping_graph="", second_order=""),
+    _OBSERVE_GRADIENTS.format(
+        keeping_graph="create_graph=True, ",
+        second_order='\n    found["second order"] = gradients(found["gradients"], leaves)',
+    ),
+)
 
-SIDE_BY_SIDE = (
-    _OBSERVE
-    + """
+SIDE_BY_SIDE = """{observe}
+
 eager, module = build(), build()
 args, kwargs = calls()[0]
 {conversion}
@@ -74,11 +88,9 @@ for call in calls():
     actual = observe(run, module, call{device})
     torch.testing.assert_close(actual, expected, equal_nan=True, {tolerances})
 """
-)
 
-RECOMPILATION = (
-    _OBSERVE
-    + """
+RECOMPILATION = """{observe}
+
 module = build(){move}
 {conversion}
 counts = []
@@ -87,7 +99,6 @@ for call in calls():
     counts.append({count})
 assert counts[-1] == counts[{warm_up} - 1], f"graphs compiled up to each call: {{counts}}"
 """
-)
 
 BOUNDED_SHAPES = """
 eager, module = build(), build().to("xla")
