@@ -2,6 +2,7 @@ import importlib.util
 
 import pytest
 import torch
+import torch._inductor.config
 import torch.nn.functional as F
 from helpers import Apply, expect, fails, passes, write
 from torch import nn
@@ -124,3 +125,23 @@ def test_aot_inductor_is_compared():
 
     passes(layer, "aot_inductor", inputs=randn(3, 5), batch_dim=0)
     fails(Different, "aot_inductor")
+
+
+def test_inductor_fails_if_it_raises_for_a_module_that_its_front_end_accepts():
+    def with_crashing_pass(graph):
+        raise AssertionError("a fault of a pass")
+
+    with torch._inductor.config.patch(post_grad_custom_post_pass=with_crashing_pass):
+        expect("unsupported", Apply, "inductor", "Inductor does not work here", init=torch.sin)
+
+    def crashing_for_sines(graph):
+        assert "aten.sin" not in str(graph), "a fault of a pass"
+
+    with torch._inductor.config.patch(post_grad_custom_post_pass=crashing_for_sines):
+        assert fails(Apply, "inductor", "a fault of a pass", init=torch.sin).kind == "exception"
+
+
+@pytest.mark.parametrize("check", ["inductor", "aot_inductor"])
+def test_a_missing_cxx_compiler_is_no_fault_of_the_module(check):
+    with torch._inductor.config.patch({"cpp.cxx": ("no-such-compiler",)}):
+        expect("unsupported", Apply, check, "Inductor does not work here", init=torch.cosh, supports_compile=True)

@@ -17,6 +17,8 @@ from gradspec._core.errors import Unavailable, causes, summarize
 from gradspec._core.tensors import contiguous
 
 Axes = Sequence[Sequence[int]]
+# Optimising the code that only calls the kernels takes a third of the build. The kernels are built as usual.
+_QUICK_BUILD = {"aot_inductor.compile_wrapper_opt_level": "O0"}
 
 
 class NotExported(Exception):
@@ -70,5 +72,11 @@ def aot_inductor_package(module: nn.Module, tensors: Sequence[Tensor], axes: Axe
 
     program = _exported(module, [contiguous(each) for each in tensors], axes)
     with tempfile.TemporaryDirectory() as folder, dynamo.fresh_compiler("inductor"), torch.no_grad():
-        loaded = aoti_load_package(aoti_compile_and_package(program, package_path=str(Path(folder, "model.pt2"))))
+        try:
+            path = str(Path(folder, "model.pt2"))
+            package = aoti_compile_and_package(program, package_path=path, inductor_configs=dict(_QUICK_BUILD))
+        except Exception:
+            dynamo.require_working_inductor(tensors[0].device if tensors else torch.device("cpu"))
+            raise
+        loaded = aoti_load_package(package)
     return lambda *given: loaded(*(contiguous(each.detach()) for each in given))

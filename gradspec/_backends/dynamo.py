@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from gradspec._backends.telemetry import without_telemetry
-from gradspec._core.errors import Exceptions
+from gradspec._core.errors import Exceptions, Unavailable, summarize
 from gradspec._core.tensors import is_plain
 
 #: What torch otherwise imports at the first dispatch mode, meta tensor, compilation or export. That takes seconds.
@@ -70,6 +70,15 @@ def fresh_compiler(backend: Backend) -> Iterator[None]:
         torch._dynamo.utils.counters["graph_break"].clear()
         stack.callback(torch._dynamo.reset)
         yield
+
+
+def require_working_inductor(place: torch.device) -> None:
+    """Without its tools, such as a C++ compiler or Triton, Inductor raises for every module."""
+    try:
+        with fresh_compiler("inductor"):
+            torch.compile(lambda x: x + 1)(torch.ones(2, device=place))
+    except Exception as error:
+        raise Unavailable(f"Inductor does not work here: {summarize(error)}") from error
 
 
 def preload() -> None:

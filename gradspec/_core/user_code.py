@@ -11,7 +11,7 @@ import traceback
 from types import FrameType
 
 _INSTALLED = ("site-packages", "dist-packages")
-_LIBRARIES = ("gradspec", "torch", "functorch", "torch_xla", "execnet", "xdist", "pluggy", "_pytest")
+_LIBRARIES = ("gradspec", "torch", "functorch", "torch_xla", "onnxruntime", "execnet", "xdist", "pluggy", "_pytest")
 
 
 @functools.cache
