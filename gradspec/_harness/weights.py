@@ -121,9 +121,12 @@ class _Search:
         self.probe = probe
         self.seed = seed
         self.start = {name: each.detach().to("cpu", copy=True) for name, each in tensors.items()}
+        self._values: dict[tuple[str, _Move], Tensor] = {}
 
     def values(self, chosen: dict[str, _Move]) -> dict[str, Tensor]:
-        return {name: _moved(self.start[name], move, generator(self.seed, name)) for name, move in chosen.items()}
+        for name, move in chosen.items() - self._values.keys():
+            self._values[name, move] = _moved(self.start[name], move, generator(self.seed, name))
+        return {name: self._values[name, move] for name, move in chosen.items()}
 
     def observe(self, chosen: dict[str, _Move]) -> Observation | None:
         for name, values in (self.start | self.values(chosen)).items():
