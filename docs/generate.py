@@ -36,7 +36,7 @@ FAULTS_HEAD = """# Faults that the database exposes
 
 Each fault is a strict expected failure in `modules_db/faults/`, or a skip if it is a crash or depends on the processor.
 The rules were run on an x86-64 CPU, with torch 2.9 and torch_xla 2.9.0, and with torch 2.16. A release between them may
-have fixed a fault already, and its rule then fails as an unexpected pass.
+have fixed a fault already, and its rule then fails as an unexpected pass. AOTInductor's packages were built with clang.
 
 "None found" means that a few searches in a stored index of GitHub's issues and pull requests gave no report of
 that fault. The index is not complete, so search again before you file one.

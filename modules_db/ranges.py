@@ -60,6 +60,15 @@ def _resizing(rank: int, mode: str) -> ModuleInfo:
     )
 
 
+def _shortcut() -> ModuleInfo:
+    """That of a residual block, on images large enough for oneDNN's own kernels."""
+    channels = one_of(4, 8, 12)
+    side = one_of(2, 4, 8, 16, 32)
+    image = randn(one_of(1, 2, 4), channels, side, side)
+    init = FunctionInput(channels, channels, 1, stride=2)
+    return ModuleInfo(nn.Conv2d, name="nn_Conv2d_shortcut", init=init, inputs=image, dtypes="float32")
+
+
 def _blocks() -> list[ModuleInfo]:
     groups = between(1, 2)
     heads = groups * between(1, 2)
@@ -86,5 +95,6 @@ entries = [
     _ranged(nn.Unfold, FunctionInput(_KERNEL, between(1, 2), between(0, 2), _STRIDE), _image(2)),
     _ranged(nn.LocalResponseNorm, FunctionInput(between(1, 5), alpha=1.0), _image(1, between(1, 6))),
     _ranged(nn.GroupNorm, FunctionInput(_GROUPS, _GROUPS * _CHANNELS), _image(2, _GROUPS * _CHANNELS)),
+    _shortcut(),
     *_blocks(),
 ]

@@ -35,7 +35,12 @@ FAULTS = [
     fault(
         "the decomposition of multilabel_margin_loss is wrong",
         "multilabel_margin_loss_forward",
-        fails("compile aot_autograd inductor", nn("MultiLabelMarginLoss"), "output differs", torch="<2.14"),
+        fails(
+            "compile aot_autograd inductor onnx aot_inductor",
+            nn("MultiLabelMarginLoss"),
+            "output differs",
+            torch="<2.14",
+        ),
         fails(
             "dynamic_shapes",
             nn("MultiLabelMarginLoss"),
@@ -89,5 +94,17 @@ FAULTS = [
         "with ceil_mode, Inductor's gradient of average pooling is wrong in three dimensions too",
         "avg_pool3d_backward",
         fails("inductor", nn("AvgPool3d"), "avg_pool3d_backward", sample=("ceil_mode", "padded")),
+    ),
+    fault(
+        "Inductor hits an assertion while it fuses layer_norm's backward for a transposed cotangent",
+        "native_layer_norm_backward",
+        fails(
+            "inductor",
+            nn("TransformerEncoderLayer", "TransformerDecoderLayer"),
+            "InductorError: AssertionError",
+            sample="gelu",
+            torch="==2.9.*",
+        ),
+        report="pytorch/pytorch#180980",
     ),
 ]

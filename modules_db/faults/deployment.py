@@ -37,6 +37,17 @@ FAULTS = [
         fails("onnx", nn("LSTM"), "ONNXRuntimeError", sample="stacked", mode="eval"),
     ),
     fault(
+        "the ONNX graph of scatter_reduce keeps one of the values in place of their mean",
+        "scatter_reduce",
+        fails("onnx", ["MessagePassing"], "output differs", sample="mean"),
+        report="onnx/onnx#5100",
+    ),
+    fault(
+        "AOTInductor raises for a resize_as_ of an empty tensor, which CrossMapLRN2d makes",
+        "resize_as_",
+        fails("aot_inductor", nn("CrossMapLRN2d"), "storage of a tensor"),
+    ),
+    fault(
         "AOTInductor raises for an embedding with max_norm",
         "embedding_renorm_",
         fails("aot_inductor", nn("Embedding", "EmbeddingBag"), "raised", sample="max_norm"),

@@ -48,6 +48,13 @@ SEARCHED_FAULTS = [
         "pytorch/pytorch#175154",
     ),
     SearchedFault(
+        "with AVX2 kernels (`ONEDNN_MAX_CPU_ISA=AVX2`), a strided channels-last 1x1 convolution corrupts the heap",
+        "convolution_backward",
+        "2.9, 2.14, 2.16",
+        "Conv2d(4, 4, 1, stride=2) on (2, 4, 8, 8)",
+        "uxlfoundation/oneDNN#6035",
+    ),
+    SearchedFault(
         "on XLA, average pooling with ceil_mode gives an empty output for a kernel that is larger than the input",
         "avg_pool2d",
         "2.9",

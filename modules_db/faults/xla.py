@@ -8,9 +8,9 @@ from modules_db.faults._kit import BATCH_NORMS, fault, nn
 fails = functools.partial(_kit.fails, device="xla", torch="==2.9.*")
 cannot_run = functools.partial(_kit.cannot_run, device="xla", torch="==2.9.*")
 
-_BACKWARD = "grad gradgrad device_parity compile_once replicas"
+_BACKWARD = "grad gradgrad device_parity compile_once replicas spmd"
 _ALL = f"forward {_BACKWARD}"
-_VALUES = "forward device_parity replicas"
+_VALUES = "forward device_parity replicas spmd"
 _ELUS = nn("ELU", "CELU", "SELU")
 _INSTANCE_NORMS = nn("InstanceNorm*d", "LazyInstanceNorm*d")
 
@@ -24,7 +24,7 @@ FAULTS = [
             "is wrong|gradient of input",
             sample=("default", "scalar_no_batch"),
         ),
-        fails("bounded_shapes", _ELUS, "gradient of input", sample="default"),
+        fails("bounded_shapes spmd", _ELUS, "gradient of input", sample="default"),
     ),
     fault(
         "running_var takes the biased variance",
