@@ -61,6 +61,7 @@ FAULTS = [
         "lstm",
         fails("aot_autograd", nn("LSTM"), "differs in shape", sample="stacked", torch="==2.9.*"),
         fails("aot_autograd", nn("LSTM"), "differs in shape", sample="dropout_no_batch", mode="eval", torch="==2.9.*"),
+        fails("aot_inductor", nn("LSTM"), "differs in shape", sample="stacked", mode="eval", torch="==2.9.*"),
         report="pytorch/pytorch#151200",
     ),
     fault(
