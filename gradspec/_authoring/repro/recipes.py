@@ -104,7 +104,7 @@ def side_by_side_recipe(
 
 
 def _recompilation_recipe(check: str, trial: Trial) -> Recipe:
-    fields = {"observe": templates.OBSERVE[1], "device": _device_argument(trial)}
+    fields: dict[str, object] = {"observe": templates.OBSERVE[1], "device": _device_argument(trial)}
     if check == "dynamic_shapes":
         conversion = templates.CONVERSIONS[check]
         fields |= {"move": "", "conversion": conversion, "count": templates.DYNAMO_COMPILATIONS, "warm_up": 2}
