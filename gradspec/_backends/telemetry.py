@@ -9,15 +9,17 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-#: By module, the functions whose results only go into logs.
-_MEASUREMENTS = {
+#: By module, the functions whose results only go into logs, each with what it may return instead.
+_MEASUREMENTS: dict[str, dict[str, object]] = {
     # It flushes the processor's cache before each reading.
-    "torch._dynamo.guards": ["profile_guard_manager"],
-    "torch._dynamo.utils": [
-        "_get_dynamo_config_for_logging",
-        "_scrubbed_inductor_config_for_logging",
-        "_functorch_config_for_logging",
-    ],
+    "torch._dynamo.guards": {"profile_guard_manager": 0},
+    # It tokenises each source file that a trace passes through.
+    "torch._dynamo.symbolic_convert": {"get_funcname": None},
+    "torch._dynamo.utils": {
+        "_get_dynamo_config_for_logging": None,
+        "_scrubbed_inductor_config_for_logging": None,
+        "_functorch_config_for_logging": None,
+    },
 }
 
 
@@ -41,9 +43,9 @@ def without_telemetry() -> Iterator[None]:
     import torch._functorch.config
 
     with contextlib.ExitStack() as stack:
-        for module, names in _MEASUREMENTS.items():
-            for name in names:
-                stack.enter_context(_replaced(importlib.import_module(module), name, lambda *_: 0))
+        for module, results in _MEASUREMENTS.items():
+            for name, result in results.items():
+                stack.enter_context(_replaced(importlib.import_module(module), name, lambda *_, given=result: given))
         if not os.environ.get("TORCH_TRACE"):  # While it has a handler, every graph is printed for it.
             stack.enter_context(_replaced(logging.getLogger("torch.__trace"), "handlers", []))
         if not torch._functorch.config.functionalize_rng_ops:  # Nothing else reads its state.

@@ -10,6 +10,7 @@ from contextlib import contextmanager
 import torch
 
 from gradspec._backends.registry import SPOILED, device_named, is_spoiled, running_on
+from gradspec._core.call_stack import with_room_to_call
 from gradspec._core.errors import NotApplicable, NoVerdict, Unavailable, UsageError
 from gradspec._core.faults import Kind
 from gradspec._core.rng import derive_seed
@@ -127,5 +128,5 @@ def _outcome(case: Case, options: Options, is_in_place: bool) -> Outcome:
 def run_case(case: Case, options: Options, is_in_place: bool = False) -> Result:
     """Never raises, unless interrupted. `is_in_place` says that this process has the case's environment."""
     start = time.perf_counter()
-    outcome = _outcome(case, options, is_in_place)
+    outcome = with_room_to_call(lambda: _outcome(case, options, is_in_place))
     return result_of(case, options, outcome, time.perf_counter() - start)
