@@ -49,9 +49,29 @@ def test_a_zero_gate_hides_nothing(check, branch, held):
     ("start", "squash"),
     [(0.0, torch.relu), (0.0, lambda g: g.clamp(max=0)), (1.0, lambda g: g.clamp(min=1) - 1), (1.0, torch.log)],
 )
-def test_a_move_that_a_clamp_undoes_is_made_the_other_way(start, squash, held):
-    init = {"branch": lambda x: x.softmax(0), "start": start, "shape": (), "held": held, "squash": squash}
-    fails(Gated, "batch_independence", init=init, batch_dim=0)
+@pytest.mark.parametrize(("check", "branch"), [("batch_independence", lambda x: x.softmax(0)), ("grad", doubling)])
+def test_a_move_that_a_clamp_undoes_is_made_the_other_way(check, branch, start, squash, held):
+    init = {"branch": branch, "start": start, "shape": (), "held": held, "squash": squash}
+    fails(Gated, check, init=init, batch_dim=0)
+
+
+def test_grad_constructs_a_module_once_for_both_sets_of_weights():
+    gates = []
+    built = []
+
+    class Watched(Gated):
+        def __init__(self):
+            super().__init__(torch.sin)
+            built.append(self)
+
+        def forward(self, x):
+            gates.append(self.gate.detach().clone())
+            return super().forward(x)
+
+    passes(Watched, "grad")
+    assert len(built) == 1
+    assert not gates[0].any()
+    assert gates[-1].abs().min() > 0.1
 
 
 def test_a_move_keeps_inside_the_domain_or_the_case_does_not_pass():

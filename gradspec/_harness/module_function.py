@@ -132,6 +132,10 @@ class ModuleFunction(GraphFunction):
         self._start = SavedState(module, trainable=False)
         self.start_from_here()
 
+    @property
+    def parameter_values(self) -> dict[str, Tensor]:
+        return dict(zip(self.parameters, self.values[len(self.inputs) :], strict=True))
+
     def start_from_here(self) -> None:
         """Makes the module's present state the one that each evaluation starts from."""
         weights = [each.detach() for each in self.parameters.values()]

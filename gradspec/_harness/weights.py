@@ -113,6 +113,11 @@ class Moves:
                 tensors[name].data.copy_(values)
 
 
+def first_moves(tensors: dict[str, Tensor], seed: int) -> Moves:
+    """What a search tries first."""
+    return Moves({name: _moved(tensor, _MOVES[0], generator(seed, name)) for name, tensor in tensors.items()})
+
+
 class _Search:
     """Tries moves on an instance of its own, which it leaves changed."""
 
@@ -192,6 +197,8 @@ class Weights:
     #: The degenerate tensors, once a module has been built.
     names: list[str] | None = None
     moves: Moves | None = None
+    #: What a check keeps from its pass at the initial weights for the one at moved weights.
+    carried: object = None
     #: What a message should say about the weights, such as that some were never initialised.
     remarks: dict[str, None] = attrs.Factory(dict)
 

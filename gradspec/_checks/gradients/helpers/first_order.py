@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -10,9 +11,9 @@ from typing import Any
 import attrs
 import torch
 
-from gradspec._checks.gradients.helpers import declared
+from gradspec._checks.gradients.helpers import declared, first_move
 from gradspec._checks.gradients.helpers.backward_contract import breach_of_contract
-from gradspec._checks.gradients.helpers.lifting import lifted
+from gradspec._checks.gradients.helpers.lifting import Lifted, lifted
 from gradspec._checks.gradients.helpers.saved_tensors import blaming_overwrites
 from gradspec._checks.gradients.helpers.second_opinions import agrees_with_reference
 from gradspec._checks.shared.twins import TwinComparison
@@ -23,7 +24,7 @@ from gradspec._core.rng import generator
 from gradspec._core.tolerances import useful_bound
 from gradspec._harness.casting import cast_call
 from gradspec._harness.locate import CheckFunction, trial_of
-from gradspec._harness.module_function import GraphPass
+from gradspec._harness.module_function import GraphPass, ModuleFunction
 from gradspec._harness.trial import Trial
 from gradspec._numerics.engine import Proof, examine
 from gradspec._numerics.function import DifferenceOptions
@@ -123,21 +124,38 @@ def _examine_with_contract(trial: Trial, point: Point, breach: CheckFailed | Non
         trial.note("backward also agrees with the gradient of the reference")
 
 
-def _prove_at_sample(trial: Trial, step: float | None) -> None:
-    function, forward, obstacle = lifted(trial)
+def _point_of(trial: Trial, function: ModuleFunction, forward: GraphPass, step: float | None) -> Point:
     options = difference_options(trial, step, exempt=declared.exempt_pairs(trial, function))
     if not any(output.numel() for output in forward.outputs) or not any(value.numel() for value in function.values):
         _require_zero_gradients(trial, forward)
+    return Point(function, function.values, options, generator(trial.seed, "grad"), forward)
+
+
+def _lifted_with_point(trial: Trial, step: float | None) -> tuple[Lifted, Point]:
+    if first_move.is_possible(trial):
+        with contextlib.suppress(CheckFailed):  # If the move is not to blame, it fails again below.
+            lift = first_move.make(trial)
+            point = _point_of(trial, lift.function, lift.forward, step)
+            if first_move.holds(trial, point):
+                return lift, point
+        first_move.take_back(trial)
+    lift = lifted(trial)
+    return lift, _point_of(trial, lift.function, lift.forward, step)
+
+
+def _prove_at_sample(trial: Trial, step: float | None) -> None:
+    (function, forward, obstacle), point = _lifted_with_point(trial, step)
     with blaming_overwrites(function):
-        point = Point(function, function.values, options, generator(trial.seed, "grad"), forward)
         # On a lazy device, each variation of the contract would be a compilation.
         has_contract = trial.weights.is_last_pass and point.projections and not trial.device.lazy
         breach = breach_of_contract(point, function, forward) if has_contract else None
         del forward  # Its graph is as large as the module.
         _examine_with_contract(trial, point, breach, obstacle)
-    is_all_exempt = len(options.exempt) == len(function.variables) * len(function.output_names)
+    is_all_exempt = len(point.options.exempt) == len(function.variables) * len(function.output_names)
     if not declared.require_declared_references(trial, function) and is_all_exempt:
         raise NotApplicable("every gradient is declared custom, and none has a reference")
+    if not obstacle:
+        first_move.prepare(trial, function)
 
 
 def first_order(trial: Trial, step: float | None = None) -> None:

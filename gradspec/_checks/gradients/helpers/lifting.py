@@ -60,12 +60,13 @@ def _function_in(trial: Trial, dtype: torch.dtype) -> ModuleFunction:
 def _wrote_to_parameters(function: ModuleFunction) -> bool:
     if function.device.lazy:  # Reading them back would cost a compilation.
         return False
-    pairs = zip(function.parameters.values(), function.values[len(function.inputs) :], strict=True)
+    pairs = zip(function.parameters.values(), function.parameter_values.values(), strict=True)
     return not all(same_values(parameter.detach().cpu(), value) for parameter, value in pairs)
 
 
 def _first_pass(trial: Trial, function: ModuleFunction, *contexts: Context) -> GraphPass:
     function.context = functools.partial(_nested, *contexts)
+    function.shares_parameters = False
     forward = function.forward(function.values)
     if not function.output_names:
         raise NotApplicable("no output is a floating tensor")
@@ -77,8 +78,8 @@ def _first_pass(trial: Trial, function: ModuleFunction, *contexts: Context) -> G
     return function.forward(function.values)
 
 
-def _in_float64(trial: Trial, base: Context) -> Lifted:
-    function = _function_in(trial, torch.float64)
+def lifted_in_float64(trial: Trial, function: ModuleFunction, base: Context = contextlib.nullcontext) -> Lifted:
+    """For a function of float64 tensors. Narrower ones that it makes are lifted too."""
     narrowing = FindNarrowing(torch.float64)
     forward = _first_pass(trial, function, base, lambda: narrowing)
     function.context = base
@@ -94,6 +95,10 @@ def _in_float64(trial: Trial, base: Context) -> Lifted:
         function.context = base
         forward = function.forward(function.values)
     return Lifted(function, forward)
+
+
+def _in_float64(trial: Trial, base: Context) -> Lifted:
+    return lifted_in_float64(trial, _function_in(trial, torch.float64), base)
 
 
 def _in_dtype(trial: Trial, dtype: torch.dtype, *contexts: Context) -> Lifted:
