@@ -11,6 +11,7 @@ from torch._functorch.aot_autograd import make_boxed_func
 
 import gradspec
 from gradspec import FunctionInfo, UsageError, randn
+from gradspec._core.user_code import users_frames
 
 pytestmark = pytest.mark.usefixtures("own_checks")
 aten = torch.ops.aten
@@ -44,16 +45,18 @@ def test_a_wrong_backward_operator_gets_the_line_of_its_forward():
     fails(layer, "mine", "aten.tanh_backward", LAST_LINE)
 
 
-def test_operators_that_are_wrong_only_together_are_named_together():
+@pytest.mark.parametrize("kind", ["wrong_value", "exception"])
+def test_operators_that_fail_only_together_are_named_together(kind):
     def fusing(graph, _):
         for node in graph.graph.nodes:
             if node.target is aten.exp.default and node.args[0].target is aten.neg.default:
-                node.args = node.args[0].args
+                node.args = node.args[0].args if kind == "wrong_value" else ()
         graph.recompile()
         return make_boxed_func(graph)
 
-    gradspec.register_compiler("mine", backend=aot_autograd(fw_compiler=fusing))
+    gradspec.register_compiler("mine", backend=aot_autograd(fw_compiler=fusing), declines=NotImplementedError)
     result = fails(lambda: Apply(lambda x: x.tanh().neg().exp().sin()), "mine", "only together", "aten.neg", "aten.exp")
+    assert result.kind == kind
     assert "aten.tanh" not in result.message
     assert "aten.sin" not in result.message
 
@@ -139,6 +142,17 @@ def test_inductor_fails_if_it_raises_for_a_module_that_its_front_end_accepts():
 
     with torch._inductor.config.patch(post_grad_custom_post_pass=crashing_for_sines):
         assert fails(Apply, "inductor", "a fault of a pass", init=torch.sin).kind == "exception"
+
+
+def test_code_that_inductor_generates_is_not_taken_for_the_users():
+    @torch.library.custom_op("gradspec_tests::column_major", mutates_args=())
+    def column_major(x: torch.Tensor) -> torch.Tensor:
+        return x.t().contiguous().t()
+
+    column_major.register_fake(torch.empty_like)
+    with pytest.raises(AssertionError, match="stride") as raised:
+        torch.compile(lambda x: column_major(x))(torch.randn(3, 5))
+    assert {frame.filename for frame in users_frames(raised.value)} == {__file__}
 
 
 @pytest.mark.parametrize("check", ["inductor", "aot_inductor"])

@@ -28,9 +28,16 @@ def is_users_file(filename: str) -> bool:
     return is_installed or not filename.startswith(sysconfig.get_path("stdlib"))
 
 
+def _is_users_frame(frame: FrameType) -> bool:
+    # The code that Inductor generates lies in a folder of the user's choice, under a module name of torch's.
+    is_generated = frame.f_globals.get("__name__", "").startswith("torch._inductor.")
+    return not is_generated and is_users_file(frame.f_code.co_filename)
+
+
 def users_frames(error: BaseException) -> list[traceback.FrameSummary]:
     """The frames of the user's code that an exception passed, the innermost last."""
-    return [frame for frame in traceback.extract_tb(error.__traceback__) if is_users_file(frame.filename)]
+    passed = traceback.walk_tb(error.__traceback__)
+    return traceback.StackSummary.extract((frame, line) for frame, line in passed if _is_users_frame(frame))
 
 
 def users_line(skipped_frames: int = 0) -> str:
@@ -39,7 +46,7 @@ def users_line(skipped_frames: int = 0) -> str:
     while frame is not None:
         if frame.f_globals.get("__name__", "").startswith("gradspec._harness."):
             break  # What lies above is the check and its caller.
-        if is_users_file(frame.f_code.co_filename):
+        if _is_users_frame(frame):
             return f"{frame.f_code.co_filename}:{frame.f_lineno}"
         frame = frame.f_back
     return ""

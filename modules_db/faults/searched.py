@@ -55,6 +55,32 @@ SEARCHED_FAULTS = [
         "uxlfoundation/oneDNN#6035",
     ),
     SearchedFault(
+        "Inductor expects other strides from the backward of replication padding, behind a convolution, and raises",
+        "replication_pad2d_backward",
+        "2.9, 2.16",
+        'Conv2d(2, 1, 1, padding_mode="replicate") on (1, 2, 1, 2)',
+    ),
+    SearchedFault(
+        "in ONNX, linear and bicubic upsampling differ from eager if a scale_factor other than 1 keeps the size",
+        "upsample_linear1d, upsample_bicubic2d",
+        "2.9, 2.16",
+        'Upsample(scale_factor=1.1, mode="linear") on (1, 1, 2)',
+    ),
+    SearchedFault(
+        "ONNX Runtime crops before it reflects or wraps, and raises if too little is left",
+        "reflection_pad1d, _pad_circular",
+        "2.9, 2.16",
+        "ReflectionPad1d((-1, 1)) on (1, 1, 2)",
+        "microsoft/onnxruntime#11828",
+    ),
+    SearchedFault(
+        "in ONNX Runtime, a window that lies wholly in the padding gives the lowest float, where eager gives -inf",
+        "max_pool3d",
+        "2.9, 2.16",
+        "MaxPool3d(2, 1, 1, dilation=2) on (1, 1, 1, 1, 1)",
+        "microsoft/onnxruntime#16350",
+    ),
+    SearchedFault(
         "on XLA, average pooling with ceil_mode gives an empty output for a kernel that is larger than the input",
         "avg_pool2d",
         "2.9",

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import bisect
-import contextlib
+import functools
 import time
 from collections.abc import Callable
 from typing import NamedTuple
@@ -18,7 +18,7 @@ from gradspec._backends.registry import CPU
 from gradspec._checks.shared.side_by_side import Capture
 from gradspec._core.calls import FunctionInput
 from gradspec._core.dtypes import is_inexact
-from gradspec._core.errors import CheckFailed, NoVerdict, listed, must_work
+from gradspec._core.errors import CheckFailed, NoVerdict, listed, may_decline, must_work
 from gradspec._core.faults import Kind
 from gradspec._core.tensors import copy_tensor
 from gradspec._harness.cloning import clone_module
@@ -64,7 +64,8 @@ class _Search:
         ]
         part = trial_of(self.trial, program.module, FunctionInput(*inputs))
         part = attrs.evolve(part.with_call(FunctionInput(*inputs)), dtype=self.trial.dtype)
-        expected = part.on_cpu.observe(program.module, order=order)
+        with may_decline("eager"):  # What cannot be replayed says nothing about the back end.
+            expected = part.on_cpu.observe(program.module, order=order)
         actual = self.backend(part, program.module, order)
         owners: dict[Key, TracedOperator] = {(OUTPUT, str(at)): step for at, step in enumerate(program.output_owners)}
         if order:
@@ -105,17 +106,23 @@ class _Search:
         outside = {each for step in self.traced if step not in steps for each in step.taken}
         return program_of(steps, outside | (self.final - inside), is_chained=True)
 
-    def _is_wrong(self, start: int, stop: int) -> bool:
-        with contextlib.suppress(CheckFailed, NoVerdict):
-            return bool(self.wrong_in(self.chain(start, stop)))
-        return False
+    def _shows(self, failure: CheckFailed, start: int, stop: int) -> bool:
+        """Whether these operators fail as the module did: by their results, or with an exception of the same type."""
+        has_raised = failure.kind is Kind.EXCEPTION
+        try:
+            return bool(self.wrong_in(self.chain(start, stop))) and not has_raised
+        except NoVerdict:
+            return False
+        except CheckFailed as error:
+            return has_raised and error.__cause__ is not None and type(error.__cause__) is type(failure.__cause__)
 
-    def smallest_run(self) -> tuple[int, int] | None:
+    def smallest_run(self, failure: CheckFailed) -> tuple[int, int] | None:
+        shows = functools.partial(self._shows, failure)
         count = len(self.steps)
-        if not self._is_wrong(0, count):
+        if not shows(0, count):
             return None
-        stop = bisect.bisect_left(range(count), True, key=lambda stop: stop > 0 and self._is_wrong(0, stop))
-        start = bisect.bisect_left(range(stop), True, key=lambda start: not self._is_wrong(start, stop)) - 1
+        stop = bisect.bisect_left(range(count), True, key=lambda stop: stop > 0 and shows(0, stop))
+        start = bisect.bisect_left(range(stop), True, key=lambda start: not shows(start, stop)) - 1
         return max(start, 0), stop
 
     def run(self, failure: CheckFailed, has_gradients: bool) -> None:
@@ -127,7 +134,7 @@ class _Search:
         if has_gradients and failure.kind is Kind.WRONG_GRADIENT and (step := self.first_alone(forward, 1, False)):
             failure.locate(operator=f"the derivative of {step}", source=step.line)
             failure.witness = Witness(program_of([step], self.used, is_chained=False), 1)
-        elif failure.kind is not Kind.EXCEPTION and (span := self.smallest_run()):
+        elif span := self.smallest_run(failure):
             steps = self.steps[slice(*span)]
             lines = [step.line for step in steps if step.line]
             failure.locate(operator=f"only together: {listed(steps, _MOST_NAMED)}", source=lines[0] if lines else "")
