@@ -125,7 +125,7 @@ class ManyLayers(nn.Module):
 
 
 def vanishing_gradients(count):
-    """Finite differences cannot resolve the first layers, and find that out for each tensor in turn."""
+    """Finite differences cannot resolve the first layers of a deep one, so `grad` ends as inconclusive."""
     return nn.Sequential(*(nn.Sequential(nn.Linear(8, 8), nn.Tanh()) for _ in range(count)))
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+import pickle
 import random
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -31,8 +32,7 @@ def seed_globals(seed: int) -> None:
 
 def fingerprint() -> tuple[object, ...]:
     """Changes when anything draws from a global CPU generator."""
-    legacy = np.random.get_state(legacy=False)["state"]
-    return torch.get_rng_state().numpy().tobytes(), random.getstate(), repr(legacy)
+    return torch.get_rng_state().numpy().tobytes(), random.getstate(), pickle.dumps(np.random.get_state(legacy=False))
 
 
 @contextmanager

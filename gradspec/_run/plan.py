@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
@@ -97,7 +98,7 @@ class Test:
     training: bool
     test_class: str = "TestModule"
 
-    @property
+    @functools.cached_property
     def name(self) -> str:
         mode = self.training if self.entry.train_and_eval_differ else None
         return method_name(f"test_{self.check.name}", self.entry, mode, self.device, self.dtype)
