@@ -68,6 +68,16 @@ def test_the_script_of_a_device_holds_the_operator_alone(command):
 
 
 @pytest.mark.xla
+def test_an_operator_whose_wrong_shape_makes_backward_raise_gets_a_script(command):
+    pooled = "torch.nn.functional.avg_pool2d(x[None, :1, :1], 2, ceil_mode=True).abs().sqrt()"
+    write("layers.py", LAYERS.format(**SOUND | {"output": pooled}) + ENTRY)
+    assert repro(command, "device_parity_Layer_xla_float32") == (0, "")
+    source = Path("repro.py").read_text()
+    assert "backward raised" in source
+    assert "aten.avg_pool2d" in source
+
+
+@pytest.mark.xla
 def test_the_script_of_a_recompilation_counts_the_graphs(command):
     write("layers.py", LAYERS.format(**SOUND | {"output": "x.repeat(1, 1 + int(x.abs().sum() * 9) % 17)"}) + ENTRY)
     assert repro(command, "compile_once_Layer_xla_float32") == (0, "")

@@ -47,14 +47,16 @@ class Script(NamedTuple):
     symptom: str | None
 
 
-def _symptom(failure: CheckFailed | None) -> str | None:
+def _symptom(failure: CheckFailed | None, is_operator_alone: bool) -> str | None:
     if failure is None:
         return None
     if failure.kind is not Kind.EXCEPTION or failure.__cause__ is None:
         return _FAILED_COMPARISON
     *_, root = causes(failure.__cause__)
     words = re.findall(r"[A-Za-z]+", summarize(root).partition(": ")[2])[:_WORDS_OF_AN_EXCEPTION]
-    return r"[^A-Za-z]+".join(words) or type(root).__name__
+    exception = r"[^A-Za-z]+".join(words) or type(root).__name__
+    # An operator may only give a wrong result, such as a wrong shape, for which a later one raises.
+    return f"{exception}|{_FAILED_COMPARISON}" if is_operator_alone else exception
 
 
 def _failure_of(case: Case, trial: Trial) -> CheckFailed:
@@ -103,8 +105,9 @@ def candidate_scripts(case: Case, options: Options, crashes: bool = False) -> li
         title = f"# {one_line(failure.headline if failure else 'The process crashes.')}\n"
         title += f"# Seen with torch {torch.__version__}. This script ends with an error while the fault shows.\n"
         for (recipe, program), is_exact in itertools.product(_attempts(case, trial, failure), (False, True)):
+            symptom = _symptom(failure, is_operator_alone=program is not None)
             try:
-                scripts.append(Script(title + _source(case, trial, recipe, program, is_exact), _symptom(failure)))
+                scripts.append(Script(title + _source(case, trial, recipe, program, is_exact), symptom))
             except Inexpressible as error:
                 obstacle = obstacle or error
     if not scripts:
