@@ -168,6 +168,22 @@ def test_dynamic_shapes():
     expect("error", nn.Tanh, "dynamic_shapes", "did you mean 'input'", dynamic_axes={"inputs": 0})
 
 
+def test_a_module_that_compiles_only_at_a_fixed_size_fails_dynamic_shapes():
+    @torch.library.custom_op("gradspec_tests::rowwise", mutates_args=())
+    def rowwise(x: torch.Tensor) -> torch.Tensor:
+        return x.sin()
+
+    @rowwise.register_fake
+    def for_whole_numbers_only(x):
+        if not isinstance(x.shape[0], int):
+            raise RuntimeError("a symbolic size")
+        return torch.empty_like(x)
+
+    options = {"init": rowwise, "inputs": gradspec.randn(3, 5, requires_grad=False), "batch_dim": 0}
+    passes(Apply, "compile", **options)
+    fails(Apply, "dynamic_shapes", "at size 11", **options)
+
+
 def test_a_user_can_add_a_compiler(own_checks):
     def doubling(graph, example_inputs):
         return lambda *inputs: [2 * output for output in graph(*inputs)]

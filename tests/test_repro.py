@@ -1,6 +1,7 @@
 from pathlib import Path
 
 import pytest
+import torch
 from helpers import python, write
 
 LAYERS = """
@@ -44,6 +45,7 @@ def repro(command, case):
         ("gradgrad_Layer_cpu_float64", {"square": "x * x.detach()"}),
         ("compile_Layer_cpu_float32", {"output": "super().forward(x) + torch.compiler.is_compiling()"}),
         ("dynamic_shapes_Layer_cpu_float32", {"output": "torch.stack([row.sin() for row in x.unbind()])"}),
+        ("compile_Layer_cpu_float32", {"output": "x + (torch.compiler.is_compiling() > torch.is_grad_enabled())"}),
         pytest.param(
             "jit_trace_Layer_cpu_float32", {"output": "x * x.detach().sum().item()"}, marks=pytest.mark.torchscript
         ),
@@ -75,6 +77,25 @@ def test_an_operator_whose_wrong_shape_makes_backward_raise_gets_a_script(comman
     source = Path("repro.py").read_text()
     assert "backward raised" in source
     assert "aten.avg_pool2d" in source
+
+
+@pytest.mark.parametrize(
+    ("case", "phrase"),
+    [
+        ("forward_ad_nn_LayerNorm_cpu_float64[default]", "jacfwd"),
+        ("gradgrad_weight_norm_cpu_float64[default]", "gradgradcheck"),
+        pytest.param("grad_nn_CELU_xla_float32[default]", "torch_xla.device()", marks=pytest.mark.xla),
+        pytest.param("device_parity_nn_KLDivLoss_xla_float32[default]", "openxla", marks=pytest.mark.xla),
+        pytest.param(
+            "jit_trace_nn_TransformerEncoder_eval_mode_cpu_float32[padded]", "no_grad", marks=pytest.mark.torchscript
+        ),
+    ],
+)
+@pytest.mark.skipif(not torch.__version__.startswith("2.9."), reason="other releases have other faults")
+def test_a_fault_of_the_database_gets_a_script(command, case, phrase):
+    status, script = command("repro", "--case", f"test_{case}")
+    assert status == 0
+    assert phrase in script
 
 
 @pytest.mark.xla

@@ -63,6 +63,8 @@ def _gradient_recipes(check: str, trial: Trial) -> Iterator[Recipe]:
     for accuracy in ["eps=1e-3, atol=1e-2, rtol=1e-2"] if is_coarse else ["atol=1e-5", "atol=1e-7, rtol=1e-6"]:
         for template in (templates.GRADCHECK, templates.GRADCHECK_ONE_AT_A_TIME):
             yield _fixed([trial.call], template, function=function, options=accuracy + _GRADCHECK_OPTIONS[check])
+    if check == "forward_ad":
+        yield _fixed([trial.call], templates.FORWARD_MODE_TWICE, tolerances=_tolerances(trial.dtype))
     if check == "vmap":
         yield _fixed([trial.call], templates.VMAP, tolerances=_tolerances(trial.dtype))
 
@@ -72,7 +74,12 @@ def _resized_calls(trial: Trial) -> list[FunctionInput]:
     return [resized_apart(trial.call, axes, size) for size in _DYNAMIC_SIZES] if axes else []
 
 
-def _conversion(check: str, trial: Trial, writer: Writer, is_dynamic: bool) -> str:
+def _conversion(check: str, trial: Trial, writer: Writer, call: FunctionInput, is_dynamic: bool) -> str:
+    """`check` may also be the device's own `torch.compile` back end."""
+    if check == trial.device.compile_backend:
+        return f'run = torch.compile(module, backend="{check}")'
+    if check == "jit_trace" and call.kwargs:
+        return templates.TRACE_WITH_KEYWORDS
     if check in templates.CONVERSIONS:
         return templates.CONVERSIONS[check].format(shapes=templates.DYNAMIC_SHAPES if is_dynamic else "")
     if (compiler := REGISTERED_COMPILERS.get(check)) is None:
@@ -90,7 +97,7 @@ def side_by_side_recipe(
     check: str, trial: Trial, calls: Sequence[FunctionInput], order: int, is_dynamic: bool = False
 ) -> Recipe:
     def ending(writer: Writer) -> str:
-        conversion = _conversion(check, trial, writer, is_dynamic)
+        conversion = _conversion(check, trial, writer, calls[0], is_dynamic)
         if trial.device.name != "cpu" and "module.to(" not in conversion:
             conversion = f'module.to("{trial.place}")\n{conversion}'
         return templates.SIDE_BY_SIDE.format(
@@ -151,7 +158,11 @@ def recipes_for(check: str, trial: Trial, kind: Kind) -> Iterator[Recipe]:
             trial = trial.on(trial.device, 1)
         yield side_by_side_recipe(check, trial, [trial.call], order)
         yield side_by_side_recipe(check, trial, [trial.other_call(draw) for draw in (0, 0, 0, 1, 2, 3)], order)
+        if order:
+            yield side_by_side_recipe(check, trial, [trial.call], 0)
+        if check == "device_parity" and trial.device.compile_backend:
+            yield side_by_side_recipe(trial.device.compile_backend, trial, [trial.call], order)
         if resized := _resized_calls(trial):
             yield side_by_side_recipe(check, trial, resized, order, is_dynamic=True)
-        if check.startswith("jit_") or check == "export":
+        if check.startswith("jit_") or check in ("export", "device_parity"):
             yield side_by_side_recipe(check, trial, [trial.call] * 3, 2)

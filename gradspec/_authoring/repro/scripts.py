@@ -80,6 +80,7 @@ def _source(case: Case, trial: Trial, recipe: Recipe, program: Program | None, i
     if trial.device.name == "xla":
         environment["PJRT_DEVICE"] = os.environ.get("PJRT_DEVICE", "CPU")
         packages = ["torch_xla", "torch_xla.debug.metrics"]
+        parts.insert(0, templates.START_XLA)
     return "\n\n\n".join([writer.beginning(environment, packages), *parts]) + "\n"
 
 

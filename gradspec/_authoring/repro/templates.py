@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+START_XLA = "torch_xla.device()  # Autograd must know of the device before its first backward."
+
 TENSORS = """
 def tensors(tree):
     return [each for each in tree_leaves(tree) if torch.is_tensor(each)]
@@ -44,8 +46,26 @@ torch.testing.assert_close(list(torch.vmap(function, randomness="same")(*batch))
 """
 )
 
+FORWARD_MODE_TWICE = (
+    _AS_FUNCTION
+    + """
+
+def along_a_line(step):
+    outputs = function(*(each.detach() + step * each.detach().cos() for each in point))
+    return sum(each.sin().sum() for each in outputs)
+
+
+step = torch.zeros((), dtype=torch.float64)
+forward, reverse = (jacobian(jacobian(along_a_line))(step) for jacobian in (torch.func.jacfwd, torch.func.jacrev))
+torch.testing.assert_close(forward, reverse, {tolerances})
+"""
+)
+
 _OBSERVE_OUTPUTS = """
+@torch.no_grad()
 def observe(run, module, call, device="cpu"):
+    for parameter in module.parameters():
+        parameter.requires_grad = False
     args, kwargs = tree_map_only(torch.Tensor, lambda x: x.detach().to(device, copy=True), call)
     torch.manual_seed(0)
     return [each.detach().cpu() for each in tensors(run(*args, **kwargs))]
@@ -145,3 +165,7 @@ run = lambda *args, **kwargs: session(*(each.detach() for each in tensors((args,
 run = torch._inductor.aoti_load_package(torch._inductor.aoti_compile_and_package({_EXPORTED}))""",
 }
 CONVERSIONS["jit_autodiff"] = f"torch._C._debug_set_autodiff_subgraph_inlining(False)\n{CONVERSIONS['jit_script']}"
+TRACE_WITH_KEYWORDS = """import inspect
+
+named = inspect.signature(module.forward).bind(*args, **kwargs).arguments
+run = module = torch.jit.trace(module, example_kwarg_inputs=dict(named), check_trace=False, strict=False)"""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Sequence
 
 from torch import nn
 
@@ -16,7 +17,7 @@ from gradspec._core.calls import FunctionInput
 from gradspec._core.errors import CheckFailed, NotApplicable, Unsupported
 from gradspec._core.faults import Kind
 from gradspec._harness.attributes import plain_values, put_plain_values
-from gradspec._harness.axes import resized_apart, varying_axes
+from gradspec._harness.axes import Axis, resized_apart, varying_axes
 from gradspec._harness.saved_state import SavedState
 from gradspec._harness.trial import Trial
 
@@ -98,6 +99,33 @@ def check_aot_autograd(trial: Trial) -> None:
         trial.note("there is no backward graph; compared outputs and buffers")
 
 
+def _require_one_graph(trial: Trial, axes: Sequence[Axis], starts_symbolic: bool) -> None:
+    def step_at(size: int) -> None:
+        pair.step(Step(f"at size {size}"), resized_apart(trial.call, axes, size))
+
+    counting = dynamo.Counting("aot_eager")
+    with dynamo.fresh_compiler("aot_eager"):
+        pair = compiled_beside_eager(trial, counting, dynamic=axes if starts_symbolic else ())
+        for size in _WARM_UP_SIZES:
+            step_at(size)
+        require_graph_ran(trial, counting)
+        symbolic = counting.compiled
+        for size in _LATER_SIZES:
+            ran = counting.ran
+            step_at(size)
+            if counting.compiled > symbolic or counting.ran == ran:
+                compiled = counting.compiled
+                step_at(size)
+                if counting.compiled > compiled:
+                    raise Unsupported("it is compiled again on every call, whatever the size")
+                raise CheckFailed(
+                    f"it is compiled again at size {size}, after sizes {_WARM_UP_SIZES[0]} and {_WARM_UP_SIZES[1]} "
+                    "should have given a symbolic graph",
+                    "forward branches or loops on the size, or makes a Python number of it",
+                    kind=Kind.RECOMPILATION,
+                )
+
+
 @register_check(
     "dynamic_shapes", group="jit", devices="eager", dtypes="one", weights="moved", claim="supports_compile", slow=True
 )
@@ -119,28 +147,10 @@ def check_dynamic_shapes(trial: Trial) -> None:
         raise NotApplicable("the entry declares neither batch_dim nor dynamic_axes")
     if not (axes := varying_axes(trial, trial.on_cpu.build())):
         raise NotApplicable("the sample has no batch axis")
-
-    def step_at(size: int) -> None:
-        pair.step(Step(f"at size {size}"), resized_apart(trial.call, axes, size))
-
-    counting = dynamo.Counting("aot_eager")
-    with dynamo.fresh_compiler("aot_eager"):
-        pair = compiled_beside_eager(trial, counting, dynamic=axes)
-        for size in _WARM_UP_SIZES:
-            step_at(size)
-        require_graph_ran(trial, counting)
-        symbolic = counting.compiled
-        for size in _LATER_SIZES:
-            ran = counting.ran
-            step_at(size)
-            if counting.compiled > symbolic or counting.ran == ran:
-                compiled = counting.compiled
-                step_at(size)
-                if counting.compiled > compiled:
-                    raise Unsupported("it is compiled again on every call, whatever the size")
-                raise CheckFailed(
-                    f"it is compiled again at size {size}, after sizes {_WARM_UP_SIZES[0]} and {_WARM_UP_SIZES[1]} "
-                    "should have given a symbolic graph",
-                    "forward branches or loops on the size, or makes a Python number of it",
-                    kind=Kind.RECOMPILATION,
-                )
+    try:
+        _require_one_graph(trial, axes, starts_symbolic=True)
+    except Unsupported as refusal:
+        if refusal.__cause__ is None:
+            raise
+        # If dynamo takes the module at a fixed size, then raising for a symbolic one is a fault and no refusal.
+        _require_one_graph(trial, axes, starts_symbolic=False)
