@@ -81,7 +81,12 @@ def test_watch_runs_fresh_code_after_each_save():
 
     words = [sys.executable, "-m", "gradspec", *RUN, "--watch"]
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
-    with subprocess.Popen(words, env=clean_environment(PYTHONDONTWRITEBYTECODE=""), **pipes) as watcher:
+    environment = clean_environment(PYTHONDONTWRITEBYTECODE="")
+
+    def heed_interrupts():  # A shell's background jobs, and so their children, start with SIGINT ignored.
+        signal.signal(signal.SIGINT, signal.SIG_DFL)
+
+    with subprocess.Popen(words, env=environment, preexec_fn=heed_interrupts, **pipes) as watcher:
         try:
             assert next_verdict() == "1 failed, 3 passed"
             save_within_the_same_second(SOUND)
