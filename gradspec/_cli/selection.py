@@ -87,12 +87,16 @@ def _last_failed(selection: Selection) -> Selection:
     return attrs.evolve(selection, notes=["none of these cases failed last time, so all ran"])
 
 
-def select(arguments: argparse.Namespace, session: Session) -> Selection:
+def select(arguments: argparse.Namespace, session: Session, prepares: bool = False) -> Selection:
+    """With `prepares`, the session gets ready to run the cases while their names are found."""
     job = session.job
     ids = getattr(arguments, "ids", None)
     keyword = getattr(arguments, "keyword", None)
     matches = keywords.matcher(keyword) if keyword else None
-    cases = _cases_of_tests(_tests_named_in(ids, job) if ids else plan(job.entries, job.options), session)
+    tests = _tests_named_in(ids, job) if ids else plan(job.entries, job.options)
+    if prepares:
+        session.prepare_for(test for test in tests if matches is None or matches(test.name))
+    cases = _cases_of_tests(tests, session)
     if ids:
         cases = _with_ids(cases, ids)
     if matches is not None and not (cases := [case for case in cases if matches(case.id)]):

@@ -8,7 +8,7 @@ import os
 import statistics
 import sys
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import attrs
@@ -20,6 +20,7 @@ from gradspec._report.results import Result, Status
 from gradspec._report.stored_results import from_json
 from gradspec._run.cases import Case
 from gradspec._run.outcomes import Outcome, result_of
+from gradspec._run.plan import Test
 from gradspec._run.runner import environment_of, outcome_without_running
 from gradspec._run.settings import Settings, load_settings, require_known_project_names
 from gradspec._spec.entry import ModuleInfo
@@ -77,8 +78,16 @@ class Session:
             gateway.exit()
 
     def _task(self, case: Case | None, function: Callable[..., Any], *args: Any) -> Task:
-        environment = case and environment_of(case)
-        return Task(call_in_worker, (function, *args), tuple(sorted((environment or {}).items())))
+        if case is None:
+            return Task(call_in_worker, (function, *args))
+        environment = tuple(sorted((environment_of(case) or {}).items()))
+        return Task(call_in_worker, (function, *args), environment, (case.test.entry, case.test.device))
+
+    def prepare_for(self, tests: Iterable[Test]) -> None:
+        """Has the compilers imported, if these tests need them, while the first worker does other work."""
+        if self._server is not None and self._pool is not None and any(test.check.slow for test in tests):
+            self._pool.start_first()
+            self._server.preload(dynamo.LOADED_LATE)
 
     def call(self, function: Callable[..., Any], *args: Any, like: Case | None = None) -> Any:
         """`function(job, *args)`, in a process that suits the case `like`. A crash is returned, not raised."""
@@ -123,19 +132,14 @@ class Session:
                 waiting.append(case)
         if self._pool is not None:
             self._grow_for(waiting, self._pool)
-        slow = list(filter(is_slow, waiting))
-        # Meanwhile the first worker, which is there already, does quick cases.
-        preloads = self._server is not None and any(case.test.check.slow for case in slow)
-        if self._server is not None and preloads:
-            self._server.preload(dynamo.LOADED_LATE)
+        self.prepare_for(case.test for case in waiting)
         seconds = defaultdict(list)
         for result in self._results_of([case for case in waiting if not is_slow(case)]):
             seconds[result.entry].append(result.seconds)
             yield result
         # An entry whose quick cases take long has a large module, which the compilers take long over too.
         size = {entry: statistics.median(each) for entry, each in seconds.items()}
-        if self._pool is not None and preloads:
-            self._pool.renew_first()
+        slow = filter(is_slow, waiting)
         yield from self._results_of(sorted(slow, key=lambda case: -size.get(case.test.entry.name, 0)))
 
 

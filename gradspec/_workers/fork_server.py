@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import gc
 import importlib
+import mmap
 import os
 import signal
 import socket
@@ -47,7 +48,7 @@ def _import_all(names: Iterable[str]) -> None:
     gc.enable()
 
 
-def _serve_forks(connection: socket.socket) -> NoReturn:
+def _serve_forks(connection: socket.socket, has_preloaded: mmap.mmap) -> NoReturn:
     """A message with streams asks for a worker. Another lists modules to import, or asks for a process's status."""
     try:
         die_with_parent()
@@ -57,7 +58,9 @@ def _serve_forks(connection: socket.socket) -> NoReturn:
             if not message:
                 break
             if message.startswith(_IMPORT):
+                count = len(sys.modules)
                 _import_all(message.removeprefix(_IMPORT).decode().split())
+                has_preloaded[0] |= len(sys.modules) > count
                 continue
             if not streams:
                 connection.send(b"%d" % os.waitstatus_to_exitcode(os.waitpid(int(message), 0)[1]))
@@ -78,18 +81,22 @@ class ForkServer:
     def __init__(self) -> None:
         self._connection, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
         self._lock = threading.Lock()
+        self._has_preloaded = mmap.mmap(-1, 1)  # Shared memory, since a busy server answers no question.
         sys.stdout.flush()
         sys.stderr.flush()
         gc.freeze()  # Else the collector would write to every page that the forks share.
         if _fork() == 0:
             self._connection.close()
-            _serve_forks(theirs)
+            _serve_forks(theirs, self._has_preloaded)
         theirs.close()
 
     def preload(self, modules: Iterable[str]) -> None:
         """Returns at once. Later forks wait for these modules, and then have them."""
         with self._lock:
             self._connection.send(_IMPORT + " ".join(modules).encode())
+
+    def has_preloaded(self) -> bool:
+        return bool(self._has_preloaded[0])
 
     def ask(self, message: bytes, streams: Sequence[int] = ()) -> int:
         with self._lock:
@@ -105,10 +112,14 @@ class ForkedProcess:
         their_input, our_input = os.pipe()
         our_output, their_output = os.pipe()
         self.pid = server.ask(b"fork", [their_input, their_output, log])
+        self._has_preloaded = server.has_preloaded()
         os.close(their_input)
         os.close(their_output)
         self.stdin = os.fdopen(our_input, "wb")
         self.stdout = os.fdopen(our_output, "rb")
+
+    def is_outdated(self) -> bool:
+        return self._server.has_preloaded() and not self._has_preloaded
 
     def kill(self) -> None:
         os.kill(self.pid, signal.SIGKILL)

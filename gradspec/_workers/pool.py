@@ -5,7 +5,7 @@ from __future__ import annotations
 import queue
 import threading
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import attrs
@@ -29,6 +29,8 @@ class Task:
     function: Callable[..., Any]
     args: tuple[Any, ...] = ()
     environment: Environment = ()
+    #: Tasks of one group go faster in one process, whose caches they share.
+    group: Hashable = None
 
 
 @attrs.frozen
@@ -50,7 +52,7 @@ class _Slot:
         self.is_stopped = False
 
     def prepare(self, environment: Environment) -> Worker:
-        if self._worker is not None and environment == self.environment:
+        if self._worker is not None and environment == self.environment and not self._worker.is_outdated():
             return self._worker
         self.close()
         self.environment = environment
@@ -83,26 +85,35 @@ class _Slot:
 
 
 class _Queues:
-    """Hands out tasks in order, and keeps each slot to one environment for as long as it can."""
+    """Hands out tasks in order, and keeps each slot to one group, then to one environment, for as long as it can."""
 
     def __init__(self, tasks: Sequence[Task]) -> None:
         self._lock = threading.Lock()
-        self._waiting: dict[Environment, deque[Task]] = {}
+        self._waiting: dict[Environment, dict[Hashable, deque[Task]]] = {}
         self._served: set[Environment] = set()
+        self._begun: set[tuple[Environment, Hashable]] = set()
         for task in tasks:
-            self._waiting.setdefault(task.environment, deque()).append(task)
+            self._waiting.setdefault(task.environment, {}).setdefault(task.group, deque()).append(task)
 
-    def next_for(self, environment: Environment | None) -> Task | None:
+    def next_for(self, environment: Environment | None, group: Hashable) -> Task | None:
         with self._lock:
             if environment is None or not self._waiting.get(environment):
                 environment = self._most_in_need(is_new=environment is None)
             if environment is None:
                 return None
+            groups = self._waiting[environment]
+            if group not in groups:
+                untouched = (each for each in groups if (environment, each) not in self._begun)
+                group = next(untouched, next(iter(groups)))
             self._served.add(environment)
-            return self._waiting[environment].popleft()
+            self._begun.add((environment, group))
+            task = groups[group].popleft()
+            if not groups[group]:
+                del groups[group]
+            return task
 
     def _most_in_need(self, is_new: bool) -> Environment | None:
-        left = {environment: len(tasks) for environment, tasks in self._waiting.items() if tasks}
+        left = {each: sum(map(len, groups.values())) for each, groups in self._waiting.items() if groups}
         if is_new and left:
             return next(iter(left))
         unserved = [environment for environment in left if environment not in self._served]
@@ -125,9 +136,8 @@ class Pool:
     def grow(self, starters: Iterable[Starter]) -> None:
         self._slots += [_Slot(starter, self._setup, self._timeout) for starter in starters]
 
-    def renew_first(self) -> None:
-        """Ends the first worker. Its next task starts another."""
-        self._slots[0].close()
+    def start_first(self) -> None:
+        self._slots[0].prepare(())
 
     def call(self, task: Task) -> Any:
         """The answer, or the exception Crashed."""
@@ -139,8 +149,10 @@ class Pool:
         finished: queue.SimpleQueue[tuple[Task | None, Any]] = queue.SimpleQueue()
 
         def work(slot: _Slot) -> None:
+            group = None
             try:
-                while not slot.is_stopped and (task := queues.next_for(slot.environment)) is not None:
+                while not slot.is_stopped and (task := queues.next_for(slot.environment, group)) is not None:
+                    group = task.group
                     finished.put((task, slot.run(task)))
                 finished.put((None, None))
             except BaseException as error:

@@ -13,6 +13,7 @@ import tempfile
 import threading
 import time
 from collections.abc import Callable, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -42,6 +43,10 @@ class Worker(abc.ABC):
     def close(self) -> None:
         """At once, from any thread, and with the processes that it started."""
 
+    def is_outdated(self) -> bool:
+        """Whether a new one would start with modules that this one has still to import."""
+        return False
+
     def call(self, function: Callable[..., Value], *args: Any, timeout: float) -> Value:
         """An exception over there is a UsageError here."""
         has_returned, value = pickle.loads(self.exchange(pickle.dumps((function, args)), timeout))
@@ -64,14 +69,17 @@ class LocalWorker(Worker):
             return
         own_folder = str(Path(__file__).parents[2])
         program = f"import sys; sys.path.append({own_folder!r}); from {serve.__module__} import serve; serve()"
-        self._process = subprocess.Popen(
+        # Linux ends the worker with the thread that started it, and the caller's thread may end first.
+        self._parent_thread = ThreadPoolExecutor(max_workers=1)
+        self._process = self._parent_thread.submit(
+            subprocess.Popen,
             [sys.executable, "-c", f"import sys; del sys.path[0]; {program}"],
             env={**os.environ, **environment},
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=self._log,
             start_new_session=True,
-        )
+        ).result()
 
     def exchange(self, request: bytes, timeout: float) -> bytes:
         watchdog = threading.Timer(timeout + _GRACE_SECONDS, self.close)
@@ -90,6 +98,9 @@ class LocalWorker(Worker):
             raise post_mortem(self._log_tail(), self._status or 0, timeout, was_overdue) from None
         finally:
             watchdog.cancel()
+
+    def is_outdated(self) -> bool:
+        return isinstance(self._process, ForkedProcess) and self._process.is_outdated()
 
     def _log_tail(self) -> str:
         self._log.seek(max(0, self._log.seek(0, os.SEEK_END) - _LOG_TAIL))
