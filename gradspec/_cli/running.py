@@ -77,7 +77,7 @@ def run_session(arguments: argparse.Namespace, session: Session, shows_eager_fir
         raise UsageError("--timeout needs a worker to end; it cannot go with -n 0")
     if session.settings.against is not None:
         read_manifest(session.settings.against)  # A folder that is no snapshot is bad usage.
-    selection = select(arguments, session, prepares=not arguments.last_failed)
+    selection = select(arguments, session, prepares=True)
     if shows_eager_first:
         report = _execute_eager_first(selection, session, arguments)
     else:

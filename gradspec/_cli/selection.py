@@ -94,7 +94,8 @@ def select(arguments: argparse.Namespace, session: Session, prepares: bool = Fal
     keyword = getattr(arguments, "keyword", None)
     matches = keywords.matcher(keyword) if keyword else None
     tests = _tests_named_in(ids, job) if ids else plan(job.entries, job.options)
-    if prepares:
+    only_last_failed = getattr(arguments, "last_failed", False)
+    if prepares and not only_last_failed:
         session.prepare_for(test for test in tests if matches is None or matches(test.name))
     cases = _cases_of_tests(tests, session)
     if ids:
@@ -102,4 +103,4 @@ def select(arguments: argparse.Namespace, session: Session, prepares: bool = Fal
     if matches is not None and not (cases := [case for case in cases if matches(case.id)]):
         raise UsageError(f"nothing is selected: no case matches -k {keyword!r}")
     selection = _shard(cases, arguments.shard) if getattr(arguments, "shard", None) else Selection(cases)
-    return _last_failed(selection) if getattr(arguments, "last_failed", False) else selection
+    return _last_failed(selection) if only_last_failed else selection
