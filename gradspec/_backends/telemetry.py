@@ -48,6 +48,8 @@ def without_telemetry() -> Iterator[None]:
                 stack.enter_context(_replaced(importlib.import_module(module), name, lambda *_, given=result: given))
         if not os.environ.get("TORCH_TRACE"):  # While it has a handler, every graph is printed for it.
             stack.enter_context(_replaced(logging.getLogger("torch.__trace"), "handlers", []))
+            always_off = property(lambda _config: False, lambda _config, _value: None)
+            stack.enter_context(_replaced(aot_autograd.AOTConfig, "enable_log", always_off))
         if not torch._functorch.config.functionalize_rng_ops:  # Nothing else reads its state.
             stack.enter_context(_replaced(aot_autograd, "PhiloxStateTracker", contextlib.nullcontext))
         yield

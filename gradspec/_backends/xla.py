@@ -96,6 +96,7 @@ class Xla(Device):
 
     def __init__(self) -> None:
         self._started = False
+        self._last_graph: dict[bytes, str] = {}
 
     @property
     def _xla(self) -> Any:
@@ -182,7 +183,11 @@ class Xla(Device):
         return recorded[0] if recorded else 0
 
     def graph_text(self, tensors: Sequence[Tensor]) -> str:
-        return self._xla._XLAC._get_xla_tensors_text([tensor for tensor in tensors if tensor.device.type == "xla"])
+        pending = [tensor for tensor in tensors if tensor.device.type == "xla"]
+        key = self._xla._XLAC._get_graph_hash(pending)
+        if key not in self._last_graph:  # Printing a graph takes longer than running it.
+            self._last_graph = {key: self._xla._XLAC._get_xla_tensors_text(pending)}
+        return self._last_graph[key]
 
     def fallbacks(self) -> Mapping[str, int]:
         metrics = self._xla.debug.metrics

@@ -21,7 +21,7 @@ def matcher(expression: str) -> Matcher:
         parts = [part()]
         while takes(word):
             parts.append(part())
-        return lambda name: combine(each(name) for each in parts)
+        return parts[0] if len(parts) == 1 else lambda name: combine(each(name) for each in parts)
 
     def either() -> Matcher:
         return joined("or", lambda: joined("and", single, all), any)
@@ -38,9 +38,9 @@ def matcher(expression: str) -> Matcher:
         if not tokens or tokens[-1] in ("and", "or", ")"):
             raise malformed
         word = tokens.pop().casefold()
-        return lambda name: word in name.casefold()
+        return lambda name: word in name
 
     found = either()
     if tokens:
         raise malformed
-    return found
+    return lambda name: found(name.casefold())

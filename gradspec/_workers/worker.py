@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import abc
 import contextlib
+import math
 import os
 import pickle
 import signal
@@ -26,6 +27,7 @@ Value = TypeVar("Value")
 _LOG_TAIL = 200_000
 # A worker ends itself when its time is up. This much later it is killed, in case it could not.
 _GRACE_SECONDS = 10
+_SECONDS_BETWEEN_LOOKS = 0.5
 # Variables with these prefixes are read when a device starts, so a fork can still set them.
 _READ_LATE = ("XLA_", "CPU_NUM_DEVICES", "GRADSPEC_")
 
@@ -62,16 +64,22 @@ class LocalWorker(Worker):
         self._log = tempfile.TemporaryFile("a+b", buffering=0)  # noqa: SIM115 (it lives as long as the process)
         self._lock = threading.Lock()
         self._status: int | None = None
+        self._deadline = math.inf
         self._process: Any
         if server is not None and all(name.startswith(_READ_LATE) for name in environment):
             self._process = ForkedProcess(server, self._log.fileno())
+        else:
+            self._process = self._new_interpreter(environment)
+        threading.Thread(target=self._enforce_deadlines, daemon=True).start()
+        if isinstance(self._process, ForkedProcess):
             self.call(_set_variables, dict(environment), timeout=_GRACE_SECONDS)
-            return
+
+    def _new_interpreter(self, environment: Mapping[str, str]) -> subprocess.Popen[bytes]:
         own_folder = str(Path(__file__).parents[2])
         program = f"import sys; sys.path.append({own_folder!r}); from {serve.__module__} import serve; serve()"
         # Linux ends the worker with the thread that started it, and the caller's thread may end first.
         self._parent_thread = ThreadPoolExecutor(max_workers=1)
-        self._process = self._parent_thread.submit(
+        return self._parent_thread.submit(
             subprocess.Popen,
             [sys.executable, "-c", f"import sys; del sys.path[0]; {program}"],
             env={**os.environ, **environment},
@@ -81,11 +89,16 @@ class LocalWorker(Worker):
             start_new_session=True,
         ).result()
 
+    def _enforce_deadlines(self) -> None:
+        """One thread for the worker's life, since a timer for each request takes as long as a quick case."""
+        while self._status is None:
+            if time.monotonic() > self._deadline:
+                self.close()
+            time.sleep(_SECONDS_BETWEEN_LOOKS)
+
     def exchange(self, request: bytes, timeout: float) -> bytes:
-        watchdog = threading.Timer(timeout + _GRACE_SECONDS, self.close)
-        watchdog.daemon = True
-        watchdog.start()
         start = time.monotonic()
+        self._deadline = start + timeout + _GRACE_SECONDS
         try:
             self._log.truncate(0)
             self._log.seek(0)  # The worker shares this position.
@@ -97,7 +110,7 @@ class LocalWorker(Worker):
             self.close()
             raise post_mortem(self._log_tail(), self._status or 0, timeout, was_overdue) from None
         finally:
-            watchdog.cancel()
+            self._deadline = math.inf
 
     def is_outdated(self) -> bool:
         return isinstance(self._process, ForkedProcess) and self._process.is_outdated()
