@@ -29,8 +29,10 @@ _register = functools.partial(
 
 def _prove_on_any_device(trial: Trial, prove_order: CheckFunction, order: int) -> None:
     """A device without float64 is held to the CPU's gradient, once that is proved."""
+    if torch.float64 not in trial.device.missing_dtypes:
+        return prove_order(trial)
     on_cpu = trial.on_cpu.recording_draws()
-    if torch.float64 not in trial.device.missing_dtypes or fails(on_cpu, lambda cpu: cpu.observe(cpu.build())):
+    if fails(on_cpu, lambda cpu: cpu.observe(cpu.build())):
         return prove_order(trial)
     with within("on the CPU"):
         prove_order(trial.on_cpu)
