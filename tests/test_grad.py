@@ -253,3 +253,20 @@ def test_steps_that_saturate_a_function_are_no_ground_for_blame(size):
     passes(OneHugeWeight, "grad", init=(torch.tanh, size))
     expect("inconclusive", OneHugeWeight, "grad", init=(torch.sin, size))
     fails(OneHugeWeight, "grad", init=(custom(torch.tanh, lambda g, x: 2 * g / x.cosh() ** 2), size))
+
+
+@pytest.mark.parametrize("function", [torch.tanh, nn.functional.softsign])
+@pytest.mark.parametrize("seed", range(4))
+def test_saturation_at_the_smallest_step_is_not_taken_for_a_wrong_kink(function, seed):
+    (result,) = results(OneHugeWeight, "grad", init=(function, 1e28), seed=seed)
+    assert result.status in ("passed", "inconclusive"), result.message
+
+
+@pytest.mark.parametrize("now", [1.7e12, 1.7e18], ids=["milliseconds", "nanoseconds"])
+def test_a_phase_that_a_timestamp_swallows_is_not_blamed(now):
+    expect("inconclusive", Apply, "grad", init=(lambda x, rate, phase: (rate * (x + now) + phase).sin(), 5, 5))
+
+
+def test_a_wrong_factor_beside_a_timestamp_is_still_found():
+    wrong_sine = custom(torch.sin, lambda g, x: 2 * g * x.cos())
+    fails(Apply, "grad", "'weights.0'", init=(lambda x, rate, phase: wrong_sine(rate * (x + 1.7e12) + phase), 5, 5))

@@ -14,13 +14,16 @@ from gradspec._core.errors import CheckFailed
 from gradspec._core.faults import Kind
 from gradspec._core.tensors import as_real_vector
 from gradspec._numerics.explain import element_label
-from gradspec._numerics.point import Point, Projection, norm
+from gradspec._numerics.point import Direction, Point, Projection, norm
 from gradspec._numerics.slope_test import SlopeTest
 
 # Far enough that no step of the next examination reaches back to the kink.
 _DISTANCE = 3e-3
 _NEIGHBOURS = 4
 _DIRECTIONS_TRIED = 3
+# At a kink, a step this many times shorter shrinks the change as much. A change that keeps over half has levelled off.
+_SHORTENING = 10
+_LEVELLED_SHARE = 0.5
 
 
 def _nonlinearity(point: Point, projection: Projection, variable: int, first: Tensor, step: float) -> Tensor:
@@ -61,6 +64,14 @@ def _gradients_nearby(point: Point, projection: Projection, variable: int, step:
                 yield as_real_vector(found)
 
 
+def _has_levelled_off(point: Point, projection: Projection, direction: Direction, step: float) -> bool:
+    """Whether the step reaches into saturation, or over a jump. Its slope then says nothing of the gradient."""
+    far, near = (point.both_sides([projection], direction, each) for each in (step, step / _SHORTENING))
+    if far is None or near is None:
+        return False
+    return max(map(norm, near[0])) > _LEVELLED_SHARE * max(map(norm, far[0]))
+
+
 def require_plausible_gradient(point: Point, projection: Projection, variable: int, step: float) -> None:
     """At a kink any value between the one-sided slopes is right, and by convention so is zero."""
     claimed = point.gradient(projection, variable)
@@ -69,7 +80,8 @@ def require_plausible_gradient(point: Point, projection: Projection, variable: i
     except CheckFailed:  # The kink is the edge of the domain.
         return
     element = int((claimed - claimed.clamp(nearby.amin(0), nearby.amax(0))).abs().argmax())
-    sides = point.both_sides([projection], {variable: point.unit_direction(variable, element)}, step)
+    direction = {variable: point.unit_direction(variable, element)}
+    sides = point.both_sides([projection], direction, step)
     if sides is None:
         return
     ahead, behind = (side / (step * point.scales[variable]) for side in sides[0])
@@ -84,7 +96,8 @@ def require_plausible_gradient(point: Point, projection: Projection, variable: i
         max(min(left, right, 0) - value, value - max(left, right, 0)) > tolerances.SUBGRADIENT_MARGIN * steepest
     )
     is_too_steep = abs(value) > tolerances.MIXED_SUBGRADIENT_FACTOR * max(steepest, nearby.abs().max().item())
-    if (is_elementwise and is_outside) or is_too_steep:
+    is_implausible = (is_elementwise and is_outside) or is_too_steep
+    if is_implausible and not _has_levelled_off(point, projection, direction, step):
         raise CheckFailed(
             f"{point.title(projection, variable)} is wrong at a kink: at {element_label(point, variable, element)} "
             f"backward gives {number(value)}, but the one-sided slopes are {number(left)} and {number(right)}",
@@ -107,7 +120,8 @@ def require_slope_along_ties(point: Point, projection: Projection, variable: int
     measured = slopes.sum().item()
     claimed = point.slope(projection, variable, together)
     noise = tolerances.RESIDUE_IN_EPS * point.eps * projection.magnitude / step
-    if abs(claimed) > abs(measured) and abs(claimed - measured) > tolerances.TIE_SUM_BOUND * norm(slopes) + noise:
+    is_off = abs(claimed - measured) > tolerances.TIE_SUM_BOUND * norm(slopes) + noise
+    if is_off and abs(claimed) > abs(measured) and not _has_levelled_off(point, projection, {variable: together}, step):
         raise CheckFailed(
             f"{point.title(projection, variable)} is wrong at a tie: its elements sum to {number(claimed / scale)}, "
             f"but moving them together has slope {number(measured / scale)} (does each tied element get all of it?)",

@@ -159,6 +159,10 @@ class Point:
         found = projection.gradients[variable]
         return 0.0 if found is None else torch.dot(found, direction).item()
 
+    def sensitivity(self, projection: Projection, variable: int) -> float:
+        """How far the projection moves, in eps, when each element of the variable is rounded."""
+        return norm((self.gradient(projection, variable) * self.vectors[variable]).nan_to_num_(0.0, 0.0, 0.0))
+
     def random_direction(self, variable: int) -> Tensor:
         noise = signed_noise(self.vectors[variable].numel(), self.source).mul_(self.scales[variable])
         return noise if (movable := self.movable[variable]) is None else noise.mul_(movable)

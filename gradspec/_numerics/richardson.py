@@ -73,8 +73,7 @@ def estimates_by_step(
     point: Point, projection: Projection, variable: int, direction: Tensor, keep_slopes: bool = False
 ) -> Iterator[Estimate]:
     """From large steps to small. Steps at which the function is undefined give none."""
-    inputs_rounding = (point.gradient(projection, variable) * point.vectors[variable]).nan_to_num_(0.0, 0.0, 0.0)
-    rounding = point.eps * (projection.magnitude + norm(inputs_rounding))
+    rounding = point.eps * (projection.magnitude + point.sensitivity(projection, variable))
     standstill = tolerances.STANDSTILL_IN_EPS * point.eps * norm(projection.weights)
     large_change = max(_LARGE_CHANGE * projection.magnitude, standstill)
     window: deque[_Quotients] = deque(maxlen=_STEPS_PER_ESTIMATE)

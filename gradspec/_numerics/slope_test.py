@@ -65,11 +65,11 @@ def compare_slope(point: Point, projection: Projection, variable: int, size: flo
             break
     if not estimates:
         return SlopeTest(Agreement.NOT_SMOOTH, direction)
-    return _weigh_estimates(point, richardson.with_measured_noise(estimates), direction, claimed, size)
+    return _weigh_estimates(point, projection, richardson.with_measured_noise(estimates), direction, claimed, size)
 
 
 def _weigh_estimates(
-    point: Point, estimates: list[Estimate], direction: Tensor, claimed: float, size: float
+    point: Point, projection: Projection, estimates: list[Estimate], direction: Tensor, claimed: float, size: float
 ) -> SlopeTest:
     best = richardson.most_credible(estimates, claimed, size)
     gap = abs(best.slope - claimed)
@@ -78,6 +78,8 @@ def _weigh_estimates(
     if best.kinked:
         return SlopeTest(Agreement.NOT_SMOOTH, direction, min(best.step, _KINK_STEP))
     if gap > tolerances.SIGNIFICANCE * best.error:
+        if gap < (absorbed := _absorbed_change(point, projection) / best.step):
+            return SlopeTest(Agreement.UNRESOLVED, direction, best.step, gap, absorbed)
         step = richardson.fine_step(estimates, best, _GAP_RESOLUTION * gap)
         return SlopeTest(Agreement.DIFFERS, direction, step, gap, best.error)
     slope_nearby = max(estimate.change / estimate.step for estimate in estimates[:2])
@@ -90,6 +92,11 @@ def _weigh_estimates(
     if kinked := [each for each in estimates if each.kinked]:  # So close that no step inside it is large enough.
         return SlopeTest(Agreement.NOT_SMOOTH, direction, max(kinked[-1].step, _KINK_STEP))
     return SlopeTest(Agreement.UNRESOLVED, direction, best.step, gap, best.error)
+
+
+def _absorbed_change(point: Point, projection: Projection) -> float:
+    """What a huge term inside the function can swallow without trace, as `w * t` swallows a step in `b`."""
+    return point.eps * max(point.sensitivity(projection, at) for at in range(len(point.values)))
 
 
 def _is_special_case(point: Point, variable: int, estimates: list[Estimate], claimed: float) -> bool:
