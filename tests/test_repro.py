@@ -60,6 +60,42 @@ def test_a_script_fails_while_the_fault_shows_and_not_afterwards(command, case, 
     assert script_status() == 0
 
 
+@pytest.mark.parametrize(
+    ("case", "declared", "fault", "phrase"),
+    [
+        pytest.param(
+            "forward_ad_Layer_cpu_float64",
+            "inputs=randn(4, 3), supports_forward_ad=True",
+            "torch.nn.functional.layer_norm(x, (3,), *self.weight)",
+            "jacfwd",
+            marks=pytest.mark.skipif(not torch.__version__.startswith("2.9."), reason="the fault is torch's"),
+        ),
+        pytest.param(
+            "jit_trace_Layer_cpu_float32",
+            "inputs={'x': randn(4, 3)}",
+            "x * x.detach().sum().item()",
+            "example_kwarg_inputs",
+            marks=pytest.mark.torchscript,
+        ),
+        pytest.param(
+            "device_parity_Layer_xla_float32",
+            "inputs=randn(4, 3)",
+            "super().forward(x) + torch.compiler.is_compiling()",
+            "openxla",
+            marks=pytest.mark.xla,
+        ),
+    ],
+)
+def test_a_script_of_a_rarer_kind_passes_once_the_module_is_mended(command, case, declared, fault, phrase):
+    entry = ENTRY.replace("inputs=randn(4, 3)", declared)
+    write("layers.py", LAYERS.format(**SOUND | {"output": fault}) + entry)
+    assert repro(command, case) == (0, "")
+    assert phrase in Path("repro.py").read_text()
+    assert script_status() == 1
+    write("layers.py", LAYERS.format(**SOUND | {"output": "super().forward(x).sin()"}) + entry)
+    assert script_status() == 0
+
+
 @pytest.mark.xla
 def test_the_script_of_a_device_holds_the_operator_alone(command):
     write("layers.py", LAYERS.format(**SOUND | {"output": "torch.selu(super().forward(x))"}) + ENTRY)
@@ -82,10 +118,8 @@ def test_an_operator_whose_wrong_shape_makes_backward_raise_gets_a_script(comman
 @pytest.mark.parametrize(
     ("case", "phrase"),
     [
-        ("forward_ad_nn_LayerNorm_cpu_float64[default]", "jacfwd"),
         ("gradgrad_weight_norm_cpu_float64[default]", "gradgradcheck"),
         pytest.param("grad_nn_CELU_xla_float32[default]", "torch_xla.device()", marks=pytest.mark.xla),
-        pytest.param("device_parity_nn_KLDivLoss_xla_float32[default]", "openxla", marks=pytest.mark.xla),
         pytest.param(
             "jit_trace_nn_TransformerEncoder_eval_mode_cpu_float32[padded]", "no_grad", marks=pytest.mark.torchscript
         ),

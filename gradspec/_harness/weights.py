@@ -6,7 +6,7 @@ import contextlib
 import functools
 import math
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import attrs
 import torch
@@ -19,6 +19,9 @@ from gradspec._core.rng import generator, signed_noise
 from gradspec._core.tensors import as_real_vector, from_real_vector, is_plain, overlaps, same_values
 from gradspec._harness.attributes import registered_tensors
 from gradspec._harness.observation import Observation, gradient_key
+
+if TYPE_CHECKING:
+    from gradspec._harness.module_function import ModuleFunction
 
 _ELEMENTS_LOOKED_AT_FIRST = 256
 # A tensor is near one value if its elements are this small, or this close to their mean.
@@ -198,7 +201,7 @@ class Weights:
     names: list[str] | None = None
     moves: Moves | None = None
     #: What a check keeps from its pass at the initial weights for the one at moved weights.
-    carried: object = None
+    carried: ModuleFunction | None = None
     #: What a message should say about the weights, such as that some were never initialised.
     remarks: dict[str, None] = attrs.Factory(dict)
 

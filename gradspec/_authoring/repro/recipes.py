@@ -75,9 +75,6 @@ def _resized_calls(trial: Trial) -> list[FunctionInput]:
 
 
 def _conversion(check: str, trial: Trial, writer: Writer, call: FunctionInput, is_dynamic: bool) -> str:
-    """`check` may also be the device's own `torch.compile` back end."""
-    if check == trial.device.compile_backend:
-        return f'run = torch.compile(module, backend="{check}")'
     if check == "jit_trace" and call.kwargs:
         return templates.TRACE_WITH_KEYWORDS
     if check in templates.CONVERSIONS:
@@ -93,21 +90,29 @@ def _device_argument(trial: Trial) -> str:
     return "" if trial.device.name == "cpu" else f', "{trial.place}"'
 
 
+def _side_by_side(trial: Trial, conversion: str, order: int) -> str:
+    if trial.device.name != "cpu" and "module.to(" not in conversion:
+        conversion = f'module.to("{trial.place}")\n{conversion}'
+    return templates.SIDE_BY_SIDE.format(
+        observe=templates.OBSERVE[order],
+        conversion=conversion,
+        device=_device_argument(trial),
+        tolerances=_tolerances(trial.dtype),
+    )
+
+
 def side_by_side_recipe(
     check: str, trial: Trial, calls: Sequence[FunctionInput], order: int, is_dynamic: bool = False
 ) -> Recipe:
     def ending(writer: Writer) -> str:
-        conversion = _conversion(check, trial, writer, calls[0], is_dynamic)
-        if trial.device.name != "cpu" and "module.to(" not in conversion:
-            conversion = f'module.to("{trial.place}")\n{conversion}'
-        return templates.SIDE_BY_SIDE.format(
-            observe=templates.OBSERVE[order],
-            conversion=conversion,
-            device=_device_argument(trial),
-            tolerances=_tolerances(trial.dtype),
-        )
+        return _side_by_side(trial, _conversion(check, trial, writer, calls[0], is_dynamic), order)
 
     return Recipe(calls, ending)
+
+
+def _device_compiler_recipe(trial: Trial, order: int) -> Recipe:
+    conversion = f'run = torch.compile(module, backend="{trial.device.compile_backend}")'
+    return Recipe([trial.call], lambda _: _side_by_side(trial, conversion, order))
 
 
 def _recompilation_recipe(check: str, trial: Trial) -> Recipe:
@@ -161,7 +166,7 @@ def recipes_for(check: str, trial: Trial, kind: Kind) -> Iterator[Recipe]:
         if order:
             yield side_by_side_recipe(check, trial, [trial.call], 0)
         if check == "device_parity" and trial.device.compile_backend:
-            yield side_by_side_recipe(trial.device.compile_backend, trial, [trial.call], order)
+            yield _device_compiler_recipe(trial, order)
         if resized := _resized_calls(trial):
             yield side_by_side_recipe(check, trial, resized, order, is_dynamic=True)
         if check.startswith("jit_") or check in ("export", "device_parity"):

@@ -28,7 +28,7 @@ def is_possible(trial: Trial) -> bool:
 def make(trial: Trial) -> Lifted:
     weights = trial.weights
     function = weights.carried
-    assert isinstance(function, ModuleFunction)
+    assert function is not None
     weights.carried = None
     values = function.parameter_values
     weights.moves = first_moves({name: values[name] for name in weights.names or ()}, trial.seed)
