@@ -116,6 +116,18 @@ FAULTS = [
         report="AOSSIE-Org/OpenVerifiableLLM#100",
     ),
     fault(
+        "on a processor with AMX, a transposed convolution in bfloat16 gives no bias to rows that only "
+        "output_padding adds",
+        "conv_transpose2d",
+        cannot_run(
+            "forward precision",
+            nn("ConvTranspose2d", "ConvTranspose3d"),
+            sample="output_size_no_batch",
+            dtype="bfloat16",
+            torch=">=2.15",
+        ),
+    ),
+    fault(
         "pixel_unshuffle gives an empty batch the wrong shape, so both backward passes raise",
         "pixel_unshuffle",
         fails("edge_values", nn("PixelShuffle", "PixelUnshuffle"), "empty batch: backward raised"),
