@@ -31,9 +31,8 @@ _FAMILIES = (
     recurrent,
     shapes,
 )
-# The scripts of `gradspec repro` import this with a mock in place of gradspec, whose names sort only as text.
 module_db: list[ModuleInfo] = sorted(
-    (entry for family in _FAMILIES for entry in family.entries), key=lambda entry: str(entry.name)
+    (entry for family in _FAMILIES for entry in family.entries), key=lambda entry: entry.name
 )
 
 __all__ = ["block_db", "module_db"]

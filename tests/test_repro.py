@@ -96,6 +96,19 @@ def test_a_script_of_a_rarer_kind_passes_once_the_module_is_mended(command, case
     assert script_status() == 0
 
 
+def test_a_file_that_sorts_its_entries_gets_a_script(command):
+    others = """
+from gradspec import FunctionInfo
+others = [FunctionInfo(torch.sin, inputs=randn(3)), ModuleInfo(torch.nn.Tanh, inputs=randn(3))]
+others.sort(key=lambda other: other.name)
+"""
+    write("layers.py", LAYERS.format(**SOUND | {"square": "x"}) + ENTRY + others)
+    assert repro(command, "grad_Layer_cpu_float64") == (0, "")
+    assert script_status() == 1
+    write("layers.py", LAYERS.format(**SOUND) + ENTRY + others)
+    assert script_status() == 0
+
+
 @pytest.mark.xla
 def test_the_script_of_a_device_holds_the_operator_alone(command):
     write("layers.py", LAYERS.format(**SOUND | {"output": "torch.selu(super().forward(x))"}) + ENTRY)

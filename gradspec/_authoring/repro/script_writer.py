@@ -27,6 +27,9 @@ from gradspec._harness.trial import Trial
 _MOST_EXACT_VALUES = 20_000
 _RELEASES_OF_NAMES = re.compile(r";\s+[\w =]+ = None$", re.MULTILINE)
 _USES_GRADSPEC = re.compile(r"^\s*(from|import) (gradspec|modules_db)\b", re.MULTILINE)
+_STAND_IN_FOR_GRADSPEC = """# The file holds entries too.
+gradspec = sys.modules["gradspec"] = unittest.mock.MagicMock()
+gradspec.ModuleInfo().name = gradspec.FunctionInfo().name = "entry"  # It may sort them by name."""
 _FUNCTION = """class Function(torch.nn.Module):
     def forward(self, *args, **kwargs):
         return {}(*args, **kwargs)"""
@@ -129,7 +132,7 @@ class ScriptWriter(Writer):
         setup = [f"os.environ.setdefault({name!r}, {value!r})" for name, value in environment.items()]
         setup += [f"sys.path.insert(0, {root!r})" for root in roots]
         if any(map(_uses_gradspec, self.imports)):
-            setup.append('sys.modules["gradspec"] = unittest.mock.MagicMock()  # The file holds entries too.')
+            setup.append(_STAND_IN_FOR_GRADSPEC)
         needed = [
             f"import {name}" for name in ("os", "sys", "unittest.mock") if any(f"{name}." in line for line in setup)
         ]
