@@ -1,7 +1,9 @@
+import sys
+
 import attrs
 import pytest
 import torch
-from helpers import python
+from helpers import python, results
 from torch import nn
 
 import gradspec
@@ -13,6 +15,7 @@ from gradspec._run.cases import cases_of
 from gradspec._run.plan import Options, plan
 from gradspec._run.runner import run_case
 from modules_db import module_db
+from modules_db.faults._kit import cannot_run, on_processors_with
 
 # They need several devices or processes, or have one valid value.
 OPTIONS_LEFT_ALONE = {"device_ids", "output_device", "process_group", "ConvTranspose.padding_mode"}
@@ -87,6 +90,16 @@ def test_the_references_give_the_same_gradients_as_the_modules():
         "nn_CrossMapLRN2d",
     }
     assert {entry.name for entry in module_db} - agreed == {"nn_CTCLoss", "nn_CrossMapLRN2d", "nn_Hardsigmoid"}
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux lists a processor's flags")
+def test_a_fault_of_some_processors_is_skipped_on_those_alone():
+    def status_where(flag):
+        rule = on_processors_with(flag, cannot_run("forward", ["nn_Tanh"]))(reason="a wrong kernel")
+        return results(nn.Tanh, "forward", skips=rule)[0].status
+
+    assert status_where("processor") == "skipped"  # A word of every listing.
+    assert status_where("no_such_flag") == "passed"
 
 
 def test_collection_makes_no_tensor():

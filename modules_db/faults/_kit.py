@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Iterable
+from pathlib import Path
 from typing import Any, Protocol
 
 import attrs
@@ -40,6 +41,13 @@ def fails(checks: str, entries: Iterable[str], match: str, **selectors: Any) -> 
 def cannot_run(checks: str, entries: Iterable[str], **selectors: Any) -> Symptom:
     """For a crash, and for a fault that only some processors show."""
     return functools.partial(skip, checks.split(), entry=entries, **_DEFAULTS | selectors)
+
+
+def on_processors_with(flag: str, symptom: Symptom) -> Symptom:
+    """Linux lists a processor's flags. Elsewhere, any processor may have this one."""
+    listing = Path("/proc/cpuinfo")
+    may_have_it = not listing.exists() or flag in listing.read_text().split()
+    return lambda *, reason: attrs.evolve(symptom(reason=reason), active_if=may_have_it)
 
 
 def nn(*names: str) -> list[str]:
