@@ -2,7 +2,9 @@
 
 import inspect
 import os
+import random
 
+import numpy as np
 import pytest
 import torch
 from helpers import Apply, cli, custom, expect, fails, passes, python, results, write
@@ -66,6 +68,21 @@ def test_a_check_chooses_its_weights(weights, seen):
 
     passes(nn.LayerNorm, "mine", init=5)
     assert found == seen
+
+
+def test_a_checks_own_draws_depend_on_its_case_alone():
+    drawn = []
+
+    @register_check("draws", dtypes="one")
+    def draws(trial):
+        drawn.append((torch.rand(1).item(), random.random(), np.random.rand()))
+        trial.proved()
+
+    for seed in (0, 0, 1):
+        passes(nn.Tanh, "draws", seed=seed)
+        torch.rand(1), random.random(), np.random.rand()
+    assert drawn[0] == drawn[1]
+    assert not set(drawn[1]) & set(drawn[2])
 
 
 def test_bad_registrations_are_refused():

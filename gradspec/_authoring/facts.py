@@ -16,7 +16,7 @@ from gradspec._harness.instances import instance_entry
 from gradspec._report.results import Status
 from gradspec._run.cases import cases_of
 from gradspec._run.plan import Options, plan
-from gradspec._run.runner import run_case
+from gradspec._run.runner import run_cases
 from gradspec._spec.laws import AnyLaw, Causal, Padding
 
 _BATCH_DIMS = (0, 1)
@@ -28,7 +28,7 @@ def _holds(check: str, module: nn.Module, call: FunctionInput, **options: Any) -
     (test,) = plan(entry, options_)
     # Where a fact fails, nobody asks in which submodule.
     test = attrs.evolve(test, training=module.training, check=attrs.evolve(test.check, locate=False))
-    return all(run_case(case, options_).status is Status.PASSED for case in cases_of(test, 0))
+    return all(result.status is Status.PASSED for result in run_cases(cases_of(test, 0), options_))
 
 
 def batch_dim_of(uses: Sequence[tuple[nn.Module, FunctionInput]]) -> int | None:

@@ -99,8 +99,8 @@ def split_index(name: Any) -> tuple[Any, int]:
 
 
 @contextmanager
-def running_on(device: Device, index: int = 0) -> Iterator[None]:
-    """Surrounds one case or test. Global settings and random state are as before when it ends."""
+def using_device(device: Device, index: int = 0) -> Iterator[None]:
+    """Surrounds one case. Global settings are as before when it ends."""
     try:
         device.start()
     except Exception as error:
@@ -112,5 +112,12 @@ def running_on(device: Device, index: int = 0) -> Iterator[None]:
         )
     if index and index >= device.count():
         raise UsageError(f"there is no {device.name}:{index}, only {device.count()} such devices")
-    with restoring_process_state(), freeze_rng_state(), without_patches(), device.selecting(index), device.session():
+    with restoring_process_state(), without_patches(), device.selecting(index), device.session():
+        yield
+
+
+@contextmanager
+def running_on(device: Device, index: int = 0) -> Iterator[None]:
+    """Surrounds one test or assertion of the user's. The random state is put back too."""
+    with freeze_rng_state(), using_device(device, index):
         yield

@@ -12,6 +12,7 @@ import sys
 from collections.abc import Callable, Sequence
 
 from gradspec._cli.arguments import parse
+from gradspec._core.call_stack import with_room_to_call
 from gradspec._core.errors import UsageError
 from gradspec._core.plain_text import printable
 
@@ -41,7 +42,8 @@ def main(words: Sequence[str] | None = None) -> int:
     try:
         arguments = parse(words)
         arguments.is_fresh_process = "torch" not in sys.modules
-        status = _action("watching.watch" if getattr(arguments, "watch", False) else arguments.action)(arguments)
+        name = "watching.watch" if getattr(arguments, "watch", False) else arguments.action
+        status = with_room_to_call(lambda: _action(name)(arguments))
         sys.stdout.flush()
         return status
     except UsageError as error:

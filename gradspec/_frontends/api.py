@@ -15,7 +15,7 @@ from gradspec._report.report import Report, environment
 from gradspec._run.cases import cases_of
 from gradspec._run.expectations import read_rules
 from gradspec._run.plan import Options, Test, plan
-from gradspec._run.runner import run_case
+from gradspec._run.runner import run_cases
 from gradspec._run.samples import forget_samples, require_sound_entry
 from gradspec._spec.entry import ModuleInfo
 from gradspec._spec.rules import DtypeNames, Names, Rule
@@ -26,7 +26,7 @@ def _report(tests: Sequence[Test], options: Options) -> Report:
     try:
         for entry in dict.fromkeys(test.entry for test in tests):
             require_sound_entry(entry, options.seed)
-        results = [run_case(case, options) for test in tests for case in cases_of(test, options.seed)]
+        results = run_cases((case for test in tests for case in cases_of(test, options.seed)), options)
     finally:
         forget_samples()
     devices = list(dict.fromkeys(test.device for test in tests))

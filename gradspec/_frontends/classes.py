@@ -20,7 +20,7 @@ from gradspec._frontends.unittest_outcomes import CaseError, GeneratedTest
 from gradspec._run.cases import cases_of
 from gradspec._run.plan import NO_XLA, Options, Test, as_entries, expand, nothing_selected
 from gradspec._run.rule_validation import USERS_TESTS
-from gradspec._run.runner import run_case
+from gradspec._run.runner import run_cases
 from gradspec._run.samples import require_sound_entry
 from gradspec._run.settings import Settings, load_settings
 from gradspec._spec.entry import ModuleInfo
@@ -72,7 +72,7 @@ def _check_method(test: Test, options: Options) -> Callable[[GeneratedTest], Non
             require_sound_entry(test.entry, options.seed)
         except UsageError as error:
             raise CaseError(str(error)) from None
-        self.conclude([run_case(case, options) for case in cases_of(test, options.seed)])
+        self.conclude(run_cases(cases_of(test, options.seed), options))
 
     return method
 

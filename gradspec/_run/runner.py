@@ -4,16 +4,16 @@ from __future__ import annotations
 
 import time
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 
 import torch
 
-from gradspec._backends.registry import SPOILED, device_named, is_spoiled, running_on
+from gradspec._backends.registry import SPOILED, device_named, is_spoiled, using_device
 from gradspec._core.call_stack import with_room_to_call
 from gradspec._core.errors import NotApplicable, NoVerdict, Unavailable, UsageError
 from gradspec._core.faults import Kind
-from gradspec._core.rng import derive_seed
+from gradspec._core.rng import derive_seed, freeze_rng_state, seed_globals
 from gradspec._harness.trial import CaseContext, Trial
 from gradspec._report.results import RED, Result, Status
 from gradspec._run.cases import Case, samples_for
@@ -82,10 +82,11 @@ def trial_for(case: Case, options: Options, rules: Sequence[Rule] = ()) -> Trial
 
 @contextmanager
 def running_case(trial: Trial) -> Iterator[None]:
-    running = running_on(trial.device, trial.conditions.replica)
+    on_device = using_device(trial.device, trial.conditions.replica)
     # In this order, since inference_mode resets what a device may set.
-    with warnings.catch_warnings(), torch.inference_mode(False), torch.enable_grad(), running:
+    with warnings.catch_warnings(), torch.inference_mode(False), torch.enable_grad(), on_device:
         warnings.simplefilter("ignore")
+        seed_globals(trial.seed)
         yield
 
 
@@ -128,5 +129,11 @@ def _outcome(case: Case, options: Options, is_in_place: bool) -> Outcome:
 def run_case(case: Case, options: Options, is_in_place: bool = False) -> Result:
     """Never raises, unless interrupted. `is_in_place` says that this process has the case's environment."""
     start = time.perf_counter()
-    outcome = with_room_to_call(lambda: _outcome(case, options, is_in_place))
+    outcome = _outcome(case, options, is_in_place)
     return result_of(case, options, outcome, time.perf_counter() - start)
+
+
+def run_cases(cases: Iterable[Case], options: Options) -> list[Result]:
+    """In the user's process, whose random state is as before afterwards."""
+    with freeze_rng_state():
+        return with_room_to_call(lambda: [run_case(case, options) for case in cases])
