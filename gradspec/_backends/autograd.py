@@ -180,19 +180,10 @@ def recording_calls(function: Any, record: Callable[[tuple[Any, ...]], None]) ->
             function.forward = own
 
 
-class _Undefine(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, tensor: Tensor) -> Tensor:
-        return tensor.clone()
-
-    @staticmethod
-    def backward(ctx: Any, *_cotangents: Any) -> None:
-        return None
-
-
 def with_undefined_cotangent(output: Tensor) -> Tensor:
     """The same values; backward sends an undefined cotangent, as an unused branch does."""
-    return _Undefine.apply(output) if output.requires_grad else output
+    undefine: Any = torch._C._functions.UndefinedGrad()
+    return undefine(output) if output.requires_grad else output
 
 
 def changing_saturated_outputs(change: Callable[[Tensor], Tensor]) -> Any:

@@ -89,10 +89,11 @@ def _moved(tensor: Tensor, move: _Move, source: torch.Generator) -> Tensor:
     start = as_real_vector(tensor)
     noise = signed_noise(len(start), source).mul_(move.size)
     unit = tensor[0].numel() ** -0.5 if tensor.dim() > 1 else 1.0
-    if len(start) > 1:  # With both signs, no clamp can undo the whole move.
-        noise[1] = noise[1].copysign(-noise[0])
+    head = noise[:2].tolist()
+    if len(head) == 2 and head[0] * head[1] > 0:  # With both signs, no clamp can undo the whole move.
+        noise[1] = -head[1]
     if not move.keeps_sign and len(start) > 1:
-        return from_real_vector(start + noise * unit * start.abs().clamp(min=1), tensor)
+        return from_real_vector(start.addcmul(noise, start.abs().clamp_(min=1), value=unit), tensor)
     direction = move.direction or (-1 if len(start) == 1 else 0)
     scaled = start * (1 + (noise.abs() * direction if direction else noise))
     outward = torch.where(start == 0, move.from_zero, start.sign()) * noise.abs() * unit

@@ -139,6 +139,8 @@ class Point:
         return self.complete(Projection(projection.members, projection.weights * usable, usable))
 
     def projections_for(self, variable: int) -> list[Projection]:
+        if not self.options.exempt:
+            return self.projections
         return [each for each in self.projections if (variable, each.members[0]) not in self.options.exempt]
 
     def gradient(self, projection: Projection, variable: int) -> Tensor:
@@ -164,8 +166,18 @@ class Point:
         return norm((self.gradient(projection, variable) * self.vectors[variable]).nan_to_num_(0.0, 0.0, 0.0))
 
     def random_direction(self, variable: int) -> Tensor:
-        noise = signed_noise(self.vectors[variable].numel(), self.source).mul_(self.scales[variable])
-        return noise if (movable := self.movable[variable]) is None else noise.mul_(movable)
+        return self.random_directions({variable: 1.0})[variable]
+
+    def random_directions(self, weights: Mapping[int, float]) -> dict[int, Tensor]:
+        """For each variable, one of its own scale times its weight. One draw serves them all."""
+        counts = [self.vectors[at].numel() for at in weights]
+        parts = signed_noise(sum(counts), self.source).split_with_sizes(counts)
+        directions = dict(zip(weights, parts, strict=True))
+        for at, direction in directions.items():
+            direction.mul_(self.scales[at] * weights[at])
+            if (movable := self.movable[at]) is not None:
+                direction.mul_(movable)
+        return directions
 
     def informative_direction(self, variable: int, projection: Projection, least_slope: float) -> Tensor:
         """A random direction with a slope that is not small by chance, which would hide a wrong factor."""

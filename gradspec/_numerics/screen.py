@@ -59,6 +59,8 @@ class Screen:
         #: Set once no pass is possible. A slope that rounding drowns can then show nothing, and is no suspect.
         self.seeks_faults_only = False
         self._directions: dict[int, Tensor] = {}
+        #: For each variable and projection, backward's slope along the variable's direction.
+        self._claimed: dict[int, dict[Projection, float]] = {}
         for projection in point.projections:
             self._discard_residue(projection)
 
@@ -80,7 +82,9 @@ class Screen:
 
     def suspects(self) -> Iterator[Suspect]:
         for group in self._groups():
-            yield from self._bisect(group, self.point.projections_for(next(iter(group))))
+            projections = self.point.projections_for(next(iter(group)))
+            self._choose_directions(group, projections)
+            yield from self._bisect(group, projections)
 
     def _groups(self) -> list[dict[int, float]]:
         """Variables that can move together, each with a weight that gives it about the same slope as the rest."""
@@ -103,13 +107,19 @@ class Screen:
         weight = min(math.sqrt(min(ratios) * max(ratios)), _MOST_AMPLIFICATION)
         return weight if all(1 / _MOST_IMBALANCE < ratio / weight < _MOST_IMBALANCE for ratio in ratios) else None
 
-    def _direction(self, variable: int, weight: float, projections: list[Projection]) -> Tensor:
-        if variable not in self._directions:
-            steepest = max(projections, key=lambda each: self.sizes[each][variable])
-            least_slope = _LEAST_SLOPE_SHARE * self.sizes[steepest][variable]
-            found = self.point.informative_direction(variable, steepest, least_slope)
-            self._directions[variable] = found if weight == 1 else found.mul_(weight)
-        return self._directions[variable]
+    def _choose_directions(self, group: dict[int, float], projections: list[Projection]) -> None:
+        self._directions = self.point.random_directions(group)
+        for at, weight in group.items():
+            self._record_slopes(at, projections)
+            steepest = max(projections, key=lambda each: self.sizes[each][at])
+            least_slope = _LEAST_SLOPE_SHARE * self.sizes[steepest][at]
+            if abs(self._claimed[at][steepest]) < least_slope * weight:
+                self._directions[at] = self.point.informative_direction(at, steepest, least_slope).mul_(weight)
+                self._record_slopes(at, projections)
+
+    def _record_slopes(self, variable: int, projections: list[Projection]) -> None:
+        direction = self._directions[variable]
+        self._claimed[variable] = {each: self.point.slope(each, variable, direction) for each in projections}
 
     def _bisect(self, group: dict[int, float], projections: list[Projection]) -> Iterator[Suspect]:
         doubted = self._doubted(group, projections)
@@ -150,7 +160,7 @@ class Screen:
         doubted = dict.fromkeys(projections, False)
         if point.options.step is not None:
             return doubted
-        direction = {at: self._direction(at, weight, projections) for at, weight in group.items()}
+        direction = {at: self._directions[at] for at in group}
         sizes = {each: math.hypot(*(self.sizes[each][at] * by for at, by in group.items())) for each in projections}
         gaps: dict[Projection, float] = {}
         for attempt, step in enumerate(self._steps(group, sizes)):
@@ -163,7 +173,7 @@ class Screen:
                     if not attempt and norm(ahead - behind) <= rounding:
                         del doubted[projection]
                     continue
-                claimed = sum(point.slope(projection, at, vector) for at, vector in direction.items())
+                claimed = sum(self._claimed[at][projection] for at in group)
                 gap = (ahead - behind).sum().item() / (2 * step) - claimed
                 if self._clears(group, projection, abs(gap), step):
                     del doubted[projection]

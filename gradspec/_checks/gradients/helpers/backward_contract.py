@@ -38,6 +38,12 @@ RUNS_ONCE = "backward=gradspec.Backward(repeatable=False)"
 _OVERWRITES = "backward=gradspec.Backward(overwrites_cotangent=True)"
 
 
+def _is_as_good_as_equal(first: Tensor, second: Tensor) -> bool:
+    if torch.equal(first, second):
+        return True
+    return torch.dist(first, second).item() <= tolerances.SAME_NORM * torch.linalg.vector_norm(second).item()
+
+
 @attrs.frozen
 class SameGradients:
     """Holds two backward passes of one function to each other. `by_rule` is what the entry allows."""
@@ -59,7 +65,7 @@ class SameGradients:
             if like is None:
                 continue
             first, second = (torch.zeros_like(like) if side is None else side for side in (got[at], wanted[at]))
-            if torch.equal(first, second) or torch.dist(first, second) <= tolerances.SAME_NORM * second.norm():
+            if _is_as_good_as_equal(first, second):
                 continue
             scale = largest(second)
             rounding = other_algorithm(0.0 if exactly else scale, second.dtype, largest_gradient()).atol
