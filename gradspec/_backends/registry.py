@@ -15,7 +15,7 @@ from gradspec._backends.process_state import restoring_process_state
 from gradspec._backends.xla import Xla, without_patches
 from gradspec._core.errors import UsageError, entry_code, summarize, unknown
 from gradspec._core.plugins import entry_points
-from gradspec._core.rng import freeze_rng_state
+from gradspec._core.rng import freeze_python_generators, freeze_torch_generators
 
 CPU = Cpu()
 _DEVICES: dict[str, Device] = {device.name: device for device in (CPU, Xla(), Cuda(), Mps(), Xpu())}
@@ -100,7 +100,7 @@ def split_index(name: Any) -> tuple[Any, int]:
 
 @contextmanager
 def using_device(device: Device, index: int = 0) -> Iterator[None]:
-    """Surrounds one case. Global settings are as before when it ends."""
+    """Surrounds one case. Global settings and torch's generators are as before when it ends."""
     try:
         device.start()
     except Exception as error:
@@ -112,12 +112,18 @@ def using_device(device: Device, index: int = 0) -> Iterator[None]:
         )
     if index and index >= device.count():
         raise UsageError(f"there is no {device.name}:{index}, only {device.count()} such devices")
-    with restoring_process_state(), without_patches(), device.selecting(index), device.session():
+    with (
+        restoring_process_state(),
+        freeze_torch_generators(),
+        without_patches(),
+        device.selecting(index),
+        device.session(),
+    ):
         yield
 
 
 @contextmanager
 def running_on(device: Device, index: int = 0) -> Iterator[None]:
-    """Surrounds one test or assertion of the user's. The random state is put back too."""
-    with freeze_rng_state(), using_device(device, index):
+    """Surrounds one test or assertion of the user's. The other generators are put back too."""
+    with freeze_python_generators(), using_device(device, index):
         yield

@@ -36,6 +36,30 @@ def fingerprint() -> tuple[object, ...]:
 
 
 @contextmanager
+def freeze_torch_generators() -> Iterator[None]:
+    cpu = torch.get_rng_state()
+    cuda = torch.cuda.get_rng_state_all() if torch.cuda.is_initialized() else None
+    try:
+        yield
+    finally:
+        torch.set_rng_state(cpu)
+        if cuda is not None:
+            torch.cuda.set_rng_state_all(cuda)
+
+
+@contextmanager
+def freeze_python_generators() -> Iterator[None]:
+    """Those of `random` and NumPy. They are slow to save, so a run does it once and not for each case."""
+    python = random.getstate()
+    numpy = np.random.get_state()
+    try:
+        yield
+    finally:
+        random.setstate(python)
+        np.random.set_state(numpy)
+
+
+@contextmanager
 def freeze_rng_state() -> Iterator[None]:
     """A context that puts the generators of torch, a started CUDA runtime, Python and NumPy back as they were.
 
@@ -45,18 +69,8 @@ def freeze_rng_state() -> Iterator[None]:
         >>> torch.equal(first, torch.rand(1))
         True
     """
-    cpu = torch.get_rng_state()
-    python = random.getstate()
-    numpy = np.random.get_state()
-    cuda = torch.cuda.get_rng_state_all() if torch.cuda.is_initialized() else None
-    try:
+    with freeze_torch_generators(), freeze_python_generators():
         yield
-    finally:
-        torch.set_rng_state(cpu)
-        random.setstate(python)
-        np.random.set_state(numpy)
-        if cuda is not None:
-            torch.cuda.set_rng_state_all(cuda)
 
 
 def signed_noise(count: int, source: torch.Generator) -> Tensor:

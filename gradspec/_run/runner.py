@@ -13,7 +13,7 @@ from gradspec._backends.registry import SPOILED, device_named, is_spoiled, using
 from gradspec._core.call_stack import with_room_to_call
 from gradspec._core.errors import NotApplicable, NoVerdict, Unavailable, UsageError
 from gradspec._core.faults import Kind
-from gradspec._core.rng import derive_seed, freeze_rng_state, seed_globals
+from gradspec._core.rng import derive_seed, freeze_python_generators, seed_globals
 from gradspec._harness.trial import CaseContext, Trial
 from gradspec._report.results import RED, Result, Status
 from gradspec._run.cases import Case, samples_for
@@ -135,5 +135,5 @@ def run_case(case: Case, options: Options, is_in_place: bool = False) -> Result:
 
 def run_cases(cases: Iterable[Case], options: Options) -> list[Result]:
     """In the user's process, whose random state is as before afterwards."""
-    with freeze_rng_state():
+    with freeze_python_generators():
         return with_room_to_call(lambda: [run_case(case, options) for case in cases])
