@@ -15,7 +15,7 @@ from gradspec._run.cases import cases_of
 from gradspec._run.plan import Options, plan
 from gradspec._run.runner import run_case
 from modules_db import module_db
-from modules_db.faults._kit import cannot_run, on_processors_with
+from modules_db.faults._kit import cannot_run, processor_may_have
 
 # They need several devices or processes, or have one valid value.
 OPTIONS_LEFT_ALONE = {"device_ids", "output_device", "process_group", "ConvTranspose.padding_mode"}
@@ -95,7 +95,7 @@ def test_the_references_give_the_same_gradients_as_the_modules():
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux lists a processor's flags")
 def test_a_fault_of_some_processors_is_skipped_on_those_alone():
     def status_where(flag):
-        rule = on_processors_with(flag, cannot_run("forward", ["nn_Tanh"]))(reason="a wrong kernel")
+        rule = cannot_run("forward", ["nn_Tanh"], active_if=processor_may_have(flag))(reason="a wrong kernel")
         return results(nn.Tanh, "forward", skips=rule)[0].status
 
     assert status_where("processor") == "skipped"  # A word of every listing.

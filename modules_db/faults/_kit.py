@@ -9,7 +9,7 @@ from typing import Any, Protocol
 
 import attrs
 
-from gradspec import Rule, skip, xfail
+from gradspec import Rule, xfail
 
 _DEFAULTS: dict[str, Any] = {"device": "cpu", "torch": ">=2.9"}
 #: As a rule's device, for a fault of a formula rather than of a kernel.
@@ -40,14 +40,14 @@ def fails(checks: str, entries: Iterable[str], match: str, **selectors: Any) -> 
 
 def cannot_run(checks: str, entries: Iterable[str], **selectors: Any) -> Symptom:
     """For a crash, and for a fault that only some processors show."""
-    return functools.partial(skip, checks.split(), entry=entries, **_DEFAULTS | selectors)
+    fields: dict[str, Any] = {"action": "skip", "checks": checks.split(), "entry": entries}
+    return functools.partial(Rule, **_DEFAULTS | fields | selectors)  # Unlike skip(), it takes `active_if`.
 
 
-def on_processors_with(flag: str, symptom: Symptom) -> Symptom:
+def processor_may_have(flag: str) -> bool:
     """Linux lists a processor's flags. Elsewhere, any processor may have this one."""
     listing = Path("/proc/cpuinfo")
-    may_have_it = not listing.exists() or flag in listing.read_text().split()
-    return lambda *, reason: attrs.evolve(symptom(reason=reason), active_if=may_have_it)
+    return not listing.exists() or flag in listing.read_text().split()
 
 
 def nn(*names: str) -> list[str]:

@@ -1,6 +1,6 @@
 """Faults of torch that need no compiler."""
 
-from modules_db.faults._kit import EVERY_EAGER_DEVICE, cannot_run, fails, fault, nn, on_processors_with
+from modules_db.faults._kit import EVERY_EAGER_DEVICE, cannot_run, fails, fault, nn, processor_may_have
 
 # Only a wrong zero in the output without gradients is this fault.
 _ZERO_FOR_A_PADDED_ROW = r"output differs: worst at .*\w 0[, ]"
@@ -119,15 +119,13 @@ FAULTS = [
         "on a processor with AMX, a transposed convolution in bfloat16 gives no bias to rows that only "
         "output_padding adds",
         "conv_transpose2d",
-        on_processors_with(
-            "amx_bf16",
-            cannot_run(
-                "forward precision",
-                nn("ConvTranspose2d", "ConvTranspose3d"),
-                sample="output_size_no_batch",
-                dtype="bfloat16",
-                torch=">=2.15",
-            ),
+        cannot_run(
+            "forward precision",
+            nn("ConvTranspose2d", "ConvTranspose3d"),
+            sample="output_size_no_batch",
+            dtype="bfloat16",
+            torch=">=2.15",
+            active_if=processor_may_have("amx_bf16"),
         ),
     ),
     fault(
