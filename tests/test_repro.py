@@ -109,6 +109,22 @@ others.sort(key=lambda other: other.name)
     assert script_status() == 0
 
 
+@pytest.mark.parametrize(
+    ("line", "cause"),
+    [
+        ("assert entry.batch_dim == 0", "AssertionError"),
+        ("import attrs; other = attrs.evolve(entry, name='other')", "NotAnAttrsClassError"),
+    ],
+)
+def test_a_failed_import_is_named_and_not_taken_for_the_fault(command, line, cause):
+    write("layers.py", LAYERS.format(**SOUND | {"square": "x"}) + ENTRY + line)
+    status, message = repro(command, "grad_Layer_cpu_float64")
+    assert status == 2
+    assert "`from layers import Layer` fails without gradspec" in message
+    assert cause in message
+    assert not Path("repro.py").exists()
+
+
 @pytest.mark.xla
 def test_the_script_of_a_device_holds_the_operator_alone(command):
     write("layers.py", LAYERS.format(**SOUND | {"output": "torch.selu(super().forward(x))"}) + ENTRY)

@@ -38,6 +38,7 @@ _WITHOUT_GRADSPEC = (
     "import runpy, sys; sys.modules['gradspec'] = None; runpy.run_path(sys.argv[1], run_name='__main__')"
 )
 _FAILED_COMPARISON = r"^(AssertionError|torch\.autograd\.gradcheck\.GradcheckError)\b"
+_FAILED_IMPORT = re.compile(r'repro\.py", line \d+, in <module>\n\s+((?:from|import) .*)')
 _WORDS_OF_AN_EXCEPTION = 4
 
 
@@ -116,6 +117,16 @@ def candidate_scripts(case: Case, options: Options, crashes: bool = False) -> li
     return list(dict.fromkeys(scripts))
 
 
+def _require_working_imports(stderr: str) -> None:
+    """A failed import is not the fault, even where it raises the same exception."""
+    if failed := _FAILED_IMPORT.search(stderr):
+        cause = next((line for line in stderr[failed.end() :].splitlines() if line[:1].strip()), "")
+        raise UsageError(
+            f"no script can be made, since `{failed[1]}` fails without gradspec ({cause}); "
+            "keep the module in a file that does not use gradspec"
+        )
+
+
 def _shows_fault(script: Script) -> bool:
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "repro.py")
@@ -127,6 +138,7 @@ def _shows_fault(script: Script) -> bool:
             )
         except subprocess.TimeoutExpired:
             return False
+    _require_working_imports(ended.stderr)
     if script.symptom is None:
         return ended.returncode < 0
     return ended.returncode == 1 and re.search(script.symptom, ended.stderr, re.MULTILINE) is not None
