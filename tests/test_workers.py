@@ -56,6 +56,15 @@ def test_a_worker_without_a_group_of_its_own_helps_with_another(pool):
     assert len({pid for _, pid in pool.answers(tasks)}) == 2
 
 
+def test_a_small_environment_does_not_wait_for_the_large_one(pool, tmp_path):
+    """The tasks that come first end only after the last, which needs another process."""
+    signal = str(tmp_path / "signal")
+    wait = f"import os, time\nwhile not os.path.exists({signal!r}): time.sleep(0.01)"
+    large = [Task(exec, (wait, {}), group=name) for name in "abc"]
+    small = Task(os.mkdir, (signal,), environment=(("GRADSPEC_OTHER", "1"),))
+    assert [answer for _, answer in pool.answers([*large, small])] == [None] * 4
+
+
 PRELOADING = """
 import functools, os, time
 from gradspec._workers.fork_server import ForkServer

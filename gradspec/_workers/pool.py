@@ -85,7 +85,10 @@ class _Slot:
 
 
 class _Queues:
-    """Hands out tasks in order, and keeps each slot to one group, then to one environment, for as long as it can."""
+    """Hands out tasks in order, and keeps each slot to one group, then to one environment, for as long as it can.
+
+    The small environments are begun early, so that a run ends with tasks that all slots can share.
+    """
 
     def __init__(self, tasks: Sequence[Task]) -> None:
         self._lock = threading.Lock()
@@ -95,30 +98,46 @@ class _Queues:
         for task in tasks:
             self._waiting.setdefault(task.environment, {}).setdefault(task.group, deque()).append(task)
 
-    def next_for(self, environment: Environment | None, group: Hashable) -> Task | None:
-        with self._lock:
-            if environment is None or not self._waiting.get(environment):
-                environment = self._most_in_need(is_new=environment is None)
-            if environment is None:
-                return None
-            groups = self._waiting[environment]
-            if group not in groups:
-                untouched = (each for each in groups if (environment, each) not in self._begun)
-                group = next(untouched, next(iter(groups)))
-            self._served.add(environment)
-            self._begun.add((environment, group))
-            task = groups[group].popleft()
-            if not groups[group]:
-                del groups[group]
-            return task
+    def tasks_for(self, environment: Environment | None) -> Iterator[Task]:
+        """For one slot, whose worker has this environment already."""
+        task = self._first(environment)
+        while task is not None:
+            yield task
+            task = self._after(task)
 
-    def _most_in_need(self, is_new: bool) -> Environment | None:
-        left = {each: sum(map(len, groups.values())) for each, groups in self._waiting.items() if groups}
-        if is_new and left:
-            return next(iter(left))
-        unserved = [environment for environment in left if environment not in self._served]
-        worth_helping = [environment for environment in left if left[environment] >= _TASKS_WORTH_A_PROCESS]
-        return max(unserved or worth_helping, key=left.__getitem__, default=None)
+    def _first(self, environment: Environment | None) -> Task | None:
+        with self._lock:
+            left = self._left()
+            unserved = [each for each in left if each not in self._served]
+            choices = unserved or list(left)
+            if environment in choices:
+                return self._take(environment)
+            return self._take(choices[0]) if choices else None
+
+    def _after(self, task: Task) -> Task | None:
+        with self._lock:
+            if self._waiting[task.environment]:
+                return self._take(task.environment, task.group)
+            left = self._left()
+            unserved = [each for each in left if each not in self._served]
+            worth_helping = [each for each in left if left[each] >= _TASKS_WORTH_A_PROCESS]
+            choices = unserved or worth_helping
+            return self._take(max(choices, key=left.__getitem__)) if choices else None
+
+    def _left(self) -> dict[Environment, int]:
+        return {each: sum(map(len, groups.values())) for each, groups in self._waiting.items() if groups}
+
+    def _take(self, environment: Environment, group: Hashable = None) -> Task:
+        groups = self._waiting[environment]
+        if group not in groups:
+            untouched = (each for each in groups if (environment, each) not in self._begun)
+            group = next(untouched, next(iter(groups)))
+        self._served.add(environment)
+        self._begun.add((environment, group))
+        task = groups[group].popleft()
+        if not groups[group]:
+            del groups[group]
+        return task
 
 
 class Pool:
@@ -149,10 +168,10 @@ class Pool:
         finished: queue.SimpleQueue[tuple[Task | None, Any]] = queue.SimpleQueue()
 
         def work(slot: _Slot) -> None:
-            group = None
             try:
-                while not slot.is_stopped and (task := queues.next_for(slot.environment, group)) is not None:
-                    group = task.group
+                for task in queues.tasks_for(slot.environment):
+                    if slot.is_stopped:
+                        break
                     finished.put((task, slot.run(task)))
                 finished.put((None, None))
             except BaseException as error:
