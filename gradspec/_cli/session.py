@@ -16,6 +16,7 @@ import attrs
 from gradspec._backends import dynamo
 from gradspec._backends.registry import device_named
 from gradspec._cli.job import Job, call_in_worker, key_of, load_in_worker
+from gradspec._cli.quick_exit import skip_native_teardown
 from gradspec._report.results import Result, Status
 from gradspec._report.stored_results import from_json
 from gradspec._run.cases import Case
@@ -150,4 +151,7 @@ def fork_server_for(arguments: argparse.Namespace, settings: Settings) -> ForkSe
 
 def open_session(arguments: argparse.Namespace) -> Session:
     settings = settings_from(arguments)
-    return Session(settings, fork_server_for(arguments, settings), getattr(arguments, "gateways", None) or ())
+    server = fork_server_for(arguments, settings)
+    if server is not None:  # No case runs in this process.
+        skip_native_teardown()
+    return Session(settings, server, getattr(arguments, "gateways", None) or ())
