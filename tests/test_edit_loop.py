@@ -49,6 +49,12 @@ def test_the_first_failure_ends_a_run_with_x(command):
     assert not Report.load("report.json").complete
 
 
+def test_the_values_of_every_entry_are_checked_before_any_gradient(command):
+    command("run", "entries.py", "--check", "grad,forward", "--device", "cpu", "-x", "--json", "report.json")
+    ran = {(result.entry, result.check) for result in Report.load("report.json").results}
+    assert ran == {("Block", "forward"), ("nn_Tanh", "forward"), ("Block", "grad")}
+
+
 def test_last_failed_runs_those_cases_until_they_pass(command):
     assert command(*RUN)[1].splitlines()[-1] == "1 failed, 3 passed"
     assert command(*RUN, "--last-failed")[1].splitlines()[-1] == "1 failed"

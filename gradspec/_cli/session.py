@@ -45,6 +45,11 @@ def is_slow(case: Case) -> bool:
     return case.test.check.slow or case.test.device != "cpu"
 
 
+def _goes_first(case: Case) -> bool:
+    """These need none of the compilers' modules, so the first worker can run them while those are imported."""
+    return case.test.check.group == "values" and not is_slow(case)
+
+
 def _workers_worth_starting(cases: Sequence[Case]) -> int:
     if any(device_named(name).has_one_owner() for name in {case.test.device for case in cases}):
         return 1
@@ -82,7 +87,8 @@ class Session:
         if case is None:
             return Task(call_in_worker, (function, *args))
         environment = tuple(sorted((environment_of(case) or {}).items()))
-        return Task(call_in_worker, (function, *args), environment, (case.test.entry, case.test.device))
+        group = case.test.entry, case.test.device, _goes_first(case)
+        return Task(call_in_worker, (function, *args), environment, group)
 
     def prepare_for(self, tests: Iterable[Test]) -> None:
         """Has the compilers imported, if these tests need them, while the first worker does other work."""
@@ -135,7 +141,8 @@ class Session:
             self._grow_for(waiting, self._pool)
         self.prepare_for(case.test for case in waiting)
         seconds = defaultdict(list)
-        for result in self._results_of([case for case in waiting if not is_slow(case)]):
+        quick = [case for case in waiting if not is_slow(case)]
+        for result in self._results_of(sorted(quick, key=_goes_first, reverse=True)):
             seconds[result.entry].append(result.seconds)
             yield result
         # An entry whose quick cases take long has a large module, which the compilers take long over too.
