@@ -15,7 +15,7 @@ from gradspec._run.cases import cases_of
 from gradspec._run.plan import Options, plan
 from gradspec._run.runner import run_case
 from modules_db import module_db
-from modules_db.faults._kit import cannot_run, processor_may_have
+from modules_db.faults._kit import cannot_run, processor_may_have, processor_may_lack
 
 # They need several devices or processes, or have one valid value.
 OPTIONS_LEFT_ALONE = {"device_ids", "output_device", "process_group", "ConvTranspose.padding_mode"}
@@ -94,12 +94,15 @@ def test_the_references_give_the_same_gradients_as_the_modules():
 
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux lists a processor's flags")
 def test_a_fault_of_some_processors_is_skipped_on_those_alone():
-    def status_where(flag):
-        rule = cannot_run("forward", ["nn_Tanh"], active_if=processor_may_have(flag))(reason="a wrong kernel")
+    def status_where(applies):
+        rule = cannot_run("forward", ["nn_Tanh"], active_if=applies)(reason="a wrong kernel")
         return results(nn.Tanh, "forward", skips=rule)[0].status
 
-    assert status_where("processor") == "skipped"  # A word of every listing.
-    assert status_where("no_such_flag") == "passed"
+    listed = "processor"  # A word of every listing.
+    assert status_where(processor_may_have(listed)) == "skipped"
+    assert status_where(processor_may_lack(listed)) == "passed"
+    assert status_where(processor_may_have("no_such_flag")) == "passed"
+    assert status_where(processor_may_lack("no_such_flag")) == "skipped"
 
 
 def test_collection_makes_no_tensor():

@@ -11,6 +11,7 @@ import attrs
 
 from gradspec import Rule, xfail
 
+_PROCESSOR_LISTING = Path("/proc/cpuinfo")
 _DEFAULTS: dict[str, Any] = {"device": "cpu", "torch": ">=2.9"}
 #: As a rule's device, for a fault of a formula rather than of a kernel.
 EVERY_EAGER_DEVICE = "eager"
@@ -45,9 +46,12 @@ def cannot_run(checks: str, entries: Iterable[str], **selectors: Any) -> Symptom
 
 
 def processor_may_have(flag: str) -> bool:
-    """Linux lists a processor's flags. Elsewhere, any processor may have this one."""
-    listing = Path("/proc/cpuinfo")
-    return not listing.exists() or flag in listing.read_text().split()
+    """Linux lists a processor's flags. Elsewhere, any processor may have this one, and may lack it."""
+    return not _PROCESSOR_LISTING.exists() or flag in _PROCESSOR_LISTING.read_text().split()
+
+
+def processor_may_lack(flag: str) -> bool:
+    return not _PROCESSOR_LISTING.exists() or not processor_may_have(flag)
 
 
 def nn(*names: str) -> list[str]:

@@ -1,6 +1,14 @@
 """Faults of torch that need no compiler."""
 
-from modules_db.faults._kit import EVERY_EAGER_DEVICE, cannot_run, fails, fault, nn, processor_may_have
+from modules_db.faults._kit import (
+    EVERY_EAGER_DEVICE,
+    cannot_run,
+    fails,
+    fault,
+    nn,
+    processor_may_have,
+    processor_may_lack,
+)
 
 # Only a wrong zero in the output without gradients is this fault.
 _ZERO_FOR_A_PADDED_ROW = r"output differs: worst at .*\w 0[, ]"
@@ -112,7 +120,12 @@ FAULTS = [
     fault(
         "under autocast, LSTM raises on a processor for which oneDNN has no bfloat16",
         "mkldnn_rnn_layer",
-        cannot_run("autocast", nn("LSTM"), sample=("default_no_batch", "dropout_no_batch")),
+        cannot_run(
+            "autocast",
+            nn("LSTM"),
+            sample=("default_no_batch", "dropout_no_batch"),
+            active_if=processor_may_lack("avx512_bf16"),
+        ),
         report="AOSSIE-Org/OpenVerifiableLLM#100",
     ),
     fault(
