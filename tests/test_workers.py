@@ -56,13 +56,25 @@ def test_a_worker_without_a_group_of_its_own_helps_with_another(pool):
     assert len({pid for _, pid in pool.answers(tasks)}) == 2
 
 
+def waiting_for(path, group=None):
+    return Task(exec, (f"import os, time\nwhile not os.path.exists({path!r}): time.sleep(0.01)", {}), group=group)
+
+
 def test_a_small_environment_does_not_wait_for_the_large_one(pool, tmp_path):
     """The tasks that come first end only after the last, which needs another process."""
     signal = str(tmp_path / "signal")
-    wait = f"import os, time\nwhile not os.path.exists({signal!r}): time.sleep(0.01)"
-    large = [Task(exec, (wait, {}), group=name) for name in "abc"]
+    large = [waiting_for(signal, group=name) for name in "abc"]
     small = Task(os.mkdir, (signal,), environment=(("GRADSPEC_OTHER", "1"),))
     assert [answer for _, answer in pool.answers([*large, small])] == [None] * 4
+
+
+def test_a_worker_comes_back_from_a_small_environment_to_help_with_a_few_long_tasks(pool, tmp_path):
+    """The first task ends only after the second, so one worker alone cannot do both."""
+    signal = str(tmp_path / "signal")
+    small = Task(os.getpid, environment=(("GRADSPEC_OTHER", "1"),))
+    answers = dict(pool.answers([waiting_for(signal), Task(os.mkdir, (signal,)), small]))
+    assert isinstance(answers.pop(small), int)
+    assert list(answers.values()) == [None, None]
 
 
 PRELOADING = """

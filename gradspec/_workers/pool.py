@@ -18,7 +18,8 @@ Environment = tuple[tuple[str, str], ...]
 #: Starts a worker with these variables.
 Starter = Callable[[Mapping[str, str]], Worker]
 DEFAULT_TIMEOUT = 600.0
-# Helping with another environment's tasks costs a new process, which this many of them pay for.
+# Helping with a special environment's tasks costs a new process, which this many of them pay for.
+# The plain environment always gets help, since a few of its tasks may be most of a run.
 _TASKS_WORTH_A_PROCESS = 40
 
 
@@ -120,7 +121,7 @@ class _Queues:
                 return self._take(task.environment, task.group)
             left = self._left()
             unserved = [each for each in left if each not in self._served]
-            worth_helping = [each for each in left if left[each] >= _TASKS_WORTH_A_PROCESS]
+            worth_helping = [each for each in left if each == () or left[each] >= _TASKS_WORTH_A_PROCESS]
             choices = unserved or worth_helping
             return self._take(max(choices, key=left.__getitem__)) if choices else None
 
