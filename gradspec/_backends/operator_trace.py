@@ -15,7 +15,7 @@ from gradspec._backends.autograd import is_custom
 from gradspec._backends.operators import described_call
 from gradspec._core import trees
 from gradspec._core.calls import FunctionInput, call_tensors, copy_call, invoke, map_call, with_tensors
-from gradspec._core.tensors import copy_tensor, is_plain, same_values
+from gradspec._core.tensors import detached_copy, is_plain, same_values
 from gradspec._core.user_code import users_line
 
 # They compute nothing, or nothing that a second run would repeat.
@@ -66,7 +66,7 @@ class TraceOperators(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         call = FunctionInput(*args, **(kwargs or {}))
-        before = map_call(lambda tensor: copy_tensor(tensor).detach(), call)
+        before = map_call(detached_copy, call)
         result = invoke(func, call)
         taken = call_tensors(call)
         given = [leaf.value for leaf in trees.tensor_leaves(result)]

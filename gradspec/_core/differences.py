@@ -102,7 +102,7 @@ def tensor_difference(
 def as_comparable(value: Any) -> Any:
     """Numbers and arrays as dense tensors on the CPU; anything else as it is."""
     if isinstance(value, Tensor):
-        return dense(value.detach()).cpu()
+        return dense(value.detach() if value.requires_grad else value).cpu()
     if isinstance(value, (np.ndarray, np.generic)) and value.dtype.kind in "biufc":
         return torch.from_numpy(np.array(value))
     if isinstance(value, (float, complex)):

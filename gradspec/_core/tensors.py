@@ -36,16 +36,20 @@ def in_layout_of(model: Tensor, values: Tensor) -> Tensor:
     return values.new_empty_strided(model.shape, model.stride()).copy_(values)
 
 
-def copy_tensor(tensor: Tensor, dtype: torch.dtype | None = None) -> Tensor:
-    """A leaf with the same values, strides and `requires_grad`."""
+def detached_copy(tensor: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+    """The same values and strides, with no graph."""
     source = tensor.detach()
     dtype = dtype or tensor.dtype
     if is_plain(source) and not source.is_contiguous():
         span = 1 + sum(stride * (size - 1) for stride, size in zip(source.stride(), source.shape, strict=True))
-        twin = source.as_strided((span,), (1,)).to(dtype, copy=True).as_strided(source.shape, source.stride())
-    else:
-        twin = source.to(dtype, copy=True)
-    return twin.detach().requires_grad_(tensor.requires_grad)
+        memory = source.as_strided((span,), (1,)).to(dtype, copy=True)
+        return memory.as_strided(source.shape, source.stride()).detach()
+    return source.clone() if dtype is source.dtype else source.to(dtype)
+
+
+def copy_tensor(tensor: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+    """A leaf with the same values, strides and `requires_grad`."""
+    return detached_copy(tensor, dtype).requires_grad_(tensor.requires_grad)
 
 
 def writable(leaf: Tensor) -> Tensor:

@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from gradspec._core.calls import FunctionInput, as_call, call_tensors, copy_call, invoke, map_call
 from gradspec._core.dtypes import is_inexact
 from gradspec._core.rng import freeze_rng_state
-from gradspec._core.tensors import copy_tensor
+from gradspec._core.tensors import detached_copy
 from gradspec._core.user_code import users_line
 from gradspec._harness.casting import cast_call, own_dtype
 from gradspec._harness.cloning import CopyOf, clone_module
@@ -39,7 +39,7 @@ def differentiable(call: FunctionInput) -> FunctionInput:
 
     def adopt(tensor: Tensor) -> Tensor:
         wanted = tensor.requires_grad or (not chosen and is_inexact(tensor.dtype))
-        return copy_tensor(tensor).detach().cpu().requires_grad_(wanted)
+        return detached_copy(tensor).cpu().requires_grad_(wanted)
 
     return map_call(adopt, call)
 

@@ -19,7 +19,7 @@ from gradspec._core.dtypes import is_inexact
 from gradspec._core.errors import listed, must_work
 from gradspec._core.layouts import has_stored_values, stored_values, with_stored_values
 from gradspec._core.rng import seed_globals
-from gradspec._core.tensors import copy_tensor, dense, is_plain, with_gaps
+from gradspec._core.tensors import dense, detached_copy, is_plain, with_gaps
 from gradspec._harness.attributes import tensor_places
 from gradspec._harness.saved_state import SavedState
 from gradspec._harness.trial import Trial
@@ -153,7 +153,7 @@ class ModuleFunction(GraphFunction):
 
         def argument(given: Tensor) -> Tensor:
             leaf = chosen.get(id(given))
-            return self.send(copy_tensor(given).detach()) if leaf is None else with_stored_values(given, leaf)
+            return self.send(detached_copy(given)) if leaf is None else with_stored_values(given, leaf)
 
         return map_call(argument, self.call)
 

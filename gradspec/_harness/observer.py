@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import itertools
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any
@@ -20,7 +21,7 @@ from gradspec._core.calls import FunctionInput, invoke, map_call, named_tensors
 from gradspec._core.dtypes import is_inexact
 from gradspec._core.errors import must_work
 from gradspec._core.rng import derive_seed, seed_globals
-from gradspec._core.tensors import copy_tensor, dense, from_real_vector, is_plain, writable
+from gradspec._core.tensors import dense, detached_copy, from_real_vector, is_plain, writable
 from gradspec._harness import variation
 from gradspec._harness.observation import (
     BUFFER,
@@ -87,8 +88,7 @@ def sent_to(place: torch.device, call: FunctionInput) -> FunctionInput:
     """A copy of the call whose tensors are leaves on that device."""
 
     def send(tensor: Tensor) -> Tensor:
-        copied = copy_tensor(tensor)
-        return copied if copied.device == place else copied.detach().to(place).requires_grad_(tensor.requires_grad)
+        return detached_copy(tensor).to(place).requires_grad_(tensor.requires_grad)
 
     return map_call(send, call)
 
@@ -141,8 +141,8 @@ class Observer:
     def _recorded(self, call: FunctionInput) -> Observation:
         if not self.conditions.records_draws:
             return self._once(call)
-        with Record() as record:
-            return attrs.evolve(self._once(call), draws=record.tape)
+        record = Record()
+        return attrs.evolve(self._once(call, record), draws=record.tape)
 
     def _perturbed(self, start: SavedState, call: FunctionInput, perturbation: Perturbation) -> Observation:
         source = np.random.default_rng(derive_seed(self.seed, abs(perturbation.size), perturbation.number))
@@ -180,7 +180,7 @@ class Observer:
         named |= {Variable("parameter", name): each for name, each in self.module.named_parameters()}
         return {str(variable): each for variable, each in named.items() if each.requires_grad}
 
-    def _once(self, call: FunctionInput) -> Observation:
+    def _once(self, call: FunctionInput, *outer_contexts: AbstractContextManager[Any]) -> Observation:
         """Changes the module's state as any call would."""
         call = sent_to(self.device.torch_device(self.conditions.replica), call)
         leaves = self._leaves(call)
@@ -188,7 +188,7 @@ class Observer:
         self.device.seed(self.seed)
         generator_state = self.device.rng_state()
         with contextlib.ExitStack() as stack:
-            for context in self._contexts():
+            for context in itertools.chain(outer_contexts, self._contexts()):
                 stack.enter_context(context)
             passed = map_call(lambda tensor: self.conditions.input_layout(tensor) if is_plain(tensor) else tensor, call)
             with must_work("forward"):

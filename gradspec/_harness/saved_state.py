@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from gradspec._core.tensors import copy_tensor, is_plain, overlaps
+from gradspec._core.tensors import detached_copy, is_plain, overlaps
 from gradspec._harness.attributes import held, hook_tables
 
 
@@ -27,7 +27,7 @@ def _put_back(tensor: Tensor, saved: Tensor) -> None:
         tensor.detach_()
     fits = tensor.shape == saved.shape and tensor.dtype == saved.dtype and not overlaps(tensor)
     if not fits:
-        tensor.data = copy_tensor(saved)
+        tensor.data = detached_copy(saved)
     elif tensor.device.type == "cpu":
         tensor.data.copy_(saved)  # Through `.data`, so that graphs which saved the tensor stay valid.
     else:
@@ -91,7 +91,7 @@ class SavedState:
 
     def _save(self, tensor: Tensor | None) -> None:
         if tensor is not None and id(tensor) not in self._trainable and _can_save(tensor):
-            self._tensors[id(tensor)] = tensor, copy_tensor(tensor).detach()
+            self._tensors[id(tensor)] = tensor, detached_copy(tensor)
 
     def restore_hooks(self) -> None:
         for table, saved in self._hooks:

@@ -14,7 +14,7 @@ from gradspec._backends.allocations import FillNewMemory, nan_in_new_memory
 from gradspec._core.dtypes import is_inexact
 from gradspec._core.errors import listed
 from gradspec._core.rng import generator
-from gradspec._core.tensors import dense, is_plain
+from gradspec._core.tensors import dense, is_plain, peak
 
 # No initialisation or training gives the first, and reused memory often does. The second is suspect only beside
 # subnormal numbers, which is what the upper half of a pointer reads as.
@@ -54,6 +54,8 @@ def constructed_with_values(construct: Callable[[], nn.Module], seed: int) -> tu
 
 
 def _looks_uninitialized(values: Tensor) -> bool:
+    if peak(values) < _LARGE:
+        return False
     limits = torch.finfo(values.dtype)
     sizes = values[~(values <= limits.min)].abs()  # A mask may hold the lowest number, or -inf.
     if not sizes.numel():

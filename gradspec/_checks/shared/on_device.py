@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from gradspec._core.errors import CheckFailed, Inconclusive
-from gradspec._core.tensors import copy_tensor, is_plain
+from gradspec._core.tensors import detached_copy, is_plain
 from gradspec._harness.comparison import require_same_form
 from gradspec._harness.observation import Observation
 from gradspec._harness.trial import Trial
@@ -60,7 +60,7 @@ class Salt:
         self.size = next(_SALT_SIZES)
 
     def sent(self, tensor: Tensor) -> Tensor:
-        moved = copy_tensor(tensor).detach().to(self.place)
+        moved = detached_copy(tensor).to(self.place)
         if is_plain(tensor) and tensor.dtype != torch.bool:
             moved = moved + torch.zeros(self.size, dtype=tensor.dtype).to(self.place).sum().to(tensor.dtype)
         return moved.requires_grad_(tensor.requires_grad)
