@@ -144,9 +144,17 @@ def tensor_leaves(tree: Any, root: str = "") -> list[Leaf]:
     return [leaf for leaf in leaves(tree, root) if isinstance(leaf.value, Tensor)]
 
 
+def tensor_values(tree: Any, above: tuple[int, ...] = ()) -> list[Tensor]:
+    """The values of `tensor_leaves`, without the cost of paths and labels."""
+    if isinstance(tree, Tensor):
+        return [tree]
+    children = {} if id(tree) in above else _children(tree) or {}
+    return [tensor for child in children.values() for tensor in tensor_values(child, (*above, id(tree)))]
+
+
 def tensors(tree: Any) -> list[Tensor]:
     """Each tensor once, in the order of first appearance."""
-    return list({id(leaf.value): leaf.value for leaf in tensor_leaves(tree)}.values())
+    return list({id(tensor): tensor for tensor in tensor_values(tree)}.values())
 
 
 def from_paths(items: Iterable[tuple[tuple[str, ...], Any]]) -> Any:

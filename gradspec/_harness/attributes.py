@@ -49,6 +49,12 @@ def held(module: nn.Module) -> Iterator[tuple[str, Any]]:
                 yield from visit(f"{prefix}.{name}" if prefix else name, value, _DEPTH)
 
 
+def parameters_and_buffers(module: nn.Module) -> list[Tensor]:
+    """In one walk, and with no names made. A shared one may come twice."""
+    tables = (table for owner in module.modules() for table in (owner._parameters, owner._buffers))
+    return [tensor for table in tables for tensor in table.values() if tensor is not None]
+
+
 def registered_tensors(module: nn.Module) -> dict[str, Tensor]:
     """Parameters and buffers under all their names."""
     return dict([*module.named_parameters(remove_duplicate=False), *module.named_buffers(remove_duplicate=False)])

@@ -3,39 +3,35 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from gradspec._core.calls import FunctionInput, call_tensors, map_call
 from gradspec._core.dtypes import at_precision, is_inexact
 from gradspec._core.tensors import copy_tensor
+from gradspec._harness.attributes import parameters_and_buffers
 
 CAST_METHODS = {torch.float64: "double", torch.float32: "float", torch.float16: "half", torch.bfloat16: "bfloat16"}
 
 
-def _tensors(module: nn.Module) -> Iterator[Tensor]:
-    return itertools.chain(module.parameters(), module.buffers())
-
-
 def cast_module(module: nn.Module, dtype: torch.dtype) -> nn.Module:
     """In place."""
-    if dtype == torch.bfloat16 and any(map(nn.parameter.is_lazy, _tensors(module))):
+    if dtype == torch.bfloat16 and any(map(nn.parameter.is_lazy, parameters_and_buffers(module))):
         module.to(dtype)  # Lazy parameters have no .bfloat16().
     elif is_inexact(dtype):
         if dtype.to_real() in CAST_METHODS:
             getattr(module, CAST_METHODS[dtype.to_real()])()
         else:
             module.to(dtype)
-        for tensor in _tensors(module):
+        for tensor in parameters_and_buffers(module):
             if tensor.dtype.is_complex:
                 tensor.data = tensor.data.to(at_precision(tensor.dtype, dtype))
     return module
 
 
 def make_complex(module: nn.Module, dtype: torch.dtype) -> None:
-    for tensor in _tensors(module):
+    for tensor in parameters_and_buffers(module):
         if tensor.dtype.is_floating_point:
             imaginary = tensor.data.flatten().roll(1).view_as(tensor) if isinstance(tensor, nn.Parameter) else 0
             tensor.data = (tensor.data + 1j * imaginary).to(dtype)
@@ -47,5 +43,5 @@ def cast_call(call: FunctionInput, dtype: torch.dtype) -> FunctionInput:
 
 def own_dtype(module: nn.Module, call: FunctionInput) -> torch.dtype:
     """The dtype that an instance works in: that of its first floating input, or else of its weights."""
-    found = (tensor.dtype for tensor in itertools.chain(call_tensors(call), _tensors(module)))
+    found = (tensor.dtype for tensor in itertools.chain(call_tensors(call), module.parameters(), module.buffers()))
     return next(filter(is_inexact, found), torch.get_default_dtype())

@@ -158,12 +158,15 @@ class ModuleFunction(GraphFunction):
         return map_call(argument, self.call)
 
     def _differentiable_outputs(self, result: Any) -> list[Tensor]:
-        found = [leaf for leaf in trees.tensor_leaves(result, "output") if is_inexact(leaf.value.dtype)]
         if not self.output_names:
-            self._note_hidden_tensors(self.call, result)
-            self.output_names = [leaf.label for leaf in found]
-            self.output_paths = [leaf.path for leaf in found]
-        return [dense(leaf.value) for leaf in found]
+            self._name_outputs(result)
+        return [dense(tensor) for tensor in trees.tensor_values(result) if is_inexact(tensor.dtype)]
+
+    def _name_outputs(self, result: Any) -> None:
+        self._note_hidden_tensors(self.call, result)
+        found = [leaf for leaf in trees.tensor_leaves(result, "output") if is_inexact(leaf.value.dtype)]
+        self.output_names = [leaf.label for leaf in found]
+        self.output_paths = [leaf.path for leaf in found]
 
     def trace(self, values: Sequence[Tensor], live: Live) -> tuple[list[Tensor], list[Tensor]]:
         self.restart()

@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import functools
-import itertools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 
 import torch
 from torch import Tensor, nn
@@ -15,6 +14,7 @@ from gradspec._core.dtypes import is_inexact
 from gradspec._core.errors import listed
 from gradspec._core.rng import generator
 from gradspec._core.tensors import dense, is_plain, peak
+from gradspec._harness.attributes import parameters_and_buffers
 
 # No initialisation or training gives the first, and reused memory often does. The second is suspect only beside
 # subnormal numbers, which is what the upper half of a pointer reads as.
@@ -22,14 +22,17 @@ _HUGE = 1e12
 _LARGE = 1e3
 
 
-def _floating_tensors(module: nn.Module) -> Iterator[tuple[str, Tensor]]:
-    for name, tensor in itertools.chain(module.named_parameters(), module.named_buffers()):
-        if not nn.parameter.is_lazy(tensor) and is_inexact(tensor.dtype) and is_plain(tensor) and not tensor.is_meta:
-            yield name, dense(tensor.detach())
+def _has_nan(tensor: Tensor) -> bool:
+    if nn.parameter.is_lazy(tensor) or not is_inexact(tensor.dtype) or not is_plain(tensor) or tensor.is_meta:
+        return False
+    values = dense(tensor)
+    return not torch.equal(values, values)
 
 
 def _with_nan(module: nn.Module) -> list[str]:
-    return [name for name, tensor in _floating_tensors(module) if not torch.equal(tensor, tensor)]
+    if not any(map(_has_nan, parameters_and_buffers(module))):
+        return []
+    return [name for name, tensor in (*module.named_parameters(), *module.named_buffers()) if _has_nan(tensor)]
 
 
 def _fill(source: torch.Generator, tensor: Tensor) -> None:
