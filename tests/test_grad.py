@@ -270,3 +270,22 @@ def test_a_phase_that_a_timestamp_swallows_is_not_blamed(now):
 def test_a_wrong_factor_beside_a_timestamp_is_still_found():
     wrong_sine = custom(torch.sin, lambda g, x: 2 * g * x.cos())
     fails(Apply, "grad", "'weights.0'", init=(lambda x, rate, phase: wrong_sine(rate * (x + 1.7e12) + phase), 5, 5))
+
+
+def test_a_missing_gradient_is_found_where_every_call_returns_the_same_memory():
+    workspace = torch.empty(3, 5, dtype=torch.float64)
+
+    def in_workspace(x):
+        return torch.sin(x.detach(), out=workspace)
+
+    fails(lambda: Apply(in_workspace), "grad", "backward gives no gradient", dtypes=torch.float64)
+
+
+def test_the_wrong_output_is_named_in_a_result_that_holds_itself():
+    def cyclic(x):
+        result = {"right": x.cos(), "count": x.argmax()}
+        result["itself"] = result
+        result["wrong"] = scaled_sine(2)(x)
+        return result
+
+    fails(lambda: Apply(cyclic), "grad", "d(output['wrong'])/d(input 'x') is wrong")

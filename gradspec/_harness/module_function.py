@@ -183,7 +183,10 @@ class ModuleFunction(GraphFunction):
 
     def evaluate_quickly(self, values: Sequence[Tensor]) -> list[Tensor]:
         with torch.set_grad_enabled(self.steers_autograd):
-            return self.evaluate(values)
+            if self.device.name != "cpu":
+                return self.evaluate(values)
+            _, outputs = self.trace(values, None)
+            return [output.detach() for output in outputs]
 
     def functional(self, *tensors: Tensor) -> tuple[Tensor, ...]:
         """For forward mode and `torch.func`, which wrap the tensors. Call `restart` first."""

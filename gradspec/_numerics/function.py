@@ -39,7 +39,10 @@ class Differentiable(Protocol):
     def evaluate(self, values: Sequence[Tensor]) -> list[Tensor]: ...
 
     def evaluate_quickly(self, values: Sequence[Tensor]) -> list[Tensor]:
-        """As `evaluate`, perhaps faster. It may clear a gradient, but is never the ground for blame."""
+        """As `evaluate`, perhaps faster. It may clear a gradient, but is never the ground for blame.
+
+        The next call may overwrite what it returns.
+        """
 
 
 @attrs.frozen

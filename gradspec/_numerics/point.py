@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
 import attrs
 import torch
@@ -207,14 +207,15 @@ class Point:
         return outputs if [each.shape for each in outputs] == [each.shape for each in self.outputs] else None
 
     def both_sides(
-        self, projections: Iterable[Projection], direction: Direction, step: float, quickly: bool = False
+        self, projections: Sequence[Projection], direction: Direction, step: float, quickly: bool = False
     ) -> list[tuple[Tensor, Tensor]] | None:
         """For each projection, its change a step ahead and a step behind."""
-        ahead = self.outputs_at(self.moved(direction, step), quickly)
-        behind = None if ahead is None else self.outputs_at(self.moved(direction, -step), quickly)
-        if ahead is None or behind is None:
-            return None
-        return [(projection.change(ahead), projection.change(behind)) for projection in projections]
+        sides = []
+        for signed_step in (step, -step):
+            if (outputs := self.outputs_at(self.moved(direction, signed_step), quickly)) is None:
+                return None
+            sides.append([projection.change(outputs) for projection in projections])
+        return list(zip(*sides, strict=True))
 
     def slopes(self, projection: Projection, variable: int, direction: Tensor, step: float) -> Tensor:
         """Central differences of each output element; NaN where there are none."""
