@@ -152,13 +152,15 @@ class Session:
 
 
 def fork_server_for(arguments: argparse.Namespace, settings: Settings) -> ForkServer | None:
+    """With a server no case runs in this process, which may then end without torch's teardown."""
     can_fork = sys.platform == "linux" and arguments.is_fresh_process
-    return ForkServer() if can_fork and settings.workers != 0 and not getattr(arguments, "gateways", None) else None
+    if not can_fork or settings.workers == 0 or getattr(arguments, "gateways", None):
+        return None
+    server = ForkServer()
+    skip_native_teardown()
+    return server
 
 
 def open_session(arguments: argparse.Namespace) -> Session:
     settings = settings_from(arguments)
-    server = fork_server_for(arguments, settings)
-    if server is not None:  # No case runs in this process.
-        skip_native_teardown()
-    return Session(settings, server, getattr(arguments, "gateways", None) or ())
+    return Session(settings, fork_server_for(arguments, settings), getattr(arguments, "gateways", None) or ())
