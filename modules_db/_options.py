@@ -5,6 +5,7 @@ A constructor that drops or garbles an option would otherwise mislead the refere
 
 from __future__ import annotations
 
+import functools
 import inspect
 from collections.abc import Iterator
 from typing import Any
@@ -19,8 +20,8 @@ _PASSED_ON = {"layer_norm_eps": "eps", "nhead": "num_heads", "d_model": "embed_d
 _AFFINE = ("affine", "elementwise_affine")
 
 
-def options_of(maker: Any, call: FunctionInput) -> dict[str, Any]:
-    """The constructor's arguments by name, with the defaults of those that the sample leaves out."""
+@functools.cache
+def _named_parameters(maker: Any) -> dict[str, inspect.Parameter]:
     is_recurrent = isinstance(maker, type) and issubclass(maker, nn.RNNBase)
     parameters = inspect.signature(nn.RNNBase if is_recurrent else maker).parameters
     named = {
@@ -28,6 +29,12 @@ def options_of(maker: Any, call: FunctionInput) -> dict[str, Any]:
     }
     if is_recurrent:
         del named["mode"]
+    return named
+
+
+def options_of(maker: Any, call: FunctionInput) -> dict[str, Any]:
+    """The constructor's arguments by name, with the defaults of those that the sample leaves out."""
+    named = _named_parameters(maker)
     defaults = {name: each.default for name, each in named.items() if each.default is not each.empty}
     options = defaults | dict(zip(named, call.args, strict=False)) | call.kwargs
     if options.get("reduce") is False:
