@@ -69,7 +69,7 @@ class TraceOperators(TorchDispatchMode):
         before = map_call(detached_copy, call)
         result = invoke(func, call)
         taken = call_tensors(call)
-        given = [leaf.value for leaf in trees.tensor_leaves(result)]
+        given = trees.tensor_values(result)
         self._alive += [*taken, *given]
         pairs = enumerate(zip(taken, call_tensors(before), strict=True))
         written = [at for at, (now, then) in pairs if id(now) not in map(id, given) and not same_values(now, then)]

@@ -198,7 +198,7 @@ def gradgradcheck(
     call = _call_of(inputs, masked)
     cotangents = None
     if grad_outputs is not None:
-        cotangents = [leaf.value for leaf in trees.tensor_leaves(grad_outputs) if is_inexact(leaf.value.dtype)]
+        cotangents = [each for each in trees.tensor_values(grad_outputs) if is_inexact(each.dtype)]
 
     def prove_all() -> None:
         if check_rev_over_rev:

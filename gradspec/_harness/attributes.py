@@ -55,6 +55,10 @@ def parameters_and_buffers(module: nn.Module) -> list[Tensor]:
     return [tensor for table in tables for tensor in table.values() if tensor is not None]
 
 
+def is_lazy(module: nn.Module) -> bool:
+    return any(map(nn.parameter.is_lazy, parameters_and_buffers(module)))
+
+
 def registered_tensors(module: nn.Module) -> dict[str, Tensor]:
     """Parameters and buffers under all their names."""
     return dict([*module.named_parameters(remove_duplicate=False), *module.named_buffers(remove_duplicate=False)])

@@ -16,7 +16,7 @@ from gradspec._backends.xla import unpatched
 from gradspec._core.calls import FunctionInput, copy_call, invoke
 from gradspec._core.errors import UsageError, entry_code, must_work
 from gradspec._core.rng import derive_seed, seed_globals
-from gradspec._harness.attributes import parameters_and_buffers
+from gradspec._harness.attributes import is_lazy
 from gradspec._harness.casting import cast_module, make_complex
 from gradspec._harness.cloning import CopyOf, copy_constructor_call
 from gradspec._harness.saved_state import preserving
@@ -24,10 +24,6 @@ from gradspec._harness.uninitialized_weights import constructed_with_values, fil
 from gradspec._spec.samples import ModuleInput
 
 _VARIADIC = {inspect.Parameter.VAR_KEYWORD, inspect.Parameter.VAR_POSITIONAL}
-
-
-def is_lazy(module: nn.Module) -> bool:
-    return any(map(nn.parameter.is_lazy, parameters_and_buffers(module)))
 
 
 def _awaits_first_call(module: nn.Module) -> bool:

@@ -10,14 +10,14 @@ from torch import nn
 from gradspec._core.calls import FunctionInput, call_tensors, map_call
 from gradspec._core.dtypes import at_precision, is_inexact
 from gradspec._core.tensors import copy_tensor
-from gradspec._harness.attributes import parameters_and_buffers
+from gradspec._harness.attributes import is_lazy, parameters_and_buffers
 
 CAST_METHODS = {torch.float64: "double", torch.float32: "float", torch.float16: "half", torch.bfloat16: "bfloat16"}
 
 
 def cast_module(module: nn.Module, dtype: torch.dtype) -> nn.Module:
     """In place."""
-    if dtype == torch.bfloat16 and any(map(nn.parameter.is_lazy, parameters_and_buffers(module))):
+    if dtype == torch.bfloat16 and is_lazy(module):
         module.to(dtype)  # Lazy parameters have no .bfloat16().
     elif is_inexact(dtype):
         if dtype.to_real() in CAST_METHODS:

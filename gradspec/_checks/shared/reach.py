@@ -12,8 +12,7 @@ from torch import Tensor, nn
 from gradspec._core.calls import FunctionInput, map_arguments
 from gradspec._core.dtypes import at_precision, dtype_name, is_inexact
 from gradspec._core.errors import CheckFailed, NotApplicable, listed, must_work
-from gradspec._harness.attributes import plain_tensors, registered_tensors
-from gradspec._harness.builder import is_lazy
+from gradspec._harness.attributes import is_lazy, plain_tensors, registered_tensors
 from gradspec._harness.cloning import copy_constructor_call
 from gradspec._harness.observation import OUTPUT
 from gradspec._harness.trial import Trial
