@@ -15,9 +15,9 @@ from torch import Tensor, nn
 
 from gradspec._core.calls import FunctionInput
 from gradspec._core.trees import ATOMS
-from gradspec._harness.attributes import registered_tensors
-from gradspec._harness.builder import constructor_parameters
-from gradspec._harness.cloning import copy_constructor_call
+from gradspec._modules.attributes import registered_tensors
+from gradspec._modules.cloning import copy_constructor_call
+from gradspec._modules.constructors import constructor_parameters
 
 _EMPTY = inspect.Parameter.empty
 _MOST_STARTS = 150

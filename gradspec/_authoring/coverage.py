@@ -17,7 +17,8 @@ from torch import nn
 from gradspec._core.calls import FunctionInput
 from gradspec._core.errors import UsageError, summarize
 from gradspec._core.rng import freeze_rng_state
-from gradspec._harness.builder import Builder, constructor_parameters
+from gradspec._harness.builder import Builder
+from gradspec._modules.constructors import constructor_parameters
 from gradspec._run.samples import samples_of
 from gradspec._spec.entry import ModuleInfo
 

@@ -13,7 +13,7 @@ from gradspec._authoring.source import Group, Inexpressible, Source, Writer, lab
 from gradspec._core.calls import FunctionInput, copy_call
 from gradspec._core.errors import UsageError
 from gradspec._core.plain_text import one_line
-from gradspec._harness.cloning import clone_module
+from gradspec._modules.cloning import clone_module
 from gradspec._spec.entry import name_of
 
 

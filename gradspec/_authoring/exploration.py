@@ -13,7 +13,7 @@ import attrs
 from gradspec._core.errors import UsageError
 from gradspec._core.faults import Kind
 from gradspec._report.results import RED, Result, Status
-from gradspec._run.cases import Case
+from gradspec._run.cases import PlannedCase
 from gradspec._spec.entry import ModuleInfo, with_samples
 from gradspec._spec.samples import ModuleInput, sample_names
 from gradspec._spec.short_form import ShortForm, assigned, is_accepted, ranges_of
@@ -36,21 +36,21 @@ def ranged_samples(entry: ModuleInfo) -> dict[str, ModuleInput]:
     return {name: sample for name, sample in named if ranges_of(sample)}
 
 
-def _chosen_sample(case: Case, choice: Choice) -> ModuleInput:
+def _chosen_sample(case: PlannedCase, choice: Choice) -> ModuleInput:
     sample = ranged_samples(case.test.entry)[case.address.sample or ""]
     assignment = {each: each.values[at] for each, at in zip(ranges_of(sample), choice, strict=True)}
     return attrs.evolve(assigned(sample, assignment), desc=case.address.sample or "")
 
 
-def case_at(case: Case, choice: Choice) -> Case | None:
+def case_at(case: PlannedCase, choice: Choice) -> PlannedCase | None:
     """The case with these values in its ranges. None if the module refuses them."""
     sample = _chosen_sample(case, choice)
     if not is_accepted(case.test.entry.module_cls, sample, case.test.dtype):
         return None
-    return Case(attrs.evolve(case.test, entry=with_samples(case.test.entry, [sample])), case.sample)
+    return PlannedCase(attrs.evolve(case.test, entry=with_samples(case.test.entry, [sample])), case.sample)
 
 
-def explore(case: Case, run_at: Callable[[Choice], Result | None], examples: int, seed: int) -> Finding:
+def explore(case: PlannedCase, run_at: Callable[[Choice], Result | None], examples: int, seed: int) -> Finding:
     # Imported here, since nothing else needs it and it is slow to load.
     import hypothesis
     from hypothesis import strategies

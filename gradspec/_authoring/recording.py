@@ -20,11 +20,11 @@ from gradspec._core.calls import FunctionInput, copy_call, invoke, map_call
 from gradspec._core.differences import differences
 from gradspec._core.errors import UsageError, entry_code
 from gradspec._core.rng import fingerprint, freeze_rng_state, seed_globals
-from gradspec._harness.casting import cast_module, own_dtype
-from gradspec._harness.cloning import clone_module, copy_constructor_call
 from gradspec._harness.instances import call_for, differentiable, recording_calls_of
-from gradspec._harness.uninitialized_weights import fill_garbage
 from gradspec._harness.variation import form_of
+from gradspec._modules.casting import cast_module, own_dtype
+from gradspec._modules.cloning import clone_module, copy_constructor_call
+from gradspec._modules.uninitialized_weights import fill_garbage
 from gradspec._spec.declarations import CustomGradient
 from gradspec._spec.entry import ModuleInfo, name_of
 from gradspec._spec.samples import ModuleInput

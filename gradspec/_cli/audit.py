@@ -14,15 +14,15 @@ from gradspec._cli.selection import Selection, select
 from gradspec._cli.session import open_session
 from gradspec._core.plain_text import one_line
 from gradspec._report.results import Result, Status
-from gradspec._run.cases import Case
+from gradspec._run.cases import PlannedCase
 from gradspec._run.rule_matching import rules_for
 from gradspec._spec.entry import ModuleInfo
 from gradspec._spec.rules import Decoration, NotOnAllowList, Rule, Skip, WiderTolerance, rules_of
 
 
-def _all_rules(job: Job, cases: list[Case]) -> Iterator[tuple[str, Rule, list[Case]]]:
+def _all_rules(job: Job, cases: list[PlannedCase]) -> Iterator[tuple[str, Rule, list[PlannedCase]]]:
     """Each rule with a title, and the cases that it may apply to."""
-    by_entry: dict[ModuleInfo, list[Case]] = {}
+    by_entry: dict[ModuleInfo, list[PlannedCase]] = {}
     for case in cases:
         by_entry.setdefault(case.test.entry, []).append(case)
     for entry, own in by_entry.items():
@@ -32,7 +32,7 @@ def _all_rules(job: Job, cases: list[Case]) -> Iterator[tuple[str, Rule, list[Ca
     yield from ((str(rule), rule, cases) for rule in job.options.rules)
 
 
-def _rules_in_reach(job: Job, cases: list[Case]) -> Iterator[tuple[str, Rule, list[Case]]]:
+def _rules_in_reach(job: Job, cases: list[PlannedCase]) -> Iterator[tuple[str, Rule, list[PlannedCase]]]:
     devices = {case.test.device for case in cases}
     checks = {name for case in cases for name in (case.test.check.name, case.test.check.group)}
     for title, rule, candidates in _all_rules(job, cases):
@@ -44,7 +44,7 @@ def _rules_in_reach(job: Job, cases: list[Case]) -> Iterator[tuple[str, Rule, li
             yield title, rule, [case for case in candidates if rule.selects(case.address)]
 
 
-def _opt_outs(job: Job, cases: list[Case]) -> dict[str, list[Case]]:
+def _opt_outs(job: Job, cases: list[PlannedCase]) -> dict[str, list[PlannedCase]]:
     """By title, the cases that each keeps from running or from being strict."""
     affected = {
         title: [case for case in selected if rule.applies(case.address)]
@@ -61,7 +61,7 @@ def _opt_outs(job: Job, cases: list[Case]) -> dict[str, list[Case]]:
     return {title: own for title, own in affected.items() if own}
 
 
-def _needless(opt_outs: dict[str, list[Case]], results: Sequence[Result]) -> Iterator[str]:
+def _needless(opt_outs: dict[str, list[PlannedCase]], results: Sequence[Result]) -> Iterator[str]:
     statuses = {result.id: result.status for result in results}
     for title, cases in opt_outs.items():
         found = [statuses[case.id] for case in cases if statuses[case.id] is not Status.SKIPPED]

@@ -29,7 +29,7 @@ from gradspec._core.plain_text import one_line, printable
 from gradspec._report.results import Result
 from gradspec._report.stored_results import to_json
 from gradspec._report.text import failure
-from gradspec._run.cases import Case, cases_named
+from gradspec._run.cases import PlannedCase, cases_named
 from gradspec._run.plan import plan
 from gradspec._run.runner import run_case
 from gradspec._run.settings import load_settings
@@ -96,13 +96,13 @@ def _ready_to_paste(sample: ModuleInput) -> str:
 
 
 def _run_at(job: Job, key: TestKey, sample: str, choice: Choice) -> dict[str, Any] | None:
-    case = case_at(Case(job.test(key), sample), choice)
+    case = case_at(PlannedCase(job.test(key), sample), choice)
     if case is None:
         return None
     return to_json(run_case(case, attrs.evolve(job.options, command=()), job.is_in_worker))
 
 
-def _ranged_cases(arguments: argparse.Namespace, job: Job) -> list[Case]:
+def _ranged_cases(arguments: argparse.Namespace, job: Job) -> list[PlannedCase]:
     entries = [entry for entry in job.entries if ranged_samples(entry)]
     if not entries:
         raise UsageError(
@@ -121,7 +121,7 @@ def explore(arguments: argparse.Namespace) -> int:
     failures = 0
     with open_session(arguments) as session:
 
-        def run_at(case: Case, choice: Choice) -> Result | None:
+        def run_at(case: PlannedCase, choice: Choice) -> Result | None:
             answer = session.call(_run_at, key_of(case.test), case.sample, choice, like=case)
             return answer and attrs.evolve(session.result_from(case, answer), again="")
 
@@ -142,7 +142,7 @@ def explore(arguments: argparse.Namespace) -> int:
 
 
 def _scripts(job: Job, key: TestKey, sample: str, crashes: bool) -> list[Script]:
-    return candidate_scripts(Case(job.test(key), sample), job.options, crashes)
+    return candidate_scripts(PlannedCase(job.test(key), sample), job.options, crashes)
 
 
 def repro(arguments: argparse.Namespace) -> int:

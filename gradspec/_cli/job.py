@@ -17,7 +17,7 @@ from gradspec._cli.targets import Targets
 from gradspec._core.dtypes import as_dtypes, dtype_name
 from gradspec._report.report import environment
 from gradspec._report.stored_results import to_json
-from gradspec._run.cases import Case, cases_of
+from gradspec._run.cases import PlannedCase, cases_of
 from gradspec._run.plan import Test
 from gradspec._run.runner import run_case
 from gradspec._run.samples import require_sound_entry
@@ -60,7 +60,7 @@ class Job:
         return environment(self.options.seed, devices)
 
     def run(self, key: TestKey, sample: str) -> dict[str, Any]:
-        return to_json(run_case(Case(self.test(key), sample), self.options, self.is_in_worker))
+        return to_json(run_case(PlannedCase(self.test(key), sample), self.options, self.is_in_worker))
 
 
 class _Resident:

@@ -10,6 +10,7 @@ from contextlib import contextmanager
 
 import attrs
 
+from gradspec._checks.stored.snapshot_files import read_manifest
 from gradspec._cli import cache
 from gradspec._cli.main import INTERRUPTED
 from gradspec._cli.progress import with_progress
@@ -18,7 +19,6 @@ from gradspec._cli.selection import Selection, select
 from gradspec._cli.session import Session, is_slow, open_session
 from gradspec._core.errors import UsageError
 from gradspec._core.plain_text import one_line
-from gradspec._harness.snapshot_files import read_manifest
 from gradspec._report import wording
 from gradspec._report.report import Report
 from gradspec._report.results import Result

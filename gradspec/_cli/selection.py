@@ -14,7 +14,7 @@ from gradspec._cli.job import Job, key_of
 from gradspec._cli.session import Session
 from gradspec._core.dtypes import dtype_name
 from gradspec._core.errors import UsageError, unknown
-from gradspec._run.cases import ALL_SAMPLES, Case
+from gradspec._run.cases import ALL_SAMPLES, PlannedCase
 from gradspec._run.plan import Test, plan
 from gradspec._spec.entry import ModuleInfo
 from gradspec._workers.post_mortem import Crashed
@@ -22,7 +22,7 @@ from gradspec._workers.post_mortem import Crashed
 
 @attrs.frozen
 class Selection:
-    cases: list[Case]
+    cases: list[PlannedCase]
     shard: str | None = None
     notes: list[str] = attrs.Factory(list)
 
@@ -44,7 +44,7 @@ def _tests_named_in(ids: Sequence[str], job: Job) -> list[Test]:
     return found
 
 
-def _cases_of_tests(tests: Sequence[Test], session: Session) -> list[Case]:
+def _cases_of_tests(tests: Sequence[Test], session: Session) -> list[PlannedCase]:
     """The names of samples come from a worker, so that a sample function that crashes costs its own entry only."""
     by_entry: dict[ModuleInfo, list[Test]] = {}
     for test in tests:
@@ -55,11 +55,11 @@ def _cases_of_tests(tests: Sequence[Test], session: Session) -> list[Case]:
         if isinstance(names, Crashed):
             session.lose(own[0].entry, names)
             names = [[ALL_SAMPLES]] * len(own)
-        cases += [Case(test, name) for test, samples in zip(own, names, strict=True) for name in samples]
+        cases += [PlannedCase(test, name) for test, samples in zip(own, names, strict=True) for name in samples]
     return cases
 
 
-def _with_ids(cases: list[Case], ids: Sequence[str]) -> list[Case]:
+def _with_ids(cases: list[PlannedCase], ids: Sequence[str]) -> list[PlannedCase]:
     known = {case.id: case for case in cases} | {case.test.name: case for case in cases if case.sample == ALL_SAMPLES}
     chosen = []
     for wanted in ids:
@@ -70,7 +70,7 @@ def _with_ids(cases: list[Case], ids: Sequence[str]) -> list[Case]:
     return list(dict.fromkeys(chosen))
 
 
-def _shard(cases: list[Case], text: str) -> Selection:
+def _shard(cases: list[PlannedCase], text: str) -> Selection:
     parts = re.fullmatch(r"\s*(\d+)\s*/\s*(\d+)\s*", text)
     if parts is None or not 1 <= int(parts[1]) <= int(parts[2]):
         raise UsageError(f"--shard must be I/N with I from 1 to N, not {text!r}")

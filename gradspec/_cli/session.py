@@ -19,7 +19,7 @@ from gradspec._cli.job import Job, call_in_worker, key_of, load_in_worker
 from gradspec._cli.quick_exit import skip_native_teardown
 from gradspec._report.results import Result, Status
 from gradspec._report.stored_results import from_json
-from gradspec._run.cases import Case
+from gradspec._run.cases import PlannedCase
 from gradspec._run.outcomes import Outcome, result_of
 from gradspec._run.plan import Test
 from gradspec._run.runner import environment_of, outcome_without_running
@@ -41,16 +41,16 @@ def settings_from(arguments: argparse.Namespace) -> Settings:
     return attrs.evolve(load_settings(), **{name: value for name, value in given.items() if value not in (None, [])})
 
 
-def is_slow(case: Case) -> bool:
+def is_slow(case: PlannedCase) -> bool:
     return case.test.check.slow or case.test.device != "cpu"
 
 
-def _goes_first(case: Case) -> bool:
+def _goes_first(case: PlannedCase) -> bool:
     """These need none of the compilers' modules, so the first worker can run them while those are imported."""
     return case.test.check.group == "values" and not is_slow(case)
 
 
-def _workers_worth_starting(cases: Sequence[Case]) -> int:
+def _workers_worth_starting(cases: Sequence[PlannedCase]) -> int:
     if any(device_named(name).has_one_owner() for name in {case.test.device for case in cases}):
         return 1
     cost = sum(_COST_OF_A_SLOW_CASE if is_slow(case) else 1 for case in cases)
@@ -83,7 +83,7 @@ class Session:
         for gateway in self._gateways:
             gateway.exit()
 
-    def _task(self, case: Case | None, function: Callable[..., Any], *args: Any) -> Task:
+    def _task(self, case: PlannedCase | None, function: Callable[..., Any], *args: Any) -> Task:
         if case is None:
             return Task(call_in_worker, (function, *args))
         environment = tuple(sorted((environment_of(case) or {}).items()))
@@ -96,7 +96,7 @@ class Session:
             self._pool.start_first()
             self._server.preload(dynamo.LOADED_LATE)
 
-    def call(self, function: Callable[..., Any], *args: Any, like: Case | None = None) -> Any:
+    def call(self, function: Callable[..., Any], *args: Any, like: PlannedCase | None = None) -> Any:
         """`function(job, *args)`, in a process that suits the case `like`. A crash is returned, not raised."""
         if self._pool is None:
             return function(self.job, *args)
@@ -111,17 +111,17 @@ class Session:
         """Makes every case of the entry an error, without another crash for each."""
         self._lost[entry] = Outcome(Status.ERROR, f"in the sample function, {crash}", crash.kind)
 
-    def _grow_for(self, cases: Sequence[Case], pool: Pool) -> None:
+    def _grow_for(self, cases: Sequence[PlannedCase], pool: Pool) -> None:
         if not self._gateways:
             wanted = min(self.settings.workers or _workers_worth_starting(cases), len(cases))
             pool.grow([self._local] * (wanted - len(pool)))
 
-    def result_from(self, case: Case, answer: dict[str, Any] | Crashed) -> Result:
+    def result_from(self, case: PlannedCase, answer: dict[str, Any] | Crashed) -> Result:
         if isinstance(answer, Crashed):
             return result_of(case, self.job.options, Outcome.of_error(answer))
         return from_json(answer)
 
-    def _results_of(self, cases: Sequence[Case]) -> Iterator[Result]:
+    def _results_of(self, cases: Sequence[PlannedCase]) -> Iterator[Result]:
         if self._pool is None:
             yield from (from_json(self.job.run(key_of(case.test), case.sample)) for case in cases)
             return
@@ -129,7 +129,7 @@ class Session:
         for task, answer in self._pool.answers(list(tasks)):
             yield self.result_from(tasks[task], answer)
 
-    def results(self, cases: Sequence[Case]) -> Iterator[Result]:
+    def results(self, cases: Sequence[PlannedCase]) -> Iterator[Result]:
         """As they finish. The quick cases go first, so that a failure shows soon, and then the longest."""
         waiting = []
         for case in cases:

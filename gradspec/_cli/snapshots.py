@@ -10,21 +10,22 @@ from typing import Any
 
 from gradspec._checks.registry import STORED_GROUP
 from gradspec._checks.stored.snapshot import take_snapshot
+from gradspec._checks.stored.snapshot_files import MANIFEST, encoded, snapshot_name, write_manifest
 from gradspec._cli.job import Job, TestKey, key_of
 from gradspec._cli.selection import select
 from gradspec._cli.session import open_session
 from gradspec._core.errors import CheckFailed, NoVerdict, UsageError
 from gradspec._core.files import require_writable, write_atomically
 from gradspec._core.plain_text import printable
-from gradspec._harness.snapshot_files import MANIFEST, encoded, snapshot_name, write_manifest
-from gradspec._run.cases import Case
-from gradspec._run.runner import outcome_without_running, running_case, trial_for
+from gradspec._run.cases import PlannedCase
+from gradspec._run.runner import outcome_without_running
+from gradspec._run.trials import running_case, trial_for
 from gradspec._workers.post_mortem import Crashed
 
 
 def _store(job: Job, key: TestKey, sample: str, folder: str) -> tuple[str, dict[str, Any] | str]:
     """The snapshot's name, and its record or why there is none."""
-    case = Case(job.test(key), sample)
+    case = PlannedCase(job.test(key), sample)
     name = snapshot_name(case.test.entry.name, sample, case.test.dtype, case.test.training)
     try:
         trial = trial_for(case, job.options)

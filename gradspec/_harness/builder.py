@@ -4,8 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import inspect
-from collections.abc import Iterator
 from typing import Any
 
 import attrs
@@ -16,45 +14,18 @@ from gradspec._backends.xla import unpatched
 from gradspec._core.calls import FunctionInput, copy_call, invoke
 from gradspec._core.errors import UsageError, entry_code, must_work
 from gradspec._core.rng import derive_seed, seed_globals
-from gradspec._harness.attributes import is_lazy
-from gradspec._harness.casting import cast_module, make_complex
-from gradspec._harness.cloning import CopyOf, copy_constructor_call
-from gradspec._harness.saved_state import preserving
-from gradspec._harness.uninitialized_weights import constructed_with_values, fill_garbage
+from gradspec._modules.attributes import is_lazy
+from gradspec._modules.casting import cast_module, make_complex
+from gradspec._modules.cloning import CopyOf, copy_constructor_call
+from gradspec._modules.constructors import constructor_parameters
+from gradspec._modules.saved_state import preserving
+from gradspec._modules.uninitialized_weights import constructed_with_values, fill_garbage
 from gradspec._spec.samples import ModuleInput
-
-_VARIADIC = {inspect.Parameter.VAR_KEYWORD, inspect.Parameter.VAR_POSITIONAL}
 
 
 def _awaits_first_call(module: nn.Module) -> bool:
     """A lazy module with no tensor to make still changes its class then."""
     return is_lazy(module) or any("_initialize_hook" in vars(each) for each in module.modules())
-
-
-def _constructors(maker: Any) -> Iterator[Any]:
-    """The maker, and then what it may pass its arguments on to: a decorator's original, or a base."""
-    if not isinstance(maker, type):
-        yield maker
-        return
-    for base in [base for base in maker.__mro__ if issubclass(base, nn.Module)][:-1]:
-        yield base
-        with contextlib.suppress(TypeError, ValueError):
-            enclosed = inspect.getclosurevars(vars(base).get("__init__")).nonlocals.values()  # type: ignore[arg-type]
-            yield from (
-                functools.partial(each, None) for each in enclosed if getattr(each, "__name__", "") == "__init__"
-            )
-
-
-def constructor_parameters(maker: Any) -> dict[str, inspect.Parameter]:
-    for candidate in _constructors(unpatched(maker)):
-        with contextlib.suppress(TypeError, ValueError):
-            parameters = inspect.signature(candidate).parameters
-            if not parameters or any(each.kind not in _VARIADIC for each in parameters.values()):
-                named = {name: each for name, each in parameters.items() if each.kind not in _VARIADIC}
-                if candidate is nn.RNNBase and maker is not nn.RNNBase:  # Each subclass supplies the mode.
-                    del named["mode"]
-                return named
-    return {}
 
 
 @attrs.frozen

@@ -18,8 +18,8 @@ from gradspec._core.dtypes import is_inexact
 from gradspec._core.rng import freeze_rng_state
 from gradspec._core.tensors import detached_copy
 from gradspec._core.user_code import users_line
-from gradspec._harness.casting import cast_call, own_dtype
-from gradspec._harness.cloning import CopyOf, clone_module
+from gradspec._modules.casting import cast_call, own_dtype
+from gradspec._modules.cloning import CopyOf, clone_module
 from gradspec._spec.entry import ModuleInfo, name_of
 from gradspec._spec.samples import ModuleInput
 

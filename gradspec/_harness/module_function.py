@@ -20,9 +20,9 @@ from gradspec._core.errors import listed, must_work
 from gradspec._core.layouts import has_stored_values, stored_values, with_stored_values
 from gradspec._core.rng import seed_globals
 from gradspec._core.tensors import dense, detached_copy, is_plain, with_gaps
-from gradspec._harness.attributes import tensor_places
-from gradspec._harness.saved_state import SavedState
 from gradspec._harness.trial import Trial
+from gradspec._modules.attributes import tensor_places
+from gradspec._modules.saved_state import SavedState
 from gradspec._numerics.function import Variable
 from gradspec._spec.declarations import Backward
 

@@ -35,7 +35,7 @@ from gradspec._harness.observation import (
     Perturbation,
     output_parts,
 )
-from gradspec._harness.saved_state import SavedState, preserving
+from gradspec._modules.saved_state import SavedState, preserving
 from gradspec._numerics.function import Variable
 
 Layout = Callable[[Tensor], Tensor]

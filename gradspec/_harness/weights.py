@@ -17,8 +17,8 @@ from gradspec._core.dtypes import is_inexact
 from gradspec._core.errors import CheckFailed, listed
 from gradspec._core.rng import generator, signed_noise
 from gradspec._core.tensors import as_real_vector, from_real_vector, is_plain, overlaps, same_values
-from gradspec._harness.attributes import registered_tensors
 from gradspec._harness.observation import Observation, gradient_key
+from gradspec._modules.attributes import registered_tensors
 
 if TYPE_CHECKING:
     from gradspec._harness.module_function import ModuleFunction

@@ -16,7 +16,7 @@ ALL_SAMPLES = "*"
 
 
 @attrs.frozen(eq=False)
-class Case:
+class PlannedCase:
     test: Test
     #: The sample's name, and after a colon the variant if the check has any.
     sample: str
@@ -38,7 +38,7 @@ def samples_for(test: Test, seed: int, draw: int = 0) -> dict[str, Any]:
     return samples_of(test.entry, test.dtype, test.training, seed, draw, wants_errors)
 
 
-def cases_of(test: Test, seed: int) -> list[Case]:
+def cases_of(test: Test, seed: int) -> list[PlannedCase]:
     try:
         names = list(samples_for(test, seed))
     except UsageError:  # The one case reports it.
@@ -46,7 +46,7 @@ def cases_of(test: Test, seed: int) -> list[Case]:
     return cases_named(test, names)
 
 
-def cases_named(test: Test, names: list[str]) -> list[Case]:
+def cases_named(test: Test, names: list[str]) -> list[PlannedCase]:
     if test.variants:
         names = [f"{name}:{variant}" for name in names for variant in test.variants]
-    return [Case(test, name) for name in names or [ALL_SAMPLES]]
+    return [PlannedCase(test, name) for name in names or [ALL_SAMPLES]]

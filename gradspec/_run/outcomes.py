@@ -11,7 +11,7 @@ from gradspec._core.faults import ErrorMap, Kind, Place
 from gradspec._harness.evidence import Evidence
 from gradspec._report import wording
 from gradspec._report.results import Result, Status
-from gradspec._run.cases import Case
+from gradspec._run.cases import PlannedCase
 from gradspec._run.plan import Options
 from gradspec._spec.rules import Rule
 from gradspec._workers.post_mortem import Crashed
@@ -70,7 +70,7 @@ class Outcome:
         return cls(Status.ERROR, message, Kind.EXCEPTION, traceback=_traceback_of(error))
 
 
-def result_of(case: Case, options: Options, outcome: Outcome, seconds: float = 0.0) -> Result:
+def result_of(case: PlannedCase, options: Options, outcome: Outcome, seconds: float = 0.0) -> Result:
     test = case.test
     again = ""
     required = options.requires(test.check)

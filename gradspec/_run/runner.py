@@ -3,30 +3,25 @@
 from __future__ import annotations
 
 import time
-import warnings
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterable, Mapping
 
-import torch
-
-from gradspec._backends.registry import SPOILED, device_named, is_spoiled, using_device
+from gradspec._backends.registry import SPOILED, device_named, is_spoiled
 from gradspec._core.call_stack import with_room_to_call
-from gradspec._core.errors import NotApplicable, NoVerdict, Unavailable, UsageError
+from gradspec._core.errors import NotApplicable, NoVerdict, Unavailable
 from gradspec._core.faults import Kind
-from gradspec._core.rng import derive_seed, freeze_python_generators, seed_globals
-from gradspec._harness.trial import CaseContext, Trial
+from gradspec._core.rng import freeze_python_generators
 from gradspec._report.results import RED, Result, Status
-from gradspec._run.cases import Case, samples_for
+from gradspec._run.cases import PlannedCase
 from gradspec._run.isolation import call_with_environment
 from gradspec._run.judging import judge
 from gradspec._run.outcomes import Outcome, result_of
 from gradspec._run.plan import Options
 from gradspec._run.rule_matching import rules_for
-from gradspec._spec.rules import Decoration, Rule, Skip, rules_of, widest_tolerance
-from gradspec._spec.samples import ErrorModuleInput
+from gradspec._run.trials import running_case, trial_for
+from gradspec._spec.rules import Decoration, Rule, Skip, rules_of
 
 
-def _rules_and_claim(case: Case, options: Options) -> tuple[list[Rule], bool | None]:
+def _rules_and_claim(case: PlannedCase, options: Options) -> tuple[list[Rule], bool | None]:
     test = case.test
     rules = rules_for(case.address, test.entry.rules, options.rules)
     claim = test.entry.claim(test.check.claim) if test.check.claim else None
@@ -35,7 +30,7 @@ def _rules_and_claim(case: Case, options: Options) -> tuple[list[Rule], bool | N
     return rules, claim
 
 
-def outcome_without_running(case: Case, options: Options) -> Outcome | None:
+def outcome_without_running(case: PlannedCase, options: Options) -> Outcome | None:
     """The outcome of a case that a rule or the entry's options skip."""
     check = case.test.check
     rules, claim = _rules_and_claim(case, options)
@@ -48,49 +43,12 @@ def outcome_without_running(case: Case, options: Options) -> Outcome | None:
     return None
 
 
-def environment_of(case: Case) -> Mapping[str, str] | None:
+def environment_of(case: PlannedCase) -> Mapping[str, str] | None:
     """The variables, if the case needs a process that starts with them."""
     return device_named(case.test.device).environment_for(case.test.check.name)
 
 
-def trial_for(case: Case, options: Options, rules: Sequence[Rule] = ()) -> Trial:
-    test = case.test
-    samples = samples_for(test, options.seed)
-    if not samples:
-        raise NotApplicable("the entry has no sample for this dtype and mode")
-    name = case.address.sample
-    if name not in samples:
-        raise UsageError("the sample function gives other names from one call to the next")
-    sample = samples[name]
-    error = sample if isinstance(sample, ErrorModuleInput) else None
-    context = CaseContext(
-        tolerance=widest_tolerance(rules),
-        draw=lambda draw: list(samples_for(test, options.seed, draw).values()),
-        position=list(samples).index(name),
-        variant=case.address.variant,
-        error=error,
-        sample_name=name,
-        sample_at=lambda seed: samples_for(test, seed)[name],
-        snapshots=options.against,
-        forbid_fallback=options.forbid_fallback,
-    )
-    sample = sample if error is None else error.module_error_input
-    seed = derive_seed(options.seed, case.id)
-    trial = Trial(test.entry, sample, device_named(test.device), test.dtype, test.training, seed, context)
-    return trial.on(trial.device, options.index_of(test.device))
-
-
-@contextmanager
-def running_case(trial: Trial) -> Iterator[None]:
-    on_device = using_device(trial.device, trial.conditions.replica)
-    # In this order, since inference_mode resets what a device may set.
-    with warnings.catch_warnings(), torch.inference_mode(False), torch.enable_grad(), on_device:
-        warnings.simplefilter("ignore")
-        seed_globals(trial.seed)
-        yield
-
-
-def _judged(case: Case, options: Options) -> Outcome:
+def _judged(case: PlannedCase, options: Options) -> Outcome:
     rules, claim = _rules_and_claim(case, options)
     trial = trial_for(case, options, rules)
     outcome = None
@@ -109,7 +67,7 @@ def _judged(case: Case, options: Options) -> Outcome:
     )
 
 
-def _outcome(case: Case, options: Options, is_in_place: bool) -> Outcome:
+def _outcome(case: PlannedCase, options: Options, is_in_place: bool) -> Outcome:
     try:
         if skipped := outcome_without_running(case, options):
             return skipped
@@ -126,14 +84,14 @@ def _outcome(case: Case, options: Options, is_in_place: bool) -> Outcome:
         return Outcome.of_error(error)
 
 
-def run_case(case: Case, options: Options, is_in_place: bool = False) -> Result:
+def run_case(case: PlannedCase, options: Options, is_in_place: bool = False) -> Result:
     """Never raises, unless interrupted. `is_in_place` says that this process has the case's environment."""
     start = time.perf_counter()
     outcome = _outcome(case, options, is_in_place)
     return result_of(case, options, outcome, time.perf_counter() - start)
 
 
-def run_cases(cases: Iterable[Case], options: Options) -> list[Result]:
+def run_cases(cases: Iterable[PlannedCase], options: Options) -> list[Result]:
     """In the user's process, whose random state is as before afterwards."""
     with freeze_python_generators():
         return with_room_to_call(lambda: [run_case(case, options) for case in cases])

@@ -27,10 +27,11 @@ from gradspec._core.plain_text import one_line
 from gradspec._core.tensors import copy_tensor
 from gradspec._harness.passes import prove
 from gradspec._harness.trial import Trial
-from gradspec._run.cases import Case
+from gradspec._run.cases import PlannedCase
 from gradspec._run.judging import locate_fault
 from gradspec._run.plan import Options
-from gradspec._run.runner import environment_of, running_case, trial_for
+from gradspec._run.runner import environment_of
+from gradspec._run.trials import running_case, trial_for
 
 _SECONDS_FOR_A_SCRIPT = 600
 # The script must not need gradspec, so it is tried where importing that fails.
@@ -60,7 +61,7 @@ def _symptom(failure: CheckFailed | None, is_operator_alone: bool) -> str | None
     return f"{exception}|{_FAILED_COMPARISON}" if is_operator_alone else exception
 
 
-def _failure_of(case: Case, trial: Trial) -> CheckFailed:
+def _failure_of(case: PlannedCase, trial: Trial) -> CheckFailed:
     check = case.test.check
     try:
         prove(trial, check.function, check.weights)
@@ -72,7 +73,7 @@ def _failure_of(case: Case, trial: Trial) -> CheckFailed:
     raise UsageError(f"{case.id} passes, so there is no fault to show")
 
 
-def _source(case: Case, trial: Trial, recipe: Recipe, program: Program | None, is_exact: bool) -> str:
+def _source(case: PlannedCase, trial: Trial, recipe: Recipe, program: Program | None, is_exact: bool) -> str:
     writer = ScriptWriter(is_exact)
     builder = writer.operator_builder(program) if program else writer.module_builder(trial)
     parts = [builder, writer.calls(recipe.calls), templates.TENSORS.strip(), recipe.ending(writer).strip()]
@@ -85,7 +86,7 @@ def _source(case: Case, trial: Trial, recipe: Recipe, program: Program | None, i
     return "\n\n\n".join([writer.beginning(environment, packages), *parts]) + "\n"
 
 
-def _attempts(case: Case, trial: Trial, failure: CheckFailed | None) -> Iterator[tuple[Recipe, Program | None]]:
+def _attempts(case: PlannedCase, trial: Trial, failure: CheckFailed | None) -> Iterator[tuple[Recipe, Program | None]]:
     check = case.test.check.name
     if failure is not None and failure.witness is not None:
         program, order = failure.witness
@@ -95,7 +96,7 @@ def _attempts(case: Case, trial: Trial, failure: CheckFailed | None) -> Iterator
         yield recipe, None
 
 
-def candidate_scripts(case: Case, options: Options, crashes: bool = False) -> list[Script]:
+def candidate_scripts(case: PlannedCase, options: Options, crashes: bool = False) -> list[Script]:
     """The operator alone comes before the module, and random values before exact ones."""
     if not has_recipes(case.test.check):
         raise UsageError(f"there is no script for {case.test.check.name}; gradient, JIT and device checks have one")

@@ -15,8 +15,8 @@ from gradspec._checks.shared.facts import lacks_module
 from gradspec._core.errors import CheckFailed, Unsupported, explaining, must_work
 from gradspec._core.tensors import is_plain
 from gradspec._harness import variation
-from gradspec._harness.attributes import hook_tables, plain_tensors, registered_tensors
 from gradspec._harness.trial import Trial
+from gradspec._modules.attributes import hook_tables, plain_tensors, registered_tensors
 
 
 def _storages(module: nn.Module) -> dict[int, str]:

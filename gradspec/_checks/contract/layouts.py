@@ -10,12 +10,12 @@ from gradspec._checks.shared.inputs import is_inplace
 from gradspec._core.calls import FunctionInput, call_tensors, map_call
 from gradspec._core.errors import CheckFailed, NotApplicable, must_work, within
 from gradspec._core.tensors import contiguous, copy_tensor, is_plain, transposed, with_gaps
-from gradspec._harness.cloning import clone_module
 from gradspec._harness.instances import recording_calls_of
 from gradspec._harness.locate import fails, trial_of
 from gradspec._harness.observation import Observation
 from gradspec._harness.observer import Layout
 from gradspec._harness.trial import Trial
+from gradspec._modules.cloning import clone_module
 
 _CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
 

@@ -19,11 +19,11 @@ from gradspec._core.errors import CheckFailed, NotApplicable, within
 from gradspec._core.faults import Kind
 from gradspec._core.tensors import has_information
 from gradspec._core.tolerances import Tolerance, same_algorithm
-from gradspec._harness.attributes import changed_state, copied_state, registered_tensors
-from gradspec._harness.cloning import clone_module
 from gradspec._harness.observation import GRADIENT, OUTPUT
 from gradspec._harness.observer import Context
 from gradspec._harness.trial import Trial
+from gradspec._modules.attributes import changed_state, copied_state, registered_tensors
+from gradspec._modules.cloning import clone_module
 
 _CALLS = 3
 # A module that draws numbers may use them rarely, as stochastic depth does.

@@ -27,12 +27,12 @@ from gradspec._core.calls import invoke, map_call
 from gradspec._core.dtypes import at_precision, dtype_name, epsilon, is_double, is_inexact
 from gradspec._core.errors import CheckFailed, NotApplicable, must_work, within
 from gradspec._core.faults import Kind
-from gradspec._harness.attributes import held, plain_tensors, registered_tensors, ties
-from gradspec._harness.casting import CAST_METHODS, cast_call, cast_module
-from gradspec._harness.cloning import clone_module
 from gradspec._harness.locate import fails
 from gradspec._harness.observation import OUTPUT, Observation
 from gradspec._harness.trial import Trial
+from gradspec._modules.attributes import held, plain_tensors, registered_tensors, ties
+from gradspec._modules.casting import CAST_METHODS, cast_call, cast_module
+from gradspec._modules.cloning import clone_module
 
 
 def _made_with_dtype(trial: Trial) -> dict[str, Tensor]:

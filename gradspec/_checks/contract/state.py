@@ -15,7 +15,9 @@ from gradspec._core.errors import CheckFailed, listed, must_work, within
 from gradspec._core.faults import Kind
 from gradspec._core.tensors import same_values
 from gradspec._harness import variation
-from gradspec._harness.attributes import (
+from gradspec._harness.observation import OUTPUT, Observation
+from gradspec._harness.trial import Trial
+from gradspec._modules.attributes import (
     changed_state,
     copied_state,
     held,
@@ -23,8 +25,6 @@ from gradspec._harness.attributes import (
     registered_tensors,
     stored_state,
 )
-from gradspec._harness.observation import OUTPUT, Observation
-from gradspec._harness.trial import Trial
 from gradspec._numerics.function import Variable
 
 _SEEDS_FOR_RANDOM_PATHS = 20

@@ -22,14 +22,14 @@ from gradspec._core.faults import Kind
 from gradspec._core.rng import derive_seed, seed_globals
 from gradspec._core.tensors import dense, is_plain, largest
 from gradspec._core.tolerances import residue_bound
-from gradspec._harness.attributes import held, stored_state
 from gradspec._harness.axes import varying_axes
-from gradspec._harness.cloning import clone_module
 from gradspec._harness.comparison import largest_gradient
 from gradspec._harness.locate import fails
 from gradspec._harness.observation import GRADIENT, OUTPUT, derived, gradient_key, summed
 from gradspec._harness.trial import Trial
 from gradspec._harness.weights import Moves
+from gradspec._modules.attributes import held, stored_state
+from gradspec._modules.cloning import clone_module
 
 _STEPS = 3
 _MOST_SIBLINGS = 3

@@ -17,10 +17,10 @@ from gradspec._core.errors import ANY_EXCEPTION, CheckFailed, NotApplicable, may
 from gradspec._core.faults import Kind
 from gradspec._core.rng import generator
 from gradspec._harness.axes import batch_axis, picked_leaf
-from gradspec._harness.cloning import clone_module
 from gradspec._harness.observation import EXTRA, GRADIENT, OUTPUT, Key, Observation, Part, gradient_key, output_parts
 from gradspec._harness.observer import cotangent_for, sent_to
 from gradspec._harness.trial import Trial
+from gradspec._modules.cloning import clone_module
 
 _BOUND = 8
 _COUNTS = (3, 5, 2, 6, 4)

@@ -22,9 +22,9 @@ from gradspec._core.calls import FunctionInput, call_tensors, invoke, map_call
 from gradspec._core.errors import CheckFailed, NotApplicable, Unsupported, listed, must_work, within
 from gradspec._core.faults import Kind
 from gradspec._core.rng import seed_globals
-from gradspec._harness.attributes import plain_tensors, plain_values
 from gradspec._harness.observer import cotangent_for
 from gradspec._harness.trial import Trial
+from gradspec._modules.attributes import plain_tensors, plain_values
 
 _STEPS = 10
 _WARM_UP = 3

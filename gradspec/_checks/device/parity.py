@@ -17,10 +17,10 @@ from gradspec._checks.shared.on_device import stepping, with_draws_of
 from gradspec._checks.shared.operator_search import name_operator, run_on_device
 from gradspec._core.errors import CheckFailed, Unsupported, may_decline, within
 from gradspec._core.faults import Kind
-from gradspec._harness.attributes import is_lazy, ties
-from gradspec._harness.cloning import clone_module
 from gradspec._harness.observation import BUFFER, GRADIENT, OUTPUT, Observation
 from gradspec._harness.trial import Trial
+from gradspec._modules.attributes import is_lazy, ties
+from gradspec._modules.cloning import clone_module
 
 # Reading a number back with `.item()` is a transfer, not a missing kernel.
 _NOT_FALLBACKS = {"aten::_local_scalar_dense"}

@@ -7,9 +7,9 @@ from torch import Tensor
 
 from gradspec._checks.registry import register_check
 from gradspec._core.errors import NotApplicable, must_work, within
-from gradspec._harness.cloning import clone_module
 from gradspec._harness.observation import GRADIENT, Observation, Part, derived, gradient_key, summed
 from gradspec._harness.trial import Trial
+from gradspec._modules.cloning import clone_module
 
 _MOST_REPLICAS = 3
 

@@ -16,10 +16,10 @@ from gradspec._checks.shared.torch_compile import compiled_beside_eager, compile
 from gradspec._core.calls import FunctionInput
 from gradspec._core.errors import CheckFailed, NotApplicable, Unsupported
 from gradspec._core.faults import Kind
-from gradspec._harness.attributes import plain_values, put_plain_values
 from gradspec._harness.axes import Axis, resized_apart, varying_axes
-from gradspec._harness.saved_state import SavedState
 from gradspec._harness.trial import Trial
+from gradspec._modules.attributes import plain_values, put_plain_values
+from gradspec._modules.saved_state import SavedState
 
 # Sizes that no other axis is likely to have, since dynamo ties equal sizes together.
 _WARM_UP_SIZES = (7, 11)

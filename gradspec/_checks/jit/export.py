@@ -21,8 +21,8 @@ from gradspec._checks.shared.side_by_side import (
 )
 from gradspec._core.calls import FunctionInput
 from gradspec._core.errors import Unsupported, may_decline, within
-from gradspec._harness.attributes import retie, ties
 from gradspec._harness.trial import Trial
+from gradspec._modules.attributes import retie, ties
 
 
 def _highest_order(trial: Trial) -> int:

@@ -16,14 +16,14 @@ from gradspec._core.differences import as_comparable
 from gradspec._core.errors import CheckFailed, within
 from gradspec._core.function_module import FunctionModule
 from gradspec._core.tensors import is_plain, same_values
-from gradspec._harness.attributes import registered_tensors
 from gradspec._harness.axes import Axis, unrepeating, varying_axes
-from gradspec._harness.casting import cast_call
-from gradspec._harness.cloning import clone_module
 from gradspec._harness.discrete_inputs import is_discrete
 from gradspec._harness.observation import output_parts
 from gradspec._harness.ranges import rescaled
 from gradspec._harness.trial import Trial
+from gradspec._modules.attributes import registered_tensors
+from gradspec._modules.casting import cast_call
+from gradspec._modules.cloning import clone_module
 
 #: Factors and shifts. Overflow needs about 100, and a misplaced epsilon about a hundredth.
 _MAGNITUDES = {

@@ -11,10 +11,10 @@ from gradspec._checks.laws.helpers.subject import Subject
 from gradspec._checks.registry import register_check
 from gradspec._checks.shared.facts import lacks_law
 from gradspec._core.errors import must_work, within
-from gradspec._harness.attributes import changed_state
-from gradspec._harness.cloning import clone_module
 from gradspec._harness.observation import GRADIENT, OUTPUT, Key, gradient_key
 from gradspec._harness.trial import Trial
+from gradspec._modules.attributes import changed_state
+from gradspec._modules.cloning import clone_module
 from gradspec._spec.entry import ModuleInfo
 from gradspec._spec.laws import Law, laws_of
 

@@ -17,9 +17,9 @@ from gradspec._core.calls import FunctionInput, call_tensors, invoke
 from gradspec._core.errors import NothingCompared, UsageError, within
 from gradspec._core.tensors import is_plain
 from gradspec._harness.axes import Axis, OutputAxes, along, guesses, match_axis
-from gradspec._harness.cloning import clone_module
 from gradspec._harness.observation import Key
 from gradspec._harness.trial import Trial
+from gradspec._modules.cloning import clone_module
 from gradspec._spec.laws import Padding, laws_of
 
 _MOST_ROWS = 8

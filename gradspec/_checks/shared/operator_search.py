@@ -21,10 +21,10 @@ from gradspec._core.dtypes import is_inexact
 from gradspec._core.errors import CheckFailed, NoVerdict, listed, may_decline, must_work
 from gradspec._core.faults import Kind
 from gradspec._core.tensors import copy_tensor
-from gradspec._harness.cloning import clone_module
 from gradspec._harness.locate import fails, trial_of
 from gradspec._harness.observation import OUTPUT, Key, Observation, gradient_key
 from gradspec._harness.trial import Trial
+from gradspec._modules.cloning import clone_module
 
 _SEARCH_SECONDS = 90.0
 _OPERATORS_AT_ONCE = 64

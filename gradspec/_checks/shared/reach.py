@@ -12,10 +12,10 @@ from torch import Tensor, nn
 from gradspec._core.calls import FunctionInput, map_arguments
 from gradspec._core.dtypes import at_precision, dtype_name, is_inexact
 from gradspec._core.errors import CheckFailed, NotApplicable, listed, must_work
-from gradspec._harness.attributes import is_lazy, plain_tensors, registered_tensors
-from gradspec._harness.cloning import copy_constructor_call
 from gradspec._harness.observation import OUTPUT
 from gradspec._harness.trial import Trial
+from gradspec._modules.attributes import is_lazy, plain_tensors, registered_tensors
+from gradspec._modules.cloning import copy_constructor_call
 
 #: Says what is wrong with a tensor, or returns None.
 Objection = Callable[[Tensor], str | None]

@@ -14,10 +14,10 @@ from gradspec._core.calls import FunctionInput, call_tensors, copy_call
 from gradspec._core.errors import CheckFailed
 from gradspec._core.tensors import same_values
 from gradspec._harness import variation
-from gradspec._harness.attributes import plain_values
-from gradspec._harness.casting import cast_call, cast_module
 from gradspec._harness.observation import GRADIENT, OUTPUT, Observation
 from gradspec._harness.trial import Trial
+from gradspec._modules.attributes import plain_values
+from gradspec._modules.casting import cast_call, cast_module
 from gradspec._spec.samples import reference_call
 
 

@@ -15,11 +15,11 @@ from gradspec._core.calls import FunctionInput
 from gradspec._core.errors import ANY_EXCEPTION, CheckFailed, Exceptions, Inconclusive, may_decline, within
 from gradspec._core.faults import Kind
 from gradspec._core.tensors import same_values
-from gradspec._harness.cloning import clone_module
 from gradspec._harness.observation import BUFFER, OUTPUT, Observation
 from gradspec._harness.observer import sent_to
-from gradspec._harness.saved_state import SavedState, preserving
 from gradspec._harness.trial import Trial
+from gradspec._modules.cloning import clone_module
+from gradspec._modules.saved_state import SavedState, preserving
 
 
 @attrs.frozen(kw_only=True)

@@ -13,13 +13,13 @@ from gradspec._backends.widening import FindNarrowing, Widen
 from gradspec._checks.shared.accuracy import Accuracy, stays_finite
 from gradspec._core.calls import FunctionInput
 from gradspec._core.errors import CheckFailed, UsageError, entry_code, listed
-from gradspec._harness.attributes import tensor_places
 from gradspec._harness.builder import Builder
-from gradspec._harness.casting import cast_call, cast_module
-from gradspec._harness.cloning import clone_module
 from gradspec._harness.observation import EXTRA, GRADIENT, OUTPUT, Observation
-from gradspec._harness.saved_state import SavedState
 from gradspec._harness.trial import Trial
+from gradspec._modules.attributes import tensor_places
+from gradspec._modules.casting import cast_call, cast_module
+from gradspec._modules.cloning import clone_module
+from gradspec._modules.saved_state import SavedState
 from gradspec._spec.twin import StateDict, Twin
 
 

@@ -7,16 +7,16 @@ from torch import Tensor, nn
 
 from gradspec._backends.registry import CPU
 from gradspec._checks.registry import STORED_GROUP, register_check
+from gradspec._checks.stored.snapshot_files import Snapshot, read_snapshot, snapshot_name
 from gradspec._core.calls import FunctionInput, map_call, named_tensors
 from gradspec._core.dtypes import is_inexact
 from gradspec._core.errors import UsageError, must_work
 from gradspec._core.layouts import has_stored_values, stored_values, with_stored_values
 from gradspec._core.tensors import is_plain
-from gradspec._harness.cloning import clone_module
 from gradspec._harness.observation import BUFFER, OUTPUT, Observation, Part, Parts, derived
 from gradspec._harness.observer import cotangent_for
-from gradspec._harness.snapshot_files import Snapshot, read_snapshot, snapshot_name
 from gradspec._harness.trial import Trial
+from gradspec._modules.cloning import clone_module
 
 _SIDES = ("now", "the snapshot")
 

@@ -10,8 +10,8 @@ from gradspec._checks.shared.facts import lacks_batch_dim
 from gradspec._core.calls import FunctionInput, invoke
 from gradspec._core.errors import NotApplicable, within
 from gradspec._harness.axes import DRAWS, batch_axis, pooled
-from gradspec._harness.cloning import clone_module
 from gradspec._harness.trial import Trial
+from gradspec._modules.cloning import clone_module
 
 
 @register_check(

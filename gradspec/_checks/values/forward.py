@@ -15,10 +15,10 @@ from gradspec._core.dtypes import widest
 from gradspec._core.errors import CheckFailed, NotApplicable, NothingCompared, UsageError, describe, failure_from
 from gradspec._core.faults import Kind
 from gradspec._core.tensors import dense, index_label, same_values, writable
-from gradspec._harness.casting import cast_call, cast_module
-from gradspec._harness.cloning import clone_module
 from gradspec._harness.observation import BUFFER, OUTPUT, Observation
 from gradspec._harness.trial import Trial
+from gradspec._modules.casting import cast_call, cast_module
+from gradspec._modules.cloning import clone_module
 from gradspec._spec.samples import reference_call
 
 _SIDES = ("module", "reference")

@@ -12,10 +12,10 @@ from gradspec._checks.shared.references import independent_gradients
 from gradspec._checks.shared.twins import TwinComparison
 from gradspec._core.dtypes import dtype_name, is_double, is_half, is_inexact, widest
 from gradspec._core.errors import CheckFailed, NotApplicable, Unsupported
-from gradspec._harness.casting import cast_call, cast_module
-from gradspec._harness.cloning import clone_module
 from gradspec._harness.observation import Observation
 from gradspec._harness.trial import Trial
+from gradspec._modules.casting import cast_call, cast_module
+from gradspec._modules.cloning import clone_module
 
 
 def _in_dtype(trial: Trial, module: nn.Module, dtype: torch.dtype) -> Observation:

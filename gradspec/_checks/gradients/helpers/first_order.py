@@ -22,10 +22,10 @@ from gradspec._core.errors import CheckFailed, Inconclusive, NotApplicable, NotR
 from gradspec._core.faults import Kind
 from gradspec._core.rng import generator
 from gradspec._core.tolerances import useful_bound
-from gradspec._harness.casting import cast_call
 from gradspec._harness.locate import CheckFunction, trial_of
 from gradspec._harness.module_function import GraphPass, ModuleFunction
 from gradspec._harness.trial import Trial
+from gradspec._modules.casting import cast_call
 from gradspec._numerics.engine import Proof, examine
 from gradspec._numerics.function import DifferenceOptions
 from gradspec._numerics.point import Point

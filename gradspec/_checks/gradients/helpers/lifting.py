@@ -21,11 +21,11 @@ from gradspec._core.dtypes import at_precision, dtype_name, is_double, is_half, 
 from gradspec._core.errors import CheckFailed, NotApplicable, listed
 from gradspec._core.tensors import is_plain, same_values
 from gradspec._core.tolerances import largest_scale
-from gradspec._harness.attributes import gradient_hooks
-from gradspec._harness.casting import cast_call, cast_module
 from gradspec._harness.module_function import GraphPass, ModuleFunction
 from gradspec._harness.observer import Context
 from gradspec._harness.trial import Trial
+from gradspec._modules.attributes import gradient_hooks
+from gradspec._modules.casting import cast_call, cast_module
 
 
 class Lifted(NamedTuple):

@@ -14,11 +14,11 @@ from gradspec._backends.widening import Widen
 from gradspec._checks.shared.inputs import draws_numbers
 from gradspec._core.differences import Sides
 from gradspec._core.dtypes import dtype_name, widest
-from gradspec._harness.casting import cast_call, cast_module
-from gradspec._harness.cloning import clone_module
 from gradspec._harness.locate import fails
 from gradspec._harness.observation import GRADIENT, OUTPUT
 from gradspec._harness.trial import Trial
+from gradspec._modules.casting import cast_call, cast_module
+from gradspec._modules.cloning import clone_module
 
 Run = Callable[..., Any]
 

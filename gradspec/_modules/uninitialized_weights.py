@@ -14,7 +14,7 @@ from gradspec._core.dtypes import is_inexact
 from gradspec._core.errors import listed
 from gradspec._core.rng import generator
 from gradspec._core.tensors import dense, is_plain, peak
-from gradspec._harness.attributes import parameters_and_buffers
+from gradspec._modules.attributes import parameters_and_buffers
 
 # No initialisation or training gives the first, and reused memory often does. The second is suspect only beside
 # subnormal numbers, which is what the upper half of a pointer reads as.

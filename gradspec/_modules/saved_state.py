@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from gradspec._core.tensors import detached_copy, is_plain, overlaps
-from gradspec._harness.attributes import held, hook_tables
+from gradspec._modules.attributes import held, hook_tables
 
 
 def _refill(container: Any, content: Any) -> None:

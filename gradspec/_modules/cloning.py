@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from gradspec._core.calls import FunctionInput, map_call
 from gradspec._core.tensors import copy_tensor
 from gradspec._core.trees import ATOMS
-from gradspec._harness.attributes import gradient_hooks, held, hook_tables
+from gradspec._modules.attributes import gradient_hooks, held, hook_tables
 
 Module = TypeVar("Module", bound=nn.Module)
 

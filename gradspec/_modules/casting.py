@@ -10,7 +10,7 @@ from torch import nn
 from gradspec._core.calls import FunctionInput, call_tensors, map_call
 from gradspec._core.dtypes import at_precision, is_inexact
 from gradspec._core.tensors import copy_tensor
-from gradspec._harness.attributes import is_lazy, parameters_and_buffers
+from gradspec._modules.attributes import is_lazy, parameters_and_buffers
 
 CAST_METHODS = {torch.float64: "double", torch.float32: "float", torch.float16: "half", torch.bfloat16: "bfloat16"}
 
