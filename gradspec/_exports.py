@@ -18,6 +18,8 @@ from gradspec._core.dtypes import (
 )
 from gradspec._core.errors import CheckFailed, Inconclusive, NotApplicable, Unsupported, UsageError
 from gradspec._core.rng import freeze_rng_state
+from gradspec._engine import Trial
+from gradspec._engine.observation import Observation
 from gradspec._frontends.api import check_module, run
 from gradspec._frontends.assertions import TestCase
 from gradspec._frontends.classes import instantiate_device_type_tests, suite
@@ -38,8 +40,6 @@ from gradspec._frontends.functions import (
     numerical_jacobian,
 )
 from gradspec._frontends.own_tests import TrainEvalMode, modules
-from gradspec._harness.observation import Observation
-from gradspec._harness.trial import Trial
 from gradspec._report.report import Report
 from gradspec._report.results import Result, Status
 from gradspec._spec.declarations import Autodiff, Backward, CustomGradient

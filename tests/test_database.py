@@ -9,7 +9,7 @@ from torch import nn
 import gradspec
 from gradspec._authoring.coverage import coverage, is_callable_module
 from gradspec._backends.xla import unpatched
-from gradspec._checks.gradients.helpers.second_opinions import agrees_with_reference
+from gradspec._checks.gradients.helpers.first_order import agrees_with_reference
 from gradspec._core import trees
 from gradspec._run.cases import cases_of
 from gradspec._run.plan import Options, plan

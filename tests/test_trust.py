@@ -14,7 +14,7 @@ from torch import nn
 import gradspec
 from gradspec import Backward, randn
 from gradspec._core.call_stack import with_room_to_call
-from gradspec._harness import locate
+from gradspec._engine import locate
 
 doubling = custom(torch.clone, lambda g, x: 2 * g)
 

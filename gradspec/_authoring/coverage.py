@@ -17,7 +17,7 @@ from torch import nn
 from gradspec._core.calls import FunctionInput
 from gradspec._core.errors import UsageError, summarize
 from gradspec._core.rng import freeze_rng_state
-from gradspec._harness.builder import Builder
+from gradspec._engine.subject.construction import Constructor
 from gradspec._modules.constructors import constructor_parameters
 from gradspec._run.samples import samples_of
 from gradspec._spec.entry import ModuleInfo
@@ -91,7 +91,7 @@ def _varied_by_class(entries: Sequence[ModuleInfo]) -> dict[type, set[str]]:
                 else:  # A factory hides its arguments, but its result shows the class.
                     with freeze_rng_state():
                         varied.setdefault(
-                            type(Builder(entry.module_cls, sample, entry.dtypes[0], True, 0).build()), set()
+                            type(Constructor(entry.module_cls, sample, entry.dtypes[0], True, 0).build()), set()
                         )
         except (UsageError, AssertionError) as error:
             raise UsageError(f"entry {entry.name}: {error}") from None

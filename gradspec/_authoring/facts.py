@@ -11,8 +11,8 @@ from torch import nn
 from gradspec._core.calls import FunctionInput, argument_names, call_tensors, named_tensors
 from gradspec._core.dtypes import is_inexact
 from gradspec._core.tensors import is_plain
-from gradspec._harness.discrete_inputs import is_mask
-from gradspec._harness.instances import instance_entry
+from gradspec._engine.variants.discrete import is_mask
+from gradspec._modules.instances import instance_entry
 from gradspec._report.results import Status
 from gradspec._run.cases import cases_of
 from gradspec._run.plan import Options, plan

@@ -17,13 +17,14 @@ from gradspec._authoring.construction import configuration, constructor_call
 from gradspec._authoring.facts import batch_dim_of, laws_that_hold
 from gradspec._core import trees
 from gradspec._core.calls import FunctionInput, copy_call, invoke, map_call
-from gradspec._core.differences import differences
 from gradspec._core.errors import UsageError, entry_code
 from gradspec._core.rng import fingerprint, freeze_rng_state, seed_globals
-from gradspec._harness.instances import call_for, differentiable, recording_calls_of
-from gradspec._harness.variation import form_of
+from gradspec._engine import Fixed, difference
+from gradspec._engine.observation import observed
+from gradspec._engine.variants.values import form_of
 from gradspec._modules.casting import cast_module, own_dtype
 from gradspec._modules.cloning import clone_module, copy_constructor_call
+from gradspec._modules.instances import call_for, differentiable, recording_calls_of
 from gradspec._modules.uninitialized_weights import fill_garbage
 from gradspec._spec.declarations import CustomGradient
 from gradspec._spec.entry import ModuleInfo, name_of
@@ -83,7 +84,7 @@ def _run(module: nn.Module, call: FunctionInput, training: bool) -> tuple[list[T
 
 
 def _alike(first: list[Tensor], second: list[Tensor]) -> bool:
-    return next(differences(first, second, ""), None) is None
+    return not difference(observed("", first), observed("", second), Fixed())
 
 
 def _modes_differ(use: Use) -> bool:

@@ -73,7 +73,7 @@ class OtherDraws(Inconclusive):
 class Replay(TorchDispatchMode):
     """Each draw gets the first unused one of its size and distribution, or with `loosely` of its size alone."""
 
-    def __init__(self, tape: list[Draw], loosely: bool = True) -> None:
+    def __init__(self, tape: Sequence[Draw], loosely: bool = True) -> None:
         super().__init__()
         self.unused = list(tape)
         self._loosely = loosely

@@ -12,9 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from gradspec._backends.telemetry import without_telemetry
 from gradspec._core.errors import Exceptions, Unavailable, summarize
-from gradspec._core.tensors import is_plain
 
 #: What torch otherwise imports at the first dispatch mode, meta tensor, compilation or export. That takes seconds.
 LOADED_LATE = (
@@ -38,7 +36,7 @@ def quiet() -> Iterator[None]:
     before = logging.root.manager.disable
     logging.disable(logging.CRITICAL)
     try:
-        with contextlib.redirect_stderr(io.StringIO()), without_telemetry():
+        with contextlib.redirect_stderr(io.StringIO()):
             yield
     finally:
         logging.disable(before)
@@ -110,25 +108,6 @@ class Counting:
             return inner(*args)
 
         return run
-
-
-class OncePerGraph:
-    """`aot_eager`, which does not compile again what dynamo captures again unchanged, as it does without gradients."""
-
-    def __init__(self) -> None:
-        self._compiled: dict[object, Callable[..., Any]] = {}
-
-    def __call__(self, graph: Any, example_inputs: Any) -> Callable[..., Any]:
-        from torch._dynamo.backends.registry import lookup_backend
-
-        # Its code says all only if it refers to no subgraph or constant, and takes nothing symbolic.
-        is_whole = all(node.op not in ("get_attr", "call_module") for node in graph.graph.nodes)
-        if not is_whole or not all(isinstance(each, Tensor) and is_plain(each) for each in example_inputs):
-            return lookup_backend("aot_eager")(graph, example_inputs)
-        key = graph.code, *((each.shape, each.stride(), each.dtype) for each in example_inputs)
-        if key not in self._compiled or torch.is_grad_enabled():
-            self._compiled[key] = lookup_backend("aot_eager")(graph, example_inputs)
-        return self._compiled[key]
 
 
 def mark_dynamic(tensor: Tensor, axis: int) -> None:

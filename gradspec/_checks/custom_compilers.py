@@ -13,6 +13,7 @@ from torch import nn
 
 from gradspec._backends import dynamo
 from gradspec._checks.registry import register_check
+from gradspec._checks.shared.axes import varying_axes
 from gradspec._checks.shared.operator_search import captured_with, compiled_with, name_operator
 from gradspec._checks.shared.side_by_side import (
     FIRST_CALL,
@@ -26,9 +27,9 @@ from gradspec._checks.shared.side_by_side import (
 from gradspec._checks.shared.torch_compile import compiles_like_eager
 from gradspec._core.calls import FunctionInput, call_tensors, copy_call
 from gradspec._core.errors import ANY_EXCEPTION, Exceptions, NotApplicable, Unsupported, UsageError, unknown
-from gradspec._harness.axes import Axis, resized_apart, varying_axes
-from gradspec._harness.locate import CheckFunction
-from gradspec._harness.trial import Trial
+from gradspec._engine import Trial
+from gradspec._engine.proving import CheckFunction
+from gradspec._engine.variants.axes import Axis, resized_apart
 from gradspec._spec.validation import as_tuple, is_exception_type
 
 # A capture takes a size of 1 for one that never changes, so such a sample is captured at another.
@@ -77,7 +78,7 @@ class _Compiler:
         if not self.has_gradients and trial.training and trial.entry.train_and_eval_differ:
             raise NotApplicable("an inference runtime is judged in eval mode")
         steps = USUAL_STEPS if self.has_gradients else (FIRST_CALL, NEW_VALUES)
-        axes = varying_axes(trial, trial.on_cpu.build()) if self._takes_axes else []
+        axes = varying_axes(trial) if self._takes_axes else []
         try:
             pair = self._beside_eager(trial, axes)
         except Unsupported as refusal:

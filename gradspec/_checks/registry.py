@@ -15,8 +15,8 @@ from gradspec._backends.devices import Device
 from gradspec._core.dtypes import Dtypes, epsilon, is_double, is_half, is_inexact
 from gradspec._core.errors import CheckFailed, UsageError, entry_code, unknown
 from gradspec._core.plugins import entry_points
-from gradspec._harness.passes import WeightChoice
-from gradspec._harness.trial import Trial
+from gradspec._engine import Trial
+from gradspec._engine.proving import WeightChoice
 from gradspec._spec import validation as v
 from gradspec._spec.entry import CLAIMS, ModuleInfo
 

@@ -9,10 +9,12 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import attrs
+import torch
 from torch import Tensor
 
 from gradspec._core import trees
-from gradspec._core.tensors import copy_tensor
+from gradspec._core.dtypes import at_precision
+from gradspec._core.tensors import copy_tensor, detached_copy
 
 _FLAT = (Tensor, *trees.ATOMS)
 
@@ -79,6 +81,16 @@ def invoke(function: Callable[..., Any], call: FunctionInput) -> Any:
 
 def copy_call(call: FunctionInput) -> FunctionInput:
     return map_call(copy_tensor, call)
+
+
+def sent_to(place: torch.device, call: FunctionInput, dtype: torch.dtype | None = None) -> FunctionInput:
+    """A copy of the call whose tensors are leaves on that device, at the width of `dtype` if one is given."""
+
+    def send(tensor: Tensor) -> Tensor:
+        cast = detached_copy(tensor, dtype and at_precision(tensor.dtype, dtype))
+        return cast.to(place).requires_grad_(tensor.requires_grad)
+
+    return map_call(send, call)
 
 
 @functools.lru_cache(maxsize=512)

@@ -13,6 +13,8 @@ from gradspec._core.faults import ErrorMap, Kind, Place
 from gradspec._core.user_code import users_frames
 
 _LONGEST_SUMMARY = 300
+_FEWEST_DIGITS = 4
+_MOST_DIGITS = 17
 
 
 class UsageError(ValueError):
@@ -156,6 +158,16 @@ def listed(names: Iterable[object], most: int = 6) -> str:
     """The first few names, separated by commas."""
     texts = [str(name) for name in names]
     return ", ".join(texts[:most]) + (", ..." if texts[most:] else "")
+
+
+def number(value: complex, beside: complex | None = None) -> str:
+    """A number in four digits, or in as many as tell it from `beside`."""
+    if isinstance(value, int):
+        return str(value)
+    for digits in range(_FEWEST_DIGITS, _MOST_DIGITS):
+        if beside is None or f"{value:.{digits}g}" != f"{beside:.{digits}g}":
+            return f"{value + 0:.{digits}g}"
+    return f"{value + 0:.{_FEWEST_DIGITS}g}"
 
 
 def summarize(error: BaseException) -> str:

@@ -14,6 +14,9 @@ from torch import Tensor
 
 from gradspec._core.tensors import from_real_vector
 
+# Cotangents are multiples of 1/128 from 0.5 to 1.5 in size, which every dtype holds exactly.
+_COTANGENT_STEPS = 128
+
 
 def derive_seed(*parts: object) -> int:
     """A seed that depends on `parts` alone, in any process."""
@@ -81,3 +84,10 @@ def signed_noise(count: int, source: torch.Generator) -> Tensor:
 
 def noise_like(tensor: Tensor, source: torch.Generator) -> Tensor:
     return from_real_vector(signed_noise(tensor.numel() * (1 + tensor.is_complex()), source), tensor)
+
+
+def cotangent_for(output: Tensor, seed: int, name: tuple[str, ...]) -> Tensor:
+    """On the CPU. It depends on the name and the shape alone, and comes from NumPy, out of sight of torch's modes."""
+    count = output.numel() * (1 + output.is_complex())
+    steps = np.random.default_rng(derive_seed(seed, name)).integers(-_COTANGENT_STEPS, _COTANGENT_STEPS, count)
+    return from_real_vector(torch.from_numpy(steps / _COTANGENT_STEPS + np.where(steps < 0, -0.5, 0.5)), output)

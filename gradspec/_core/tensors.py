@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import math
+from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -64,6 +66,19 @@ def dense(tensor: Tensor) -> Tensor:
     if tensor.is_nested:
         return torch.cat([part.reshape(-1) for part in tensor.unbind()])
     return tensor.dequantize() if tensor.is_quantized else tensor.to_dense()
+
+
+def as_comparable(value: Any) -> Any:
+    """Numbers and arrays as dense tensors; anything else as it is."""
+    if isinstance(value, Tensor):
+        return dense(value.detach() if value.requires_grad else value)
+    if isinstance(value, (np.ndarray, np.generic)) and value.dtype.kind in "biufc":
+        return torch.from_numpy(np.array(value))
+    if isinstance(value, (float, complex)):
+        return torch.tensor(value, dtype=torch.complex128 if isinstance(value, complex) else torch.float64)
+    if type(value) in (int, bool) and abs(value) < 2**63:
+        return torch.tensor(value)
+    return value
 
 
 def as_real_vector(tensor: Tensor) -> Tensor:

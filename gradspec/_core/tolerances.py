@@ -178,6 +178,10 @@ def largest_scale(tensors: Iterable[Tensor | None]) -> float:
     return max((scale_of(tensor) for tensor in tensors if tensor is not None), default=0.0)
 
 
+def exact(_expected: Tensor) -> Tolerance:
+    return Tolerance()
+
+
 def same_algorithm(expected: Tensor, dtype: torch.dtype | None = None, largest_gradient: float = 0.0) -> Tolerance:
     """For two runs of one computation in `dtype`. Give `largest_gradient` if `expected` is a gradient."""
     dtype = dtype or expected.dtype

@@ -8,7 +8,7 @@ import enum
 import gc
 import types
 from collections import deque
-from collections.abc import Callable, Iterable, Mapping, MutableMapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping
 from typing import Any, NamedTuple, cast
 
 import attrs
@@ -125,7 +125,7 @@ def require_sane(tree: Any) -> None:
     raise UsageError(f"an input has more than {_MOST_NODES:,} parts")
 
 
-def hides_tensor(leaf: Any) -> bool:
+def _hides_tensor(leaf: Any) -> bool:
     """Whether a leaf holds a tensor out of reach of this module, as a set or a generator may."""
     if isinstance(leaf, _OPAQUE):
         return False
@@ -138,6 +138,13 @@ def hides_tensor(leaf: Any) -> bool:
             return True
         waiting += [part for part in parts if not isinstance(part, _OPAQUE)]
     return False
+
+
+def notes_on_hidden_tensors(inputs: Any, result: Any) -> Iterator[str]:
+    for side, tree in (("an input", inputs), ("the output", result)):
+        for leaf in leaves(tree):
+            if _hides_tensor(leaf.value):
+                yield f"not checked: the tensors inside a {type(leaf.value).__name__} in {side}"
 
 
 def tensor_leaves(tree: Any, root: str = "") -> list[Leaf]:

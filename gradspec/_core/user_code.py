@@ -44,7 +44,7 @@ def users_line(skipped_frames: int = 0) -> str:
     """`file:number` of the module's own code that is running now. Empty if only torch's code is."""
     frame: FrameType | None = sys._getframe(1 + skipped_frames)
     while frame is not None:
-        if frame.f_globals.get("__name__", "").startswith("gradspec._harness."):
+        if frame.f_globals.get("__name__", "").startswith("gradspec._engine."):
             break  # What lies above is the check and its caller.
         if _is_users_frame(frame):
             return f"{frame.f_code.co_filename}:{frame.f_lineno}"

@@ -10,7 +10,7 @@ import attrs
 from torch import nn
 
 from gradspec._core.errors import CheckFailed, UsageError
-from gradspec._harness.instances import call_for, instance_entry
+from gradspec._modules.instances import call_for, instance_entry
 from gradspec._report.report import Report, environment
 from gradspec._run.cases import cases_of
 from gradspec._run.expectations import read_rules

@@ -14,10 +14,10 @@ from gradspec._core.calls import FunctionInput, call_tensors
 from gradspec._core.errors import UsageError
 from gradspec._core.function_module import FunctionModule
 from gradspec._core.tolerances import Tolerance
+from gradspec._engine import Trial
+from gradspec._engine.case import Case
 from gradspec._frontends.compat.closures import closed_over, in_place_entry, putting_back
-from gradspec._harness.instances import instance_entry
-from gradspec._harness.locate import instance_trial
-from gradspec._harness.trial import CaseContext, Trial
+from gradspec._modules.instances import instance_entry
 from gradspec._spec.entry import ModuleInfo
 
 Function = Callable[..., Any]
@@ -35,7 +35,7 @@ def _trial(
     places = [tensor.device for tensor in tensors if tensor.device.type in known_devices().keys() - {"cpu"}]
     name, index = split_index(device or next(iter(places), "cpu"))
     chosen = require_device(name)
-    return instance_trial(entry, chosen, training, 0, CaseContext(tolerance=bounds)).on(chosen, index)
+    return Trial.of(Case.of_instance(entry, training, device=chosen, device_index=index, seed=0, tolerance=bounds))
 
 
 def function_trial(
@@ -67,5 +67,5 @@ def differentiable_trial(
 @contextmanager
 def running(trial: Trial) -> Iterator[None]:
     # In this order, since inference_mode resets what a device may set.
-    with torch.inference_mode(False), torch.enable_grad(), running_on(trial.device, trial.conditions.replica):
+    with torch.inference_mode(False), torch.enable_grad(), running_on(trial.device, trial.case.device_index):
         yield

@@ -21,10 +21,9 @@ from gradspec._core.dtypes import is_inexact
 from gradspec._core.errors import CheckFailed, NoVerdict, UsageError
 from gradspec._core.rng import generator
 from gradspec._core.tolerances import Tolerance
+from gradspec._engine.proving import CheckFunction, prove
 from gradspec._frontends.compat import gradcheck_options
 from gradspec._frontends.function_trials import bounds_of, differentiable_trial, function_trial, running
-from gradspec._harness.locate import CheckFunction
-from gradspec._harness.passes import prove
 from gradspec._modules.cloning import clone_module
 from gradspec._numerics import jacobians
 from gradspec._numerics.function import DifferenceOptions

@@ -14,9 +14,8 @@ import torch
 from torch import Tensor
 
 from gradspec._core import tolerances
-from gradspec._core.differences import number
 from gradspec._core.error_map import error_map
-from gradspec._core.errors import CheckFailed
+from gradspec._core.errors import CheckFailed, number
 from gradspec._core.faults import Kind
 from gradspec._core.tensors import as_real_vector, from_real_vector, index_label, unravel
 from gradspec._numerics.point import Point, Projection

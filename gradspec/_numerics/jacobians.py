@@ -8,8 +8,7 @@ import torch
 from torch import Tensor
 
 from gradspec._core import tolerances
-from gradspec._core.differences import number
-from gradspec._core.errors import CheckFailed, UsageError
+from gradspec._core.errors import CheckFailed, UsageError, number
 from gradspec._core.faults import Kind
 from gradspec._core.tensors import as_real_vector, from_real_vector, index_label
 from gradspec._core.tolerances import Tolerance

@@ -9,8 +9,7 @@ import torch
 from torch import Tensor
 
 from gradspec._core import tolerances
-from gradspec._core.differences import number
-from gradspec._core.errors import CheckFailed
+from gradspec._core.errors import CheckFailed, number
 from gradspec._core.faults import Kind
 from gradspec._core.tensors import as_real_vector
 from gradspec._numerics.explain import element_label

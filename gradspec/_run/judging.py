@@ -12,13 +12,17 @@ from gradspec._backends.registry import CPU
 from gradspec._checks.registry import Check
 from gradspec._core.errors import CheckFailed, NoVerdict, Unsupported, failure_from, summarize
 from gradspec._core.faults import Kind
-from gradspec._harness.locate import CheckFunction, PartSearch
-from gradspec._harness.passes import prove
-from gradspec._harness.trial import Trial
+from gradspec._engine import Trial
+from gradspec._engine.locate import PartSearch
+from gradspec._engine.proving import CheckFunction, at_latest_weights, prove
 from gradspec._report.results import Status
 from gradspec._run.outcomes import Outcome
 from gradspec._run.rule_matching import expecting, unexpected_pass
 from gradspec._spec.rules import Decoration, ExpectedFailure, Rule, rules_of
+
+# How many submodules the search for a fault may try.
+_MOST_PARTS = 300
+_MOST_PARTS_IF_SLOW = 30
 
 
 def _decorated(function: CheckFunction, rules: Sequence[Rule], trial: Trial) -> None:
@@ -32,7 +36,7 @@ def _decorated(function: CheckFunction, rules: Sequence[Rule], trial: Trial) -> 
         test = decoration.decorator(test)
     stand_in = unittest.TestCase()
     vars(stand_in)["device_type"] = trial.device.name
-    return test(stand_in, device=str(trial.place), dtype=trial.dtype)
+    return test(stand_in, device=str(trial.case.place), dtype=trial.dtype)
 
 
 def locate_fault(check: Check, trial: Trial, failure: CheckFailed) -> None:
@@ -40,7 +44,7 @@ def locate_fault(check: Check, trial: Trial, failure: CheckFailed) -> None:
     with contextlib.suppress(Exception):
         if callable(check.locate) and not check.locate(trial):
             return
-        search = PartSearch(check.function)
+        search = PartSearch(check.function, _MOST_PARTS_IF_SLOW if check.slow or trial.device.lazy else _MOST_PARTS)
         part = trial
         if check.locate:
             path, part = search.first_failing_part(trial)
@@ -60,7 +64,7 @@ def _as_failure(error: AssertionError) -> CheckFailed:
 
 
 def _failed(check: Check, trial: Trial, failure: CheckFailed, rules: Sequence[Rule]) -> Outcome:
-    failure.details += trial.weights.described()
+    failure.details += trial.subject.weights.described()
     if not expecting(rules, failure):
         locate_fault(check, trial, failure)
     if rule := expecting(rules, failure):
@@ -88,4 +92,4 @@ def judge(check: Check, trial: Trial, rules: Sequence[Rule], claim: bool | None)
     else:
         surprise = unexpected_pass(rules)
         return Outcome(Status.FAILED, surprise, Kind.UNEXPECTED_PASS) if surprise else Outcome.of_pass(trial.evidence)
-    return _failed(check, trial, failure, rules)
+    return _failed(check, at_latest_weights(trial), failure, rules)

@@ -8,7 +8,7 @@ import attrs
 
 from gradspec._core.errors import CheckFailed, Inconclusive, NotApplicable, NoVerdict, Unsupported, UsageError, describe
 from gradspec._core.faults import ErrorMap, Kind, Place
-from gradspec._harness.evidence import Evidence
+from gradspec._engine.evidence import Evidence
 from gradspec._report import wording
 from gradspec._report.results import Result, Status
 from gradspec._run.cases import PlannedCase

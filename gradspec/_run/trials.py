@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -11,7 +12,8 @@ import torch
 from gradspec._backends.registry import device_named, using_device
 from gradspec._core.errors import NotApplicable, UsageError
 from gradspec._core.rng import derive_seed, seed_globals
-from gradspec._harness.trial import CaseContext, Trial
+from gradspec._engine import Trial
+from gradspec._engine.case import Case
 from gradspec._run.cases import PlannedCase, samples_for
 from gradspec._run.plan import Options
 from gradspec._spec.rules import Rule, widest_tolerance
@@ -28,26 +30,29 @@ def trial_for(case: PlannedCase, options: Options, rules: Sequence[Rule] = ()) -
         raise UsageError("the sample function gives other names from one call to the next")
     sample = samples[name]
     error = sample if isinstance(sample, ErrorModuleInput) else None
-    context = CaseContext(
-        tolerance=widest_tolerance(rules),
-        draw=lambda draw: list(samples_for(test, options.seed, draw).values()),
-        position=list(samples).index(name),
-        variant=case.address.variant,
-        error=error,
-        sample_name=name,
-        sample_at=lambda seed: samples_for(test, seed)[name],
-        snapshots=options.against,
-        forbid_fallback=options.forbid_fallback,
+    return Trial.of(
+        Case(
+            entry=test.entry,
+            sample=sample if error is None else error.module_error_input,
+            device=device_named(test.device),
+            device_index=options.index_of(test.device),
+            dtype=test.dtype,
+            training=test.training,
+            seed=derive_seed(options.seed, case.id),
+            tolerance=widest_tolerance(rules),
+            sample_name=name,
+            samples=functools.partial(samples_for, test, seed=options.seed),
+            part=case.address.variant,
+            error=error,
+            snapshots=options.against,
+            forbid_fallback=options.forbid_fallback,
+        )
     )
-    sample = sample if error is None else error.module_error_input
-    seed = derive_seed(options.seed, case.id)
-    trial = Trial(test.entry, sample, device_named(test.device), test.dtype, test.training, seed, context)
-    return trial.on(trial.device, options.index_of(test.device))
 
 
 @contextmanager
 def running_case(trial: Trial) -> Iterator[None]:
-    on_device = using_device(trial.device, trial.conditions.replica)
+    on_device = using_device(trial.device, trial.case.device_index)
     # In this order, since inference_mode resets what a device may set.
     with warnings.catch_warnings(), torch.inference_mode(False), torch.enable_grad(), on_device:
         warnings.simplefilter("ignore")

@@ -13,12 +13,14 @@ from gradspec._authoring.source import Writer, text
 from gradspec._backends.operator_trace import TraceOperators
 from gradspec._checks.custom_compilers import REGISTERED_COMPILERS
 from gradspec._checks.registry import Check
+from gradspec._checks.shared.axes import batch_axis, varying_axes
 from gradspec._core.calls import FunctionInput, call_tensors
 from gradspec._core.dtypes import is_inexact
 from gradspec._core.errors import CheckFailed
 from gradspec._core.faults import Kind
-from gradspec._harness.axes import batch_axis, resized_apart, varying_axes
-from gradspec._harness.trial import Trial
+from gradspec._engine import Trial
+from gradspec._engine.variants.axes import resized_apart
+from gradspec._engine.variants.variant import FORWARD_ONLY, under
 
 _WARM_UP = 3
 _BOUND = 8
@@ -52,7 +54,7 @@ def _fixed(calls: Sequence[FunctionInput], template: str, **fields: object) -> R
 def _computes_below_float64(trial: Trial) -> bool:
     trace = TraceOperators()
     with contextlib.suppress(CheckFailed):
-        trial.on_cpu.under(lambda: trace).observe(trial.on_cpu.build(), order=None)
+        trial.on_cpu.step(FORWARD_ONLY, under(lambda: trace))
     dtypes = {each.dtype for step in trace.steps for each in call_tensors(step.call) if each.requires_grad or each.ndim}
     return any(is_inexact(dtype) and torch.finfo(dtype).bits < 64 for dtype in dtypes)
 
@@ -70,7 +72,7 @@ def _gradient_recipes(check: str, trial: Trial) -> Iterator[Recipe]:
 
 
 def _resized_calls(trial: Trial) -> list[FunctionInput]:
-    axes = varying_axes(trial, trial.on_cpu.build())
+    axes = varying_axes(trial)
     return [resized_apart(trial.call, axes, size) for size in _DYNAMIC_SIZES] if axes else []
 
 
@@ -80,19 +82,19 @@ def _conversion(check: str, trial: Trial, writer: Writer, call: FunctionInput, i
     if check in templates.CONVERSIONS:
         return templates.CONVERSIONS[check].format(shapes=templates.DYNAMIC_SHAPES if is_dynamic else "")
     if (compiler := REGISTERED_COMPILERS.get(check)) is None:
-        return f'run = module.to("{trial.place}")'
+        return f'run = module.to("{trial.case.place}")'
     if compiler.capture is not None:
         return f"run = {writer.named(compiler.capture)}(module, args, kwargs)"
     return f"run = torch.compile(module, backend={text(writer.value(compiler.backend))})"
 
 
 def _device_argument(trial: Trial) -> str:
-    return "" if trial.device.name == "cpu" else f', "{trial.place}"'
+    return "" if trial.device.name == "cpu" else f', "{trial.case.place}"'
 
 
 def _side_by_side(trial: Trial, conversion: str, order: int) -> str:
     if trial.device.name != "cpu" and "module.to(" not in conversion:
-        conversion = f'module.to("{trial.place}")\n{conversion}'
+        conversion = f'module.to("{trial.case.place}")\n{conversion}'
     return templates.SIDE_BY_SIDE.format(
         observe=templates.OBSERVE[order],
         conversion=conversion,
@@ -131,7 +133,7 @@ def _recompilation_recipe(check: str, trial: Trial) -> Recipe:
 
 
 def _bounded_shapes_recipe(trial: Trial) -> Recipe:
-    axis, _ = batch_axis(trial, trial.on_cpu.build())
+    axis, _ = batch_axis(trial)
     fields = {"bound": _BOUND, "axis": trial.entry.batch_dim, "count": templates.XLA_COMPILATIONS}
     return _fixed(
         [axis.resized(trial.call, _BOUND)], templates.BOUNDED_SHAPES, tolerances=_tolerances(trial.dtype), **fields

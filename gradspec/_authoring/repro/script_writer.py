@@ -21,7 +21,7 @@ from gradspec._core.dtypes import is_inexact
 from gradspec._core.files import read_text
 from gradspec._core.function_module import FunctionMaker
 from gradspec._core.tensors import is_plain
-from gradspec._harness.trial import Trial
+from gradspec._engine import Trial
 
 # Beyond this, values are no longer something to paste.
 _MOST_EXACT_VALUES = 20_000

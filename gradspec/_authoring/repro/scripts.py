@@ -25,8 +25,8 @@ from gradspec._core.errors import CheckFailed, NoVerdict, UsageError, causes, su
 from gradspec._core.faults import Kind
 from gradspec._core.plain_text import one_line
 from gradspec._core.tensors import copy_tensor
-from gradspec._harness.passes import prove
-from gradspec._harness.trial import Trial
+from gradspec._engine import Trial
+from gradspec._engine.proving import at_latest_weights, prove
 from gradspec._run.cases import PlannedCase
 from gradspec._run.judging import locate_fault
 from gradspec._run.plan import Options
@@ -66,7 +66,7 @@ def _failure_of(case: PlannedCase, trial: Trial) -> CheckFailed:
     try:
         prove(trial, check.function, check.weights)
     except CheckFailed as failure:
-        locate_fault(check, trial, failure)
+        locate_fault(check, at_latest_weights(trial), failure)
         return failure
     except NoVerdict as reason:
         raise UsageError(f"{case.id} shows no fault: {reason}") from None
@@ -105,6 +105,7 @@ def candidate_scripts(case: PlannedCase, options: Options, crashes: bool = False
     obstacle = None
     with running_case(trial):
         failure = None if crashes else _failure_of(case, trial)
+        trial = at_latest_weights(trial)
         title = f"# {one_line(failure.headline if failure else 'The process crashes.')}\n"
         title += f"# Seen with torch {torch.__version__}. This script ends with an error while the fault shows.\n"
         for (recipe, program), is_exact in itertools.product(_attempts(case, trial, failure), (False, True)):

@@ -14,8 +14,8 @@ from gradspec._checks.registry import register_check
 from gradspec._checks.shared.facts import lacks_module
 from gradspec._core.errors import CheckFailed, Unsupported, explaining, must_work
 from gradspec._core.tensors import is_plain
-from gradspec._harness import variation
-from gradspec._harness.trial import Trial
+from gradspec._engine import Trial
+from gradspec._engine.variants.values import retrain
 from gradspec._modules.attributes import hook_tables, plain_tensors, registered_tensors
 
 
@@ -32,7 +32,7 @@ def _require_independent_copy(trial: Trial, original: nn.Module, copied: nn.Modu
         if address in theirs:
             raise CheckFailed(f"the copy shares {name!r} with the original", tensor=name)
     expected = trial.observe(original)
-    variation.retrain(original, trial.seed)  # The copy must not notice.
+    retrain(original, trial.seed)  # The copy must not notice.
     actual = trial.observe(copied)
     names = {id(each): name for name, each in original.named_parameters()}
     used = [names[id(leaf)] for leaf in graph_leaves(actual.raw_outputs()) if id(leaf) in names]

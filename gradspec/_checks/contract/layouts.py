@@ -7,17 +7,16 @@ from torch import Tensor, nn
 
 from gradspec._checks.registry import register_check
 from gradspec._checks.shared.inputs import is_inplace
-from gradspec._core.calls import FunctionInput, call_tensors, map_call
-from gradspec._core.errors import CheckFailed, NotApplicable, must_work, within
+from gradspec._core.calls import call_tensors, map_call
+from gradspec._core.errors import CheckFailed, NotApplicable
 from gradspec._core.tensors import contiguous, copy_tensor, is_plain, transposed, with_gaps
-from gradspec._harness.instances import recording_calls_of
-from gradspec._harness.locate import fails, trial_of
-from gradspec._harness.observation import Observation
-from gradspec._harness.observer import Layout
-from gradspec._harness.trial import Trial
-from gradspec._modules.cloning import clone_module
+from gradspec._engine import Trial
+from gradspec._engine.locate import fails, trial_of
+from gradspec._engine.variants.variant import FORWARD_ONLY, Layout, Variant, changing
+from gradspec._modules.instances import recording_calls_of
 
 _CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
+_CONTIGUOUS = Variant(input_layout=contiguous, records_draws=True, side="contiguous")
 
 
 def _channels_last(tensor: Tensor) -> Tensor:
@@ -35,38 +34,26 @@ def _is_torchs(module: nn.Module) -> bool:
     return type(module).__module__.startswith("torch.nn.")
 
 
-def _with_parameters_in(layout: Layout, module: nn.Module, torchs_too: bool = True) -> nn.Module:
-    copied = clone_module(module)
-    for owner in copied.modules():
-        if torchs_too or not _is_torchs(owner):
-            for parameter in filter(is_plain, owner.parameters(recurse=False)):
-                parameter.data = layout(parameter.data)
-    return copied
+def _weights_in(layout: Layout, torchs_too: bool = True) -> Variant:
+    def rearrange(module: nn.Module) -> None:
+        for owner in module.modules():
+            if torchs_too or not _is_torchs(owner):
+                for parameter in filter(is_plain, owner.parameters(recurse=False)):
+                    parameter.data = layout(parameter.data)
+
+    return changing(rearrange)
 
 
-class _Baseline:
-    """An observation with everything contiguous, to hold other layouts to."""
-
-    def __init__(
-        self, trial: Trial, module: nn.Module, call: FunctionInput | None = None, cotangents: Layout | None = None
-    ) -> None:
-        self.call = call
-        trial = trial.with_layout(inputs=contiguous)
-        self.expected = trial.with_layout(cotangents=cotangents).recording_draws().observe(module, call)
-        self.trial = trial.replaying(self.expected)
-
-    def require(self, adjective: str, noun: str, module: nn.Module, **layouts: Layout) -> Observation:
-        with within(f"with {adjective} {noun}"):
-            actual = self.trial.with_layout(**layouts).observe(module, self.call)
-            self.trial.compare(actual, self.expected, (adjective, "contiguous"))
-        return actual
+def _laid_out(adjective: str, noun: str, variant: Variant) -> Variant:
+    return variant | Variant(label=f"with {adjective} {noun}", side=adjective)
 
 
-def _fails_in_torchs_own_layer(trial: Trial, module: nn.Module) -> bool:
+def _fails_in_torchs_own_layer(trial: Trial) -> bool:
     """Whoever uses a layer of torch's does not choose the strides of its weights, and cannot mend its kernel."""
-    if _is_torchs(module) and not any(module.children()):
-        return False
-    layers = {name: each for name, each in module.named_modules() if _is_torchs(each) and not any(each.children())}
+    module = trial.build()
+    layers = {
+        name: each for name, each in module.named_modules() if name and _is_torchs(each) and not any(each.children())
+    }
     with recording_calls_of(layers) as calls:
         trial.observe(module, order=None)
     return any(fails(trial_of(trial, layers[name], call), check_noncontiguous) for name, call, _ in calls)
@@ -77,31 +64,29 @@ def _is_refusal_of_strides(error: BaseException | None) -> bool:
     return isinstance(error, RuntimeError) and "strides" in str(error) and "view" not in str(error)
 
 
-def _require_parameters(trial: Trial, baseline: _Baseline, module: nn.Module, name: str, layout: Layout) -> None:
+def _require_parameters(trial: Trial, name: str, layout: Layout) -> None:
     try:
-        baseline.require(name, "parameters", _with_parameters_in(layout, module))
+        trial.invariant_under(_laid_out(name, "parameters", _weights_in(layout)))
     except CheckFailed as failure:
         if _is_refusal_of_strides(failure.__cause__):  # The module made its parameters, and nothing is silently wrong.
             trial.note(f"an operator refuses {name} parameters: {failure.summary}")
             return
-        if not _fails_in_torchs_own_layer(trial, module):
+        if not _fails_in_torchs_own_layer(trial):
             raise
-        baseline.require(name, "parameters", _with_parameters_in(layout, module, torchs_too=False))
+        trial.invariant_under(_laid_out(name, "parameters", _weights_in(layout, torchs_too=False)))
         trial.note(f"one of torch's own layers in it is wrong with {name} parameters")
 
 
-def _require_expanded(trial: Trial, module: nn.Module) -> None:
+def _require_expanded(trial: Trial) -> None:
     if not trial.entry.backward.overwrites_cotangent:
-        baseline = _Baseline(trial, module, cotangents=lambda tensor: contiguous(_expanded(tensor)))
-        baseline.require("expanded", "cotangents", module, cotangents=_expanded)
-    if is_inplace(trial, module) or not trial.entry.backward.repeatable:  # It may write to its input.
+        equal_rows = trial.with_layout(cotangents=lambda tensor: contiguous(_expanded(tensor)))
+        equal_rows.invariant_under(_laid_out("expanded", "cotangents", Variant(cotangent_layout=_expanded)))
+    if is_inplace(trial) or not trial.entry.backward.repeatable:  # It may write to its input.
         return
     call = map_call(lambda tensor: _expanded(tensor) if tensor.requires_grad else copy_tensor(tensor), trial.call)
-    try:
-        baseline = _Baseline(trial, module, call)
-    except CheckFailed:  # Equal rows are outside the module's domain.
-        return
-    baseline.require("expanded", "inputs", module, inputs=lambda tensor: tensor)
+    equal_rows = trial.varied(Variant(call=call))
+    if not fails(equal_rows, lambda trial: trial.plain):  # Equal rows may be outside the module's domain.
+        equal_rows.invariant_under(_laid_out("expanded", "inputs", Variant(input_layout=lambda tensor: tensor)))
 
 
 @register_check(
@@ -121,14 +106,15 @@ def check_noncontiguous(trial: Trial) -> None:
 
     Fix: Use `reshape`, or call `contiguous()` on each tensor that a kernel reads as dense.
     """
-    module = trial.build()
-    baseline = _Baseline(trial, module)
+    trial = trial.varied(_CONTIGUOUS)
     for name, layout in (("strided", with_gaps), ("transposed", transposed)):
-        baseline.require(name, "inputs", module, inputs=layout)
-        baseline.require(name, "cotangents", module, cotangents=layout)
-        if next(module.parameters(), None) is not None:
-            _require_parameters(trial, baseline, module, name, layout)
-    _require_expanded(trial, module)
+        trial.invariant_under(
+            _laid_out(name, "inputs", Variant(input_layout=layout)),
+            _laid_out(name, "cotangents", Variant(cotangent_layout=layout)),
+        )
+        if next(trial.module.parameters(), None) is not None:
+            _require_parameters(trial, name, layout)
+    _require_expanded(trial)
 
 
 def _require_channels_last(outputs: list[Tensor], ranks: set[int]) -> None:
@@ -157,19 +143,16 @@ def check_memory_format(trial: Trial) -> None:
 
     Fix: Use `reshape` or `flatten`, or call `contiguous()` before a kernel.
     """
-    module = trial.build()
+    trial = trial.varied(_CONTIGUOUS)
     input_ranks = {tensor.dim() for tensor in call_tensors(trial.call) if is_plain(tensor)} & _CHANNELS_LAST.keys()
-    weight_ranks = {parameter.dim() for parameter in module.parameters()} & _CHANNELS_LAST.keys()
+    weight_ranks = {parameter.dim() for parameter in trial.module.parameters()} & _CHANNELS_LAST.keys()
     if not input_ranks and not weight_ranks:
         raise NotApplicable("no input or parameter has four or five axes")
-    baseline = _Baseline(trial, module)
-    baseline.require("channels-last", "inputs", module, inputs=_channels_last)
-    baseline.require("channels-last", "cotangents", module, cotangents=_channels_last)
-    if not weight_ranks:
-        return
-    with must_work("converting the module"):
-        converted = _with_parameters_in(_channels_last, module)
-    baseline.require("channels-last", "parameters", converted)
-    both = baseline.require("channels-last", "inputs and parameters", converted, inputs=_channels_last)
-    if trial.entry.module_memformat_affects_out and input_ranks >= weight_ranks:
-        _require_channels_last(both.raw_outputs(), weight_ranks)
+    inputs = Variant(input_layout=_channels_last)
+    weights = _weights_in(_channels_last)
+    changes = {"inputs": inputs, "cotangents": Variant(cotangent_layout=_channels_last)}
+    if weight_ranks:
+        changes |= {"parameters": weights, "inputs and parameters": inputs | weights}
+    trial.invariant_under(*(_laid_out("channels-last", noun, change) for noun, change in changes.items()))
+    if trial.entry.module_memformat_affects_out and weight_ranks and input_ranks >= weight_ranks:
+        _require_channels_last(trial.step(inputs, weights, FORWARD_ONLY).raw_outputs(), weight_ranks)

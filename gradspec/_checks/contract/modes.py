@@ -3,27 +3,22 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from gradspec._checks.registry import register_check
 from gradspec._checks.shared.facts import lacks_module
 from gradspec._checks.shared.inputs import changed_inputs, draws_numbers
-from gradspec._core.differences import differences
 from gradspec._core.errors import CheckFailed, NotApplicable, within
 from gradspec._core.faults import Kind
-from gradspec._core.tensors import has_information
-from gradspec._core.tolerances import Tolerance, same_algorithm
-from gradspec._harness.observation import GRADIENT, OUTPUT
-from gradspec._harness.observer import Context
-from gradspec._harness.trial import Trial
+from gradspec._core.tolerances import exact, same_algorithm
+from gradspec._engine import Fixed, Trial, difference
+from gradspec._engine.observation import GRADIENT, OUTPUT, observed
+from gradspec._engine.variants.variant import EVAL_MODE, Variant, forward_under
 from gradspec._modules.attributes import changed_state, copied_state, registered_tensors
-from gradspec._modules.cloning import clone_module
 
 _CALLS = 3
 # A module that draws numbers may use them rarely, as stochastic depth does.
@@ -31,12 +26,11 @@ _CALLS_IF_RANDOM = 60
 
 
 def _with_and_without_inplace(trial: Trial) -> tuple[nn.Module, nn.Module]:
-    if trial.builder.takes("inplace"):
+    if trial.subject.constructor.takes("inplace"):
         return trial.build(inplace=True), trial.build(inplace=False)
-    plain = trial.build()
+    inplace, plain = trial.build(), trial.build()
     if not isinstance(getattr(plain, "inplace", None), bool):
         raise NotApplicable("the module has no inplace option")
-    inplace = clone_module(plain)
     vars(inplace)["inplace"] = True
     vars(plain)["inplace"] = False
     return inplace, plain
@@ -59,12 +53,12 @@ def check_inplace(trial: Trial) -> None:
     inplace, plain = _with_and_without_inplace(trial)
     trial = trial.with_layout(inputs=torch.clone)
     expected = trial.recording_draws().observe(plain)
-    if changed := changed_inputs(trial, plain, expected):
+    if changed := changed_inputs(trial, expected):
         raise CheckFailed(f"with inplace=False, forward changed its input {changed[0]!r}", tensor=changed[0])
     with within("with inplace=True"):
         actual = trial.replaying(expected).observe(inplace)
         trial.compare(actual, expected, ("in place", "out of place"))
-    if not changed_inputs(trial, inplace, actual):
+    if not changed_inputs(trial, actual):
         trial.note("with inplace=True, the input stayed as it was")
 
 
@@ -78,33 +72,28 @@ def _advising(advice: str, option: str) -> Iterator[None]:
         raise
 
 
-def _allowance(trial: Trial, expected: Tensor, is_exact: bool) -> Tolerance:
-    return (Tolerance() if is_exact else same_algorithm(expected)).widened(trial.context.tolerance)
-
-
-def _require_steady_eval(trial: Trial, module: nn.Module) -> None:
+def _require_steady_eval(trial: Trial) -> None:
+    module = trial.build()
     state = copied_state(module)
-    calls = _CALLS_IF_RANDOM if draws_numbers(trial, module) else _CALLS
-    first = trial.observe(module, order=None, keep_state=True)
+    calls = _CALLS_IF_RANDOM if draws_numbers(trial) else _CALLS
+    first = trial.observe(module, order=None, keep_state=True).only(OUTPUT)
     for seed in range(calls):
         # InstanceNorm writes its statistics back in eval mode, rounded.
         rewritten = changed_state(module, state)
         for name in rewritten:
-            if any(differences(registered_tensors(module)[name], state[name], name)):
+            if difference(observed(name, registered_tensors(module)[name]), observed(name, state[name]), Fixed()):
                 raise CheckFailed(f"a call in eval mode changed {name!r}", tensor=name)
-        allowance = functools.partial(_allowance, trial, is_exact=trial.device.is_deterministic and not rewritten)
-        again = dict(trial.observe(module, order=None, keep_state=True, seed=seed).of_kind(OUTPUT).values())
-        for label, value in first.of_kind(OUTPUT).values():
-            with within("eval mode does not repeat"):
-                for found in differences(again.get(label), value, label, allowance, ("later", "first")):
-                    raise found.as_failure()
-    trial.evidence.record(any(map(has_information, first.outputs.values())), None)
+        is_exact = trial.device.is_deterministic and not rewritten
+        allowance = Fixed(exact if is_exact else same_algorithm, trial.case.tolerance)
+        again = trial.observe(module, order=None, keep_state=True, seed=seed)
+        with within("eval mode does not repeat"):
+            trial.judge(again, first, allowance, ("later", "first"))
 
 
-def _require_equal_modes(trial: Trial, training: nn.Module, evaluating: nn.Module) -> None:
-    for seed in range(_CALLS_IF_RANDOM if draws_numbers(trial, training) else 1):
-        expected = trial.observe(evaluating, seed=seed).only(OUTPUT, GRADIENT)
-        trial.compare(trial.observe(training, seed=seed), expected, ("train", "eval"))
+def _require_equal_modes(trial: Trial, evaluating: Trial) -> None:
+    for seed in range(_CALLS_IF_RANDOM if draws_numbers(trial) else 1):
+        expected = evaluating.step(Variant(seed=seed)).only(OUTPUT, GRADIENT)
+        trial.compare(trial.step(Variant(seed=seed)), expected, ("train", "eval"))
 
 
 @register_check("train_eval", group="contract", devices="eager", dtypes="one", weights="moved", locate=True)
@@ -120,23 +109,16 @@ def check_train_eval(trial: Trial) -> None:
     Fix: Pass the mode on. Declare modes that differ with `train_and_eval_differ=True`, and an eval mode that is random
     or stateful on purpose with `deterministic_eval=False`.
     """
-    module = trial.build()
-    evaluating = clone_module(module)
-    evaluating.eval()
-    compares_modes = not trial.entry.train_and_eval_differ and not trial.builder.is_instance
+    evaluating = trial.varied(EVAL_MODE)
+    compares_modes = not trial.entry.train_and_eval_differ and not trial.subject.constructor.is_instance
     if not trial.entry.deterministic_eval and not compares_modes:
         raise NotApplicable("deterministic_eval=False, and the modes are declared to differ")
     if trial.entry.deterministic_eval:
         with _advising("if that is on purpose,", "deterministic_eval=False"):
-            _require_steady_eval(trial, clone_module(evaluating))
+            _require_steady_eval(evaluating)
     if compares_modes:
         with _advising("eval mode is never tested:", "train_and_eval_differ=True"):
-            _require_equal_modes(trial, module, evaluating)
-
-
-def _run_under(mode: Context, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-    with mode():
-        return module(*args, **kwargs)
+            _require_equal_modes(trial, evaluating)
 
 
 @register_check("grad_mode", group="contract", devices="eager", dtypes="full_precision", weights="moved", locate=True)
@@ -152,8 +134,7 @@ def check_grad_mode(trial: Trial) -> None:
 
     Fix: Do not cache while gradients may be needed, and make a fast path equal the plain one.
     """
-    pristine = trial.build()
-    baseline = clone_module(pristine)
+    baseline = trial.build()
     expected = trial.observe(baseline, order=None, keep_state=True)
     later = trial.observe(baseline)
     can_train = False
@@ -162,9 +143,9 @@ def check_grad_mode(trial: Trial) -> None:
         later = trial.observe(baseline)
         can_train = True
     for name, mode in (("no_grad", torch.no_grad), ("inference_mode", torch.inference_mode)):
-        module = clone_module(pristine)
+        module = trial.build()
         with within(f"under {name}"):
-            actual = trial.observe(module, run=functools.partial(_run_under, mode, module), order=0, keep_state=True)
+            actual = trial.varied(forward_under(mode)).observe(module, order=0, keep_state=True)
             trial.compare(actual, expected, (name, "with grad"))
         if can_train:
             module.train()

@@ -27,12 +27,12 @@ from gradspec._core.calls import invoke, map_call
 from gradspec._core.dtypes import at_precision, dtype_name, epsilon, is_double, is_inexact
 from gradspec._core.errors import CheckFailed, NotApplicable, must_work, within
 from gradspec._core.faults import Kind
-from gradspec._harness.locate import fails
-from gradspec._harness.observation import OUTPUT, Observation
-from gradspec._harness.trial import Trial
+from gradspec._engine import Trial
+from gradspec._engine.locate import fails
+from gradspec._engine.observation import OUTPUT, Observation
+from gradspec._engine.variants.variant import FORWARD_ONLY
 from gradspec._modules.attributes import held, plain_tensors, registered_tensors, ties
 from gradspec._modules.casting import CAST_METHODS, cast_call, cast_module
-from gradspec._modules.cloning import clone_module
 
 
 def _made_with_dtype(trial: Trial) -> dict[str, Tensor]:
@@ -44,14 +44,14 @@ def _made_with_dtype(trial: Trial) -> dict[str, Tensor]:
 
     call = converted_arguments(trial, cast)
     with must_work(f"the constructor with dtype={dtype}"):
-        tensors = registered_tensors(trial.builder.construct(0, call, dtype=dtype))
+        tensors = registered_tensors(trial.subject.constructor.construct(0, call, dtype=dtype))
     require_each(tensors, f"with dtype={dtype}", not_in(dtype))
     return tensors
 
 
 def _made_with_device(trial: Trial) -> dict[str, Tensor]:
     with must_work("the constructor with device='meta'"):
-        tensors = registered_tensors(trial.builder.construct(0, meta_arguments(trial), device="meta"))
+        tensors = registered_tensors(trial.subject.constructor.construct(0, meta_arguments(trial), device="meta"))
     require_each(tensors, "with device='meta'", not_on_meta)
     return tensors
 
@@ -69,7 +69,7 @@ def check_factory_kwargs(trial: Trial) -> None:
     Fix: Pass both to every tensor that the constructor makes.
     """
     ways = {"dtype": _made_with_dtype, "device": _made_with_device}
-    made = [make(trial) for option, make in ways.items() if trial.builder.takes(option)]
+    made = [make(trial) for option, make in ways.items() if trial.subject.constructor.takes(option)]
     if not made:
         raise NotApplicable("the constructor takes neither device= nor dtype=")
     if not any(made):
@@ -173,17 +173,16 @@ def check_conversion(trial: Trial) -> None:
 
     Fix: Use `register_buffer`, with `persistent=False` if it should not be saved.
     """
-    original = trial.build()
-    if not _holds_tensors(original):
+    if not _holds_tensors(trial.module):
         raise NotApplicable("the module holds no tensor")
     dtype = _target_dtype(trial)
-    expected = trial.observe(original, order=None)
-    for swap, (name, convert) in itertools.product((False, True), _conversions(original, dtype)):
-        module = clone_module(original)
+    expected = trial.step(FORWARD_ONLY)
+    for swap, (name, convert) in itertools.product((False, True), _conversions(trial.module, dtype)):
+        module = trial.build()
         with within(f"after {name}{' with swapped parameters' if swap else ''}"), _swapping(swap):
             _require_converts(module, convert, dtype)
             _require_runs_in(trial, module, dtype, expected)
-    _require_device_follows(trial, original)
+    _require_device_follows(trial, trial.build())
     trial.proved()
 
 

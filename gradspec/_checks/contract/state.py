@@ -10,13 +10,12 @@ from torch import nn
 from gradspec._backends.autograd import graph_leaves
 from gradspec._checks.registry import register_check
 from gradspec._checks.shared.facts import lacks_module
-from gradspec._checks.shared.inputs import sibling_calls
 from gradspec._core.errors import CheckFailed, listed, must_work, within
 from gradspec._core.faults import Kind
 from gradspec._core.tensors import same_values
-from gradspec._harness import variation
-from gradspec._harness.observation import OUTPUT, Observation
-from gradspec._harness.trial import Trial
+from gradspec._engine import Trial
+from gradspec._engine.observation import OUTPUT, Observation
+from gradspec._engine.variants.values import retrain, sibling_calls
 from gradspec._modules.attributes import (
     changed_state,
     copied_state,
@@ -49,7 +48,7 @@ def _require_registered_layers(module: nn.Module) -> None:
 
 def _missing_in_other_runs(trial: Trial, module: nn.Module) -> Iterator[set[str]]:
     """What gets no gradient in either mode, for the entry's other calls, and under other seeds."""
-    runs = [(call, 0) for call in (trial.call, *sibling_calls(trial))]
+    runs = [(call, 0) for call in (trial.call, *sibling_calls(trial.case))]
     runs += [(trial.call, seed) for seed in range(_SEEDS_FOR_RANDOM_PATHS)]
     for training in (True, False):
         module.train(training)
@@ -100,7 +99,7 @@ def check_registration(trial: Trial) -> None:
                 f"{name} requires grad and affects the output, but parameters() does not list it", tensor=name
             )
     _require_used_parameters(trial, module, seen)
-    trial.evidence.record(bool(seen.outputs), None)
+    trial.evidence.record(bool(seen.outputs))
 
 
 def _unsaved_differences(source: nn.Module, target: nn.Module) -> list[str]:
@@ -137,7 +136,7 @@ def check_state_dict(trial: Trial) -> None:
     for age in ("new", "used"):
         source = trial.build()
         target = trial.build(variant=1)
-        variation.retrain(target, trial.seed)
+        retrain(target, trial.seed)
         if age == "used":
             trial.observe(source, order=0, keep_state=True)
             with contextlib.suppress(CheckFailed):

@@ -6,82 +6,85 @@ import contextlib
 import gc
 import itertools
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
+import attrs
+import torch
 from torch import Tensor, nn
 
 from gradspec._backends.autograd import attach_to_graph
 from gradspec._checks.registry import register_check
-from gradspec._checks.shared.inputs import sibling_calls
-from gradspec._checks.shared.training import forward_and_backward, update_weights
+from gradspec._checks.shared.axes import varying_axes
 from gradspec._core import trees
 from gradspec._core.calls import FunctionInput, copy_call, invoke
 from gradspec._core.errors import CheckFailed, explaining, listed, must_work, within
 from gradspec._core.faults import Kind
-from gradspec._core.rng import derive_seed, seed_globals
+from gradspec._core.rng import derive_seed
 from gradspec._core.tensors import dense, is_plain, largest
 from gradspec._core.tolerances import residue_bound
-from gradspec._harness.axes import varying_axes
-from gradspec._harness.comparison import largest_gradient
-from gradspec._harness.locate import fails
-from gradspec._harness.observation import GRADIENT, OUTPUT, derived, gradient_key, summed
-from gradspec._harness.trial import Trial
-from gradspec._harness.weights import Moves
+from gradspec._engine import Trial, largest_gradient, reseed
+from gradspec._engine.locate import fails
+from gradspec._engine.observation import GRADIENT, OUTPUT, Observation, derived, gradient_key, summed
+from gradspec._engine.variants.values import redrawn, sibling_calls
+from gradspec._engine.variants.variant import EVAL_MODE, INITIAL_WEIGHTS, NO_GRAD, Variant
 from gradspec._modules.attributes import held, stored_state
-from gradspec._modules.cloning import clone_module
 
 _STEPS = 3
+_LEARNING_RATE = 0.02
 _MOST_SIBLINGS = 3
 _OTHER_SIZE_FACTOR = 2
 # Not 1 or 0, which some wrong formulas would not notice.
 _ADDED_TO_OUTPUTS = 1.5
 
 
+def _train(trial: Trial, module: nn.Module, step: int, call: FunctionInput | None = None) -> Observation:
+    """Forward, backward, and a step of descent of one size for each tensor, which no tiny or huge gradient spoils."""
+    seen = trial.varied(Variant(accumulates=True)).observe(module, call, keep_state=True, seed=trial.seed + step)
+    with torch.no_grad():
+        for parameter in module.parameters():
+            if parameter.grad is not None and is_plain(parameter):
+                gradient = dense(parameter.grad).nan_to_num(0.0, 0.0, 0.0)
+                parameter.sub_(gradient / (largest(gradient) or 1.0), alpha=_LEARNING_RATE)
+    return seen
+
+
 def _require_joint_backward(trial: Trial) -> None:
     """As a siamese network, a GAN or a recurrence does."""
-    both = FunctionInput(first=copy_call(trial.call), second=copy_call(trial.redrawn_call(1)))
+    both = FunctionInput(first=copy_call(trial.call), second=copy_call(redrawn(trial.case, 1)))
 
-    def calling(module: nn.Module, *names: str) -> Callable[..., Any]:
-        def run(**calls: FunctionInput) -> dict[str, Any]:
+    def calling(*names: str) -> Trial:
+        def run(module: nn.Module, calls: FunctionInput) -> dict[str, Any]:
             results = {}
             for name in names:
-                seed_globals(derive_seed(trial.seed, name))
-                trial.device.seed(derive_seed(trial.seed, name))
-                results[name] = invoke(module, calls[name])
+                reseed(trial.case, derive_seed(trial.seed, name))
+                results[name] = invoke(module, calls.kwargs[name])
             return results
 
-        return run
+        return trial.varied(Variant(call=both, run=run))
 
     alone = trial.build()
     each_alone = []
     for name in both.kwargs:
-        each_alone.append(trial.observe(alone, both, run=calling(alone, name)).only(OUTPUT, GRADIENT))
-        trial.observe(alone, both, run=calling(alone, name), order=None, keep_state=True)
-    together = trial.build()
+        each_alone.append(calling(name).observe(alone).only(OUTPUT, GRADIENT))
+        calling(name).observe(alone, order=None, keep_state=True)
     with within("with two calls before one backward"):
-        actual = trial.observe(together, both, run=calling(together, *both.kwargs))
-        trial.compare(actual, derived(summed, *each_alone), ("together", "each alone"))
+        trial.compare(calling(*both.kwargs).step(), derived(summed, *each_alone), ("together", "each alone"))
+
+
+def _writing_to_outputs(module: nn.Module, call: FunctionInput) -> Any:
+    result = invoke(module, call)
+    for output in trees.tensors(result):
+        if output.requires_grad and is_plain(output):
+            output.add_(_ADDED_TO_OUTPUTS)
+    return result
 
 
 def _require_writable_outputs(trial: Trial) -> None:
     """As `y += x` does. If autograd notices and raises, nothing is silently wrong."""
-    module = trial.build()
-
-    def writing(*args: Any, **kwargs: Any) -> Any:
-        result = module(*args, **kwargs)
-        for output in trees.tensors(result):
-            if output.requires_grad and is_plain(output):
-                output.add_(_ADDED_TO_OUTPUTS)
-        return result
-
-    expected = trial.observe(module).only(GRADIENT)
-    try:
-        actual = trial.observe(module, run=writing)
-    except CheckFailed:
-        return
+    expected = trial.step().only(GRADIENT)
     hint = "backward reads an output that it keeps outside save_for_backward"
-    if expected.parts:
+    if expected.parts and (actual := trial.attempt(Variant(run=_writing_to_outputs))):
         with within("after its output is written to in place"), explaining(hint):
             trial.compare(actual, expected, ("then", "otherwise"))
 
@@ -96,8 +99,7 @@ def _require_eval_follows_training(trial: Trial) -> None:
     if fails(trial, lambda trial: trial.observe(module, order=None)):  # The sample is for eval mode alone.
         for each, training in modes:
             each.training = training
-    forward_and_backward(trial, module, trial.call, 0)
-    update_weights(module)
+    _train(trial, module, 0)
     fresh = trial.build()
     with must_work("load_state_dict"):
         fresh.load_state_dict(stored_state(module))
@@ -111,24 +113,21 @@ def _require_eval_follows_training(trial: Trial) -> None:
         trial.compare(trial.observe(module, order=0), expected, ("trained", "fresh with its state_dict"))
 
 
-def _later_calls(trial: Trial, module: nn.Module) -> Iterator[FunctionInput]:
+def _later_calls(trial: Trial) -> Iterator[FunctionInput]:
     yield trial.other_call(1)
-    yield from [call for call in sibling_calls(trial) if call is not trial.call][:_MOST_SIBLINGS]
+    yield from sibling_calls(trial.case)[:_MOST_SIBLINGS]
     with contextlib.suppress(CheckFailed):
-        for axis in varying_axes(trial, module):
+        for axis in varying_axes(trial):
             yield axis.resized(trial.call, _OTHER_SIZE_FACTOR * axis.size)
 
 
 def _require_no_memory_in_eval(trial: Trial) -> None:
-    on_cpu = trial.on_cpu.build()
-    on_cpu.eval()
-    fresh = trial.move(clone_module(on_cpu))
-    for later in _later_calls(trial, on_cpu):
+    for later in _later_calls(trial):
         for first, second in ((trial.call, later), (later, trial.call)):
-            used = clone_module(fresh)
+            used = trial.build()
             try:
                 trial.observe(used, first, order=0, keep_state=True)
-                expected = trial.observe(fresh, second, order=0).only(OUTPUT)
+                expected = trial.step(NO_GRAD, Variant(call=second)).only(OUTPUT)
             except CheckFailed:  # One of the two is no valid call in eval mode.
                 break
             with within("in eval mode after a call on another sample"):
@@ -143,12 +142,11 @@ def _require_graphs_freed(trial: Trial) -> None:
     module = trial.build()
     token = _Token()
     first_graph = weakref.ref(token)
-    attach_to_graph(forward_and_backward(trial, module, trial.call, 0), token)
+    attach_to_graph(_train(trial, module, 0).raw_outputs(), token)
     del token
     for step in range(1, _STEPS):
-        update_weights(module)
         with within(f"in training step {step + 1}"):
-            forward_and_backward(trial, module, trial.call, step)
+            _train(trial, module, step)
     if first_graph() is not None:
         gc.collect()
     if first_graph() is not None:
@@ -164,36 +162,36 @@ def _starved(trial: Trial, module: nn.Module, names: set[str]) -> set[str]:
     """Of these parameters, those that get no gradient in training, however long the others keep starting to."""
     idle_steps = 0
     for step in itertools.count():
-        forward_and_backward(trial, module, trial.redrawn_call(step % _STEPS), step)
+        _train(trial, module, step, redrawn(trial.case, step % _STEPS))
         gradients = {name: each.grad for name, each in module.named_parameters() if name in names}
         fed = {name for name, gradient in gradients.items() if gradient is not None and dense(gradient).any()}
         names = names - fed
         idle_steps = 0 if fed else idle_steps + 1
         if not names or idle_steps == _STEPS:
             break
-        update_weights(module)
     return names
 
 
 def _require_every_parameter_trains(trial: Trial) -> None:
     """From the real initial weights. Two layers of zeros in a row keep each other there."""
-    if trial.weights.moves is None or not trial.weights.moves.values:
+    moves = trial.subject.weights.moves
+    if moves is None or not moves.values:
         return
-    module = trial.move(trial.builder.build())
+    module = trial.varied(INITIAL_WEIGHTS).build()
     starved = _starved(trial, module, {name for name, each in module.named_parameters() if each.requires_grad})
     if not starved:
         return
     # An expert that no token is routed to starves too, but moving its own weights does not change that.
     stuck = [name for name, each in module.named_parameters() if name in starved or not each.requires_grad]
-    moves = {name: values for name, values in trial.weights.moves.values.items() if name in stuck}
-    Moves(moves).apply(module)
+    moves = attrs.evolve(moves, values={name: values for name, values in moves.values.items() if name in stuck})
+    moves.apply(module)
     seen = trial.observe(module)
     gradients = {name: seen.parts[gradient_key("parameter", name)].value for name in stuck if name in starved}
     residue = residue_bound(trial.dtype) * largest_gradient(seen)
     if blocked := [name for name, gradient in gradients.items() if largest(gradient) > residue]:
         raise CheckFailed(
             f"from the initial weights, training never reaches {listed(blocked)}: the gradient stays zero",
-            f"it is not zero once these are moved: {listed(moves)}",
+            f"it is not zero once these are moved: {listed(moves.values)}",
             kind=Kind.MISSING_GRADIENT,
             tensor=f"gradient of parameter {blocked[0]!r}",
         )
@@ -222,6 +220,6 @@ def check_training_loop(trial: Trial) -> None:
     _require_writable_outputs(trial)
     _require_eval_follows_training(trial)
     if trial.entry.deterministic_eval:
-        _require_no_memory_in_eval(trial)
+        _require_no_memory_in_eval(trial.varied(EVAL_MODE))
     _require_graphs_freed(trial)
     _require_every_parameter_trains(trial)

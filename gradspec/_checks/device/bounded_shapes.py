@@ -8,19 +8,19 @@ from torch import Tensor
 from gradspec._backends import xla
 from gradspec._backends.autograd import backward
 from gradspec._checks.registry import register_check
+from gradspec._checks.shared.axes import batch_axis
 from gradspec._checks.shared.facts import lacks_batch_dim
 from gradspec._checks.shared.inputs import is_inplace
-from gradspec._checks.shared.on_device import Salt, optimizer_step, stepping
-from gradspec._core.calls import invoke, map_call, named_tensors
+from gradspec._checks.shared.on_device import STEPPING, Salt, optimizer_step
+from gradspec._core.calls import invoke, map_call, sent_to
 from gradspec._core.dtypes import is_inexact
 from gradspec._core.errors import ANY_EXCEPTION, CheckFailed, NotApplicable, may_decline, must_work, within
 from gradspec._core.faults import Kind
-from gradspec._core.rng import generator
-from gradspec._harness.axes import batch_axis, picked_leaf
-from gradspec._harness.observation import EXTRA, GRADIENT, OUTPUT, Key, Observation, Part, gradient_key, output_parts
-from gradspec._harness.observer import cotangent_for, sent_to
-from gradspec._harness.trial import Trial
-from gradspec._modules.cloning import clone_module
+from gradspec._core.rng import cotangent_for, generator
+from gradspec._engine import Trial
+from gradspec._engine.observation import EXTRA, GRADIENT, OUTPUT, Key, Observation, Part, gradient_key, output_parts
+from gradspec._engine.variants.axes import picked_leaf
+from gradspec._engine.variants.variant import FORWARD_ONLY, Variant
 
 _BOUND = 8
 _COUNTS = (3, 5, 2, 6, 4)
@@ -32,34 +32,37 @@ class _MaskedBatch:
 
     def __init__(self, trial: Trial) -> None:
         self.trial = trial
-        self.module = trial.on_cpu.build()
-        self.axis, self.output_axes = batch_axis(trial, self.module)
+        self.axis, self.output_axes = batch_axis(trial)
         self.call = self.axis.resized(trial.call, _BOUND)
-        self.whole = trial.on_cpu.observe(self.module, self.call, order=None)
-        self.salt = Salt(trial.place)
+        self.whole = trial.on_cpu.step(FORWARD_ONLY, Variant(call=self.call))
+        self.salt = Salt(trial.case.place)
 
     def on_cpu(self, rows: Tensor) -> Observation:
         call = self.axis.select(self.call, rows.tolist())
-        return stepping(self.trial.on_cpu, self.module).observe(self.module, call).only(OUTPUT, GRADIENT, EXTRA)
+        return self.trial.on_cpu.step(STEPPING, Variant(call=call)).only(OUTPUT, GRADIENT, EXTRA)
 
     def _cotangent(self, key: Key, output: Tensor, rows: Tensor, dynamic_rows: Tensor) -> Tensor:
         """The CPU's cotangent, with a dynamic size wherever the output has one."""
         cotangent = cotangent_for(output, self.trial.seed, key)
         if (axis := self.output_axes.get(key)) is None:
-            return cotangent.to(self.trial.place)
+            return cotangent.to(self.trial.case.place)
         padded = torch.zeros_like(self.whole.parts[key].value).index_copy_(axis, rows, cotangent)
-        return padded.to(self.trial.place).index_select(axis, dynamic_rows)
+        return padded.to(self.trial.case.place).index_select(axis, dynamic_rows)
 
     def on_device(self, rows: Tensor, expected: Observation) -> dict[Key, Tensor]:
         """Forward, backward and an optimizer step."""
         trial = self.trial
-        module = trial.move(clone_module(self.module))
-        dynamic_rows = torch.nonzero(self.salt.sent(torch.zeros(_BOUND).index_fill_(0, rows, 1.0))).squeeze(1)
-        call = self.axis.on(sent_to(trial.place, self.call), lambda tensor, at: picked_leaf(tensor, at, dynamic_rows))
-        named = named_tensors(self.module.forward, call)
+        module = trial.build()
+        dynamic_rows = torch.nonzero(
+            self.salt.added(torch.zeros(_BOUND).index_fill_(0, rows, 1.0).to(trial.case.place))
+        ).squeeze(1)
+        call = self.axis.on(
+            sent_to(trial.case.place, self.call), lambda tensor, at: picked_leaf(tensor, at, dynamic_rows)
+        )
+        named = trial.inputs(call)
         inputs = {gradient_key("input", name): each for name, each in named.items() if each.requires_grad}
         weights = {name: each for name, each in module.named_parameters() if each.requires_grad}
-        result = invoke(module, map_call(torch.clone, call) if is_inplace(trial, module) else call)
+        result = invoke(module, map_call(torch.clone, call) if is_inplace(trial) else call)
         found = {key: part.value for key, part in output_parts(result).items() if isinstance(part.value, Tensor)}
         floating = [key for key, output in found.items() if is_inexact(output.dtype)]
         cotangents = [self._cotangent(key, expected.parts[key].value, rows, dynamic_rows) for key in floating]

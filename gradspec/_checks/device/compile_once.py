@@ -10,20 +10,17 @@ from contextlib import contextmanager
 from typing import Any
 
 import attrs
-import torch
 from torch import nn
 
-from gradspec._backends.autograd import backward
 from gradspec._backends.operator_trace import TracedOperator, TraceOperators
 from gradspec._checks.registry import register_check
 from gradspec._checks.shared.on_device import Salt
-from gradspec._core import trees
-from gradspec._core.calls import FunctionInput, call_tensors, invoke, map_call
+from gradspec._core.calls import FunctionInput
 from gradspec._core.errors import CheckFailed, NotApplicable, Unsupported, listed, must_work, within
 from gradspec._core.faults import Kind
-from gradspec._core.rng import seed_globals
-from gradspec._harness.observer import cotangent_for
-from gradspec._harness.trial import Trial
+from gradspec._engine import Trial
+from gradspec._engine.observation import GRADIENT, OUTPUT
+from gradspec._engine.variants.variant import Variant
 from gradspec._modules.attributes import plain_tensors, plain_values
 
 _STEPS = 10
@@ -66,16 +63,11 @@ def _without_garbage_collection() -> Iterator[None]:
 
 def _training_step(trial: Trial, module: nn.Module, call: FunctionInput, salt: Salt) -> _TrainingStep:
     device = trial.device
-    call = map_call(salt.sent, call)
-    leaves = [each for each in (*call_tensors(call), *module.parameters()) if each.requires_grad]
-    with must_work("forward"):
-        outputs = trees.tensors(invoke(module, map_call(torch.clone, call)))
+    salted = Variant(input_layout=lambda tensor: salt.added(tensor).clone(), accumulates=True, stays_pending=True)
+    seen = trial.varied(salted).observe(module, call, keep_state=True)
+    state = dict(module.named_buffers()) | plain_tensors(module)
     with must_work("backward"):
-        roots = [each for each in outputs if each.requires_grad]
-        cotangents = [cotangent_for(each, trial.seed, ()).to(salt.place) for each in roots]
-        gradients = [each for each in backward(roots, cotangents, leaves, retain_graph=False) if each is not None]
-        state = dict(module.named_buffers()) | plain_tensors(module)
-        graph = device.graph_text([*outputs, *gradients, *state.values()])
+        graph = device.graph_text([*seen.tensors(OUTPUT, GRADIENT).values(), *state.values()])
         device.sync()
     lines = [_NAMES_AND_PLACES.sub("", line).strip() for line in graph.splitlines()]
     shapes = {name: tuple(each.shape) for name, each in state.items()}
@@ -136,10 +128,8 @@ def check_compile_once(trial: Trial) -> None:
     if device.compile_count() is None:
         raise Unsupported(f"{device.name} does not count its compilations")
     module = trial.build()
-    salt = Salt(trial.place)
+    salt = Salt(trial.case.place)
     calls = [trial.other_call(draw) for draw in range(_STEPS)]
-    seed_globals(trial.seed)
-    device.seed(trial.seed)
     device.sync()
     compilations_before = device.compile_count()
     steps: list[_TrainingStep] = []

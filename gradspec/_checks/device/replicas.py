@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from gradspec._checks.registry import register_check
 from gradspec._core.errors import NotApplicable, must_work, within
-from gradspec._harness.observation import GRADIENT, Observation, Part, derived, gradient_key, summed
-from gradspec._harness.trial import Trial
-from gradspec._modules.cloning import clone_module
+from gradspec._engine import Trial
+from gradspec._engine.observation import GRADIENT, Observation, Part, derived, gradient_key, replaying, summed
+from gradspec._engine.variants.variant import RECORDING, Variant
 
 _MOST_REPLICAS = 3
 
@@ -21,7 +21,7 @@ def _require_summed_gradients(trial: Trial, on_cpu: list[Observation], on_device
     with must_work("summing gradients across devices"):
         # Through the host: all_reduce hangs on the CPU runtime.
         hosted = [trial.device.fetch([gradients[name].to_dense() for name in keys]) for gradients in on_devices]
-        columns = [[each.to(trial.place) for each in column] for column in zip(*hosted, strict=True)]
+        columns = [[each.to(trial.case.place) for each in column] for column in zip(*hosted, strict=True)]
         totals = trial.device.fetch([torch.stack(column).sum(0) for column in columns])
     actual = Observation({key: Part(key[1], total) for key, total in zip(keys.values(), totals, strict=True)})
     expected = derived(summed, *(each.only(GRADIENT) for each in on_cpu)).where(actual.parts.__contains__)
@@ -45,19 +45,18 @@ def check_replicas(trial: Trial) -> None:
     """
     if trial.device.count() < 2:
         raise NotApplicable(f"there is only one {trial.device.name} device")
-    module = trial.on_cpu.build()
     on_cpu: list[Observation] = []
     on_devices: list[dict[str, Tensor]] = []
 
-    def keep(gradients: dict[str, Tensor]) -> dict[str, Tensor]:
+    def keep(_module: nn.Module, gradients: dict[str, Tensor]) -> dict[str, Tensor]:
         on_devices.append(gradients)
         return {}
 
     for number in range(min(trial.device.count(), _MOST_REPLICAS)):
         call = trial.other_call(number)
-        on_cpu.append(expected := trial.on_cpu.recording_draws().observe(module, call))
-        replica = trial.on(trial.device, number).replaying(expected).with_extras(keep)
+        on_cpu.append(expected := trial.on_cpu.step(RECORDING, Variant(call=call)))
+        replica = trial.on(trial.device, number).varied(replaying(expected), Variant(extras=keep))
         with within(f"on replica {number}"):
-            actual = replica.observe(replica.move(clone_module(module)), call, keep_state=True)
-            trial.compare(actual, expected, (str(replica.place), "cpu"))
+            actual = replica.observe(replica.build(), call, keep_state=True)
+            trial.compare(actual, expected, (str(replica.case.place), "cpu"))
     _require_summed_gradients(trial, on_cpu, on_devices)

@@ -14,9 +14,10 @@ from gradspec._checks.gradients.helpers.second_order import SecondOrder
 from gradspec._checks.registry import register_check
 from gradspec._checks.shared.on_device import with_draws_of
 from gradspec._core.errors import CheckFailed, Unsupported, within
-from gradspec._harness.locate import CheckFunction, fails
-from gradspec._harness.observation import GRADIENT, SECOND_ORDER
-from gradspec._harness.trial import Trial
+from gradspec._engine import Trial
+from gradspec._engine.observation import GRADIENT, SECOND_ORDER
+from gradspec._engine.proving import CheckFunction
+from gradspec._engine.variants.variant import RECORDING, Variant
 
 _register = functools.partial(
     register_check,
@@ -31,14 +32,13 @@ def _prove_on_any_device(trial: Trial, prove_order: CheckFunction, order: int) -
     """A device without float64 is held to the CPU's gradient, once that is proved."""
     if torch.float64 not in trial.device.missing_dtypes:
         return prove_order(trial)
-    on_cpu = trial.on_cpu.recording_draws()
-    if fails(on_cpu, lambda cpu: cpu.observe(cpu.build())):
+    if trial.on_cpu.attempt() is None:
         return prove_order(trial)
     with within("on the CPU"):
         prove_order(trial.on_cpu)
-    expected = on_cpu.observe(on_cpu.build(), order=order)
+    expected = trial.on_cpu.step(RECORDING, Variant(order=order))
     try:
-        actual = with_draws_of(expected, trial, lambda trial: trial.observe(trial.build(), order=order))
+        actual = with_draws_of(expected, trial.varied(Variant(order=order)))
     except CheckFailed as failure:
         if order == 2 and is_missing_derivative(failure.__cause__):
             raise Unsupported(f"there is no second derivative: {failure.__cause__}") from failure.__cause__

@@ -16,15 +16,13 @@ from gradspec._checks.gradients.helpers import declared
 from gradspec._checks.gradients.helpers.lifting import for_transforms, saturation_residue
 from gradspec._checks.registry import register_check
 from gradspec._core import tolerances
-from gradspec._core.differences import number
 from gradspec._core.dtypes import epsilon
-from gradspec._core.errors import CheckFailed, Inconclusive, NotApplicable, Unsupported, may_decline, within
+from gradspec._core.errors import CheckFailed, Inconclusive, NotApplicable, Unsupported, may_decline, number, within
 from gradspec._core.faults import Kind
 from gradspec._core.rng import generator, noise_like
 from gradspec._core.tensors import as_real_vector, dense
 from gradspec._core.tolerances import Tolerance, largest_scale, other_algorithm
-from gradspec._harness.module_function import BackwardFunction, GraphFunction, ModuleFunction
-from gradspec._harness.trial import Trial
+from gradspec._engine import BackwardFunction, GraphFunction, ModuleFunction, Trial
 
 _MOST_VARIABLES_ALONE = 8
 Push = Callable[[dict[int, Tensor]], Sequence[Tensor | None]]
@@ -44,7 +42,7 @@ def _allowed_gap(trial: Trial, terms: Sequence[Tensor], values: Sequence[Tensor]
     """For a sum of such terms. A user's `atol` holds for each term."""
     scale = sum(each.nan_to_num(0.0, 0.0, 0.0).norm().item() for each in terms)
     coarsest = max((each.dtype for each in values), key=epsilon)
-    asked = trial.context.tolerance or Tolerance()
+    asked = trial.case.tolerance or Tolerance()
     by_rule = asked.rtol * scale + asked.atol * math.sqrt(max(map(len, terms)))
     return max(other_algorithm(scale, coarsest, largest_result).atol, by_rule)
 
@@ -95,7 +93,7 @@ def _duals(
     function: ModuleFunction, values: list[Tensor], tangents: dict[int, Tensor], requires_grad: bool
 ) -> Iterator[list[Tensor]]:
     function.restart()
-    with may_decline("forward mode"), function.context(), forward_ad.dual_level():
+    with may_decline("forward mode"), function.surroundings(), forward_ad.dual_level():
         duals = [function.send(value.clone()).requires_grad_(requires_grad) for value in values]
         for at, tangent in tangents.items():
             duals[at] = forward_ad.make_dual(duals[at], function.send(tangent))
@@ -156,7 +154,7 @@ def _require_forward_twice(trial: Trial, outer: BackwardFunction) -> None:
         return lambda *tensors: torch.func.jvp(scalar, tensors, tuple(map(function.send, direction)))[1]
 
     function.restart()
-    with may_decline("forward mode twice"), function.context():
+    with may_decline("forward mode twice"), function.surroundings():
         got = along(along(projected, first), second)(*(function.send(each.clone()) for each in start)).item()
     wanted = terms.sum().item()
     if abs(got - wanted) > _allowed_gap(trial, [terms], start, 0.0) + tolerances.SATURATION_RESIDUE:

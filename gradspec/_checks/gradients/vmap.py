@@ -12,13 +12,12 @@ from gradspec._backends.draws import math_attention
 from gradspec._checks.gradients.helpers import declared
 from gradspec._checks.gradients.helpers.lifting import for_transforms
 from gradspec._checks.registry import register_check
-from gradspec._core.differences import allowance_used, as_comparable, form_difference, tensor_difference
 from gradspec._core.errors import Unsupported, may_decline, within
 from gradspec._core.rng import generator, noise_like
-from gradspec._core.tensors import has_information
 from gradspec._core.tolerances import largest_scale, other_algorithm, scale_of
-from gradspec._harness.trial import Trial
-from gradspec._harness.variation import blend
+from gradspec._engine import Fixed, Trial
+from gradspec._engine.observation import observed
+from gradspec._engine.variants.values import blend
 
 _BATCH = 3
 _SIDES = ("vmap", "a loop")
@@ -35,13 +34,9 @@ def _require_rows(trial: Trial, labels: Sequence[str], batched: Row, rows: Seque
             wanted = torch.zeros_like(got).cpu()
         else:
             continue
-        got = torch.zeros_like(wanted) if got is None else as_comparable(got)
-        if found := form_difference(label, got, wanted, _SIDES, exact_dtype=False):
-            raise found.as_failure()
-        allowed = other_algorithm(scale_of(wanted), wanted.dtype, largest_result).widened(trial.context.tolerance)
-        if found := tensor_difference(label, got, wanted, allowed, _SIDES):
-            raise found.as_failure()
-        trial.evidence.record(has_information(wanted), allowance_used(got, wanted, allowed))
+        got = torch.zeros_like(wanted) if got is None else got
+        allowed = Fixed(lambda each: other_algorithm(scale_of(each), each.dtype, largest_result), trial.case.tolerance)
+        trial.judge(observed(label, got), observed(label, wanted), allowed, _SIDES, exact_dtype=False)
 
 
 class _Batch:
@@ -63,7 +58,7 @@ class _Batch:
 
     def _mapped(self, function: Callable[..., Any]) -> Any:
         self.function.restart()
-        with self.function.context():
+        with self.function.surroundings():
             return torch.vmap(function, self.axes)(*self.stacked)
 
     def require_batched_call(self) -> None:

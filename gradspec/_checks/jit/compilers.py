@@ -10,14 +10,15 @@ from torch import nn
 from gradspec._backends import dynamo
 from gradspec._backends.flat_module import Flat
 from gradspec._checks.registry import register_check
+from gradspec._checks.shared.axes import varying_axes
 from gradspec._checks.shared.operator_search import compiled_with, name_operator
 from gradspec._checks.shared.side_by_side import USUAL_STEPS, Captured, Step, side_by_side
 from gradspec._checks.shared.torch_compile import compiled_beside_eager, compiles_like_eager, require_graph_ran
 from gradspec._core.calls import FunctionInput
 from gradspec._core.errors import CheckFailed, NotApplicable, Unsupported
 from gradspec._core.faults import Kind
-from gradspec._harness.axes import Axis, resized_apart, varying_axes
-from gradspec._harness.trial import Trial
+from gradspec._engine import Trial
+from gradspec._engine.variants.axes import Axis, resized_apart
 from gradspec._modules.attributes import plain_values, put_plain_values
 from gradspec._modules.saved_state import SavedState
 
@@ -52,7 +53,7 @@ def check_compile(trial: Trial) -> None:
     Fix: Make the branches agree. If the message names an operator, `gradspec repro` writes the bug report.
     `supports_compile=False` opts out.
     """
-    compiles_like_eager(trial, dynamo.OncePerGraph())
+    compiles_like_eager(trial, "aot_eager")
 
 
 @register_check(
@@ -145,7 +146,7 @@ def check_dynamic_shapes(trial: Trial) -> None:
     """
     if trial.entry.batch_dim is None and not trial.entry.dynamic_axes:
         raise NotApplicable("the entry declares neither batch_dim nor dynamic_axes")
-    if not (axes := varying_axes(trial, trial.on_cpu.build())):
+    if not (axes := varying_axes(trial)):
         raise NotApplicable("the sample has no batch axis")
     try:
         _require_one_graph(trial, axes, starts_symbolic=True)

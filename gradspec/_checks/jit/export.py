@@ -21,12 +21,13 @@ from gradspec._checks.shared.side_by_side import (
 )
 from gradspec._core.calls import FunctionInput
 from gradspec._core.errors import Unsupported, may_decline, within
-from gradspec._harness.trial import Trial
+from gradspec._engine import Trial
+from gradspec._engine.variants.variant import FORWARD_ONLY
 from gradspec._modules.attributes import retie, ties
 
 
 def _highest_order(trial: Trial) -> int:
-    nodes = graph_nodes(trial.observe(trial.build(), order=None).raw_outputs())
+    nodes = graph_nodes(trial.step(FORWARD_ONLY).raw_outputs())
     if dropped := next(filter(is_custom, nodes), None):
         trial.note(f"export drops the custom backward {node_name(dropped)}; compared outputs and buffers")
         return 0
@@ -42,7 +43,7 @@ class _Exporter:
 
     def __call__(self, module: nn.Module, call: FunctionInput) -> Captured:
         self.flat = Flat(module, call)
-        self.program = dynamo.export(self.flat, example_tensors(call, self.trial.place))
+        self.program = dynamo.export(self.flat, example_tensors(call, self.trial.case.place))
         return self._captured(self.program)
 
     def reloaded(self) -> Captured | Unsupported:

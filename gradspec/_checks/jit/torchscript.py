@@ -28,8 +28,8 @@ from gradspec._checks.shared.side_by_side import (
 from gradspec._core.calls import FunctionInput, call_tensors
 from gradspec._core.errors import CheckFailed, NotApplicable, Unsupported, may_decline, must_work, within
 from gradspec._core.faults import Kind
-from gradspec._harness.observation import Observation
-from gradspec._harness.trial import Trial
+from gradspec._engine import Trial
+from gradspec._engine.observation import Observation
 from gradspec._spec.declarations import Autodiff
 
 _DRAWS_TO_FLIP_A_BRANCH = 40
@@ -70,7 +70,7 @@ class _Tracer(_Scripter):
     def __call__(self, module: nn.Module, call: FunctionInput) -> Captured:
         self.flat = Flat(module, call)
         with torchscript.noticing_frozen_values(self.warnings):
-            self.module = torchscript.trace(self.flat, example_tensors(call, self.trial.place))
+            self.module = torchscript.trace(self.flat, example_tensors(call, self.trial.case.place))
         return self.captured(self.module)
 
     def captured(self, scripted: Any) -> Captured:
@@ -181,7 +181,7 @@ def _optimised_as_far_as_it_goes(trial: Trial, declared: Autodiff | None) -> tor
 def _require_graphs_on_their_own(trial: Trial) -> None:
     def capture(module: nn.Module, call: FunctionInput) -> Captured:
         flat = Flat(module, call)
-        traced = torchscript.trace(flat, example_tensors(call, trial.place))
+        traced = torchscript.trace(flat, example_tensors(call, trial.case.place))
         return Captured(run=flat.in_place_of(torchscript.differentiated(traced)), owner=module, frozen=True)
 
     try:

@@ -18,8 +18,8 @@ from gradspec._checks.registry import register_check
 from gradspec._core.calls import copy_call, invoke, map_call
 from gradspec._core.errors import CheckFailed, NotApplicable, listed, must_work, summarize, within
 from gradspec._core.tensors import is_plain, transposed, with_gaps
-from gradspec._harness.observer import Layout
-from gradspec._harness.trial import Trial
+from gradspec._engine import Trial
+from gradspec._engine.variants.variant import Layout, under
 
 _MOST_CALLS_OF_EACH = 3
 _OTHER_LAYOUTS = {"transposed": transposed, "strided": with_gaps}
@@ -94,7 +94,7 @@ def check_custom_ops(trial: Trial) -> None:
     """
     record = RecordCustomOperators(_MOST_CALLS_OF_EACH)
     try:
-        trial.under(lambda: record).observe(trial.build())
+        trial.step(under(lambda: record))
     except CheckFailed:
         for used in record.calls:  # An operator that breaks its registration may be why.
             _require_sound_call(trial, used)

@@ -2,28 +2,22 @@
 
 from __future__ import annotations
 
-import functools
-
-import torch
 from torch import Tensor, nn
 
-from gradspec._backends.widening import Widen
 from gradspec._checks.registry import register_check
+from gradspec._checks.shared.axes import varying_axes
 from gradspec._checks.shared.facts import lacks_twin
 from gradspec._checks.shared.twins import TwinComparison
-from gradspec._core.calls import call_tensors, named_tensors, with_tensors
-from gradspec._core.differences import as_comparable
+from gradspec._core.calls import call_tensors, with_tensors
 from gradspec._core.errors import CheckFailed, within
-from gradspec._core.function_module import FunctionModule
-from gradspec._core.tensors import is_plain, same_values
-from gradspec._harness.axes import Axis, unrepeating, varying_axes
-from gradspec._harness.discrete_inputs import is_discrete
-from gradspec._harness.observation import output_parts
-from gradspec._harness.ranges import rescaled
-from gradspec._harness.trial import Trial
+from gradspec._core.tensors import as_comparable, is_plain, same_values
+from gradspec._engine import Trial
+from gradspec._engine.observation import output_parts
+from gradspec._engine.variants.axes import Axis, unrepeating
+from gradspec._engine.variants.discrete import is_discrete
+from gradspec._engine.variants.values import redrawn, rescaled
+from gradspec._engine.variants.variant import INITIAL_WEIGHTS
 from gradspec._modules.attributes import registered_tensors
-from gradspec._modules.casting import cast_call
-from gradspec._modules.cloning import clone_module
 
 #: Factors and shifts. Overflow needs about 100, and a misplaced epsilon about a hundredth.
 _MAGNITUDES = {
@@ -52,9 +46,9 @@ def _require_magnitudes(trial: Trial, comparison: TwinComparison) -> None:
                 comparison.require(with_tensors(trial.call, [changed.get(id(each), each) for each in tensors]))
 
 
-def _axis_name(module: nn.Module, trial: Trial, axis: Axis) -> str:
+def _axis_name(trial: Trial, axis: Axis) -> str:
     at, (dim, *_) = next(iter(axis.places.items()))
-    return f"axis {dim} of {list(named_tensors(module.forward, trial.call))[at]!r}"
+    return f"axis {dim} of {list(trial.inputs())[at]!r}"
 
 
 def _first_failure(trial: Trial, comparison: TwinComparison, axis: Axis) -> tuple[int, CheckFailed] | None:
@@ -62,7 +56,7 @@ def _first_failure(trial: Trial, comparison: TwinComparison, axis: Axis) -> tupl
 
     def failure_at(size: int) -> CheckFailed | None:
         try:
-            comparison.require(unrepeating(trial, axis, size))
+            comparison.require(unrepeating(trial.case, axis, size))
         except CheckFailed as failure:
             return failure
         return None
@@ -83,14 +77,12 @@ def _first_failure(trial: Trial, comparison: TwinComparison, axis: Axis) -> tupl
     return None
 
 
-def _require_sizes(trial: Trial, comparison: TwinComparison, module: nn.Module) -> None:
+def _require_sizes(trial: Trial, comparison: TwinComparison) -> None:
     # The twin shows which inputs share an axis, since the module may not run on the CPU, or not at every size.
-    stand_in = FunctionModule(functools.wraps(module.forward)(functools.partial(comparison.truth.run)))
-    wide = trial.with_call(cast_call(trial.call, torch.float64)).under(Widen)
-    for axis in varying_axes(wide, stand_in):
+    for axis in varying_axes(comparison.as_truth):
         if found := _first_failure(trial, comparison, axis):
             size, failure = found
-            failure.details.append(f"the smallest size that shows it: {size}, along {_axis_name(module, trial, axis)}")
+            failure.details.append(f"the smallest size that shows it: {size}, along {_axis_name(trial, axis)}")
             with within(f"at size {size}"):
                 raise failure
 
@@ -98,7 +90,7 @@ def _require_sizes(trial: Trial, comparison: TwinComparison, module: nn.Module) 
 def _require_results_survive(trial: Trial, module: nn.Module) -> None:
     """A kernel that returns its workspace is right until it is called again."""
     first = trial.observe(module, keep_state=True)
-    trial.observe(module, trial.redrawn_call(1), keep_state=True)
+    trial.observe(module, redrawn(trial.case, 1), keep_state=True)
     own = {each.data_ptr() for each in registered_tensors(module).values() if is_plain(each)}
     for key, (label, held_result) in output_parts(first.result).items():
         is_result = isinstance(held_result, Tensor) and is_plain(held_result) and held_result.data_ptr() not in own
@@ -127,20 +119,19 @@ def check_twin(trial: Trial) -> None:
     Fix: Correct the kernel; the pattern and the smallest size say where to look. If it is valid for some inputs only,
     give them as `rand(..., low=, high=)`.
     """
-    module = trial.on_cpu.build()
-    comparison = TwinComparison(trial, module)
+    comparison = TwinComparison(trial)
     try:
         comparison.require(trial.call, is_sample=True)
     except CheckFailed as failure:
         try:
-            _require_sizes(trial, comparison, module)
+            _require_sizes(trial, comparison)
         except CheckFailed as at_smallest_size:
             failure.details += at_smallest_size.details[-1:]
         raise
     if not trial.device.lazy:
-        _require_results_survive(trial, clone_module(comparison.module))
+        _require_results_survive(trial, trial.build())
     _require_magnitudes(trial, comparison)
-    _require_sizes(trial, comparison, module)
-    if trial.weights.names:
+    _require_sizes(trial, comparison)
+    if trial.subject.weights.degenerate:
         with within("at the initial weights"):
-            TwinComparison(trial, trial.builder.build()).require(trial.call, is_sample=True)
+            TwinComparison(trial.varied(INITIAL_WEIGHTS)).require(trial.call, is_sample=True)

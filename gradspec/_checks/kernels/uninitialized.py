@@ -6,16 +6,17 @@ import math
 from collections.abc import Collection, Iterable
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from gradspec._backends.allocations import FillNewMemory
 from gradspec._checks.registry import register_check
 from gradspec._core.dtypes import is_inexact
 from gradspec._core.errors import CheckFailed, NotApplicable, within
 from gradspec._core.user_code import users_line
-from gradspec._harness.locate import fails
-from gradspec._harness.observation import Observation
-from gradspec._harness.trial import Trial
+from gradspec._engine import Trial
+from gradspec._engine.locate import fails
+from gradspec._engine.observation import Observation
+from gradspec._engine.variants.variant import under
 
 # Zero times NaN is NaN, and a maximum or a comparison may ignore NaN but not a large number.
 _FILLS = {"NaN": math.nan, "garbage": 777.0}
@@ -38,16 +39,15 @@ class _Filler:
         else:  # A larger number, taken for an index, could crash the process.
             tensor.fill_(bool(value))
 
-    def observe(self, trial: Trial, module: nn.Module) -> Observation:
-        return trial.under(lambda: FillNewMemory(self)).observe(module)
+    def observe(self, trial: Trial) -> Observation:
+        return trial.step(under(lambda: FillNewMemory(self)))
 
 
-def _guilty_line(trial: Trial, module: nn.Module, value: float, cleared: Observation, lines: Iterable[str]) -> str:
-    for line in lines:
-        filler = _Filler(value, [line])
-        if fails(trial, lambda trial, filler=filler: trial.compare(filler.observe(trial, module), cleared)):  # type: ignore[misc]
-            return line
-    return ""
+def _guilty_line(trial: Trial, value: float, cleared: Observation, lines: Iterable[str]) -> str:
+    def matters(line: str) -> bool:
+        return fails(trial, lambda trial: trial.compare(_Filler(value, [line]).observe(trial), cleared))
+
+    return next(filter(matters, lines), "")
 
 
 @register_check("uninitialized", group="kernels", devices="eager", dtypes="one", weights="moved")
@@ -67,17 +67,16 @@ def check_uninitialized(trial: Trial) -> None:
 
     Fix: Allocate with `zeros`, or write every element.
     """
-    module = trial.build()
     clearing = _Filler(0.0)
-    cleared = clearing.observe(trial, module)
+    cleared = clearing.observe(trial)
     if not clearing.seen:
         raise NotApplicable("forward and backward allocate no memory without writing it")
     for name, value in _FILLS.items():
         try:
             with within(f"with {name} in new memory"):
-                trial.compare(_Filler(value).observe(trial, module), cleared, ("then", "with zeros"))
+                trial.compare(_Filler(value).observe(trial), cleared, ("then", "with zeros"))
         except CheckFailed as failure:
-            if line := _guilty_line(trial, module, value, cleared, clearing.seen):
+            if line := _guilty_line(trial, value, cleared, clearing.seen):
                 failure.details.append("it reads memory that this line allocates and nothing writes:")
                 failure.locate(source=line)
             raise

@@ -11,18 +11,17 @@ from torch import Tensor, nn
 
 from gradspec._checks.laws.helpers.divergence import name_diverging_submodule
 from gradspec._checks.laws.helpers.sequences import Sequences, argument_tensor, as_result, require_axis
-from gradspec._checks.laws.helpers.subject import Run, Subject
+from gradspec._checks.laws.helpers.views import require_same, steady, widened
 from gradspec._checks.registry import register_check
 from gradspec._checks.shared.facts import lacks_law
 from gradspec._core.calls import FunctionInput, call_tensors, invoke
-from gradspec._core.differences import allowed_errors, signed_errors
 from gradspec._core.error_map import error_map
 from gradspec._core.errors import CheckFailed, UsageError, within
 from gradspec._core.faults import Kind
 from gradspec._core.tolerances import same_algorithm
-from gradspec._harness.locate import fails
-from gradspec._harness.observation import Observation
-from gradspec._harness.trial import Trial
+from gradspec._engine import Trial, wrong_elements
+from gradspec._engine.observation import Observation
+from gradspec._engine.variants.variant import NO_GRAD, Run, Variant
 from gradspec._spec.laws import Causal, laws_of
 
 _MOST_POSITIONS = 16
@@ -44,11 +43,11 @@ def _prefix(tensor: Tensor, axes: Iterable[int], length: int) -> Tensor:
 
 
 class _Causality:
-    def __init__(self, subject: Subject, law: Causal) -> None:
-        self.subject = subject
-        self.name, anchor = argument_tensor(subject, law.input)
-        dim = require_axis(self.name, call_tensors(subject.trial.call)[anchor], law.dim)
-        self.sequences = Sequences(subject, anchor, dim, law.output)
+    def __init__(self, trial: Trial, law: Causal) -> None:
+        self.trial = trial
+        self.name, anchor = argument_tensor(trial, law.input)
+        dim = require_axis(self.name, call_tensors(trial.call)[anchor], law.dim)
+        self.sequences = Sequences(trial, anchor, dim, law.output)
         self.length = self.sequences.length
         self.output_axes = {key: axes for key, axes in self.sequences.output_axes.items() if axes}
         if not self.output_axes:
@@ -57,20 +56,18 @@ class _Causality:
                 f"Causal: no output has the {self.length} positions of {self.name!r}; the shapes are {shapes}"
             )
 
-    def _past(self, module: nn.Module, kept: int, change: Callable[[FunctionInput], FunctionInput]) -> Run:
+    def _past(self, kept: int, change: Callable[[FunctionInput], FunctionInput]) -> Run:
         """The first `kept` positions of the outputs, for a changed call."""
 
-        def run(*args: Any, **kwargs: Any) -> Any:
-            outputs = self.sequences.outputs(invoke(module, change(FunctionInput(*args, **kwargs))))
+        def run(module: nn.Module, call: FunctionInput) -> Any:
+            outputs = self.sequences.outputs(invoke(module, change(call)))
             return as_result({key: _prefix(outputs[key], axes, kept) for key, axes in self.output_axes.items()})
 
         return run
 
-    def _require_indifferent(
-        self, module: nn.Module, kept: int, change: Callable[[FunctionInput], FunctionInput]
-    ) -> None:
-        whole = self._past(module, kept, lambda call: call)
-        changed = self._past(module, kept, change)
+    def _require_indifferent(self, trial: Trial, kept: int, change: Callable[[FunctionInput], FunctionInput]) -> None:
+        whole = self._past(kept, lambda call: call)
+        changed = self._past(kept, change)
 
         def align(tensor: Tensor, others: list[Tensor]) -> tuple[Tensor, Tensor] | None:
             sizes = enumerate(zip(tensor.shape, others[0].shape, strict=False))
@@ -79,33 +76,28 @@ class _Causality:
             return pair if axes and pair[0].shape == pair[1].shape else None
 
         try:
-            self.subject.require_same(module, changed, whole, ("then", "otherwise"))
+            require_same(trial, changed, whole)
         except CheckFailed as failure:
             if failure.kind is not Kind.EXCEPTION:
                 self._describe_dependence(failure)
-                name_diverging_submodule(failure, self.subject.trial, module, whole, changed, align)
+                name_diverging_submodule(failure, trial, whole, changed, align)
             raise
 
     def _affected_by(self, position: int, usual: Observation) -> Tensor:
         """Which output positions change with this input position."""
         changed = torch.arange(self.length) == position
-        run = self._past(
-            self.subject.probe, self.length, lambda call: self.sequences.with_other_positions(call, changed)
-        )
-        seen = self.subject.trial.probing.observe(self.subject.probe, run=run, order=0)
+        run = self._past(self.length, lambda call: self.sequences.with_other_positions(call, changed))
+        seen = self.trial.probing.step(NO_GRAD, Variant(run=run))
         affected = torch.zeros(self.length, dtype=torch.bool)
         for axes, got, wanted in zip(
             self.output_axes.values(), seen.outputs.values(), usual.outputs.values(), strict=True
         ):
-            differs = signed_errors(got, wanted).abs() > allowed_errors(wanted, same_algorithm(wanted))
+            differs = wrong_elements(got, wanted, same_algorithm(wanted)).cpu()
             affected |= differs.movedim(axes[0], 0).reshape(self.length, -1).any(1)
         return affected
 
     def _describe_dependence(self, failure: CheckFailed) -> None:
-        probe = self.subject.probe
-        usual = self.subject.trial.probing.observe(
-            probe, run=self._past(probe, self.length, lambda call: call), order=0
-        )
+        usual = self.trial.probing.step(NO_GRAD, Variant(run=self._past(self.length, lambda call: call)))
         sources = torch.tensor(_spread(self.length, _MOST_POSITIONS_DRAWN))
         depends = torch.stack([self._affected_by(int(source), usual) for source in sources], 1)
         leaks = depends & (torch.arange(self.length)[:, None] < sources)
@@ -117,30 +109,25 @@ class _Causality:
         caption = "Who depends on whom: output positions down, input positions across. Dark cells see the future."
         failure.error_map = error_map("dependence", torch.where(leaks, 1.0, _SHADE_OF_THE_PAST * depends), caption)
 
-    def _can_cut(self, module: nn.Module, kept: int) -> bool:
-        """A convolution or a top-k may need a longer sequence."""
-        call = self.sequences.axis.select(self.subject.trial.call, range(kept))
-        return not fails(self.subject.trial.probing, lambda trial: trial.observe(module, call, order=0))
-
     def require(self) -> None:
-        subject = self.subject
-        most = _MOST_POSITIONS_IF_LAZY if subject.trial.device.lazy else _MOST_POSITIONS
-        cuts = [position + 1 for position in _spread(self.length - 1, most)][:: 2 if subject.trial.device.lazy else 1]
+        trial = self.trial
+        most = _MOST_POSITIONS_IF_LAZY if trial.device.lazy else _MOST_POSITIONS
+        cuts = [position + 1 for position in _spread(self.length - 1, most)][:: 2 if trial.device.lazy else 1]
         if not self.sequences.replacements:
-            subject.trial.note(f"{self.name!r} holds one value only, so the future was cut off but not changed")
+            trial.note(f"{self.name!r} holds one value only, so the future was cut off but not changed")
         for kept in cuts if self.sequences.replacements else ():
             future = torch.arange(self.length) >= kept
             change = functools.partial(self.sequences.with_other_positions, changed=future)
             with within(f"when positions {kept} and later of {self.name!r} change"):
-                self._require_indifferent(subject.module, kept, change)
-        if not self.sequences.can_resize or subject.steady is None or subject.steady_probe is None:
+                self._require_indifferent(trial, kept, change)
+        if not self.sequences.can_resize or (undrawn := steady(trial)) is None:
             return
         for kept in cuts:
-            if self._can_cut(subject.steady_probe, kept):
+            cut_off = functools.partial(self.sequences.axis.sliced, start=0, stop=kept)
+            # A convolution or a top-k may need a longer sequence.
+            if undrawn.probing.attempt(NO_GRAD, Variant(call=cut_off(trial.call))):
                 with within(f"when positions {kept} and later are cut off"):
-                    self._require_indifferent(
-                        subject.steady, kept, functools.partial(self.sequences.axis.sliced, start=0, stop=kept)
-                    )
+                    self._require_indifferent(undrawn, kept, cut_off)
 
 
 @register_check("causality", group="laws", dtypes="widest_of_each_kind", weights="moved", lacks=lacks_law(Causal))
@@ -160,6 +147,6 @@ def check_causality(trial: Trial) -> None:
 
     Fix: Mask with `-inf`, pad convolutions on the left, and use running statistics.
     """
-    subject = Subject(trial)
+    trial = widened(trial)
     for law in laws_of(Causal, trial.entry.laws):
-        _Causality(subject, law).require()
+        _Causality(trial, law).require()

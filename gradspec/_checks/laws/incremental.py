@@ -7,16 +7,15 @@ import itertools
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from gradspec._checks.laws.helpers.divergence import name_diverging_submodule
 from gradspec._checks.laws.helpers.sequences import Sequences, argument_tensor, as_result, require_axis
-from gradspec._checks.laws.helpers.subject import Subject
+from gradspec._checks.laws.helpers.views import steady, widened
 from gradspec._checks.registry import register_check
 from gradspec._checks.shared.facts import lacks_law
 from gradspec._core import trees
-from gradspec._core.calls import FunctionInput, call_tensors
-from gradspec._core.differences import allowed_errors, signed_errors
+from gradspec._core.calls import FunctionInput, call_tensors, invoke
 from gradspec._core.errors import (
     CheckFailed,
     Inconclusive,
@@ -29,8 +28,9 @@ from gradspec._core.errors import (
 )
 from gradspec._core.faults import Kind
 from gradspec._core.tolerances import same_algorithm
-from gradspec._harness.observation import OUTPUT, Observation
-from gradspec._harness.trial import Trial
+from gradspec._engine import Trial, wrong_elements
+from gradspec._engine.observation import OUTPUT, Observation
+from gradspec._engine.variants.variant import NO_GRAD, Variant
 from gradspec._spec.laws import Incremental, laws_of
 
 # Chunks of every size up to this follow each other, so that each meets a cache that is not empty.
@@ -67,15 +67,12 @@ def _joined(tensor: Tensor, parts: list[Tensor]) -> tuple[Tensor, Tensor] | None
 
 
 class _Incremental:
-    def __init__(self, subject: Subject, law: Incremental) -> None:
-        if subject.steady is None:
-            raise Inconclusive("it draws random numbers even in eval mode, so steps cannot be compared with the whole")
-        self.trial = subject.trial
-        self.module = subject.steady
+    def __init__(self, trial: Trial, law: Incremental) -> None:
+        self.trial = trial
         self.law = law
-        name, anchor = argument_tensor(subject, 0)
+        name, anchor = argument_tensor(trial, 0)
         dim = require_axis(name, call_tensors(self.trial.call)[anchor], law.dim)
-        self.sequences = Sequences(subject, anchor, dim, law.output)
+        self.sequences = Sequences(trial, anchor, dim, law.output)
         # What has the axis twice, as attention weights do, cannot be put together from steps.
         self.axes = {key: axes[0] for key, axes in self.sequences.output_axes.items() if len(axes) == 1}
         self.keys = list(self.axes or self.sequences.shapes)
@@ -92,17 +89,17 @@ class _Incremental:
             "name the one that step returns with output="
         )
 
-    def _whole(self, *args: Any, **kwargs: Any) -> Any:
-        outputs = self.sequences.outputs(self.module(*args, **kwargs))
+    def _whole(self, module: nn.Module, call: FunctionInput) -> Any:
+        outputs = self.sequences.outputs(invoke(module, call))
         return as_result({key: outputs[key] for key in self.keys})
 
-    def _in_steps(self, sizes: list[int], /, *args: Any, **kwargs: Any) -> Any:
+    def _in_steps(self, sizes: list[int], module: nn.Module, whole: FunctionInput) -> Any:
         state = None
         steps = []
         for start, stop in itertools.pairwise(itertools.accumulate(sizes, initial=0)):
-            call = self.sequences.axis.sliced(FunctionInput(*args, **kwargs), start, stop)
+            call = self.sequences.axis.sliced(whole, start, stop)
             with must_work(f"the step from position {start}"):
-                returned = self.law.step(self.module, state, *call.args, **call.kwargs)
+                returned = self.law.step(module, state, *call.args, **call.kwargs)
             if not (isinstance(returned, (tuple, list)) and len(returned) == 2):
                 raise UsageError(f"Incremental: step must return (output, state), not a {type(returned).__name__}")
             output, state = returned
@@ -117,26 +114,24 @@ class _Incremental:
         firsts = []
         for key, axis in self.axes.items():
             wanted = expected.parts[key].value
-            differs = signed_errors(actual.parts[key].value, wanted).abs() > allowed_errors(
-                wanted, same_algorithm(wanted)
-            )
+            differs = wrong_elements(actual.parts[key].value, wanted, same_algorithm(wanted))
             firsts += differs.nonzero()[:, axis].tolist()
         return min(firsts, default=None)
 
     def _require_split(self, sizes: list[int], expected: Observation) -> None:
         in_steps = functools.partial(self._in_steps, sizes)
-        actual = self.trial.observe(self.module, run=in_steps, order=0)
+        actual = self.trial.step(NO_GRAD, Variant(run=in_steps))
         try:
             self.trial.compare(actual, expected, ("in steps", "forward"))
         except CheckFailed as failure:
             if failure.kind is Kind.WRONG_VALUE:
                 if (position := self._first_wrong_position(actual, expected)) is not None:
                     failure.details.insert(0, f"the first position that differs is {position}")
-                name_diverging_submodule(failure, self.trial, self.module, self._whole, in_steps, _joined)
+                name_diverging_submodule(failure, self.trial, self._whole, in_steps, _joined)
             raise
 
     def require(self) -> None:
-        expected = self.trial.observe(self.module, run=self._whole, order=0).only(OUTPUT)
+        expected = self.trial.step(NO_GRAD, Variant(run=self._whole)).only(OUTPUT)
         for name, sizes in _splits(self.sequences.length).items():
             refusals = (NotImplementedError,) if max(sizes) > 1 else ()
             try:
@@ -164,6 +159,8 @@ def check_incremental(trial: Trial) -> None:
 
     Fix: Offset positions and masks by the length of the cache.
     """
-    subject = Subject(trial)
+    undrawn = steady(widened(trial))
+    if undrawn is None:
+        raise Inconclusive("it draws random numbers even in eval mode, so steps cannot be compared with the whole")
     for law in laws_of(Incremental, trial.entry.laws):
-        _Incremental(subject, law).require()
+        _Incremental(undrawn, law).require()

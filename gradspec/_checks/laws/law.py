@@ -5,16 +5,13 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from torch import nn
-
-from gradspec._checks.laws.helpers.subject import Subject
+from gradspec._checks.laws.helpers.views import steady, widened
 from gradspec._checks.registry import register_check
 from gradspec._checks.shared.facts import lacks_law
 from gradspec._core.errors import must_work, within
-from gradspec._harness.observation import GRADIENT, OUTPUT, Key, gradient_key
-from gradspec._harness.trial import Trial
+from gradspec._engine import Trial
+from gradspec._engine.observation import GRADIENT, OUTPUT, Key, gradient_key
 from gradspec._modules.attributes import changed_state
-from gradspec._modules.cloning import clone_module
 from gradspec._spec.entry import ModuleInfo
 from gradspec._spec.laws import Law, laws_of
 
@@ -22,8 +19,8 @@ from gradspec._spec.laws import Law, laws_of
 class _Side:
     """One side of a law, with a copy of the module that it may change."""
 
-    def __init__(self, trial: Trial, module: nn.Module, name: str, function: Callable[..., Any]) -> None:
-        self.module = clone_module(module)
+    def __init__(self, trial: Trial, name: str, function: Callable[..., Any]) -> None:
+        self.module = trial.build()
         self.name = name
         self.function = function
         self.has_changed_weights = False
@@ -59,21 +56,18 @@ def check_law(trial: Trial) -> None:
 
     Fix: Correct the side that is wrong. If it holds in eval mode only, call `module.eval()` on both sides.
     """
-    (law,) = (each for each in laws_of(Law, trial.entry.laws) if each.name == trial.context.variant)
-    subject = Subject(trial)
-    # The two sides may draw in different shapes, or a different number of times.
-    module = subject.steady or subject.module
+    (law,) = (each for each in laws_of(Law, trial.entry.laws) if each.name == trial.case.part)
+    trial = widened(trial)
+    trial = steady(trial) or trial  # The two sides may draw in different shapes, or a different number of times.
     with within(f"law {law.name!r}"):
-        left = _Side(subject.trial, module, "left", law.left)
-        right = _Side(subject.trial, module, "right", law.right)
+        left = _Side(trial, "left", law.left)
+        right = _Side(trial, "right", law.right)
         missing = left.observation.missing | right.observation.missing
         # Once a side has changed the weights, as a merge does, their gradients are those of another function.
         has_same_weights = not left.has_changed_weights and not right.has_changed_weights
-        of_weights = {gradient_key("parameter", name) for name, _ in module.named_parameters()}
+        of_weights = {gradient_key("parameter", name) for name, _ in left.module.named_parameters()}
 
         def is_shared(key: Key) -> bool:
             return key[0] == OUTPUT or (key[1] not in missing and (has_same_weights or key not in of_weights))
 
-        subject.trial.compare(
-            right.observation, left.observation.only(OUTPUT, GRADIENT).where(is_shared), ("right", "left")
-        )
+        trial.compare(right.observation, left.observation.only(OUTPUT, GRADIENT).where(is_shared), ("right", "left"))

@@ -9,17 +9,18 @@ import torch
 from torch import Tensor, nn
 
 from gradspec._checks.laws.helpers.sequences import Sequences, argument_tensor, as_result, require_axis
-from gradspec._checks.laws.helpers.subject import Run, Subject
+from gradspec._checks.laws.helpers.views import require_same, steady, widened
 from gradspec._checks.registry import register_check
-from gradspec._checks.shared.batch_statistics import freeze_batch_statistics
+from gradspec._checks.shared.axes import OutputAxes, match_axis
+from gradspec._checks.shared.batch_statistics import always_joins_rows, frozen_statistics
 from gradspec._checks.shared.facts import lacks_law
 from gradspec._core.calls import FunctionInput, call_tensors, invoke
 from gradspec._core.errors import NothingCompared, UsageError, within
 from gradspec._core.tensors import is_plain
-from gradspec._harness.axes import Axis, OutputAxes, along, guesses, match_axis
-from gradspec._harness.observation import Key
-from gradspec._harness.trial import Trial
-from gradspec._modules.cloning import clone_module
+from gradspec._engine import Trial
+from gradspec._engine.observation import Key
+from gradspec._engine.variants.axes import Axis, along, guesses
+from gradspec._engine.variants.variant import Run
 from gradspec._spec.laws import Padding, laws_of
 
 _MOST_ROWS = 8
@@ -45,12 +46,12 @@ def _spread_over(real: Tensor, like: Tensor, row_axis: int | None, position_axis
 
 
 class _Padding:
-    def __init__(self, subject: Subject, law: Padding) -> None:
-        self.subject = subject
-        tensors = call_tensors(subject.trial.call)
-        self.name, mask_at = argument_tensor(subject, law.mask)
+    def __init__(self, trial: Trial, law: Padding) -> None:
+        self.trial = trial
+        tensors = call_tensors(trial.call)
+        self.name, mask_at = argument_tensor(trial, law.mask)
         anchor = _anchor(tensors, mask_at, law.dim)
-        self.sequences = Sequences(subject, anchor, require_axis(self.name, tensors[anchor], law.dim), law.output)
+        self.sequences = Sequences(trial, anchor, require_axis(self.name, tensors[anchor], law.dim), law.output)
         self.sequences.replacements.pop(mask_at, None)
         mask = tensors[mask_at].detach()
         position_axes = self.sequences.axis.places.get(mask_at, ())
@@ -65,7 +66,7 @@ class _Padding:
         self.rows, self.output_rows = self._match_rows(mask_at, row_axes[0]) if row_axes else (Axis(1, {}), {})
 
     def _match_rows(self, mask_at: int, dim: int) -> tuple[Axis, OutputAxes]:
-        probing = self.subject.trial.probing
+        probing = self.trial.probing
         positions = self.sequences.axis.places
         candidates = [
             axis
@@ -73,7 +74,7 @@ class _Padding:
             if not any(set(axes) & set(positions.get(at, ())) for at, axes in axis.places.items())
         ]
         with within("with another number of rows"):
-            return match_axis(probing, self.subject.probe, candidates, (len(self.real) + 1, len(self.real) + 2))
+            return match_axis(probing, candidates, (len(self.real) + 1, len(self.real) + 2))
 
     def _real_outputs(self, result: Any) -> Any:
         """Zero at padded positions, which are free."""
@@ -85,34 +86,29 @@ class _Padding:
         return as_result(outputs)
 
     def require_values_do_not_matter(self) -> None:
-        module = self.subject.module
-
         def is_real(at: int, tensor: Tensor) -> Tensor:
             return _spread_over(
                 self.real, tensor, self.rows.places.get(at, (None,))[0], self.sequences.axis.places[at][0]
             )
 
-        def changed(*args: Any, **kwargs: Any) -> Any:
-            return self._real_outputs(
-                invoke(module, self.sequences.with_other_values(FunctionInput(*args, **kwargs), is_real))
-            )
+        def changed(module: nn.Module, call: FunctionInput) -> Any:
+            return usual(module, self.sequences.with_other_values(call, is_real))
 
-        def usual(*args: Any, **kwargs: Any) -> Any:
-            return self._real_outputs(module(*args, **kwargs))
+        def usual(module: nn.Module, call: FunctionInput) -> Any:
+            return self._real_outputs(invoke(module, call))
 
         if self.sequences.replacements:
             with within("with other values at padded positions"):
-                self.subject.require_same(module, changed, usual, ("then", "otherwise"))
+                require_same(self.trial, changed, usual)
 
-    def _row(self, module: nn.Module, row: int, keys: list[Key], is_alone: bool, is_padded: bool) -> Run:
+    def _row(self, row: int, keys: list[Key], is_alone: bool, is_padded: bool) -> Run:
         """These outputs of one row at its real positions."""
         positions = self.real[row].nonzero().flatten()
 
         def real_part(tensor: Tensor, axis: int) -> Tensor:
             return tensor.index_select(axis, positions.to(tensor.device))
 
-        def run(*args: Any, **kwargs: Any) -> Any:
-            call = FunctionInput(*args, **kwargs)
+        def run(module: nn.Module, call: FunctionInput) -> Any:
             call = self.rows.sliced(call, row, row + 1) if is_alone else call
             outputs = self.sequences.outputs(
                 invoke(module, call if is_padded else self.sequences.axis.on(call, real_part))
@@ -127,22 +123,20 @@ class _Padding:
         return run
 
     def require_number_does_not_matter(self) -> None:
-        subject = self.subject
-        if not self.sequences.can_resize or subject.steady_probe is None:
+        if not self.sequences.can_resize or (trial := steady(self.trial)) is None:
             return
-        probe = clone_module(subject.steady_probe)
-        has_separate_rows = freeze_batch_statistics(subject.trial.probing, probe)
-        module = subject.on_device(probe)
+        has_separate_rows = not always_joins_rows(trial.probing.module)
+        trial = trial.varied(frozen_statistics(trial.probing))
         every_output = list(self.sequences.shapes)
         by_row = [key for key in every_output if key in self.output_rows and has_separate_rows]
         rows = sorted((row for row, real in enumerate(self.real) if real.any()), key=lambda row: self.real[row].sum())
-        for row in rows[: _MOST_ROWS_IF_LAZY if subject.trial.device.lazy else _MOST_ROWS]:
+        for row in rows[: _MOST_ROWS_IF_LAZY if trial.device.lazy else _MOST_ROWS]:
             for setting, keys, is_alone in (("in the batch", by_row, False), ("alone and padded", every_output, True)):
                 if keys:
-                    padded = self._row(module, row, keys, is_alone, is_padded=True)
-                    unpadded = self._row(module, row, keys, is_alone=True, is_padded=False)
+                    padded = self._row(row, keys, is_alone, is_padded=True)
+                    unpadded = self._row(row, keys, is_alone=True, is_padded=False)
                     with within(f"for row {row} alone and without its padding"):
-                        subject.require_same(module, unpadded, padded, ("then", setting))
+                        require_same(trial, unpadded, padded, setting)
 
 
 @register_check("padding", group="laws", dtypes="widest_of_each_kind", weights="moved", lacks=lacks_law(Padding))
@@ -159,8 +153,8 @@ def check_padding(trial: Trial) -> None:
 
     Fix: Divide by the number of real positions, and mask before anything that mixes positions.
     """
-    subject = Subject(trial)
+    trial = widened(trial)
     for law in laws_of(Padding, trial.entry.laws):
-        padding = _Padding(subject, law)
+        padding = _Padding(trial, law)
         padding.require_values_do_not_matter()
         padding.require_number_does_not_matter()

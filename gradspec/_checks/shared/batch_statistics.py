@@ -4,37 +4,34 @@ from __future__ import annotations
 
 from torch import nn
 
+from gradspec._checks.shared.inputs import written_buffers
 from gradspec._core.dtypes import is_inexact
 from gradspec._core.errors import listed
-from gradspec._core.tensors import same_values
-from gradspec._harness.observation import BUFFER
-from gradspec._harness.trial import Trial
+from gradspec._engine import Trial
+from gradspec._engine.variants.variant import FORWARD_ONLY, PLAIN, Variant, changing
+
+_BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
+_INSTANCE_NORMS = (nn.InstanceNorm1d, nn.InstanceNorm2d, nn.InstanceNorm3d)
 
 
-def freeze_batch_statistics(trial: Trial, module: nn.Module) -> bool:
-    """Puts the layers that track statistics into eval mode. Returns whether no other layer normalises by the batch."""
-    if any(each.training for each in module.modules()) and next(module.buffers(), None) is not None:
-        before = dict(module.named_buffers(remove_duplicate=False))
-        after = trial.observe(module, order=None).of_kind(BUFFER)
-        changed = [
-            name
-            for (_, name), part in after.items()
-            if name in before and not same_values(part.value, before[name].cpu())
-        ]
-        owners = {name.rpartition(".")[0] for name in changed if is_inexact(before[name].dtype)}
-        frozen = [name for name in sorted(owners) if not _is_per_instance(module.get_submodule(name))]
+def frozen_statistics(trial: Trial) -> Variant:
+    """Puts the layers that track statistics into eval mode."""
+    module = trial.module
+    if not any(each.training for each in module.modules()) or next(module.buffers(), None) is None:
+        return PLAIN
+    written = written_buffers(module, trial.step(FORWARD_ONLY))
+    owners = {name.rpartition(".")[0] for name in written if is_inexact(module.get_buffer(name).dtype)}
+    frozen = [name for name in sorted(owners) if not isinstance(module.get_submodule(name), _INSTANCE_NORMS)]
+    if not frozen:
+        return PLAIN
+    trial.note(f"put into eval mode, since they track statistics: {listed(name or 'the module' for name in frozen)}")
+
+    def freeze(module: nn.Module) -> None:
         for name in frozen:
             module.get_submodule(name).training = False
-        if frozen:
-            trial.note(
-                f"put into eval mode, since they track statistics: {listed(name or 'the module' for name in frozen)}"
-            )
-    return not any(_is_batch_norm(each) and each.running_mean is None for each in module.modules())
+
+    return changing(freeze)
 
 
-def _is_batch_norm(layer: nn.Module) -> bool:
-    return isinstance(layer, (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm))
-
-
-def _is_per_instance(layer: nn.Module) -> bool:
-    return isinstance(layer, (nn.InstanceNorm1d, nn.InstanceNorm2d, nn.InstanceNorm3d))
+def always_joins_rows(module: nn.Module) -> bool:
+    return any(isinstance(each, _BATCH_NORMS) and each.running_mean is None for each in module.modules())

@@ -2,23 +2,26 @@
 
 from __future__ import annotations
 
-import functools
 import itertools
-from collections.abc import Callable
 
 import torch
 from torch import Tensor, nn
 
-from gradspec._core.errors import CheckFailed, Inconclusive
-from gradspec._core.tensors import detached_copy, is_plain
-from gradspec._harness.comparison import require_same_form
-from gradspec._harness.observation import Observation
-from gradspec._harness.trial import Trial
+from gradspec._core.errors import CheckFailed, Inconclusive, within
+from gradspec._engine import Trial, require_same_form
+from gradspec._engine.observation import Observation
+from gradspec._engine.variants.variant import Variant
 
 
-def with_draws_of(on_cpu: Observation, trial: Trial, observe: Callable[[Trial], Observation]) -> Observation:
-    """`observe(trial)` under the CPU's random draws. Its structure, shapes and dtypes are then those of the CPU."""
+def with_draws_of(on_cpu: Observation, trial: Trial) -> Observation:
+    """A step under the CPU's random draws. Its structure, shapes and dtypes are then those of the CPU."""
     sides = (trial.device.name, "cpu")
+
+    def observe(trial: Trial) -> Observation:
+        module = trial.build()
+        with within(trial.variant.label):
+            return trial.observe(module, keep_state=True)
+
     try:
         actual = observe(trial.replaying(on_cpu))
         require_same_form(actual, on_cpu, sides)
@@ -44,11 +47,7 @@ def optimizer_step(module: nn.Module, gradients: dict[str, Tensor]) -> dict[str,
     return {f"parameter '{name}' after an optimizer step": each for name, each in stepped.items()}
 
 
-def stepping(trial: Trial, module: nn.Module) -> Trial:
-    """The trial, observing also the module's parameters after an optimizer step."""
-    return trial.with_extras(functools.partial(optimizer_step, module))
-
-
+STEPPING = Variant(extras=optimizer_step)
 _SALT_SIZES = itertools.count(2)
 
 
@@ -59,8 +58,7 @@ class Salt:
         self.place = place
         self.size = next(_SALT_SIZES)
 
-    def sent(self, tensor: Tensor) -> Tensor:
-        moved = detached_copy(tensor).to(self.place)
-        if is_plain(tensor) and tensor.dtype != torch.bool:
-            moved = moved + torch.zeros(self.size, dtype=tensor.dtype).to(self.place).sum().to(tensor.dtype)
-        return moved.requires_grad_(tensor.requires_grad)
+    def added(self, tensor: Tensor) -> Tensor:
+        if tensor.dtype == torch.bool:
+            return tensor
+        return tensor + torch.zeros(self.size, dtype=tensor.dtype).to(self.place).sum().to(tensor.dtype)

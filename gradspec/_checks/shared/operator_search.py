@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import bisect
 import functools
-import time
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -21,19 +20,21 @@ from gradspec._core.dtypes import is_inexact
 from gradspec._core.errors import CheckFailed, NoVerdict, listed, may_decline, must_work
 from gradspec._core.faults import Kind
 from gradspec._core.tensors import copy_tensor
-from gradspec._harness.locate import fails, trial_of
-from gradspec._harness.observation import OUTPUT, Key, Observation, gradient_key
-from gradspec._harness.trial import Trial
+from gradspec._engine import Trial
+from gradspec._engine.locate import fails, trial_of
+from gradspec._engine.observation import OUTPUT, Key, Observation, gradient_key
+from gradspec._engine.variants.variant import EVAL_MODE, FORWARD_ONLY, PLAIN, under
 from gradspec._modules.cloning import clone_module
 
-_SEARCH_SECONDS = 90.0
+# Each is a compilation.
+_MOST_PROGRAMS = 60
 _OPERATORS_AT_ONCE = 64
 _MOST_NAMED = 6
 #: Observes a module of operators on a call, to the given order, as the back end runs it.
 Backend = Callable[[Trial, nn.Module, int], Observation]
 
 
-class _OutOfTime(Exception):
+class _OutOfTries(Exception):
     pass
 
 
@@ -41,13 +42,10 @@ class _Search:
     def __init__(self, trial: Trial, backend: Backend, has_gradients: bool) -> None:
         self.trial = trial
         self.backend = backend
-        self.deadline = time.monotonic() + _SEARCH_SECONDS
+        self.programs = 0
         reference = trial.on_cpu if trial.device is CPU else trial.on_cpu.under(math_attention)
-        module = reference.build()
-        if not has_gradients:
-            module.eval()
         trace = TraceOperators()
-        seen = reference.under(lambda: trace).observe(module, order=1 if has_gradients else None)
+        seen = reference.step(under(lambda: trace), PLAIN if has_gradients else EVAL_MODE | FORWARD_ONLY)
         self.traced = trace.steps
         self.steps = [step for step in trace.steps if step.is_replayable]
         # Results that nothing uses, such as a kernel's scratch space, are each back end's own business.
@@ -57,13 +55,14 @@ class _Search:
 
     def wrong_in(self, program: Program, order: int = 0) -> list[TracedOperator]:
         """The operators whose results, or at order 1 whose inputs' gradients, differ. Raises if it cannot run."""
-        if time.monotonic() > self.deadline:
-            raise _OutOfTime
+        self.programs += 1
+        if self.programs > _MOST_PROGRAMS:
+            raise _OutOfTries
         inputs = [
             copy_tensor(each).cpu().requires_grad_(bool(order) and is_inexact(each.dtype)) for each in program.inputs
         ]
         part = trial_of(self.trial, program.module, FunctionInput(*inputs))
-        part = attrs.evolve(part.with_call(FunctionInput(*inputs)), dtype=self.trial.dtype)
+        part = Trial.of(attrs.evolve(part.with_call(FunctionInput(*inputs)).case, dtype=self.trial.dtype))
         with may_decline("eager"):  # What cannot be replayed says nothing about the back end.
             expected = part.on_cpu.observe(program.module, order=order)
         actual = self.backend(part, program.module, order)
@@ -153,8 +152,8 @@ def name_operator(backend: Backend, trial: Trial, failure: CheckFailed, has_grad
         return
     try:
         _Search(trial, backend, has_gradients).run(failure, has_gradients)
-    except _OutOfTime:
-        failure.details.append(f"the search for the faulty operator ran out of its {_SEARCH_SECONDS:g} s")
+    except _OutOfTries:
+        failure.details.append(f"the search for the faulty operator ended after {_MOST_PROGRAMS} tries")
 
 
 def run_on_device(trial: Trial, module: nn.Module, order: int) -> Observation:

@@ -12,8 +12,8 @@ from torch import Tensor, nn
 from gradspec._core.calls import FunctionInput, map_arguments
 from gradspec._core.dtypes import at_precision, dtype_name, is_inexact
 from gradspec._core.errors import CheckFailed, NotApplicable, listed, must_work
-from gradspec._harness.observation import OUTPUT
-from gradspec._harness.trial import Trial
+from gradspec._engine import Trial
+from gradspec._engine.observation import OUTPUT
 from gradspec._modules.attributes import is_lazy, plain_tensors, registered_tensors
 from gradspec._modules.cloning import copy_constructor_call
 
@@ -63,18 +63,20 @@ def meta_arguments(trial: Trial) -> FunctionInput:
 
 def made_on_meta(trial: Trial) -> tuple[nn.Module, nn.Module]:
     """An instance made on the meta device and then given memory that holds NaN, and an ordinary one."""
-    if trial.builder.is_instance:
+    if trial.subject.constructor.is_instance:
         raise NotApplicable("it needs a constructor, and there is only an instance")
-    if is_lazy(trial.builder.build(materialize=False)):
+    if is_lazy(trial.subject.constructor.build(materialize=False)):
         raise NotApplicable("a lazy module has no shapes before its first call")
     ordinary = trial.build()
     call = meta_arguments(trial)
-    complex_weights = {"dtype": trial.dtype} if trial.dtype.is_complex and trial.builder.takes("dtype") else {}
+    complex_weights = (
+        {"dtype": trial.dtype} if trial.dtype.is_complex and trial.subject.constructor.takes("dtype") else {}
+    )
     with must_work("the constructor under torch.device('meta')"), torch.device("meta"):
-        module = trial.builder.construct(0, call, **complex_weights)
+        module = trial.subject.constructor.construct(0, call, **complex_weights)
     require_each(registered_tensors(module), "under torch.device('meta')", not_on_meta)
     with must_work("to_empty"):
-        trial.builder.prepare(module.to_empty(device="cpu"))
+        trial.subject.constructor.prepare(module.to_empty(device="cpu"))
     real = registered_tensors(ordinary)
     for name, tensor in registered_tensors(module).items():
         if tensor.is_meta:

@@ -13,11 +13,11 @@ from gradspec._backends.autograd import custom_nodes, function_of
 from gradspec._core.calls import FunctionInput, call_tensors, copy_call
 from gradspec._core.errors import CheckFailed
 from gradspec._core.tensors import same_values
-from gradspec._harness import variation
-from gradspec._harness.observation import GRADIENT, OUTPUT, Observation
-from gradspec._harness.trial import Trial
+from gradspec._engine import Trial
+from gradspec._engine.observation import GRADIENT, OUTPUT, Observation
+from gradspec._engine.variants.values import same_form
+from gradspec._engine.variants.variant import FORWARD_ONLY, Variant
 from gradspec._modules.attributes import plain_values
-from gradspec._modules.casting import cast_call, cast_module
 from gradspec._spec.samples import reference_call
 
 
@@ -55,7 +55,7 @@ def repeats_call(calls: Iterable[OwnCall], module: nn.Module, call: FunctionInpu
     """Whether one of them is this very call. To call the module in another way, or another mode, is a fair test."""
     return any(
         each.switches == _switches(module)
-        and variation.same_form(each.call, call)
+        and same_form(each.call, call)
         and all(map(same_values, call_tensors(each.call), call_tensors(call)))
         for each in calls
     )
@@ -67,15 +67,14 @@ def _own_functions(seen: Observation) -> set[Any]:
 
 def independent_gradients(trial: Trial, dtype: torch.dtype) -> Observation | None:
     """Autograd on the reference in `dtype`, unless that is cut off, or runs the module or its autograd Functions."""
-    if trial.sample.reference_fn is None or trial.custom_gradients:
+    if trial.sample.reference_fn is None or trial.case.custom_gradients:
         return None
     trial = trial.on_cpu
-    module = trial.build()
-    own_functions = _own_functions(trial.observe(module, order=None))
-    cast_module(module, dtype)
+    own_functions = _own_functions(trial.step(FORWARD_ONLY))
+    cast = trial.varied(Variant(dtype=dtype))
     try:
-        with recording_own_calls(module) as calls:
-            seen = trial.observe(module, cast_call(trial.call, dtype), run=reference_call(trial.sample, module))
+        with recording_own_calls(cast.module) as calls:
+            seen = cast.observe(cast.module, run=reference_call(trial.sample, cast.module))
     except CheckFailed:
         return None
     if calls or own_functions & _own_functions(seen):

@@ -11,14 +11,13 @@ import torch
 from torch import Tensor, nn
 
 from gradspec._backends.draws import OtherDraws, Record, Replay
-from gradspec._core.calls import FunctionInput
+from gradspec._core.calls import FunctionInput, sent_to
 from gradspec._core.errors import ANY_EXCEPTION, CheckFailed, Exceptions, Inconclusive, may_decline, within
 from gradspec._core.faults import Kind
 from gradspec._core.tensors import same_values
-from gradspec._harness.observation import BUFFER, OUTPUT, Observation
-from gradspec._harness.observer import sent_to
-from gradspec._harness.trial import Trial
-from gradspec._modules.cloning import clone_module
+from gradspec._engine import Trial
+from gradspec._engine.observation import BUFFER, OUTPUT, Observation
+from gradspec._engine.variants.variant import EVAL_MODE
 from gradspec._modules.saved_state import SavedState, preserving
 
 
@@ -162,12 +161,11 @@ def side_by_side(
     trial: Trial, side: str, capture: Capture, refusals: Exceptions = ANY_EXCEPTION, in_eval_mode: bool = False
 ) -> SideBySide:
     """A capture that raises one of `refusals`, then or on its first call, has declined the module."""
+    trial = trial.varied(EVAL_MODE) if in_eval_mode else trial
     eager = trial.build()
-    if in_eval_mode:
-        eager.eval()
     trial.observe(eager, order=None)  # If this raises, no compiler is to blame.
-    copied = clone_module(eager)
+    copied = trial.build()
     with may_decline(side, refusals), torch.enable_grad(), preserving(copied) as state:
         state.keep_later_hooks()  # A compiler may work through hooks of its own.
-        captured = capture(copied, sent_to(trial.place, trial.call))
+        captured = capture(copied, sent_to(trial.case.place, trial.call))
     return SideBySide(trial, side, eager, captured, SavedState(eager), refusals)

@@ -20,8 +20,8 @@ from gradspec._checks.shared.side_by_side import (
 from gradspec._core.calls import FunctionInput, call_tensors
 from gradspec._core.errors import ANY_EXCEPTION, CheckFailed, Exceptions, Unsupported, may_decline
 from gradspec._core.faults import Kind
-from gradspec._harness.axes import Axis
-from gradspec._harness.trial import Trial
+from gradspec._engine import Trial
+from gradspec._engine.variants.axes import Axis
 
 
 def compiled_beside_eager(

@@ -2,22 +2,24 @@
 
 from __future__ import annotations
 
-import contextlib
+import math
 from collections.abc import Mapping
 from typing import Any
 
+import attrs
 import torch
 from torch import Tensor, nn
 
 from gradspec._backends.widening import FindNarrowing, Widen
-from gradspec._checks.shared.accuracy import Accuracy, stays_finite
 from gradspec._core.calls import FunctionInput
+from gradspec._core.dtypes import is_inexact
 from gradspec._core.errors import CheckFailed, UsageError, entry_code, listed
-from gradspec._harness.builder import Builder
-from gradspec._harness.observation import EXTRA, GRADIENT, OUTPUT, Observation
-from gradspec._harness.trial import Trial
+from gradspec._core.tensors import peak
+from gradspec._engine import Peer, Trial
+from gradspec._engine.observation import EXTRA, GRADIENT, OUTPUT, Observation, replaying
+from gradspec._engine.variants.variant import FORWARD_ONLY, IN_FLOAT64, PLAIN, RECORDING, Variant, under
 from gradspec._modules.attributes import tensor_places
-from gradspec._modules.casting import cast_call, cast_module
+from gradspec._modules.casting import cast_module
 from gradspec._modules.cloning import clone_module
 from gradspec._modules.saved_state import SavedState
 from gradspec._spec.twin import StateDict, Twin
@@ -26,9 +28,8 @@ from gradspec._spec.twin import StateDict, Twin
 def _construct(trial: Trial, declared: Twin) -> nn.Module:
     if isinstance(declared.factory, nn.Module):
         return clone_module(declared.factory).cpu()
-    builder = Builder(declared.factory, trial.sample, trial.dtype, trial.training, trial.seed)
     try:
-        return builder.build()
+        return attrs.evolve(trial.subject.constructor, maker=declared.factory, remarks={}).build()
     except (UsageError, CheckFailed) as error:
         raise UsageError(f"the twin cannot be made: {error}") from error
 
@@ -54,29 +55,37 @@ def _require_fit(given: Mapping[str, Tensor], wanted: StateDict) -> None:
         )
 
 
-class TwinOf:
-    """The twin of a module that is on the CPU. With `dtype`, both are cast to it."""
+def _stays_finite(truth: Observation, peer: Observation | None) -> bool:
+    """Whether the twin has no NaN, and overflows in the narrow dtype nowhere."""
+    for key, (_, value) in truth.parts.items():
+        if isinstance(value, Tensor) and is_inexact(value.dtype):
+            narrow = value if peer is None else peer.parts[key].value.to(value.device)
+            if math.isfinite(peak(value) + peak(narrow)):
+                continue
+            if value.isnan().any() or (value.isfinite() & ~narrow.isfinite()).any():
+                return False
+    return True
 
-    def __init__(self, trial: Trial, module: nn.Module, dtype: torch.dtype | None = None) -> None:
+
+class TwinOf:
+    """The twin of a trial's module, on its device and in its dtype."""
+
+    def __init__(self, trial: Trial) -> None:
         assert trial.entry.twin is not None
+        self.trial = trial
         self._map = trial.entry.twin.weights or dict
-        self._dtype = dtype
-        self.owner = clone_module(module)
-        self.twin = cast_module(_construct(trial, trial.entry.twin), dtype or trial.dtype)
-        self.twin.train(module.training)
-        if dtype is not None:
-            cast_module(self.owner, dtype)
+        self.twin = cast_module(_construct(trial, trial.entry.twin), trial.dtype).to(trial.case.place)
+        self.twin.train(trial.module.training)
         wanted = _tensors_of_state(self.twin)
-        _require_fit(self._weights_from(self.owner), wanted)
+        _require_fit(self._weights_from(trial.module), wanted)
         self._places = tensor_places(self.twin).keys() & wanted.keys()
         self._buffers = [name for name, _ in self.twin.named_buffers() if name in wanted]
         self._last_state: StateDict = {}
         self._start = SavedState(self.twin, trainable=False)
-        self._is_narrowing: bool | None = None
-
-    def move(self, trial: Trial) -> None:
-        trial.move(self.owner)
-        self._start = SavedState(self.twin.to(trial.place), trainable=False)
+        #: Runs the twin in the module's place.
+        self.in_place = Variant(run=self._run, extras=lambda *_: self._labelled_buffers(self._last_state))
+        #: Runs the module itself, and observes its buffers as the twin would hold them.
+        self.as_module = Variant(extras=lambda module, _: self._labelled_buffers(self._weights_from(module)))
 
     def _weights_from(self, module: nn.Module) -> Mapping[str, Tensor]:
         with entry_code("the twin's weights function"):
@@ -88,71 +97,53 @@ class TwinOf:
     def loaded(self) -> nn.Module:
         """A twin of its own that holds the weights."""
         twin = clone_module(self.twin)
-        twin.load_state_dict(dict(self._weights_from(self.owner)), strict=False)
+        twin.load_state_dict(dict(self._weights_from(self.trial.module)), strict=False)
         return twin
 
-    def run(self, /, *args: Any, **kwargs: Any) -> Any:
+    def _run(self, module: nn.Module, call: FunctionInput) -> Any:
         self._start.restore()
-        weights = self._weights_from(self.owner)
+        weights = self._weights_from(module)
         self._last_state = {
             name: weights[name].clone() if name in self._buffers else weights[name] for name in self._places
         }
-        return torch.func.functional_call(self.twin, self._last_state, args, kwargs, tie_weights=False)
+        return torch.func.functional_call(self.twin, self._last_state, call.args, call.kwargs, tie_weights=False)
 
     def _labelled_buffers(self, state: Mapping[str, Tensor]) -> dict[str, Tensor]:
         return {f"buffer '{name}'": state[name] for name in self._buffers}
-
-    def observe(self, trial: Trial, call: FunctionInput) -> Observation:
-        trial = trial.with_extras(lambda _: self._labelled_buffers(self._last_state))
-        if self._dtype is not None:
-            call = cast_call(call, self._dtype)
-            trial = trial.under(Widen) if self._narrows(trial, call) else trial
-        return trial.observe(self.owner, call, run=self.run).only(OUTPUT, GRADIENT, EXTRA)
-
-    def _narrows(self, trial: Trial, call: FunctionInput) -> bool:
-        """A twin that calls `.float()` is no truth until that is lifted."""
-        if self._is_narrowing is None:
-            narrowing = FindNarrowing(torch.float64)
-            with contextlib.suppress(CheckFailed):
-                trial.under(lambda: narrowing).observe(self.owner, call, run=self.run, order=None)
-            self._is_narrowing = narrowing.coarsest != torch.float64
-        return self._is_narrowing
-
-    def observe_module(self, trial: Trial, module: nn.Module, call: FunctionInput) -> Observation:
-        """The module itself, with its buffers as the twin would hold them."""
-        if self._buffers:
-            trial = trial.with_extras(lambda _: self._labelled_buffers(self._weights_from(module)))
-        return trial.observe(module, call)
 
 
 class TwinComparison:
     """Holds a module to its twin in float64, by the yardstick of the twin's own error in the case's dtype."""
 
-    def __init__(self, trial: Trial, module: nn.Module) -> None:
-        """`module` is on the CPU, and stays there."""
+    def __init__(self, trial: Trial) -> None:
         self.trial = trial
-        self.truth = TwinOf(trial, module, torch.float64)
-        self.peer = TwinOf(trial, module)
-        self.peer.move(trial.probing)
-        self.module = trial.move(clone_module(module))
-        self._draws = trial.on_cpu.recording_draws()
+        self.truth = TwinOf(trial.on_cpu.varied(IN_FLOAT64))
+        self.peer = TwinOf(trial.probing)
+        narrowing = FindNarrowing(torch.float64)
+        seen = self.truth.trial.attempt(self.truth.in_place, FORWARD_ONLY, under(lambda: narrowing))
+        # A twin that calls `.float()` is no truth until that is lifted.
+        widened = PLAIN if narrowing.coarsest == torch.float64 else under(Widen)
+        # Recording costs as much as the twin itself.
+        recording = RECORDING if seen is None or seen.drew else PLAIN
+        self.as_truth = self.truth.trial.varied(self.truth.in_place, widened, recording)
 
     def require(self, call: FunctionInput, is_sample: bool = False) -> None:
         """Other calls than the sample count only where the twin runs, and stays finite and well conditioned."""
+        trial = self.trial
+        calling = Variant(call=call)
         try:
-            truth = self.truth.observe(self._draws, call)
+            truth = self.as_truth.step(calling).only(OUTPUT, GRADIENT, EXTRA)
         except CheckFailed as failure:
             if not is_sample:
                 return
             raise UsageError(f"the twin does not run in float64: {failure}") from failure.__cause__
-        if not truth.drew:
-            self._draws = self.trial.on_cpu  # Recording costs as much as the twin itself.
-        elif not self._draws.conditions.records_draws:
+        if truth.drew and not self.as_truth.variant.records_draws:
             return
-        peer = None
-        with contextlib.suppress(CheckFailed):
-            peer = self.peer.observe(self.trial.probing.replaying(truth), call)
-        if not is_sample and not stays_finite(truth, peer):
+        peer = self.peer.trial.attempt(self.peer.in_place, calling, replaying(truth))
+        if not is_sample and not _stays_finite(truth, peer):
             return
-        actual = self.truth.observe_module(self.trial.replaying(truth), self.module, call)
-        Accuracy(self.trial, actual, truth, peer, is_sample).judge()
+        actual = trial.step(self.truth.as_module, calling, replaying(truth))
+        allowance = Peer(
+            actual, truth, peer, trial.device.matmul_precision(trial.dtype), trial.case.tolerance, is_sample
+        )
+        trial.judge(actual, truth, allowance, ("the module", "the twin"), exact_dtype=False)

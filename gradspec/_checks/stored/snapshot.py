@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+
 import attrs
 from torch import Tensor, nn
 
@@ -12,11 +14,11 @@ from gradspec._core.calls import FunctionInput, map_call, named_tensors
 from gradspec._core.dtypes import is_inexact
 from gradspec._core.errors import UsageError, must_work
 from gradspec._core.layouts import has_stored_values, stored_values, with_stored_values
+from gradspec._core.rng import cotangent_for
 from gradspec._core.tensors import is_plain
-from gradspec._harness.observation import BUFFER, OUTPUT, Observation, Part, Parts, derived
-from gradspec._harness.observer import cotangent_for
-from gradspec._harness.trial import Trial
-from gradspec._modules.cloning import clone_module
+from gradspec._engine import Trial
+from gradspec._engine.observation import BUFFER, OUTPUT, Observation, Part, Parts, derived, replaying
+from gradspec._engine.variants.variant import MOVED_WEIGHTS, RECORDING, Variant, changing
 
 _SIDES = ("now", "the snapshot")
 
@@ -34,9 +36,9 @@ def _tensors_only(seen: Observation) -> Observation:
 
 
 def take_snapshot(trial: Trial, run_seed: int) -> Snapshot:
-    trial.weights.are_moved = True
-    module = trial.build()
-    seen = _tensors_only(trial.recording_draws().observe(module))
+    trial = trial.varied(MOVED_WEIGHTS)
+    module = trial.module
+    seen = _tensors_only(trial.step(RECORDING))
     weights = _saved_tensors(module)
     outputs = {key: part.value for key, part in seen.of_kind(OUTPUT).items() if is_inexact(part.value.dtype)}
     return Snapshot(
@@ -80,7 +82,7 @@ def _with_rounding_of(current: Observation, stored: Parts) -> Observation:
                 and is_inexact(value.dtype)
                 and moved.parts[key].value.shape == value.shape == now.shape
             ):
-                parts[key] = Part(label, value + (moved.parts[key].value - now))
+                parts[key] = Part(label, value + (moved.parts[key].value - now).cpu())
         return parts
 
     return derived(shifted, current)
@@ -101,18 +103,15 @@ def check_snapshot(trial: Trial) -> None:
 
     Fix: If the change is meant, take new snapshots with `gradspec snapshot --replace`.
     """
-    context = trial.context
-    if context.snapshots is None or context.sample_at is None:
+    case = trial.case
+    if case.snapshots is None:
         raise UsageError("it needs a folder of snapshots: pass --against DIR")
-    stored = read_snapshot(
-        context.snapshots, snapshot_name(trial.entry.name, context.sample_name, trial.dtype, trial.training)
-    )
-    trial = attrs.evolve(trial, sample=context.sample_at(stored.run_seed), seed=stored.seed)
-    module = trial.on_cpu.build()
-    _load_weights(module, stored.weights)
-    trial = trial.with_call(_stored_call(module, trial.call, stored.inputs)).with_cotangents(stored.cotangents)
-    trial = trial.replaying(Observation({}, drew=bool(stored.draws) and trial.device is not CPU, draws=stored.draws))
-    on_host = trial.on_cpu if trial.device.lazy else trial
-    current = _tensors_only(on_host.observe(on_host.move(clone_module(module))))
-    actual = _tensors_only(trial.observe(trial.move(module), keep_state=True)) if trial.device.lazy else current
+    stored = read_snapshot(case.snapshots, snapshot_name(case.entry.name, case.sample_name, case.dtype, case.training))
+    case = attrs.evolve(case, sample=case.samples(seed=stored.run_seed)[case.sample_name], seed=stored.seed)
+    draws = replaying(Observation({}, drew=bool(stored.draws) and case.device is not CPU, draws=stored.draws))
+    weights = changing(functools.partial(_load_weights, weights=stored.weights))
+    trial = Trial.of(case, draws | weights | Variant(cotangents=stored.cotangents), trial.evidence)
+    trial = trial.varied(Variant(call=_stored_call(trial.probing.module, trial.call, stored.inputs)))
+    current = _tensors_only(trial.probing.step())
+    actual = _tensors_only(trial.observe(trial.build(), keep_state=True)) if trial.device.lazy else current
     trial.compare(actual, _with_rounding_of(current, stored.results), _SIDES)

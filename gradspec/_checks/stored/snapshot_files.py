@@ -19,7 +19,7 @@ from gradspec._core.errors import UsageError, summarize
 from gradspec._core.files import PathLike, read_text, write_atomically
 from gradspec._core.rng import derive_seed
 from gradspec._core.tensors import contiguous
-from gradspec._harness.observation import Key, Part, Parts
+from gradspec._engine.observation import Key, Part, Parts
 
 FORMAT = 1
 MANIFEST = "snapshot.json"

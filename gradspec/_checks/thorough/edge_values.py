@@ -9,13 +9,14 @@ import torch
 from torch import Tensor
 
 from gradspec._checks.registry import register_check
+from gradspec._checks.shared.axes import batch_axis
 from gradspec._core.calls import FunctionInput, call_tensors, map_call
 from gradspec._core.errors import CheckFailed, NotApplicable, summarize, within
 from gradspec._core.faults import Kind
 from gradspec._core.tensors import copy_tensor, index_label, is_plain
-from gradspec._harness.axes import batch_axis
-from gradspec._harness.observation import BUFFER
-from gradspec._harness.trial import Trial
+from gradspec._engine import Trial
+from gradspec._engine.observation import BUFFER
+from gradspec._engine.variants.variant import NO_GRAD, Variant
 from gradspec._spec.tensor_specs import declared_range
 
 
@@ -59,7 +60,7 @@ def _edge_calls(trial: Trial) -> Iterator[tuple[str, FunctionInput]]:
 
 def _empty_batch(trial: Trial) -> FunctionInput | None:
     with contextlib.suppress(NotApplicable, CheckFailed):
-        return batch_axis(trial, trial.on_cpu.build())[0].resized(trial.call, 0)
+        return batch_axis(trial)[0].resized(trial.call, 0)
     first = next((each for each in call_tensors(trial.call) if is_plain(each) and each.dim() > 1), None)
     if first is None:
         return None
@@ -97,21 +98,20 @@ def check_edge_values(trial: Trial) -> None:
 
     Fix: Add an epsilon under the root, or declare the range with `rand(..., low=, high=)`.
     """
-    module = trial.build()
-    usual = trial.observe(module)
+    usual = trial.step()
     calls = list(_edge_calls(trial))
     if empty := _empty_batch(trial):
         calls.append(("an empty batch", empty))
     accepted = 0
     for name, call in calls:
         try:
-            trial.observe(module, call, order=0)
+            trial.step(NO_GRAD, Variant(call=call))
         except CheckFailed as refusal:
             trial.note(f"forward refuses {name}: {summarize(refusal.__cause__ or refusal)}")
             continue
         accepted += 1
         with within(f"for {name}"):
-            seen = trial.observe(module, call)
+            seen = trial.step(Variant(call=call))
             if call is not empty:  # The mean of nothing is NaN by convention.
                 _require_none(torch.isnan, seen.outputs, usual.outputs, ", from finite inputs")
             _require_none(_is_not_finite, seen.tensors(BUFFER), usual.tensors(BUFFER), " afterwards")
@@ -119,4 +119,4 @@ def check_edge_values(trial: Trial) -> None:
                 _require_none(_is_not_finite, seen.gradients, usual.gradients, ", though the output is finite")
     if not accepted:
         raise NotApplicable("the sample has no edge value that the module accepts")
-    trial.evidence.record(any(output.isfinite().any() for output in usual.outputs.values()), None)
+    trial.evidence.record(any(output.isfinite().any() for output in usual.outputs.values()))

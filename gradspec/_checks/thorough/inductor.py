@@ -9,7 +9,7 @@ from gradspec._checks.registry import register_check
 from gradspec._checks.shared.operator_search import compiled_with, name_operator
 from gradspec._checks.shared.torch_compile import compiles_like_eager
 from gradspec._core.errors import Unsupported
-from gradspec._harness.trial import Trial
+from gradspec._engine import Trial
 
 
 @register_check(
@@ -42,6 +42,6 @@ def check_inductor(trial: Trial) -> None:
     except Unsupported as refusal:
         if refusal.__cause__ is None:
             raise
-        dynamo.require_working_inductor(trial.place)
+        dynamo.require_working_inductor(trial.case.place)
         compiles_like_eager(trial, "aot_eager")
         compiles_like_eager(trial, "inductor", refusals=())

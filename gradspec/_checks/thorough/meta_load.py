@@ -6,7 +6,7 @@ from gradspec._checks.registry import register_check
 from gradspec._checks.shared.facts import lacks_module
 from gradspec._checks.shared.reach import made_on_meta, require_works_from_meta
 from gradspec._core.errors import explaining, listed, must_work, within
-from gradspec._harness.trial import Trial
+from gradspec._engine import Trial
 from gradspec._modules.attributes import registered_tensors, stored_state
 
 

@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 from gradspec._backends import xla
 from gradspec._checks.registry import register_check
+from gradspec._checks.shared.axes import batch_axis
 from gradspec._checks.shared.facts import lacks_batch_dim
-from gradspec._core.calls import FunctionInput, invoke
+from gradspec._core.calls import invoke
 from gradspec._core.errors import NotApplicable, within
-from gradspec._harness.axes import DRAWS, batch_axis, pooled
-from gradspec._harness.trial import Trial
-from gradspec._modules.cloning import clone_module
+from gradspec._engine import Trial
+from gradspec._engine.observation import replaying
+from gradspec._engine.variants.axes import DRAWS, pooled
+from gradspec._engine.variants.variant import RECORDING, Variant
 
 
 @register_check(
@@ -30,17 +30,12 @@ def check_spmd(trial: Trial) -> None:
 
     Fix: If `device_parity` fails too, start there.
     """
-    module = trial.on_cpu.build()
-    axis, _ = batch_axis(trial, module)
+    axis, _ = batch_axis(trial)
     if xla.shard_count() < 2:
         raise NotApplicable("there is only one XLA device")
-    call = axis.select(pooled(trial, axis), [row % (DRAWS * axis.size) for row in range(2 * xla.shard_count())])
-    expected = trial.on_cpu.recording_draws().observe(module, call)
-    moved = trial.move(clone_module(module))
-
-    def sharded(*args: Any, **kwargs: Any) -> Any:
-        return invoke(moved, axis.on(FunctionInput(*args, **kwargs), xla.shard))
-
+    call = axis.select(pooled(trial.case, axis), [row % (DRAWS * axis.size) for row in range(2 * xla.shard_count())])
+    expected = trial.on_cpu.step(RECORDING, Variant(call=call))
+    sharded = Variant(call=call, run=lambda module, call: invoke(module, axis.on(call, xla.shard)))
     with within(f"with the batch split over {xla.shard_count()} devices"):
-        actual = trial.replaying(expected).observe(moved, call, run=sharded, keep_state=True)
+        actual = trial.varied(replaying(expected), sharded).observe(trial.build(), keep_state=True)
         trial.compare(actual, expected, ("xla", "cpu"))

@@ -6,17 +6,20 @@ import functools
 from typing import Any
 
 import torch
+from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from gradspec._checks.registry import register_check
 from gradspec._checks.shared.inputs import is_inplace
 from gradspec._core import tolerances
+from gradspec._core.calls import FunctionInput
 from gradspec._core.errors import CheckFailed, NotApplicable, within
 from gradspec._core.faults import Kind
 from gradspec._core.tensors import largest
 from gradspec._core.tolerances import largest_scale
-from gradspec._harness.observation import GRADIENT, OUTPUT
-from gradspec._harness.trial import Trial
+from gradspec._engine import Trial
+from gradspec._engine.observation import GRADIENT, OUTPUT
+from gradspec._engine.variants.variant import Variant, forward_under
 
 
 @register_check("autocast", group="thorough", devices="eager", dtypes="one", weights="moved", locate=True)
@@ -33,26 +36,20 @@ def check_autocast(trial: Trial) -> None:
     """
     if trial.dtype != torch.float32:
         raise NotApplicable("autocast acts on float32 only")
-    module = trial.build()
-    expected = trial.observe(module)
+    expected = trial.step()
     given = {key: part for key, part in expected.of_kind(GRADIENT).items() if key[1] not in expected.missing}
     if not given:
         raise NotApplicable("there is no gradient to lose")
     noticeable = tolerances.NOTICEABLE_GRADIENT * largest_scale(part.value for part in given.values())
-
-    def with_autocast(*args: Any, **kwargs: Any) -> Any:
-        with torch.autocast(trial.place.type):
-            return module(*args, **kwargs)
-
     with within("under autocast"):
-        actual = trial.observe(module, run=with_autocast)
+        actual = trial.step(forward_under(lambda: torch.autocast(trial.case.place.type)))
         for key, (label, wanted) in given.items():
             got = actual.parts[key].value
             if key[1] in actual.missing or (not got.any() and largest(wanted) > noticeable):
                 raise CheckFailed(f"the {label} is lost", kind=Kind.MISSING_GRADIENT, tensor=label)
             if wanted.isfinite().all() and not got.isfinite().all():
                 raise CheckFailed(f"the {label} is not finite", kind=Kind.NOT_FINITE, tensor=label)
-    trial.evidence.record(noticeable > 0, None)
+    trial.evidence.record(noticeable > 0)
 
 
 @register_check("checkpoint", group="thorough", devices="eager", dtypes="one", weights="moved", locate=True)
@@ -67,13 +64,11 @@ def check_checkpoint(trial: Trial) -> None:
 
     Fix: Advance such state outside forward.
     """
-    module = trial.build()
-    if is_inplace(trial, module):
+    if is_inplace(trial):
         raise NotApplicable("an in-place module overwrites the input that checkpointing must keep")
 
-    def checkpointed(*args: Any, **kwargs: Any) -> Any:
-        return checkpoint(functools.partial(module, **kwargs), *args, use_reentrant=False)
+    def run(module: nn.Module, call: FunctionInput) -> Any:
+        return checkpoint(functools.partial(module, **call.kwargs), *call.args, use_reentrant=False)
 
-    expected = trial.observe(module).only(OUTPUT, GRADIENT)
-    with within("under activation checkpointing"):
-        trial.compare(trial.observe(module, run=checkpointed), expected, ("checkpointed", "plain"))
+    checkpointed = Variant(run=run, label="under activation checkpointing", side="checkpointed")
+    trial.varied(Variant(side="plain")).invariant_under(checkpointed, only=(OUTPUT, GRADIENT))

@@ -10,10 +10,9 @@ import torch
 from torch import nn
 
 from gradspec._checks.registry import register_check
-from gradspec._core.calls import invoke
+from gradspec._core.calls import invoke, sent_to
 from gradspec._core.errors import CheckFailed, NotApplicable, UsageError, failure_from, summarize
-from gradspec._harness.observer import sent_to
-from gradspec._harness.trial import Trial
+from gradspec._engine import Trial
 from gradspec._spec.samples import ErrorModuleInput, ModuleErrorEnum
 
 
@@ -35,14 +34,14 @@ def _require_error(declared: ErrorModuleInput, stage: str, action: Callable[[], 
 def _is_raised_without_values(trial: Trial, declared: ErrorModuleInput) -> bool:
     """Then it is about shapes or options, and comes before any kernel starts."""
     try:
-        invoke(trial.builder.build(materialize=False).to("meta"), sent_to(torch.device("meta"), trial.call))
+        invoke(trial.subject.constructor.build(materialize=False).to("meta"), sent_to(torch.device("meta"), trial.call))
     except Exception as error:
         return isinstance(error, declared.error_type) and "meta" not in str(error).lower()
     return False
 
 
 def _call(trial: Trial, module: nn.Module) -> None:
-    invoke(module, sent_to(trial.place, trial.call))
+    invoke(module, sent_to(trial.case.place, trial.call))
     trial.device.sync()
 
 
@@ -58,11 +57,11 @@ def check_errors(trial: Trial) -> None:
 
     Fix: Validate the input, or correct `error_on`, `error_type` or `error_regex`.
     """
-    declared = trial.context.error
+    declared = trial.case.error
     if declared is None:
         raise NotApplicable("the entry declares no error inputs")
     if declared.error_on is ModuleErrorEnum.CONSTRUCTION_ERROR:
-        _require_error(declared, "the constructor", trial.builder.construct)
+        _require_error(declared, "the constructor", trial.subject.constructor.construct)
     elif trial.sample.forward_input is None:
         raise UsageError("a forward error needs a forward input")
     else:
@@ -70,6 +69,6 @@ def check_errors(trial: Trial) -> None:
             raise NotApplicable(
                 "the error depends on values, and a failed assertion in a kernel would spoil the process"
             )
-        module = trial.move(trial.builder.build(materialize=False))
+        module = trial.move(trial.subject.constructor.build(materialize=False))
         _require_error(declared, "forward", functools.partial(_call, trial, module))
     trial.proved()

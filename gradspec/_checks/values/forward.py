@@ -2,12 +2,9 @@
 
 from __future__ import annotations
 
-import torch
-from torch import nn
-
 from gradspec._backends.registry import CPU
 from gradspec._checks.registry import register_check
-from gradspec._checks.shared.inputs import changed_inputs, is_inplace
+from gradspec._checks.shared.inputs import changed_inputs, is_inplace, written_buffers
 from gradspec._checks.shared.on_device import with_draws_of
 from gradspec._checks.shared.references import recording_own_calls, repeats_call
 from gradspec._core.calls import FunctionInput, call_tensors
@@ -15,10 +12,9 @@ from gradspec._core.dtypes import widest
 from gradspec._core.errors import CheckFailed, NotApplicable, NothingCompared, UsageError, describe, failure_from
 from gradspec._core.faults import Kind
 from gradspec._core.tensors import dense, index_label, same_values, writable
-from gradspec._harness.observation import BUFFER, OUTPUT, Observation
-from gradspec._harness.trial import Trial
-from gradspec._modules.casting import cast_call, cast_module
-from gradspec._modules.cloning import clone_module
+from gradspec._engine import Trial
+from gradspec._engine.observation import BUFFER, OUTPUT, Observation, replaying
+from gradspec._engine.variants.variant import FORWARD_ONLY, IN_FLOAT64, RECORDING
 from gradspec._spec.samples import reference_call
 
 _SIDES = ("module", "reference")
@@ -37,69 +33,53 @@ def _require_no_nan(call: FunctionInput, seen: Observation) -> None:
             )
 
 
-def _is_own_result(trial: Trial, module: nn.Module, call: FunctionInput, seen: Observation) -> bool:
-    own = trial.observe(module, call, order=None).outputs
+def _is_own_result(trial: Trial, seen: Observation) -> bool:
+    own = trial.step(FORWARD_ONLY).outputs
     return own.keys() == seen.outputs.keys() and all(map(same_values, own.values(), seen.outputs.values()))
 
 
-def _reference_outputs(trial: Trial, module: nn.Module, call: FunctionInput) -> Observation:
+def _reference_outputs(trial: Trial) -> Observation:
     """With the buffers that it has written to, such as running statistics."""
-    detached = trial.on_cpu.with_layout(inputs=lambda tensor: writable(tensor.detach()))
+    module = trial.module
+    detached = trial.with_layout(inputs=lambda tensor: writable(tensor.detach()))
     try:
         with recording_own_calls(module) as own_calls:
-            seen = detached.observe(module, call, run=reference_call(trial.sample, module), order=None)
+            seen = detached.observe(module, run=reference_call(trial.sample, module), order=None)
     except CheckFailed as failure:
         cause = failure.__cause__ or failure
         if isinstance(cause, AssertionError):
             raise failure_from(cause, "the reference raised") from cause
         raise UsageError(f"the reference raised {describe(cause)}") from cause
-    if repeats_call(own_calls, module, call) and _is_own_result(detached, module, call, seen):
+    if repeats_call(own_calls, module, trial.call) and _is_own_result(detached, seen):
         raise NothingCompared("the reference calls the module on the same inputs, so their agreement proves nothing")
-    if own_calls:
-        return seen.only(OUTPUT)
-    before = dict(module.named_buffers(remove_duplicate=False))
-    written = {
-        key for key, (_, after) in seen.of_kind(BUFFER).items() if not same_values(after, before.get(key[1], after))
-    }
-    return seen.where(lambda key: key[0] == OUTPUT or key in written)
+    written = [] if own_calls else written_buffers(module, seen)
+    return seen.where(lambda key: key[0] == OUTPUT or key[1] in written)
 
 
-def _require_wide_reference(trial: Trial, module: nn.Module, actual: Observation) -> None:
-    drawn = trial.on_cpu.recording_draws().observe(module, order=None)
-    wide = cast_module(clone_module(module), torch.float64)
-    expected = _reference_outputs(trial.replaying(drawn), wide, cast_call(trial.call, torch.float64))
+def _require_wide_reference(trial: Trial, actual: Observation) -> None:
+    drawn = trial.on_cpu.step(RECORDING, FORWARD_ONLY)
+    expected = _reference_outputs(trial.on_cpu.varied(IN_FLOAT64, replaying(drawn)))
     trial.compare(actual, expected, _SIDES, exact_dtype=False)
 
 
-def _require_reference(trial: Trial, module: nn.Module, actual: Observation) -> None:
+def _require_reference(trial: Trial, actual: Observation) -> None:
     """In a narrow dtype the reference may be the one that rounds badly, or may not run at all."""
     is_narrow = widest(trial.dtype) != trial.dtype
     try:
-        expected = _reference_outputs(trial, module, trial.call)
+        expected = _reference_outputs(trial.on_cpu)
         is_from_numpy = not expected.outputs
         trial.compare(actual, expected, _SIDES, exact_dtype=not is_from_numpy)
     except UsageError:
         if not is_narrow:
             raise
-        _require_wide_reference(trial, module, actual)
+        _require_wide_reference(trial, actual)
     except CheckFailed as failure:
         if not is_narrow or failure.kind is Kind.WRONG_STRUCTURE:
             raise
         try:
-            _require_wide_reference(trial, module, actual)
+            _require_wide_reference(trial, actual)
         except (CheckFailed, UsageError):
             raise failure from failure.__cause__
-
-
-def _observe_forward(trial: Trial, module: nn.Module) -> Observation:
-    def on_device(trial: Trial) -> Observation:
-        return trial.observe(trial.move(clone_module(module)), order=None, keep_state=True)
-
-    if trial.device is CPU:
-        return trial.observe(module, order=None)
-    if trial.sample.reference_fn is None:
-        return on_device(trial)
-    return with_draws_of(trial.on_cpu.recording_draws().observe(module, order=None), trial, on_device)
 
 
 @register_check("forward", group="values", weights="both")
@@ -118,17 +98,21 @@ def check_forward(trial: Trial) -> None:
     Fix: Correct forward or the reference. Declare an approximation with a `tolerance` rule, and a module that writes to
     its input with `inplace=True`.
     """
-    module = trial.on_cpu.build()
-    actual = _observe_forward(trial, module)
-    if not is_inplace(trial, module) and (changed := changed_inputs(trial, module, actual)):
+    if trial.device is CPU:
+        actual = trial.step(FORWARD_ONLY)
+    elif trial.sample.reference_fn is None:
+        actual = trial.observe(trial.build(), order=None, keep_state=True)
+    else:
+        actual = with_draws_of(trial.on_cpu.step(RECORDING, FORWARD_ONLY), trial.varied(FORWARD_ONLY))
+    if not is_inplace(trial) and (changed := changed_inputs(trial, actual)):
         failure = CheckFailed(f"forward changed its input {changed[0]!r}", tensor=changed[0])
         failure.advise("if that is on purpose,", "inplace=True")
         raise failure
     if trial.sample.reference_fn is not None:
-        _require_reference(trial, module, actual)
+        _require_reference(trial, actual)
     elif not actual.outputs:
         raise NotApplicable("the module returns no tensor, and the sample has no reference")
     else:
         trial.note("the sample has no reference; checked for NaN and for changed inputs")
-        trial.evidence.record(any(output.isfinite().any() for output in actual.outputs.values()), None)
+        trial.evidence.record(any(output.isfinite().any() for output in actual.outputs.values()))
     _require_no_nan(trial.call, actual)

@@ -2,42 +2,31 @@
 
 from __future__ import annotations
 
-import contextlib
-
 import torch
-from torch import nn
 
 from gradspec._checks.registry import register_check
 from gradspec._checks.shared.references import independent_gradients
 from gradspec._checks.shared.twins import TwinComparison
 from gradspec._core.dtypes import dtype_name, is_double, is_half, is_inexact, widest
 from gradspec._core.errors import CheckFailed, NotApplicable, Unsupported
-from gradspec._harness.observation import Observation
-from gradspec._harness.trial import Trial
-from gradspec._modules.casting import cast_call, cast_module
-from gradspec._modules.cloning import clone_module
+from gradspec._engine import Trial
+from gradspec._engine.observation import Observation, replaying
+from gradspec._engine.variants.variant import IN_FLOAT64, RECORDING, Variant
 
 
-def _in_dtype(trial: Trial, module: nn.Module, dtype: torch.dtype) -> Observation:
-    wide = cast_module(clone_module(module), dtype)
-    return trial.on_cpu.recording_draws().observe(wide, cast_call(trial.call, dtype))
-
-
-def _wider_results(trial: Trial, module: nn.Module) -> tuple[Observation, str]:
+def _wider_results(trial: Trial) -> tuple[Observation, str]:
     """The best truth that there is, and its name."""
     try:
-        return _in_dtype(trial, module, torch.float64), dtype_name(widest(trial.dtype))
+        return trial.on_cpu.step(RECORDING, IN_FLOAT64), dtype_name(widest(trial.dtype))
     except CheckFailed as failure:
         cause = f"it does not run in float64: {failure.summary}"
-    trial.observe(trial.move(clone_module(module)))  # A module that fails in its own dtype is at fault.
+    trial.step()  # A module that fails in its own dtype is at fault.
     if (reference := independent_gradients(trial.recording_draws(), torch.float64)) is not None:
         trial.note(f"compared with the reference, since {cause}")
         return reference, "the reference in float64"
-    if is_half(trial.dtype):
-        with contextlib.suppress(CheckFailed):
-            single = _in_dtype(trial, module, torch.float32)
-            trial.note(f"compared with float32, since {cause}")
-            return single, "float32"
+    if is_half(trial.dtype) and (single := trial.on_cpu.attempt(RECORDING, Variant(dtype=torch.float32))):
+        trial.note(f"compared with float32, since {cause}")
+        return single, "float32"
     raise Unsupported(cause)
 
 
@@ -59,14 +48,12 @@ def check_precision(trial: Trial) -> None:
     """
     if is_double(trial.dtype) or not is_inexact(trial.dtype):
         raise NotApplicable(f"there is nothing wider than {dtype_name(trial.dtype)} to compare with")
-    module = trial.on_cpu.build()
     try:
-        expected, truth = _wider_results(trial, module)
+        expected, truth = _wider_results(trial)
     except Unsupported as refusal:
         if trial.entry.twin is None:
             raise
-        TwinComparison(trial, module).require(trial.call, is_sample=True)
+        TwinComparison(trial).require(trial.call, is_sample=True)
         trial.note(f"compared with the twin, since {refusal}")
         return
-    actual = trial.replaying(expected).observe(trial.move(module))
-    trial.compare(actual, expected, (dtype_name(trial.dtype), truth), exact_dtype=False)
+    trial.compare(trial.step(replaying(expected)), expected, (dtype_name(trial.dtype), truth), exact_dtype=False)

@@ -14,9 +14,11 @@ import torch
 from torch import Tensor
 
 from gradspec._core import trees
-from gradspec._core.differences import as_comparable, differences
 from gradspec._core.dtypes import is_inexact
+from gradspec._core.tensors import as_comparable
 from gradspec._core.tolerances import Tolerance, relative_bound
+from gradspec._engine import Fixed, difference
+from gradspec._engine.observation import observed
 
 _SIDES = ("first", "second")
 _DEFAULTS = {
@@ -79,7 +81,9 @@ class Equality:
             if (one := _ASPECTS[aspect](first)) != (other := _ASPECTS[aspect](second)):
                 yield f"{label} differs in {aspect}: first {one}, second {other}"
                 return
-        yield from (each.text for each in differences(first, second, label, self._allowance, _SIDES, self.exact_dtype))
+        actual, expected = observed(label, first), observed(label, second)
+        if failure := difference(actual, expected, Fixed(self._allowance), _SIDES, self.exact_dtype):
+            yield str(failure)
         values = [as_comparable(leaf.value) for leaf in trees.leaves(second)]
         if not self.equal_nan and any(isinstance(each, Tensor) and each.isnan().any() for each in values):
             yield f"{label} holds NaN, and equal_nan is False"

@@ -14,12 +14,13 @@ from torch.autograd import forward_ad
 from gradspec._backends.autograd import autograd_vmap, backward, graph_leaves, with_undefined_cotangent
 from gradspec._core import trees
 from gradspec._core.calls import FunctionInput, call_tensors, invoke, map_call, named_tensors
-from gradspec._core.differences import differences
 from gradspec._core.dtypes import is_inexact
 from gradspec._core.errors import CheckFailed, NothingCompared, must_work, within
 from gradspec._core.faults import Kind
 from gradspec._core.rng import freeze_rng_state, generator, noise_like
 from gradspec._core.tensors import dense, is_plain
+from gradspec._engine import Fixed, difference
+from gradspec._engine.observation import observed
 
 Function = Callable[..., Any]
 #: Proves the gradients of a function at these inputs, or raises.
@@ -56,8 +57,10 @@ def _require_like_a_loop(function: Function, like: Sequence[Tensor], batched: Fu
     looped = [torch.stack(column) for column in zip(*(function(*row) for row in rows), strict=True)]
     with must_work("vmap"):
         found = batched(*(torch.stack(column) for column in zip(*rows, strict=True)))
-    for difference in differences(list(found), looped, "the result", sides=("vmap", "a loop")):
-        raise difference.as_failure()
+    if failure := difference(
+        observed("the result", found), observed("the result", looped), Fixed(), ("vmap", "a loop")
+    ):
+        raise failure
 
 
 def require_batched_gradients(func: Function, call: FunctionInput) -> None:

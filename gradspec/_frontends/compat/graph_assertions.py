@@ -101,7 +101,7 @@ class GraphAssertions(unittest.TestCase):
         highest_order = 0 if no_grad else 2 - no_gradgrad
         orders = [0, *[min(highest_order, 1)] * _CALLS_UNTIL_OPTIMISED, *([2] if highest_order == 2 else [])]
         trial = function_trial(FunctionModule(reference_func), as_call(args, kwargs), bounds=self._tolerance)
-        with running_on(trial.device, trial.conditions.replica):
+        with running_on(trial.device, trial.case.device_index):
             reference = trial.build()
             for number, order in enumerate(orders, start=1):
                 with within(f"on call {number}"):
@@ -138,7 +138,7 @@ class GraphAssertions(unittest.TestCase):
         """Traced into a forward and a backward graph, which run on the device, it gives what it does on the CPU."""
         __tracebackhide__ = True
         trial = function_trial(func, as_call(args, kwargs), device, self._tolerance)
-        with running_on(trial.device, trial.conditions.replica), dynamo.quiet():
+        with running_on(trial.device, trial.case.device_index), dynamo.quiet():
             expected = trial.on_cpu.observe(trial.on_cpu.build())
             module = trial.build()
             flat = Flat(module, trial.call)

@@ -23,14 +23,14 @@ from gradspec._backends.autograd import (
 )
 from gradspec._checks.gradients.helpers.subsets import subsets
 from gradspec._core import tolerances
-from gradspec._core.differences import Sides, tensor_difference
 from gradspec._core.dtypes import dtype_name, epsilon
 from gradspec._core.errors import CheckFailed, listed, within
 from gradspec._core.faults import Kind
 from gradspec._core.tensors import largest, same_values, transposed, with_gaps
-from gradspec._core.tolerances import Tolerance, largest_scale, other_algorithm
-from gradspec._harness.module_function import GraphFunction, GraphPass
-from gradspec._harness.observer import Layout
+from gradspec._core.tolerances import Tolerance, exact, largest_scale, other_algorithm
+from gradspec._engine import Fixed, GraphFunction, GraphPass, Sides, difference
+from gradspec._engine.observation import GRADIENT, observed
+from gradspec._engine.variants.variant import Layout
 from gradspec._numerics.point import Point
 
 Gradients = Sequence[Tensor | None]
@@ -69,10 +69,11 @@ class SameGradients:
                 continue
             scale = largest(second)
             rounding = other_algorithm(0.0 if exactly else scale, second.dtype, largest_gradient()).atol
-            allowed = Tolerance(rounding + self.by_rule.atol + self.by_rule.rtol * scale)
+            allowed = Fixed(exact, Tolerance(rounding + self.by_rule.atol + self.by_rule.rtol * scale))
             label = f"the gradient of {self.function.variables[at]}"
-            if found := tensor_difference(label, first.where(second.isfinite(), second), second, allowed, sides):
-                raise attrs.evolve(found, kind=Kind.WRONG_GRADIENT).as_failure()
+            actual = observed(label, first.where(second.isfinite(), second), GRADIENT)
+            if failure := difference(actual, observed(label, second, GRADIENT), allowed, sides):
+                raise failure
 
 
 def _watch(may_overwrite: bool, node: Any, backward: Callable[..., Any], cotangents: Sequence[Any]) -> Any:
@@ -106,7 +107,7 @@ class _Contract:
         self.gradients = [point.total_gradient(at) for at in range(len(point.values))]
         self.same = SameGradients.at(point, function)
         nodes = graph_nodes(forward.results)
-        is_foreign = function.device.name != "cpu" or any(is_custom(node) or is_extension(node) for node in nodes)
+        is_foreign = function.case.device.name != "cpu" or any(is_custom(node) or is_extension(node) for node in nodes)
         # A graph of torch's own CPU derivatives gets a shorter course, since its Python cannot break the contract.
         self.is_handwritten = is_foreign or function.steers_autograd or point.options.exhaustive
 
@@ -115,7 +116,7 @@ class _Contract:
 
     def _pull_and_watch(self, layout: Layout) -> Gradients:
         given = self._sent(layout)
-        may_overwrite = self.function.declared_backward.overwrites_cotangent
+        may_overwrite = self.function.case.entry.backward.overwrites_cotangent
         custom = custom_nodes(self.forward.fresh_results()) if self.is_handwritten else []
         with watching_backward(custom, functools.partial(_watch, may_overwrite)):
             gradients = self.forward.pull_exactly(given)
@@ -126,7 +127,7 @@ class _Contract:
         return gradients
 
     def _require_repeatable(self) -> None:
-        is_exact = self.function.device.is_deterministic and len(self.point.projections) == 1
+        is_exact = self.function.case.device.is_deterministic and len(self.point.projections) == 1
         try:
             with within("in a second backward through the same graph"):
                 again = self._pull_and_watch(torch.clone)
@@ -162,7 +163,7 @@ class _Contract:
         if self.is_handwritten:
             with within("for a zero cotangent"):
                 self._require_zero_from(self.forward.fresh_results())
-        if self.function.declared_backward.takes_undefined_cotangent:
+        if self.function.case.entry.backward.takes_undefined_cotangent:
             with within("for an undefined cotangent"):
                 self._require_zero_from(list(map(with_undefined_cotangent, self.forward.fresh_results())))
 

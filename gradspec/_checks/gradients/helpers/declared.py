@@ -5,19 +5,14 @@ from __future__ import annotations
 import functools
 from collections.abc import Sequence
 
-import attrs
 import torch
 from torch import Tensor
 
 from gradspec._core.calls import copy_call, invoke
-from gradspec._core.differences import differences
-from gradspec._core.errors import UsageError, entry_code, unknown
-from gradspec._core.faults import Kind
-from gradspec._core.tensors import has_information
-from gradspec._core.tolerances import Tolerance, same_algorithm
-from gradspec._harness.module_function import ModuleFunction
-from gradspec._harness.observer import cotangent_for
-from gradspec._harness.trial import Trial
+from gradspec._core.errors import UsageError, entry_code, explaining, unknown
+from gradspec._core.rng import cotangent_for
+from gradspec._engine import Fixed, ModuleFunction, Trial
+from gradspec._engine.observation import GRADIENT, observed
 from gradspec._spec.declarations import CustomGradient
 
 Pairs = frozenset[tuple[int, int]]
@@ -39,7 +34,7 @@ def _covered(declared: CustomGradient, function: ModuleFunction) -> tuple[list[i
 def exempt_pairs(trial: Trial, function: ModuleFunction) -> Pairs:
     """The (variable, output) pairs whose gradient is declared not to be the derivative."""
     pairs: set[tuple[int, int]] = set()
-    for declared in trial.custom_gradients:
+    for declared in trial.case.custom_gradients:
         variables, outputs = _covered(declared, function)
         pairs |= {(variable, output) for variable in variables for output in outputs}
         if variables and declared.reference is None:
@@ -56,12 +51,12 @@ def undeclared(function: ModuleFunction, exempt: Pairs) -> tuple[list[int], list
 
 def leaves_submodules_checkable(trial: Trial) -> bool:
     """A declaration for an input or an output has no counterpart in a submodule, which would take the blame."""
-    if not trial.custom_gradients:
+    if not trial.case.custom_gradients:
         return True
-    names = [name for name, _ in trial.on_cpu.build().named_parameters()]
+    names = [name for name, _ in trial.probing.module.named_parameters()]
     return all(
         each.wrt is not None and any(each.covers_variable(name, []) for name in names)
-        for each in trial.custom_gradients
+        for each in trial.case.custom_gradients
     )
 
 
@@ -72,7 +67,7 @@ def _alone(tensors: Sequence[Tensor]) -> object:
 def require_declared_references(trial: Trial, function: ModuleFunction) -> bool:
     """Holds backward to each declaration's reference. Returns whether there was any."""
     has_compared = False
-    for declared in trial.custom_gradients:
+    for declared in trial.case.custom_gradients:
         variables, outputs = _covered(declared, function)
         if declared.reference is None or not variables:
             continue
@@ -85,12 +80,10 @@ def require_declared_references(trial: Trial, function: ModuleFunction) -> bool:
             reference = functools.partial(declared.reference, function.module, _alone(list(cotangents.values())))
             wanted = invoke(reference, copy_call(function.call))
         label = f"the gradient of {', '.join(str(function.variables[at]) for at in variables)}"
-
-        def allowance(expected: Tensor) -> Tolerance:
-            return same_algorithm(expected).widened(trial.context.tolerance)
-
-        for difference in differences(_alone(got), wanted, label, allowance, ("backward", "declared"), False):
-            raise attrs.evolve(difference, kind=Kind.WRONG_GRADIENT).as_failure(f"declared: {declared.reason}")
-        trial.evidence.record(any(map(has_information, got)), None)
+        actual, expected = (observed(label, each, GRADIENT) for each in (_alone(got), wanted))
+        with explaining(f"declared: {declared.reason}"):
+            trial.judge(
+                actual, expected, Fixed(at_least=trial.case.tolerance), ("backward", "declared"), exact_dtype=False
+            )
         has_compared = True
     return has_compared

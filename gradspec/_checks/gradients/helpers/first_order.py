@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -11,20 +10,22 @@ from typing import Any
 import attrs
 import torch
 
-from gradspec._checks.gradients.helpers import declared, first_move
+from gradspec._checks.gradients.helpers import declared
 from gradspec._checks.gradients.helpers.backward_contract import breach_of_contract
-from gradspec._checks.gradients.helpers.lifting import Lifted, lifted
+from gradspec._checks.gradients.helpers.lifting import lifted
 from gradspec._checks.gradients.helpers.saved_tensors import blaming_overwrites
-from gradspec._checks.gradients.helpers.second_opinions import agrees_with_reference
+from gradspec._checks.shared.references import independent_gradients
 from gradspec._checks.shared.twins import TwinComparison
 from gradspec._core.dtypes import dtype_name, epsilon
 from gradspec._core.errors import CheckFailed, Inconclusive, NotApplicable, NotRepeatable, within
 from gradspec._core.faults import Kind
 from gradspec._core.rng import generator
 from gradspec._core.tolerances import useful_bound
-from gradspec._harness.locate import CheckFunction, trial_of
-from gradspec._harness.module_function import GraphPass, ModuleFunction
-from gradspec._harness.trial import Trial
+from gradspec._engine import GraphPass, ModuleFunction, Trial
+from gradspec._engine.locate import trial_of
+from gradspec._engine.observation import GRADIENT
+from gradspec._engine.proving import CheckFunction, has_final_weights
+from gradspec._engine.variants.values import redrawn
 from gradspec._modules.casting import cast_call
 from gradspec._numerics.engine import Proof, examine
 from gradspec._numerics.function import DifferenceOptions
@@ -36,7 +37,7 @@ _OTHER_DRAWS = 2
 def difference_options(trial: Trial, step: float | None, **options: Any) -> DifferenceOptions:
     entry = trial.entry
     return DifferenceOptions(
-        step, trial.context.tolerance, exhaustive=entry.exhaustive, nondet_tol=entry.gradcheck_nondet_tol, **options
+        step, trial.case.tolerance, exhaustive=entry.exhaustive, nondet_tol=entry.gradcheck_nondet_tol, **options
     )
 
 
@@ -64,10 +65,11 @@ def until_informative(trial: Trial, prove_at: CheckFunction) -> None:
     """Where every gradient is zero, as below a ReLU's kink, other values of the sample may still show something."""
     prove_at(trial)
     for draw in range(1, _OTHER_DRAWS + 1):
-        if trial.evidence.is_informative or not trial.weights.is_last_pass:
+        if trial.evidence.is_informative or not has_final_weights(trial):
             return
         with within("at other values than the sample's, where every gradient is zero"):
-            prove_at(attrs.evolve(trial.with_call(trial.redrawn_call(draw)), seed=trial.seed + draw))
+            case = attrs.evolve(trial.with_call(redrawn(trial.case, draw)).case, seed=trial.seed + draw)
+            prove_at(Trial.of(case, trial.variant, trial.evidence))
 
 
 def _require_zero_gradients(trial: Trial, forward: GraphPass) -> None:
@@ -81,17 +83,27 @@ def _require_zero_gradients(trial: Trial, forward: GraphPass) -> None:
 
 def _carry_over_from_twin(trial: Trial) -> None:
     """Finite differences prove the twin's gradients, and the module's must be as close to those as the twin's are."""
-    comparison = TwinComparison(trial, trial.on_cpu.build())
+    comparison = TwinComparison(trial)
     call = cast_call(trial.call, torch.float64)
-    of_twin = trial_of(trial.on_cpu, comparison.truth.loaded(), call, custom_gradients=trial.custom_gradients)
+    of_twin = trial_of(trial.on_cpu, comparison.truth.loaded(), call, custom_gradients=trial.case.custom_gradients)
     with within("in the twin"):
         first_order(of_twin)
-    trial.evidence.record(False, None)
+    trial.evidence.record(False)
     if not of_twin.evidence.is_informative:
         return
     with within("against the gradient of the twin"):
         comparison.require(trial.call, is_sample=True)
     trial.note("proved by finite differences on the twin, and carried over")
+
+
+def agrees_with_reference(trial: Trial) -> bool:
+    """By autograd on the sample's reference. False if that has no independent gradient to give."""
+    expected = independent_gradients(trial, torch.float64) or independent_gradients(trial, trial.dtype)
+    if expected is None:
+        return False
+    with within("against the gradient of the reference"):
+        trial.compare(trial.step(), expected.only(GRADIENT), ("backward", "reference"), exact_dtype=False)
+    return True
 
 
 def _examine_with_contract(trial: Trial, point: Point, breach: CheckFailed | None, obstacle: str) -> None:
@@ -131,31 +143,18 @@ def _point_of(trial: Trial, function: ModuleFunction, forward: GraphPass, step: 
     return Point(function, function.values, options, generator(trial.seed, "grad"), forward)
 
 
-def _lifted_with_point(trial: Trial, step: float | None) -> tuple[Lifted, Point]:
-    if first_move.is_possible(trial):
-        with contextlib.suppress(CheckFailed):  # If the move is not to blame, it fails again below.
-            lift = first_move.make(trial)
-            point = _point_of(trial, lift.function, lift.forward, step)
-            if first_move.holds(trial, point):
-                return lift, point
-        first_move.take_back(trial)
-    lift = lifted(trial)
-    return lift, _point_of(trial, lift.function, lift.forward, step)
-
-
 def _prove_at_sample(trial: Trial, step: float | None) -> None:
-    (function, forward, obstacle), point = _lifted_with_point(trial, step)
+    function, forward, obstacle = lifted(trial)
+    point = _point_of(trial, function, forward, step)
     with blaming_overwrites(function):
         # On a lazy device, each variation of the contract would be a compilation.
-        has_contract = trial.weights.is_last_pass and point.projections and not trial.device.lazy
+        has_contract = has_final_weights(trial) and point.projections and not trial.device.lazy
         breach = breach_of_contract(point, function, forward) if has_contract else None
         del forward  # Its graph is as large as the module.
         _examine_with_contract(trial, point, breach, obstacle)
     is_all_exempt = len(point.options.exempt) == len(function.variables) * len(function.output_names)
     if not declared.require_declared_references(trial, function) and is_all_exempt:
         raise NotApplicable("every gradient is declared custom, and none has a reference")
-    if not obstacle:
-        first_move.prepare(trial, function)
 
 
 def first_order(trial: Trial, step: float | None = None) -> None:

@@ -3,12 +3,9 @@
 from __future__ import annotations
 
 import contextlib
-import functools
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from typing import NamedTuple
 
-import attrs
 import torch
 from torch import Tensor
 
@@ -16,16 +13,13 @@ from gradspec._backends.autograd import graph_nodes, is_custom, is_extension
 from gradspec._backends.draws import math_attention
 from gradspec._backends.widening import FindNarrowing, Widen
 from gradspec._core import tolerances
-from gradspec._core.calls import call_tensors
-from gradspec._core.dtypes import at_precision, dtype_name, is_double, is_half, is_inexact
+from gradspec._core.dtypes import dtype_name, is_double, is_half, is_inexact
 from gradspec._core.errors import CheckFailed, NotApplicable, listed
 from gradspec._core.tensors import is_plain, same_values
 from gradspec._core.tolerances import largest_scale
-from gradspec._harness.module_function import GraphPass, ModuleFunction
-from gradspec._harness.observer import Context
-from gradspec._harness.trial import Trial
+from gradspec._engine import GraphPass, ModuleFunction, Trial
+from gradspec._engine.variants.variant import PLAIN, Variant, under
 from gradspec._modules.attributes import gradient_hooks
-from gradspec._modules.casting import cast_call, cast_module
 
 
 class Lifted(NamedTuple):
@@ -36,37 +30,23 @@ class Lifted(NamedTuple):
     obstacle: str = ""
 
 
-@contextmanager
-def _nested(*contexts: Context) -> Iterator[None]:
-    with contextlib.ExitStack() as stack:
-        for context in contexts:
-            stack.enter_context(context())
-        yield
-
-
 def _function_in(trial: Trial, dtype: torch.dtype) -> ModuleFunction:
-    module = trial.on_cpu.build()
-    call = trial.call
-    is_cast = not trial.builder.is_instance and at_precision(trial.dtype, dtype) == trial.dtype
-    if not is_cast or any(at_precision(each.dtype, dtype) != each.dtype for each in call_tensors(call)):
-        module = cast_module(module, dtype)
-        call = cast_call(call, dtype)
-    function = ModuleFunction(trial, trial.move(module), call)
+    cast = trial.varied(Variant(dtype=dtype))
+    function = ModuleFunction(trial.case, cast.build(), cast.call, trial.evidence)
     if not function.variables:
         raise NotApplicable("no input or parameter requires grad")
     return function
 
 
 def _wrote_to_parameters(function: ModuleFunction) -> bool:
-    if function.device.lazy:  # Reading them back would cost a compilation.
+    if function.case.device.lazy:  # Reading them back would cost a compilation.
         return False
     pairs = zip(function.parameters.values(), function.parameter_values.values(), strict=True)
     return not all(same_values(parameter.detach().cpu(), value) for parameter, value in pairs)
 
 
-def _first_pass(trial: Trial, function: ModuleFunction, *contexts: Context) -> GraphPass:
-    function.context = functools.partial(_nested, *contexts)
-    function.shares_parameters = False
+def _first_pass(trial: Trial, function: ModuleFunction, variant: Variant) -> GraphPass:
+    function.variant = variant
     forward = function.forward(function.values)
     if not function.output_names:
         raise NotApplicable("no output is a floating tensor")
@@ -78,32 +58,29 @@ def _first_pass(trial: Trial, function: ModuleFunction, *contexts: Context) -> G
     return function.forward(function.values)
 
 
-def lifted_in_float64(trial: Trial, function: ModuleFunction, base: Context = contextlib.nullcontext) -> Lifted:
-    """For a function of float64 tensors. Narrower ones that it makes are lifted too."""
+def _in_float64(trial: Trial, base: Variant) -> Lifted:
+    """Narrower tensors that the module makes are lifted too."""
+    function = _function_in(trial, torch.float64)
     narrowing = FindNarrowing(torch.float64)
-    forward = _first_pass(trial, function, base, lambda: narrowing)
-    function.context = base
+    forward = _first_pass(trial, function, base | under(lambda: narrowing))
+    function.variant = base
     function.steers_autograd = narrowing.steers_autograd or any(map(gradient_hooks, function.parameters.values()))
     if narrowing.coarsest == torch.float64:
         return Lifted(function, forward)
-    function.context = functools.partial(_nested, base, Widen)
+    function.variant = base | under(Widen)
     try:
         forward = function.forward(function.values)
         where = listed(narrowing.places, 3) or "its own tensors"
         trial.note(f"{dtype_name(narrowing.coarsest)} inside the module was lifted to float64, at {where}")
     except CheckFailed:
-        function.context = base
+        function.variant = base
         forward = function.forward(function.values)
     return Lifted(function, forward)
 
 
-def _in_float64(trial: Trial, base: Context) -> Lifted:
-    return lifted_in_float64(trial, _function_in(trial, torch.float64), base)
-
-
-def _in_dtype(trial: Trial, dtype: torch.dtype, *contexts: Context) -> Lifted:
+def _in_dtype(trial: Trial, dtype: torch.dtype, variant: Variant) -> Lifted:
     function = _function_in(trial, dtype)
-    return Lifted(function, _first_pass(trial, function, *contexts))
+    return Lifted(function, _first_pass(trial, function, variant))
 
 
 def _with_working_backward(lifted: Lifted) -> Lifted:
@@ -115,7 +92,7 @@ def _with_working_backward(lifted: Lifted) -> Lifted:
     return Lifted(function, function.forward(function.values))
 
 
-def _narrow(trial: Trial, base: Context, obstacle: str) -> Lifted:
+def _narrow(trial: Trial, base: Variant, obstacle: str) -> Lifted:
     if is_half(trial.dtype):
         with contextlib.suppress(CheckFailed):
             return _with_working_backward(_in_dtype(trial, torch.float32, base))._replace(obstacle=obstacle)
@@ -123,19 +100,17 @@ def _narrow(trial: Trial, base: Context, obstacle: str) -> Lifted:
 
 
 def lifted(trial: Trial, second_order: bool = False) -> Lifted:
-    if not is_inexact(trial.dtype):
-        trial = attrs.evolve(trial, dtype=torch.float64)
-    base: Context = math_attention if second_order else contextlib.nullcontext
+    base = under(math_attention) if second_order else PLAIN
     if torch.float64 in trial.device.missing_dtypes:
         return _narrow(trial, base, f"{trial.device.name} has no float64")
-    if is_double(trial.dtype):
+    if is_double(trial.dtype) or not is_inexact(trial.dtype):
         return _in_float64(trial, base)
     try:
         return _with_working_backward(_in_float64(trial, base))
     except CheckFailed as failure:
         obstacle = f"it does not run in float64 ({failure.summary})"
     with contextlib.suppress(CheckFailed):  # It may close over narrow tensors, which no cast of the module reaches.
-        return _with_working_backward(_in_dtype(trial, torch.float64, base, Widen))
+        return _with_working_backward(_in_dtype(trial, torch.float64, base | under(Widen)))
     return _narrow(trial, base, obstacle)
 
 

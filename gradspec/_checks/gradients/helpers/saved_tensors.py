@@ -16,7 +16,7 @@ from gradspec._core.errors import CheckFailed
 from gradspec._core.faults import Kind
 from gradspec._core.tensors import is_plain, same_values
 from gradspec._core.user_code import users_line
-from gradspec._harness.module_function import ModuleFunction
+from gradspec._engine import ModuleFunction
 
 
 def overwritten_saved_tensor(function: ModuleFunction) -> str | None:
@@ -57,10 +57,10 @@ def blaming_overwrites(function: ModuleFunction) -> Iterator[None]:
     try:
         yield
     except CheckFailed as failure:
-        if failure.kind not in (Kind.WRONG_GRADIENT, Kind.MISSING_GRADIENT) or function.device.lazy:
+        if failure.kind not in (Kind.WRONG_GRADIENT, Kind.MISSING_GRADIENT) or function.case.device.lazy:
             raise
         if (cause := overwritten_saved_tensor(function)) is None:
             raise
         blamed = CheckFailed(cause, f"as a result, {failure.headline}", tensor=failure.tensor)
-        blamed.suggestion = RUNS_ONCE if function.declared_backward.repeatable else ""
+        blamed.suggestion = RUNS_ONCE if function.case.entry.backward.repeatable else ""
         raise blamed from None

@@ -21,8 +21,8 @@ from gradspec._checks.gradients.helpers.lifting import lifted, saturation_residu
 from gradspec._core.errors import CheckFailed, NotApplicable, NothingCompared, Unsupported, UsageError, within
 from gradspec._core.faults import Kind
 from gradspec._core.rng import generator, noise_like
-from gradspec._harness.module_function import BackwardFunction
-from gradspec._harness.trial import Trial
+from gradspec._engine import BackwardFunction, Trial
+from gradspec._engine.proving import has_final_weights
 from gradspec._numerics.engine import examine
 from gradspec._numerics.point import Point
 
@@ -70,7 +70,7 @@ class SecondOrder:
         point = Point(backward, backward.values, options, source)
         with naming_obstacle(obstacle):
             proof = examine(point)
-        if trial.weights.is_last_pass and not trial.device.lazy:
+        if has_final_weights(trial) and not trial.device.lazy:
             self._require_one_backward(point, backward)
         record_proof(trial, point, proof, obstacle)
 

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from gradspec._backends.autograd import graph_nodes, is_custom, is_extension, leaves_among, nodes_from
-from gradspec._harness.module_function import GraphFunction, GraphPass
+from gradspec._engine import GraphFunction, GraphPass
 
 _MOST_ALONE = 24
 

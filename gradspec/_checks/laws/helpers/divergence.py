@@ -9,12 +9,12 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
-from gradspec._checks.laws.helpers.subject import Run
 from gradspec._core import trees
-from gradspec._core.differences import differences
 from gradspec._core.errors import CheckFailed
 from gradspec._core.tensors import is_plain
-from gradspec._harness.trial import Trial
+from gradspec._engine import Fixed, Trial, difference
+from gradspec._engine.observation import observed
+from gradspec._engine.variants.variant import Run, Variant
 
 #: Takes a tensor of the one run and its counterparts in the other. Gives the parts that must agree, if it can tell.
 Align = Callable[[Tensor, list[Tensor]], tuple[Tensor, Tensor] | None]
@@ -29,8 +29,9 @@ def _copies(tree: Any) -> list[Tensor]:
     return [each.detach().clone() for each in trees.tensors(tree) if is_plain(each)]
 
 
-def _uses(trial: Trial, module: nn.Module, run: Run) -> dict[str, list[_Use]]:
+def _uses(trial: Trial, run: Run) -> dict[str, list[_Use]]:
     """By submodule, in the order in which they first return."""
+    module = trial.build()
     uses: dict[str, list[_Use]] = {}
     entered: list[list[Tensor]] = []
 
@@ -46,27 +47,25 @@ def _uses(trial: Trial, module: nn.Module, run: Run) -> dict[str, list[_Use]]:
             if name:
                 stack.enter_context(layer.register_forward_pre_hook(enter, with_kwargs=True))
                 stack.enter_context(layer.register_forward_hook(functools.partial(leave, name)))
-        trial.observe(module, run=run, order=0)
+        trial.varied(Variant(run=run)).observe(module, order=0)
     return uses
 
 
 def _agreements(tensors: list[Tensor], others: list[list[Tensor]], align: Align) -> list[bool]:
     columns = zip(tensors, zip(*others, strict=False), strict=False)
     pairs = filter(None, (align(tensor, list(counterparts)) for tensor, counterparts in columns))
-    return [not any(differences(first, second, "")) for first, second in pairs]
+    return [not difference(observed("", first), observed("", second), Fixed()) for first, second in pairs]
 
 
-def name_diverging_submodule(
-    failure: CheckFailed, trial: Trial, module: nn.Module, whole: Run, other: Run, align: Align
-) -> None:
+def name_diverging_submodule(failure: CheckFailed, trial: Trial, whole: Run, other: Run, align: Align) -> None:
     """The verdict stands whatever happens here."""
     with contextlib.suppress(Exception):
-        in_other = _uses(trial, module, other)
-        for name, (use, *later) in _uses(trial, module, whole).items():
+        in_other = _uses(trial, other)
+        for name, (use, *later) in _uses(trial, whole).items():
             if later or name not in in_other:
                 continue
             inputs = _agreements(use.inputs, [each.inputs for each in in_other[name]], align)
             outputs = _agreements(use.outputs, [each.outputs for each in in_other[name]], align)
             if inputs and all(inputs) and not all(outputs):
-                failure.locate(submodule=name, culprit=type(module.get_submodule(name)).__name__)
+                failure.locate(submodule=name, culprit=type(trial.module.get_submodule(name)).__name__)
                 return

@@ -10,16 +10,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gradspec._checks.laws.helpers.subject import Subject
+from gradspec._checks.shared.axes import OutputAxes, match_axis
 from gradspec._core import trees
-from gradspec._core.calls import FunctionInput, argument_names, call_tensors, named_tensors, with_tensors
+from gradspec._core.calls import FunctionInput, argument_names, call_tensors, with_tensors
 from gradspec._core.dtypes import is_inexact
 from gradspec._core.errors import CheckFailed, NothingCompared, UsageError
 from gradspec._core.rng import generator
 from gradspec._core.tensors import is_plain
-from gradspec._harness.axes import Axis, OutputAxes, along, guesses, match_axis
-from gradspec._harness.observation import Key, output_parts
-from gradspec._harness.ranges import rescaled
+from gradspec._engine import Trial
+from gradspec._engine.observation import Key, output_parts
+from gradspec._engine.variants.axes import Axis, along, guesses
+from gradspec._engine.variants.values import rescaled
+from gradspec._engine.variants.variant import NO_GRAD
 from gradspec._spec.declarations import names_output
 
 # Larger values show a leak through a maximum or a top-k.
@@ -30,11 +32,11 @@ def _no_such(kind: str, name: object, choices: Iterable[object]) -> UsageError:
     return UsageError(f"the law names no {kind}: {name!r}; choose from {', '.join(map(str, choices)) or 'none'}")
 
 
-def argument_tensor(subject: Subject, selector: str | int) -> tuple[str, int]:
+def argument_tensor(trial: Trial, selector: str | int) -> tuple[str, int]:
     """The name of the tensor that a law's argument stands for, and its position among the call's tensors."""
-    call = subject.trial.call
-    arguments = argument_names(subject.probe.forward, call)
-    names = list(named_tensors(subject.probe.forward, call))
+    call = trial.call
+    arguments = argument_names(trial.probing.module.forward, call)
+    names = list(trial.inputs())
     wanted = arguments[selector] if isinstance(selector, int) and 0 <= selector < len(arguments) else selector
     given = dict(zip(arguments, (*call.args, *call.kwargs.values()), strict=True)).get(str(wanted))
     for at, (name, tensor) in enumerate(zip(names, call_tensors(call), strict=True)):
@@ -77,12 +79,11 @@ def _other_values(tensor: Tensor, original: Tensor, source: torch.Generator) -> 
 class Sequences:
     """`anchor` is the position of a tensor of the call, whose axis `dim` counts the positions."""
 
-    def __init__(self, subject: Subject, anchor: int, dim: int, output: str | int | None) -> None:
-        self.subject = subject
+    def __init__(self, trial: Trial, anchor: int, dim: int, output: str | int | None) -> None:
         self.anchor = anchor
         self.output = output
-        self._probing = subject.trial.probing
-        whole = self._probing.observe(subject.probe, order=0)
+        self._probing = trial.probing
+        whole = self._probing.step(NO_GRAD)
         self.shapes = {key: each.shape for key, each in chosen_outputs(whole.result, output).items()}
         if not self.shapes:
             raise _no_such("output", output, whole.outputs)
@@ -104,9 +105,9 @@ class Sequences:
         for sizes in ({length - 1, max(length - 2, 1)}, {length // 2}):
             with contextlib.suppress(CheckFailed):
                 candidates = guesses(tensors, self.anchor, dim, may_repeat=True)
-                return match_axis(self._probing, self.subject.probe, candidates, sorted(sizes))
+                return match_axis(self._probing, candidates, sorted(sizes))
         self.can_resize = False
-        self.subject.trial.note("it takes sequences of the sample's length only, so no shorter one was compared")
+        self._probing.note("it takes sequences of the sample's length only, so no shorter one was compared")
         followers: OutputAxes = {}
         for key, shape in self.shapes.items():
             axes = [axis for axis, size in enumerate(shape) if size == length]
@@ -121,7 +122,7 @@ class Sequences:
         """Other values for the anchor, and for the differentiable inputs that have the axis. Masks and counts stay."""
         source = generator(self._probing.seed, "replacements")
         tensors = call_tensors(self._probing.call)
-        originals = call_tensors(self.subject.sample_call)
+        originals = call_tensors(self._probing.case.call)
         free = [at for at in self.axis.places if at == self.anchor or tensors[at].requires_grad]
         found = {at: _other_values(tensors[at], originals[at], source) for at in free}
         return {at: values for at, values in found.items() if values is not None}

@@ -6,22 +6,20 @@ import contextlib
 import functools
 import math
 from collections.abc import Callable
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import attrs
 import torch
 from torch import Tensor, nn
 
+from gradspec._backends.devices import Device
 from gradspec._core import tolerances
 from gradspec._core.dtypes import is_inexact
 from gradspec._core.errors import CheckFailed, listed
 from gradspec._core.rng import generator, signed_noise
 from gradspec._core.tensors import as_real_vector, from_real_vector, is_plain, overlaps, same_values
-from gradspec._harness.observation import Observation, gradient_key
+from gradspec._engine.observation import Observation, gradient_key
 from gradspec._modules.attributes import registered_tensors
-
-if TYPE_CHECKING:
-    from gradspec._harness.module_function import ModuleFunction
 
 _ELEMENTS_LOOKED_AT_FIRST = 256
 # A tensor is near one value if its elements are this small, or this close to their mean.
@@ -117,13 +115,8 @@ class Moves:
                 tensors[name].data.copy_(values)
 
 
-def first_moves(tensors: dict[str, Tensor], seed: int) -> Moves:
-    """What a search tries first."""
-    return Moves({name: _moved(tensor, _MOVES[0], generator(seed, name)) for name, tensor in tensors.items()})
-
-
 class _Search:
-    """Tries moves on an instance of its own, which it leaves changed."""
+    """Tries moves on the tensors of an instance."""
 
     def __init__(self, tensors: dict[str, Tensor], probe: Probe, seed: int) -> None:
         self.tensors = tensors
@@ -191,34 +184,27 @@ class _Search:
         return Moves(self.values(chosen), [name for name in self.tensors if name not in chosen])
 
 
+def search_moves(module: nn.Module, probe: Probe, seed: int) -> Moves:
+    """The module is left as it was."""
+    search = _Search(degenerate_tensors(module), probe, seed)
+    moves = search.run()
+    Moves(search.start).apply(module)
+    return moves
+
+
 @attrs.define
 class Weights:
-    """Whether the modules of a case are built with moved weights, and what the moves are."""
+    """What has been learnt of a case's weights, so that each of its modules need not find it out again."""
 
-    are_moved: bool = False
-    #: Whether another pass will follow with them moved, if there are any to move.
-    will_move: bool = False
-    #: The degenerate tensors, once a module has been built.
-    names: list[str] | None = None
+    #: The case's own, whichever device a module is built for.
+    device: Device
+    #: The names of the tensors that start at or near one value, once a module has been built.
+    degenerate: list[str] | None = None
     moves: Moves | None = None
-    #: What a check keeps from its pass at the initial weights for the one at moved weights.
-    carried: ModuleFunction | None = None
     #: What a message should say about the weights, such as that some were never initialised.
     remarks: dict[str, None] = attrs.Factory(dict)
 
-    @property
-    def is_last_pass(self) -> bool:
-        return not (self.will_move and self.names)
-
-    def needs_search(self, module: nn.Module) -> bool:
-        if self.names is None and (self.are_moved or self.will_move):
-            self.names = list(degenerate_tensors(module))
-        return self.are_moved and bool(self.names) and self.moves is None
-
-    def search(self, module: nn.Module, probe: Probe, seed: int) -> None:
-        self.moves = _Search(degenerate_tensors(module), probe, seed).run()
-
     def described(self) -> list[str]:
-        if not self.are_moved or self.moves is None or not self.moves.values:
+        if self.moves is None or not self.moves.values:
             return list(self.remarks)
         return [*self.remarks, f"moved from their initial values: {listed(self.moves.values, _MOST_NAMED)}"]

@@ -29,7 +29,7 @@ def _awaits_first_call(module: nn.Module) -> bool:
 
 
 @attrs.frozen
-class Builder:
+class Constructor:
     maker: Any
     sample: ModuleInput
     dtype: torch.dtype
@@ -46,7 +46,7 @@ class Builder:
     def takes(self, name: str) -> bool:
         return name in constructor_parameters(self.maker)
 
-    def construct(self, variant: int = 0, call: FunctionInput | None = None, /, **overrides: Any) -> nn.Module:
+    def construct(self, number: int = 0, call: FunctionInput | None = None, /, **overrides: Any) -> nn.Module:
         """The constructor's own result: no cast, no mode, no first call."""
         call = call or copy_constructor_call(self.sample.constructor_input)
         args = list(call.args)
@@ -56,7 +56,7 @@ class Builder:
         for at, name in enumerate(list(constructor_parameters(self.maker))[: len(args)] if overrides else ()):
             if name in overrides:
                 args[at] = overrides.pop(name)
-        seed_globals(derive_seed(self.seed, "weights", variant))
+        seed_globals(derive_seed(self.seed, "weights", number))
         module = unpatched(self.maker)(*args, **call.kwargs | overrides)
         if not isinstance(module, nn.Module):
             raise UsageError(f"the constructor returned a {type(module).__name__}, not an nn.Module")
@@ -71,23 +71,21 @@ class Builder:
                 module.train(self.training)
         return module
 
-    def _constructed_with_values(self, variant: int, overrides: dict[str, Any]) -> nn.Module:
-        construct = functools.partial(self.construct, variant, **overrides)
+    def _constructed_with_values(self, number: int, overrides: dict[str, Any]) -> nn.Module:
+        construct = functools.partial(self.construct, number, **overrides)
         if self.is_instance:
             module = construct()
             remarks = fill_garbage(module, self.seed)
         else:
-            module, remarks = constructed_with_values(construct, derive_seed(self.seed, variant))
+            module, remarks = constructed_with_values(construct, derive_seed(self.seed, number))
         self.remarks.update(dict.fromkeys(remarks))
         return module
 
-    def build(self, variant: int = 0, materialize: bool = True, **overrides: Any) -> nn.Module:
+    def build(self, number: int = 0, materialize: bool = True, **overrides: Any) -> nn.Module:
         """On the CPU."""
         makes_complex = self.dtype.is_complex and self.takes("dtype")
         with entry_code("the constructor"):
-            module = self._constructed_with_values(
-                variant, ({"dtype": self.dtype} if makes_complex else {}) | overrides
-            )
+            module = self._constructed_with_values(number, ({"dtype": self.dtype} if makes_complex else {}) | overrides)
         self.prepare(module)
         if self.sample.forward_input is None:
             return module

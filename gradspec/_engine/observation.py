@@ -1,4 +1,4 @@
-"""What one run of a module gave: its outputs, gradients and buffers, on the CPU."""
+"""What one run of a module gave: its outputs, gradients and buffers."""
 
 from __future__ import annotations
 
@@ -8,10 +8,11 @@ from typing import Any, NamedTuple
 import attrs
 from torch import Tensor
 
-from gradspec._backends.draws import Draw
+from gradspec._backends.draws import Draw, math_attention
 from gradspec._core import trees
 from gradspec._core.calls import FunctionInput
-from gradspec._core.differences import as_comparable
+from gradspec._core.tensors import as_comparable
+from gradspec._engine.variants.variant import Variant
 from gradspec._numerics.function import Variable
 
 #: The kind of a part, and then its path or name.
@@ -66,6 +67,8 @@ class Observation:
     draws: list[Draw] = attrs.Factory(list)
     #: Runs it again from the same state, with inputs and parameters perturbed. That measures the rounding.
     rerun: Callable[[Perturbation], Observation] | None = None
+    #: What a message calls the outputs as a whole.
+    name: str = "the output"
 
     @property
     def outputs(self) -> dict[str, Tensor]:
@@ -94,6 +97,11 @@ class Observation:
         return attrs.evolve(self, parts={key: part for key, part in self.parts.items() if keep(key)})
 
 
+def replaying(seen: Observation) -> Variant:
+    """The random draws of that observation. A fused attention kernel would make its own, out of sight."""
+    return Variant(draws=seen.draws, contexts=(math_attention,) if seen.drew else ())
+
+
 def derived(combine: Callable[..., Parts], *sources: Observation) -> Observation:
     """An observation whose parts are `combine(*sources)`, and whose rounding can still be measured."""
 
@@ -112,8 +120,8 @@ def summed(*observations: Observation) -> Parts:
     return parts
 
 
-def output_parts(result: Any) -> Parts:
-    return {(OUTPUT, *leaf.path): Part(leaf.label, leaf.value) for leaf in trees.leaves(result, OUTPUT)}
+def output_parts(result: Any, label: str = OUTPUT) -> Parts:
+    return {(OUTPUT, *leaf.path): Part(leaf.label, leaf.value) for leaf in trees.leaves(result, label)}
 
 
 def gradient_key(kind: str, name: str) -> Key:
@@ -126,3 +134,8 @@ def as_observation(given: Any) -> Observation:
     if isinstance(given, Observation):
         return given
     return Observation(output_parts(trees.map_tensors(as_comparable, given)), result=given)
+
+
+def observed(label: str, value: Any, kind: str = OUTPUT) -> Observation:
+    """An observation of one tensor, or of a container of them, that a check has come by itself."""
+    return Observation({(kind, *key[1:]): part for key, part in output_parts(value, label).items()}, name=label)

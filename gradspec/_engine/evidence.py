@@ -21,7 +21,7 @@ class Evidence:
         if text not in self.notes:
             self.notes.append(text)
 
-    def record(self, is_informative: bool, allowance_used: float | None) -> None:
+    def record(self, is_informative: bool, allowance_used: float | None = None) -> None:
         self.has_compared = True
         self.is_informative |= is_informative
         if allowance_used is not None:

@@ -5,26 +5,26 @@ from __future__ import annotations
 import abc
 import contextlib
 import functools
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from gradspec._backends.autograd import backward, is_lazy_zero, require_differentiable
-from gradspec._backends.devices import Device
 from gradspec._core import trees
 from gradspec._core.calls import FunctionInput, argument_names, map_call, named_tensors
 from gradspec._core.dtypes import is_inexact
 from gradspec._core.errors import listed, must_work
 from gradspec._core.layouts import has_stored_values, stored_values, with_stored_values
-from gradspec._core.rng import seed_globals
 from gradspec._core.tensors import dense, detached_copy, is_plain, with_gaps
-from gradspec._harness.trial import Trial
+from gradspec._engine.case import Case
+from gradspec._engine.evidence import Evidence
+from gradspec._engine.step.step import forward, reseed, surroundings
+from gradspec._engine.variants.variant import PLAIN, Variant
 from gradspec._modules.attributes import tensor_places
 from gradspec._modules.saved_state import SavedState
 from gradspec._numerics.function import Variable
-from gradspec._spec.declarations import Backward
 
 Live = Collection[int] | None
 
@@ -34,13 +34,11 @@ class GraphFunction(abc.ABC):
     output_names: list[str]
     #: The point that the sample is at.
     values: list[Tensor]
-    device: Device
-    place: torch.device
-    #: Surrounds forward and backward.
-    context: Callable[[], contextlib.AbstractContextManager[Any]]
+    case: Case
+    module: nn.Module
+    variant: Variant
     #: Whether forward may ask what requires grad, or may install hooks.
     steers_autograd = True
-    declared_backward = Backward()
 
     @abc.abstractmethod
     def trace(self, values: Sequence[Tensor], live: Live) -> tuple[list[Tensor], list[Tensor]]:
@@ -55,12 +53,15 @@ class GraphFunction(abc.ABC):
     def evaluate_quickly(self, values: Sequence[Tensor]) -> list[Tensor]:
         return self.evaluate(values)
 
+    def surroundings(self) -> contextlib.ExitStack:
+        return surroundings(self.case, self.module, self.variant)
+
     def send(self, tensor: Tensor) -> Tensor:
-        return tensor if self.device.name == "cpu" else tensor.to(self.place)
+        return tensor if self.case.device.name == "cpu" else tensor.to(self.case.place)
 
     def fetch(self, tensors: Sequence[Tensor]) -> list[Tensor]:
         with must_work("computing the results"):
-            return self.device.fetch(tensors)
+            return self.case.device.fetch(tensors)
 
 
 class GraphPass:
@@ -89,11 +90,11 @@ class GraphPass:
 
     def pull_exactly(self, cotangents: Sequence[Tensor | None], roots: Sequence[Tensor] = ()) -> list[Tensor | None]:
         roots = roots or self.fresh_results()
-        self._is_spent = not self.function.declared_backward.repeatable
-        with must_work("backward"), self.function.context():
+        self._is_spent = not self.function.case.entry.backward.repeatable
+        with must_work("backward"), self.function.surroundings():
             found = backward(roots, cotangents, self.leaves)
         given = [each for each in found if each is not None]
-        fetched = iter(given if self.function.device.name == "cpu" else self.function.fetch(given))
+        fetched = iter(given if self.function.case.device.name == "cpu" else self.function.fetch(given))
         return [None if each is None else _own(next(fetched)) for each in found]
 
 
@@ -106,22 +107,19 @@ def _own(gradient: Tensor) -> Tensor:
 class ModuleFunction(GraphFunction):
     """Takes the module over: its parameters end up holding the last values tried."""
 
-    def __init__(self, trial: Trial, module: nn.Module, call: FunctionInput) -> None:
+    def __init__(self, case: Case, module: nn.Module, call: FunctionInput, evidence: Evidence) -> None:
+        self.case = case
         self.module = module
+        self.variant = PLAIN
         self.call = call
-        self.device = trial.device
-        self.place = trial.place
-        self.seed = trial.seed
-        self.context = contextlib.nullcontext
         self.arguments = argument_names(module.forward, call)
-        self.declared_backward = trial.entry.backward
-        self._note_hidden_tensors = trial.note_hidden_tensors
+        self._note = evidence.note
         inputs = {name: each for name, each in named_tensors(module.forward, call).items() if each.requires_grad}
         parameters = {name: each for name, each in module.named_parameters() if each.requires_grad}
         self.inputs = {name: each for name, each in inputs.items() if has_stored_values(each)}
         self.parameters = {name: each for name, each in parameters.items() if is_plain(each)}
         if left_out := [name for name in (*inputs, *parameters) if name not in {**self.inputs, **self.parameters}]:
-            trial.note(f"not checked, since tensors of their layout cannot be varied: {listed(left_out)}")
+            self._note(f"not checked, since tensors of their layout cannot be varied: {listed(left_out)}")
         self.variables = [Variable("input", name) for name in self.inputs]
         self.variables += [Variable("parameter", name) for name in self.parameters]
         self.values = list(map(stored_values, self.inputs.values()))
@@ -139,14 +137,13 @@ class ModuleFunction(GraphFunction):
     def start_from_here(self) -> None:
         """Makes the module's present state the one that each evaluation starts from."""
         weights = [each.detach() for each in self.parameters.values()]
-        self.values[len(self.inputs) :] = weights if self.device.name == "cpu" else self.fetch(weights)
+        self.values[len(self.inputs) :] = weights if self.case.device.name == "cpu" else self.fetch(weights)
         if self.output_names:
             self._start = SavedState(self.module, trainable=False)
 
     def restart(self) -> None:
         self._start.restore()
-        seed_globals(self.seed)
-        self.device.seed(self.seed)
+        reseed(self.case, self.case.seed)
 
     def _arguments(self, leaves: Sequence[Tensor]) -> FunctionInput:
         chosen = {id(given): leaf for given, leaf in zip(self.inputs.values(), leaves, strict=False)}
@@ -163,14 +160,15 @@ class ModuleFunction(GraphFunction):
         return [dense(tensor) for tensor in trees.tensor_values(result) if is_inexact(tensor.dtype)]
 
     def _name_outputs(self, result: Any) -> None:
-        self._note_hidden_tensors(self.call, result)
+        for note in trees.notes_on_hidden_tensors((self.call.args, self.call.kwargs), result):
+            self._note(note)
         found = [leaf for leaf in trees.tensor_leaves(result, "output") if is_inexact(leaf.value.dtype)]
         self.output_names = [leaf.label for leaf in found]
         self.output_paths = [leaf.path for leaf in found]
 
-    def trace(self, values: Sequence[Tensor], live: Live) -> tuple[list[Tensor], list[Tensor]]:
+    def trace(self, values: Sequence[Tensor], live: Live, has_graph: bool = True) -> tuple[list[Tensor], list[Tensor]]:
         self.restart()
-        assign = self.shares_parameters and self.device.name == "cpu"
+        assign = self.shares_parameters and self.case.device.name == "cpu"
         leaves = [self.send(value.detach()) for value in values[: len(self.inputs)]]
         for parameter, value in zip(self.parameters.values(), values[len(leaves) :], strict=True):
             parameter.data = value if assign else self.send(value.clone())
@@ -178,15 +176,12 @@ class ModuleFunction(GraphFunction):
         for at, leaf in enumerate(leaves):
             leaf.requires_grad = live is None or at in live
         call = self._arguments(leaves)
-        with must_work("forward"), self.context(), self.device.kernels_for(self.module):
-            return leaves, self._differentiable_outputs(self.module(*call.args, **call.kwargs))
+        with self.surroundings(), torch.set_grad_enabled(has_graph):
+            return leaves, self._differentiable_outputs(forward(self.module, self.variant, call))
 
     def evaluate_quickly(self, values: Sequence[Tensor]) -> list[Tensor]:
-        with torch.set_grad_enabled(self.steers_autograd):
-            if self.device.name != "cpu":
-                return self.evaluate(values)
-            _, outputs = self.trace(values, None)
-            return [output.detach() for output in outputs]
+        _, outputs = self.trace(values, None, has_graph=self.steers_autograd)
+        return [output.detach() for output in outputs] if self.case.device.name == "cpu" else self.fetch(outputs)
 
     def functional(self, *tensors: Tensor) -> tuple[Tensor, ...]:
         """For forward mode and `torch.func`, which wrap the tensors. Call `restart` first."""
@@ -210,9 +205,9 @@ class BackwardFunction(GraphFunction):
         gapped: bool,
     ) -> None:
         self.inner = inner
-        self.device = inner.device
-        self.place = inner.place
-        self.context = inner.context
+        self.case = inner.case
+        self.module = inner.module
+        self.variant = inner.variant
         #: Whether the cotangents have gaps between their elements.
         self.gapped = gapped
         self.cotangents = cotangents
@@ -231,7 +226,7 @@ class BackwardFunction(GraphFunction):
         leaves = [everything[at] for at in self.wrt]
         seeds = [self.send(value.detach()).requires_grad_(create_graph) for value in values[len(leaves) :]]
         arranged = [with_gaps(seed) if self.gapped else seed.clone() for seed in seeds]
-        with must_work("backward with create_graph=True" if create_graph else "backward"), self.context():
+        with must_work("backward with create_graph=True" if create_graph else "backward"), self.surroundings():
             found = backward([outputs[at] for at in self.cotangents], arranged, leaves, create_graph)
             if create_graph:
                 require_differentiable(each for each in found if each is not None)

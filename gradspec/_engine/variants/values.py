@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import math
 from collections.abc import Callable
 
 import numpy as np
@@ -11,9 +13,12 @@ from torch import Tensor, nn
 from gradspec._core import trees
 from gradspec._core.calls import FunctionInput, call_tensors, map_call
 from gradspec._core.dtypes import is_inexact, widest
+from gradspec._core.errors import UsageError
 from gradspec._core.rng import generator
 from gradspec._core.tensors import copy_tensor, in_layout_of, is_plain, overlaps, same_values
+from gradspec._engine.case import Case
 from gradspec._spec.samples import ModuleInput
+from gradspec._spec.tensor_specs import declared_range
 
 # A blend takes a tenth to four tenths from the neighbour. Multiples of the golden ratio spread evenly over that.
 _LEAST_BLEND = 0.1
@@ -42,11 +47,6 @@ def blend(tensor: Tensor, draw: int) -> Tensor:
     return _with_values(tensor, torch.where(mixed.isfinite(), mixed, values))
 
 
-def blended(call: FunctionInput, draw: int) -> FunctionInput:
-    """Tensors that need no gradient are often masks or targets, and stay."""
-    return map_call(lambda tensor: blend(tensor, draw if tensor.requires_grad else 0), call)
-
-
 def form_of(call: FunctionInput) -> list[object]:
     """All about a call but the values of its tensors."""
     described: list[object] = []
@@ -62,7 +62,7 @@ def same_form(first: FunctionInput, second: FunctionInput) -> bool:
     return form_of(first) == form_of(second)
 
 
-def has_other_values(first: ModuleInput, second: ModuleInput) -> bool:
+def _has_other_values(first: ModuleInput, second: ModuleInput) -> bool:
     """Whether two samples differ in the values of their input tensors, and in nothing else."""
     if first.forward_input is None or second.forward_input is None:
         return False
@@ -71,6 +71,44 @@ def has_other_values(first: ModuleInput, second: ModuleInput) -> bool:
         and same_form(first.forward_input, second.forward_input)
         and not all(map(same_values, call_tensors(first.forward_input), call_tensors(second.forward_input)))
     )
+
+
+def redrawn(case: Case, draw: int) -> FunctionInput:
+    """The sample drawn again if it is random. Else its differentiable tensors are mixed from their own rows."""
+    with contextlib.suppress(UsageError, KeyError):
+        if draw and _has_other_values(again := case.samples(draw=draw)[case.sample_name], case.sample):
+            return again.forward_input
+    # Tensors that need no gradient are often masks or targets, and stay.
+    return map_call(lambda tensor: blend(tensor, draw if tensor.requires_grad else 0), case.call)
+
+
+def sibling_calls(case: Case) -> list[FunctionInput]:
+    """The calls of the entry's other samples that construct the same kind of module."""
+    others = [sample for name, sample in case.samples().items() if name != case.sample_name]
+    alike = [each for each in others if same_form(each.constructor_input, case.sample.constructor_input)]
+    return [each.forward_input for each in alike if each.forward_input]
+
+
+def valid_range(tensor: Tensor) -> tuple[float, float]:
+    """The declared one. Without that, values of one sign keep it, and those from 0 to 1 may be probabilities."""
+    if declared := declared_range(tensor):
+        return declared
+    low = tensor.detach().real.min().item()
+    high = tensor.detach().real.max().item()
+    if low >= 0:
+        return 0.0, 1.0 if high <= 1 else math.inf
+    return -math.inf, 0.0 if high <= 0 else math.inf
+
+
+def rescaled(tensor: Tensor, factor: float, shift: float = 0.0) -> Tensor | None:
+    """`tensor * factor + shift` as a new leaf, or None if that leaves its range."""
+    if not is_plain(tensor) or not is_inexact(tensor.dtype) or not tensor.numel():
+        return None
+    low, high = valid_range(tensor)
+    values = tensor.detach() * factor + shift
+    if not (low <= values.real.min().item() and values.real.max().item() <= high):
+        return None
+    return values.requires_grad_(tensor.requires_grad)
 
 
 def perturbed(tensor: Tensor, size: float, source: np.random.Generator) -> Tensor:

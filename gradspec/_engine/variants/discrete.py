@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 from gradspec._core import tolerances
-from gradspec._core.calls import FunctionInput, map_call
+from gradspec._core.calls import FunctionInput, call_tensors, map_call
 from gradspec._core.rng import generator
-from gradspec._core.tensors import is_plain
+from gradspec._core.tensors import is_plain, same_values
 
 _SHARE_FLIPPED = 0.3
 
@@ -85,7 +85,13 @@ def other_discrete_values(tensor: Tensor, source: torch.Generator) -> Tensor | N
     return tensor[..., torch.randperm(tensor.shape[-1], generator=source)]
 
 
-def with_other_discrete_values(
+def stale_tensors(redrawn: FunctionInput, original: FunctionInput) -> set[int]:
+    """The ids of the discrete tensors that have not varied. A redrawn mask may have as many true elements as before."""
+    pairs = zip(call_tensors(redrawn), call_tensors(original), strict=True)
+    return {id(new) for new, old in pairs if is_discrete(new) and (is_mask(new) or same_values(new, old))}
+
+
+def with_other_values(
     call: FunctionInput, names: Mapping[str, Tensor], is_valid: Callable[[FunctionInput], bool], seed: int
 ) -> tuple[FunctionInput, list[str]]:
     """The call with the named tensors varied, as far as it stays valid, and the names of those that stayed."""

@@ -1,0 +1,87 @@
+"""Finds which inputs and outputs share an axis, by trying other sizes."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+
+from torch import Tensor
+
+from gradspec._core.calls import call_tensors
+from gradspec._core.errors import CheckFailed, NotApplicable, UsageError, unknown, within
+from gradspec._core.tensors import is_plain
+from gradspec._engine import Trial
+from gradspec._engine.observation import OUTPUT, Key, Observation
+from gradspec._engine.variants.axes import Axis, guesses
+from gradspec._engine.variants.variant import NO_GRAD, Variant
+
+# Sizes that no other axis is likely to have.
+_BATCH_SIZES_TRIED = (7, 11)
+#: For each output that has an axis, where it has it.
+OutputAxes = dict[Key, tuple[int, ...]]
+
+
+def _following_axes(observations: dict[int, Observation]) -> OutputAxes:
+    """The axes whose size is always the one that the observation was made at."""
+    found: OutputAxes = {}
+    for key in next(iter(observations.values())).of_kind(OUTPUT):
+        values = [seen.parts[key].value if key in seen.parts else None for seen in observations.values()]
+        shapes = [each.shape if isinstance(each, Tensor) else () for each in values]
+        if axes := [axis for axis, sizes in enumerate(zip(*shapes, strict=False)) if sizes == tuple(observations)]:
+            found[key] = tuple(axes)
+    return found
+
+
+def match_axis(trial: Trial, candidates: Iterable[Axis], sizes: Sequence[int]) -> tuple[Axis, OutputAxes]:
+    """The first candidate with which the module runs at these sizes. If there is none, the first failure is raised."""
+    failures = []
+    for axis in candidates:
+        try:
+            seen = {size: trial.step(NO_GRAD, Variant(call=axis.resized(trial.call, size))) for size in sizes}
+            return axis, _following_axes(seen)
+        except CheckFailed as failure:
+            failures.append(failure)
+    raise failures[0]
+
+
+def batch_axis(trial: Trial) -> tuple[Axis, dict[Key, int]]:
+    """The batch axis of the inputs, and of each output that has one."""
+    dim = trial.entry.batch_dim
+    if dim is None:
+        raise NotApplicable("the entry declares no batch_dim")
+    if not trial.sample.batched:
+        raise NotApplicable("the sample has no batch axis")
+    trial.probing.step(NO_GRAD)
+    tensors = call_tensors(trial.call)
+    anchor = next((at for at, each in enumerate(tensors) if is_plain(each) and each.dim() > dim), None)
+    if anchor is None or tensors[anchor].shape[dim] == 0:
+        raise NotApplicable(f"no input has rows along axis {dim}")
+    with within(f"with another size along batch_dim={dim}"):
+        axis, outputs = match_axis(trial.probing, guesses(tensors, anchor, dim), _BATCH_SIZES_TRIED)
+    return axis, {key: axes[0] for key, axes in outputs.items()}
+
+
+def declared_axes(trial: Trial) -> list[Axis]:
+    """The entry's `dynamic_axes`. Those of one size in the sample vary together."""
+    named = trial.inputs()
+    by_size: dict[int, dict[int, tuple[int, ...]]] = {}
+    for name, axes in trial.entry.dynamic_axes.items():
+        if name not in named:
+            raise UsageError(f"dynamic_axes: {unknown('input', name, named)}")
+        at = list(named).index(name)
+        for axis in axes:
+            if not -named[name].dim() <= axis < named[name].dim():
+                raise UsageError(f"dynamic_axes: input {name!r} has no axis {axis}")
+            places = by_size.setdefault(named[name].shape[axis], {})
+            places[at] = (*places.get(at, ()), axis % named[name].dim())
+    return [Axis(size, places) for size, places in by_size.items() if size]
+
+
+def varying_axes(trial: Trial) -> list[Axis]:
+    """The entry's `dynamic_axes`, and its batch axis unless that is one of them. There may be none."""
+    axes = declared_axes(trial)
+    try:
+        batch, _ = batch_axis(trial)
+    except NotApplicable:
+        return axes
+    taken = {(at, each) for axis in axes for at, places in axis.places.items() for each in places}
+    return axes if any((at, places[0]) in taken for at, places in batch.places.items()) else [*axes, batch]

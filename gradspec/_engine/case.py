@@ -1,0 +1,60 @@
+"""A case: one sample of one entry, on one device, in one dtype and mode. A verdict depends on nothing else."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import attrs
+import torch
+
+from gradspec._backends.devices import Device
+from gradspec._core.calls import FunctionInput
+from gradspec._core.errors import NotApplicable
+from gradspec._core.tolerances import Tolerance
+from gradspec._spec.declarations import CustomGradient
+from gradspec._spec.entry import ModuleInfo, call_sample_function
+from gradspec._spec.samples import ErrorModuleInput, ModuleInput
+
+
+@attrs.frozen(kw_only=True, eq=False)
+class Case:
+    entry: ModuleInfo
+    sample: ModuleInput
+    device: Device
+    dtype: torch.dtype
+    training: bool
+    seed: int
+    #: Which of several devices of one type.
+    device_index: int = 0
+    #: From the user's rules.
+    tolerance: Tolerance | None = None
+    sample_name: str = "default"
+    #: `samples(draw=0, seed=the run's)` makes all samples of the test again, by name. Each draw has other values.
+    samples: Callable[..., Mapping[str, Any]] = lambda **_: {}
+    #: Which of a check's several cases on one sample, such as the name of a law.
+    part: str | None = None
+    error: ErrorModuleInput | None = None
+    #: The folder of `--against`.
+    snapshots: str | None = None
+    forbid_fallback: bool = False
+
+    @classmethod
+    def of_instance(cls, entry: ModuleInfo, training: bool, **fields: Any) -> Case:
+        """For an entry with one sample and one dtype."""
+        (sample,) = call_sample_function(entry.module_inputs_func, entry, entry.dtypes[0], training)
+        return cls(entry=entry, sample=sample, dtype=entry.dtypes[0], training=training, **fields)
+
+    @property
+    def call(self) -> FunctionInput:
+        if self.sample.forward_input is None:
+            raise NotApplicable("the sample has no forward input")
+        return self.sample.forward_input
+
+    @property
+    def place(self) -> torch.device:
+        return self.device.torch_device(self.device_index)
+
+    @property
+    def custom_gradients(self) -> tuple[CustomGradient, ...]:
+        return self.entry.custom_gradients + self.sample.custom_gradients

@@ -1,0 +1,89 @@
+"""How far two tensors are apart, worked out on their own device."""
+
+from __future__ import annotations
+
+import math
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from gradspec._core import tolerances
+from gradspec._core.dtypes import epsilon, is_inexact, widest
+from gradspec._core.tensors import as_real_vector, largest, peak
+from gradspec._core.tolerances import Tolerance, scale_of
+
+
+def signed_errors(actual: Tensor, expected: Tensor) -> Tensor:
+    """In 64 bits. Equal infinities and NaN beside NaN give zero; NaN beside a number gives infinity."""
+    common = torch.promote_types(actual.dtype, expected.dtype)
+    wide = widest(common) if is_inexact(common) else torch.float64
+    errors = actual.to(wide) - expected.to(wide)
+    if not is_inexact(common):  # Large integers that differ can be one float64.
+        return errors.masked_fill_((errors == 0) & (actual != expected), 1.0)
+    if math.isfinite(peak(errors)):
+        return errors
+    same = (actual == expected) | (actual.isnan() & expected.isnan())
+    return errors.masked_fill_(~errors.isfinite(), torch.inf).masked_fill_(same, 0.0)
+
+
+def allowed_errors(expected: Tensor, tolerance: Tolerance) -> Tensor:
+    sizes = expected.to(widest(expected.dtype) if is_inexact(expected.dtype) else torch.float64).abs()
+    return sizes.nan_to_num_(0.0, 0.0).mul_(tolerance.rtol).add_(tolerance.atol)
+
+
+def allowance_used(actual: Tensor, expected: Tensor, tolerance: Tolerance) -> float:
+    """The worst error as a multiple of what its element is allowed. Above 1, the two differ."""
+    if not expected.numel() or (actual.dtype == expected.dtype and torch.equal(actual, expected)):
+        return 0.0
+    shares = signed_errors(actual, expected).abs() / allowed_errors(expected, tolerance)
+    return shares.nan_to_num_(0.0, torch.inf).max().item()
+
+
+def wrong_elements(actual: Tensor, expected: Tensor, tolerance: Tolerance) -> Tensor:
+    return signed_errors(actual, expected).abs() > allowed_errors(expected, tolerance)
+
+
+def within_range(actual: Tensor, expected: Tensor) -> tuple[Tensor, Tensor]:
+    """What the narrow dtype cannot hold is no fault, and the lowest float of any dtype is a mask."""
+    if not (actual.is_floating_point() and expected.is_floating_point()) or actual.dtype == expected.dtype:
+        return actual, expected
+    limits = torch.finfo(max(actual.dtype, expected.dtype, key=epsilon))
+    if peak(actual) <= limits.max and peak(expected) <= limits.max:
+        return actual, expected
+    first, second = (side.clamp(min=limits.min).masked_fill(side > limits.max, math.inf) for side in (actual, expected))
+    return first, second
+
+
+def _without_masks(tensor: Tensor) -> Tensor:
+    """As a real vector, with zero for mask values and for what is not finite."""
+    vector = as_real_vector(tensor)
+    if peak(vector) < tolerances.MASK_MAGNITUDE:
+        return vector
+    return vector.masked_fill(~(vector.abs() <= scale_of(tensor)), 0.0)
+
+
+class ErrorSizes(NamedTuple):
+    """Three sizes of one error. A unit that crosses a kink changes the first most, and the last hardly at all."""
+
+    largest: float = 0.0
+    norm: float = 0.0
+    #: The length of its component along the true tensor, as a wrong factor gives.
+    along: float = 0.0
+
+    @classmethod
+    def of(cls, actual: Tensor, expected: Tensor) -> ErrorSizes:
+        errors = as_real_vector(signed_errors(actual, expected)).nan_to_num_(0.0, 0.0, 0.0)
+        truth = _without_masks(expected.to(widest(actual.dtype)) if actual.is_complex() else expected)
+        along = abs(errors.dot(truth).item()) / (truth.norm().item() or 1.0)
+        return cls(largest(errors), errors.norm().item(), along)
+
+    @classmethod
+    def of_zero(cls, expected: Tensor) -> ErrorSizes:
+        """The error of a result that is all zero."""
+        truth = _without_masks(expected)
+        norm = truth.norm().item()
+        return cls(largest(truth), norm, norm)
+
+    def at_least(self, other: ErrorSizes, factor: float = 1.0) -> ErrorSizes:
+        return ErrorSizes(*(max(own, factor * theirs) for own, theirs in zip(self, other, strict=True)))

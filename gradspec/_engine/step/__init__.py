@@ -1,0 +1,1 @@
+"""Runs forward and backward."""

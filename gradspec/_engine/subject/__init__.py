@@ -1,0 +1,1 @@
+"""Builds the module of a case, and puts it back."""

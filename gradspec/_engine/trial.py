@@ -1,0 +1,270 @@
+"""What a check gets: a case, under a variant, with the evidence so far."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import attrs
+import torch
+from torch import Tensor, nn
+
+from gradspec._backends.devices import Device
+from gradspec._backends.registry import CPU
+from gradspec._core import trees
+from gradspec._core.calls import FunctionInput, invoke, named_tensors
+from gradspec._core.dtypes import at_precision
+from gradspec._core.errors import CheckFailed, NotApplicable, listed, within
+from gradspec._core.rng import derive_seed
+from gradspec._engine.case import Case
+from gradspec._engine.compare.compare import Allowance, compare
+from gradspec._engine.compare.form import Sides
+from gradspec._engine.compare.rounding import Rounding
+from gradspec._engine.evidence import Evidence
+from gradspec._engine.observation import Observation, as_observation, replaying
+from gradspec._engine.subject.subject import Subject, move
+from gradspec._engine.subject.weights import Weights
+from gradspec._engine.variants import discrete, values
+from gradspec._engine.variants.variant import FORWARD_ONLY, PLAIN, RECORDING, Context, Layout, Variant, combined, under
+from gradspec._modules.casting import cast_call
+from gradspec._spec.entry import ModuleInfo
+from gradspec._spec.samples import ModuleInput
+
+
+@attrs.frozen(eq=False, slots=False)
+class Trial:
+    """One case, as a check sees it: `build` a module, `observe` it twice, and `compare`.
+
+    Its attributes `entry`, `sample`, `device`, `dtype`, `training` and `seed` say which case it is.
+
+    Examples:
+        >>> @register_check("repeats")
+        ... def check_repeats(trial: Trial):
+        ...     trial.compare(trial.observe(trial.build()), trial.observe(trial.build()), ("second", "first"))
+    """
+
+    case: Case
+    variant: Variant
+    subject: Subject
+    evidence: Evidence
+
+    @classmethod
+    def of(cls, case: Case, variant: Variant = PLAIN, evidence: Evidence | None = None) -> Trial:
+        return cls(case, variant, Subject(case, variant, Weights(case.device)), evidence or Evidence())
+
+    # The case
+
+    @property
+    def entry(self) -> ModuleInfo:
+        return self.case.entry
+
+    @property
+    def sample(self) -> ModuleInput:
+        return self.case.sample
+
+    @property
+    def device(self) -> Device:
+        return self.case.device
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return at_precision(self.case.dtype, self.variant.dtype or self.case.dtype)
+
+    @property
+    def training(self) -> bool:
+        return self.case.training
+
+    @property
+    def seed(self) -> int:
+        return self.case.seed
+
+    @functools.cached_property
+    def call(self) -> FunctionInput:
+        """The sample's forward arguments. Copy them before you change them."""
+        return self.case.call if self.variant.dtype is None else cast_call(self.case.call, self.variant.dtype)
+
+    def inputs(self, call: FunctionInput | None = None) -> dict[str, Tensor]:
+        """The tensors of a call by name."""
+        return named_tensors(self.subject.signature or self.probing.module.forward, call or self.call)
+
+    def other_call(self, draw: int) -> FunctionInput:
+        """The same call with other valid values. Each `draw` gives other ones, and 0 gives the sample's own.
+
+        Masks, lengths and indices vary too. A note names those that cannot.
+        """
+        call = values.redrawn(self.case, draw)
+        if not draw or not (stale := discrete.stale_tensors(call, self.case.call)):
+            return call
+        # What an object holds, such as the order of a packed sequence, has rules of its own.
+        free = {name: each for name, each in self.inputs(call).items() if id(each) in stale and "." not in name}
+        call, kept = discrete.with_other_values(call, free, self._accepts, derive_seed(self.seed, draw))
+        if kept and draw == 1:
+            self.note(f"no other valid values were found for {listed(map(repr, kept))}")
+        return call
+
+    def _accepts(self, call: FunctionInput) -> bool:
+        seen = self.probing.attempt(FORWARD_ONLY, Variant(call=call))
+        return seen is not None and not any(output.isnan().any() for output in seen.outputs.values())
+
+    # Views: the same case under a variant, or elsewhere
+
+    def varied(self, *variants: Variant) -> Trial:
+        variant = combined(self.variant, *variants)
+        is_other_module = any(each.alters_module for each in variants)
+        subject = Subject(self.case, variant, self.subject.weights) if is_other_module else self.subject
+        return Trial(self.case, variant, subject, self.evidence)
+
+    def _with_case(self, **changes: Any) -> Trial:
+        case = attrs.evolve(self.case, **changes)
+        return Trial(case, self.variant, Subject(case, self.variant, self.subject.weights), self.evidence)
+
+    def on(self, device: Device, index: int = 0) -> Trial:
+        return self._with_case(device=device, device_index=index)
+
+    @property
+    def on_cpu(self) -> Trial:
+        """The same case on the CPU."""
+        return self if self.device is CPU else self._on_cpu
+
+    @functools.cached_property
+    def _on_cpu(self) -> Trial:
+        return self.on(CPU)
+
+    @property
+    def probing(self) -> Trial:
+        """The same case where trying things out is cheap: on the CPU in place of a lazy device."""
+        return self.on_cpu if self.device.lazy else self
+
+    def with_call(self, call: FunctionInput) -> Trial:
+        """The same case with other forward arguments."""
+        return self._with_case(sample=attrs.evolve(self.sample, forward_input=call))
+
+    def with_layout(self, *, inputs: Layout | None = None, cotangents: Layout | None = None) -> Trial:
+        """The same case, with a function applied to each input or cotangent that gives it other strides."""
+        return self.varied(Variant(input_layout=inputs, cotangent_layout=cotangents))
+
+    def under(self, context: Context) -> Trial:
+        """The same case, with forward and backward inside `context()`."""
+        return self.varied(under(context))
+
+    def recording_draws(self) -> Trial:
+        """The same case, with observations that keep their random draws for `replaying`."""
+        return self.varied(RECORDING)
+
+    def replaying(self, observation: Observation) -> Trial:
+        """The same case with the draws of that observation. One seed gives others in another dtype or on a device."""
+        return self.varied(replaying(observation))
+
+    # Modules and steps
+
+    def build(self, *, variant: int = 0, **overrides: Any) -> nn.Module:
+        """A new module on the device, ready to call.
+
+        The same `variant` gives the same weights. `overrides` replace arguments of the constructor.
+        """
+        return self.subject.build(variant, **overrides)
+
+    def move(self, module: nn.Module) -> nn.Module:
+        return move(self.case, module)
+
+    @property
+    def module(self) -> nn.Module:
+        """The one that `step` uses. It is for reading; to change a module, build one."""
+        return self.subject.module
+
+    def step(self, *variants: Variant) -> Observation:
+        view = self.varied(*variants)
+        return self._noted(view.subject.observe(view.module, view.variant))
+
+    def attempt(self, *variants: Variant) -> Observation | None:
+        """None if the module raises."""
+        with contextlib.suppress(CheckFailed):
+            return self.step(*variants)
+        return None
+
+    @functools.cached_property
+    def plain(self) -> Observation:
+        return self.step()
+
+    def observe(
+        self,
+        module: nn.Module,
+        call: FunctionInput | None = None,
+        *,
+        run: Callable[..., Any] | None = None,
+        order: int | None = 1,
+        keep_state: bool = False,
+        seed: int | None = None,
+    ) -> Observation:
+        """Runs forward and backward, and records outputs, gradients under a random cotangent, and buffers.
+
+        Args:
+            module: Holds the parameters and buffers to observe.
+            call: The arguments, by default the sample's. The module gets copies.
+            run: What to call in the module's place.
+            order: The highest derivative. 0 turns gradients off; None leaves them on, and runs forward alone.
+            keep_state: Whether the module keeps what the call does to it. By default it is put back.
+            seed: For the random draws and the cotangents. By default every observation gets the same.
+        """
+        runner = invoke if run is None else lambda _, call: invoke(run, call)
+        variant = self.variant | Variant(call=call, run=runner, order=order, seed=seed)
+        if not keep_state:
+            return self._noted(self.subject.observe(module, variant))
+        # Saving the state would add to a lazy device's graph, and cannot reach what `run` holds.
+        return self._noted(self.subject.advance(module, variant, is_repeatable=not self.device.lazy and run is None))
+
+    def _noted(self, seen: Observation) -> Observation:
+        for note in trees.notes_on_hidden_tensors((seen.arguments.args, seen.arguments.kwargs), seen.result):
+            self.note(note)
+        return seen
+
+    # Judging
+
+    def invariant_under(self, *variants: Variant, only: tuple[str, ...] = ()) -> None:
+        """Each variant must give the plain step's results, or `only` those of some kinds, under its random draws."""
+        expected = self.plain.only(*only) if only else self.plain
+        draws = replaying(expected) | Variant(records_draws=False) if self.variant.records_draws else PLAIN
+        for variant in variants:
+            with within(variant.label):
+                self.compare(
+                    self.step(draws, variant), expected, (variant.side or "then", self.variant.side or "otherwise")
+                )
+
+    def compare(
+        self,
+        actual: Any,
+        expected: Any,
+        sides: Sides = ("actual", "expected"),
+        *,
+        precision: torch.dtype | None = None,
+        exact_dtype: bool = True,
+    ) -> None:
+        """Fails the case unless `actual` has every part of `expected`, up to rounding.
+
+        Args:
+            actual: An observation, or tensors in any container.
+            expected: The same. If it is an observation, its rounding is measured before a difference is blamed.
+            sides: What the message calls the two.
+            precision: The dtype whose rounding is allowed, by default the case's.
+            exact_dtype: Whether the two must have the same dtypes.
+        """
+        expected = as_observation(expected)
+        if not expected.parts:
+            raise NotApplicable("the module returns nothing to compare")
+        rounding = Rounding(expected, precision or self.device.matmul_precision(self.dtype), self.case.tolerance)
+        self.judge(as_observation(actual), expected, rounding, sides, exact_dtype)
+
+    def judge(
+        self, actual: Observation, expected: Observation, allowance: Allowance, sides: Sides, exact_dtype: bool = True
+    ) -> None:
+        compare(actual, expected, allowance, sides, self.evidence, exact_dtype)
+
+    def proved(self, allowance_used: float | None = None) -> None:
+        """Records that the check compared something by its own means. Without that or `compare`, it cannot pass."""
+        self.evidence.record(True, allowance_used)
+
+    def note(self, text: str) -> None:
+        """Adds a line to the result's message."""
+        self.evidence.note(text)

@@ -1,0 +1,1 @@
+"""How a step differs from the plain one, and other values for a call."""

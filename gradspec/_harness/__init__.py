@@ -1,1 +1,0 @@
-"""What a check works with: one sample of one entry, to build, observe and compare."""
