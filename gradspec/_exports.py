@@ -5,7 +5,7 @@ from __future__ import annotations
 from gradspec._authoring.recording import record
 from gradspec._backends.devices import Device
 from gradspec._backends.registry import register_device
-from gradspec._checks.custom_compilers import register_compiler
+from gradspec._checks.jit.custom_compilers import register_compiler
 from gradspec._checks.registry import register_check
 from gradspec._core.calls import FunctionInput
 from gradspec._core.dtypes import (

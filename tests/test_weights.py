@@ -55,7 +55,7 @@ def test_a_move_that_a_clamp_undoes_is_made_the_other_way(check, branch, start, 
     fails(Gated, check, init=init, batch_dim=0)
 
 
-def test_grad_constructs_a_module_once_for_both_sets_of_weights():
+def test_grad_constructs_one_module_for_each_set_of_weights():
     gates = []
     built = []
 
@@ -69,7 +69,7 @@ def test_grad_constructs_a_module_once_for_both_sets_of_weights():
             return super().forward(x)
 
     passes(Watched, "grad")
-    assert len(built) == 1
+    assert len(built) == 2
     assert not gates[0].any()
     assert gates[-1].abs().min() > 0.1
 

@@ -1,17 +1,16 @@
-"""The built-in checks, a folder for each group. Importing one registers its checks, in the order of the reports."""
+"""The built-in checks, in folders by what they share. Importing a file registers its checks."""
 
 import importlib
 
 _MODULES = {
     "values": ("forward", "precision", "errors"),
     "gradients": ("finite_differences", "forward_ad", "vmap"),
-    "contract": ("layouts", "modes", "state", "copies", "placement", "batches", "training_loop"),
+    "contract": ("layouts", "modes", "state", "copies", "placement", "meta", "batches", "training_loop"),
     "kernels": ("twin", "uninitialized", "custom_ops"),
     "laws": ("causality", "padding", "incremental", "law"),
-    "jit": ("torchscript", "compilers", "export"),
+    "jit": ("torchscript", "compilers", "export", "runtimes"),
     "device": ("parity", "compile_once", "replicas", "bounded_shapes"),
-    "thorough": ("edge_values", "meta_load", "training_tricks", "inductor", "spmd"),
-    "deploy": ("runtimes",),
+    "thorough": ("edge_values", "training_tricks", "spmd"),
     "stored": ("snapshot",),
 }
 

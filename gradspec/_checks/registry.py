@@ -26,14 +26,16 @@ DtypeChoice = Literal["each", "one", "one_of_each_kind", "widest_of_each_kind", 
 STORED_GROUP = "stored"
 #: Their checks run only when asked for.
 OPT_IN_GROUPS = ("thorough", "deploy", STORED_GROUP)
+_GROUPS = ("values", "gradients", "contract", "kernels", "laws", "jit", "device", *OPT_IN_GROUPS)
 
-_DEVICES: dict[str, Callable[[Device], bool]] = {
-    "all": lambda device: True,
-    "cpu": lambda device: device.name == "cpu",
-    "eager": lambda device: not device.lazy,
-    "accelerators": lambda device: device.name != "cpu",
-    "lazy": lambda device: device.lazy,
-    "xla": lambda device: device.name == "xla",
+#: Each choice in words, and which devices it takes.
+_DEVICES: dict[str, tuple[str, Callable[[Device], bool]]] = {
+    "all": ("on every device", lambda device: True),
+    "cpu": ("on the CPU", lambda device: device.name == "cpu"),
+    "eager": ("on every eager device", lambda device: not device.lazy),
+    "accelerators": ("on every device but the CPU", lambda device: device.name != "cpu"),
+    "lazy": ("on lazy devices", lambda device: device.lazy),
+    "xla": ("on XLA", lambda device: device.name == "xla"),
 }
 
 
@@ -60,29 +62,17 @@ def _below_64_bits(dtypes: Dtypes) -> Dtypes:
     return tuple(each for each in dtypes if is_inexact(each) and not is_double(each)) or dtypes[:1]
 
 
-_DTYPES: dict[str, Callable[[Dtypes], Dtypes]] = {
-    "each": lambda dtypes: dtypes,
-    "one": _one,
-    "one_of_each_kind": lambda dtypes: tuple(dtype for kind in _by_kind(dtypes) for dtype in _one(kind)),
-    "widest_of_each_kind": _widest_of_each_kind,
-    "full_precision": _full_precision,
-    "below_64_bits": _below_64_bits,
-}
-_DEVICES_IN_WORDS = {
-    "all": "on every device",
-    "cpu": "on the CPU",
-    "eager": "on every eager device",
-    "accelerators": "on every device but the CPU",
-    "lazy": "on lazy devices",
-    "xla": "on XLA",
-}
-_DTYPES_IN_WORDS = {
-    "each": "in every dtype of the entry",
-    "one": "in float32, or the nearest dtype of the entry",
-    "one_of_each_kind": "in float32 and complex64, or the nearest dtypes of the entry",
-    "widest_of_each_kind": "in the widest real and the widest complex dtype of the entry",
-    "full_precision": "in every dtype of the entry with 32 bits or more",
-    "below_64_bits": "in every dtype of the entry below 64 bits",
+def _one_of_each_kind(dtypes: Dtypes) -> Dtypes:
+    return tuple(dtype for kind in _by_kind(dtypes) for dtype in _one(kind))
+
+
+_DTYPES: dict[str, tuple[str, Callable[[Dtypes], Dtypes]]] = {
+    "each": ("in every dtype of the entry", tuple),
+    "one": ("in float32, or the nearest dtype of the entry", _one),
+    "one_of_each_kind": ("in float32 and complex64, or the nearest dtypes of the entry", _one_of_each_kind),
+    "widest_of_each_kind": ("in the widest real and the widest complex dtype of the entry", _widest_of_each_kind),
+    "full_precision": ("in every dtype of the entry with 32 bits or more", _full_precision),
+    "below_64_bits": ("in every dtype of the entry below 64 bits", _below_64_bits),
 }
 # In the dtypes that these leave out, the check would repeat itself or have nothing to do.
 _EVEN_IF_ASKED = ("widest_of_each_kind", "below_64_bits")
@@ -117,13 +107,13 @@ class Check:
 
     @property
     def where(self) -> str:
-        return f"{_DEVICES_IN_WORDS[self.devices]}, {_DTYPES_IN_WORDS[self.dtypes]}"
+        return f"{_DEVICES[self.devices][0]}, {_DTYPES[self.dtypes][0]}"
 
     def runs_on(self, device: Device) -> bool:
-        return _DEVICES[self.devices](device)
+        return _DEVICES[self.devices][1](device)
 
     def chosen_dtypes(self, offered: Dtypes, were_asked_for: bool) -> Dtypes:
-        return offered if were_asked_for and self.dtypes not in _EVEN_IF_ASKED else _DTYPES[self.dtypes](offered)
+        return offered if were_asked_for and self.dtypes not in _EVEN_IF_ASKED else _DTYPES[self.dtypes][1](offered)
 
     def missing_fact(self, entry: ModuleInfo) -> str | None:
         return self.lacks(entry) if self.lacks else None
@@ -223,8 +213,12 @@ def _load_entry_points() -> None:
 
 
 def known_checks() -> dict[str, Check]:
+    """In the order of the reports."""
     _load_entry_points()
-    return _CHECKS
+    ranks = {
+        group: rank for rank, group in enumerate(dict.fromkeys([*_GROUPS, *(each.group for each in _CHECKS.values())]))
+    }
+    return dict(sorted(_CHECKS.items(), key=lambda item: ranks[item[1].group]))
 
 
 def known_groups() -> list[str]:

@@ -11,7 +11,7 @@ import torch
 from gradspec._authoring.repro import templates
 from gradspec._authoring.source import Writer, text
 from gradspec._backends.operator_trace import TraceOperators
-from gradspec._checks.custom_compilers import REGISTERED_COMPILERS
+from gradspec._checks.jit.custom_compilers import REGISTERED_COMPILERS
 from gradspec._checks.registry import Check
 from gradspec._checks.shared.axes import batch_axis, varying_axes
 from gradspec._core.calls import FunctionInput, call_tensors

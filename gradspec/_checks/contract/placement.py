@@ -1,4 +1,4 @@
-"""`factory_kwargs`, `conversion` and `meta_init`: a dtype or a device must reach every tensor."""
+"""`factory_kwargs` and `conversion`: a dtype or a device must reach every tensor."""
 
 from __future__ import annotations
 
@@ -11,18 +11,16 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from gradspec._checks.registry import register_check
-from gradspec._checks.shared.facts import lacks_module
-from gradspec._checks.shared.reach import (
+from gradspec._checks.contract.reach import (
     converted_arguments,
-    made_on_meta,
     meta_arguments,
     naming_plain_tensors,
     not_in,
     not_on_meta,
     require_each,
-    require_works_from_meta,
 )
+from gradspec._checks.registry import register_check
+from gradspec._checks.shared.facts import lacks_module
 from gradspec._core.calls import invoke, map_call
 from gradspec._core.dtypes import at_precision, dtype_name, epsilon, is_double, is_inexact
 from gradspec._core.errors import CheckFailed, NotApplicable, must_work, within
@@ -184,28 +182,3 @@ def check_conversion(trial: Trial) -> None:
             _require_runs_in(trial, module, dtype, expected)
     _require_device_follows(trial, trial.build())
     trial.proved()
-
-
-@register_check("meta_init", group="contract", devices="cpu", dtypes="one", weights="moved", lacks=lacks_module)
-def check_meta_init(trial: Trial) -> None:
-    """A module made on the meta device works once `to_empty` has given it memory and it has values.
-
-    Catches: a tensor in a plain attribute, which stays on the meta device.
-
-    Message:
-
-        made on the meta device, then given memory and values: forward raised RuntimeError: Tensor on device meta is not
-        on the expected device cpu!
-
-    Fix: Use `register_buffer`, and name no device in the constructor.
-    """
-    module, ordinary = made_on_meta(trial)
-    values = registered_tensors(ordinary)
-    for name, tensor in registered_tensors(module).items():
-        if name not in values or values[name].shape != tensor.shape:
-            raise CheckFailed(
-                f"made on the meta device, {name!r} has shape {tuple(tensor.shape)}, unlike otherwise", tensor=name
-            )
-        tensor.data = values[name].detach().clone()
-    with within("made on the meta device, then given memory and values"):
-        require_works_from_meta(trial, module, ordinary)

@@ -7,12 +7,13 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 import torch
+from torch import nn
 
 from gradspec._backends import dynamo
 from gradspec._backends.autograd import is_missing_derivative
 from gradspec._checks.registry import register_check
 from gradspec._checks.shared.on_device import STEPPING, with_draws_of
-from gradspec._checks.shared.operator_search import name_operator, run_on_device
+from gradspec._checks.shared.operator_search import name_operator
 from gradspec._core.errors import CheckFailed, Unsupported, may_decline, within
 from gradspec._core.faults import Kind
 from gradspec._engine import Trial
@@ -94,13 +95,17 @@ def _require_compiled(trial: Trial, expected: Observation, backend: str) -> None
             trial.note(f"{backend} compiled no graph")
 
 
+def _run_operators(trial: Trial, module: nn.Module, order: int) -> Observation:
+    return trial.observe(module, order=order, keep_state=True)
+
+
 @register_check(
     "device_parity",
     group="device",
     devices="accelerators",
     weights="moved",
     locate=True,
-    diagnose=functools.partial(name_operator, run_on_device),
+    diagnose=functools.partial(name_operator, _run_operators),
     slow=True,
 )
 def check_device_parity(trial: Trial) -> None:

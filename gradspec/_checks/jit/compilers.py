@@ -9,11 +9,15 @@ from torch import nn
 
 from gradspec._backends import dynamo
 from gradspec._backends.flat_module import Flat
-from gradspec._checks.registry import register_check
+from gradspec._checks.jit.side_by_side import USUAL_STEPS, Captured, Step, register_compiler_check, side_by_side
+from gradspec._checks.jit.torch_compile import (
+    compiled_beside_eager,
+    compiled_with,
+    compiles_like_eager,
+    require_graph_ran,
+)
 from gradspec._checks.shared.axes import varying_axes
-from gradspec._checks.shared.operator_search import compiled_with, name_operator
-from gradspec._checks.shared.side_by_side import USUAL_STEPS, Captured, Step, side_by_side
-from gradspec._checks.shared.torch_compile import compiled_beside_eager, compiles_like_eager, require_graph_ran
+from gradspec._checks.shared.operator_search import name_operator
 from gradspec._core.calls import FunctionInput
 from gradspec._core.errors import CheckFailed, NotApplicable, Unsupported
 from gradspec._core.faults import Kind
@@ -25,19 +29,10 @@ from gradspec._modules.saved_state import SavedState
 # Sizes that no other axis is likely to have, since dynamo ties equal sizes together.
 _WARM_UP_SIZES = (7, 11)
 _LATER_SIZES = (2, 10, 13)
+_register = functools.partial(register_compiler_check, claim="supports_compile")
 
 
-@register_check(
-    "compile",
-    group="jit",
-    devices="eager",
-    dtypes="one_of_each_kind",
-    weights="moved",
-    claim="supports_compile",
-    locate=True,
-    diagnose=functools.partial(name_operator, compiled_with("aot_eager")),
-    slow=True,
-)
+@_register("compile", diagnose=functools.partial(name_operator, compiled_with("aot_eager")))
 def check_compile(trial: Trial) -> None:
     """`torch.compile` with `aot_eager` gives eager's outputs, gradients and buffers.
 
@@ -56,16 +51,7 @@ def check_compile(trial: Trial) -> None:
     compiles_like_eager(trial, "aot_eager")
 
 
-@register_check(
-    "aot_autograd",
-    group="jit",
-    devices="eager",
-    dtypes="one_of_each_kind",
-    weights="moved",
-    claim="supports_compile",
-    locate=True,
-    slow=True,
-)
+@_register("aot_autograd")
 def check_aot_autograd(trial: Trial) -> None:
     """The forward and backward graphs of AOTAutograd, each run on its own, give eager's results.
 
@@ -127,9 +113,7 @@ def _require_one_graph(trial: Trial, axes: Sequence[Axis], starts_symbolic: bool
                 )
 
 
-@register_check(
-    "dynamic_shapes", group="jit", devices="eager", dtypes="one", weights="moved", claim="supports_compile", slow=True
-)
+@_register("dynamic_shapes", dtypes="one", locate=False)
 def check_dynamic_shapes(trial: Trial) -> None:
     """Compiled for symbolic sizes, the module is right at five sizes and is not compiled again.
 
@@ -155,3 +139,30 @@ def check_dynamic_shapes(trial: Trial) -> None:
             raise
         # If dynamo takes the module at a fixed size, then raising for a symbolic one is a fault and no refusal.
         _require_one_graph(trial, axes, starts_symbolic=False)
+
+
+@_register(
+    "inductor", group="thorough", dtypes="one", diagnose=functools.partial(name_operator, compiled_with("inductor"))
+)
+def check_inductor(trial: Trial) -> None:
+    """`torch.compile` with its real code generator gives eager's results.
+
+    It is `compile` with Inductor and the sample's strides, and needs a C++ compiler. What `compile` declines is
+    `unsupported`; any other exception of Inductor or its code fails.
+
+    Catches: a clamp that is left out while `torch.compiler.is_compiling()`, or wrong generated code.
+
+    Message:
+
+        output differs: worst at [2, 0], compiled -1.405, eager 0 (allowed 1.2e-05; 6 of 20 elements)
+
+    Fix: If the message names an operator, report it with `gradspec repro`, and expect the failure.
+    """
+    try:
+        compiles_like_eager(trial, "inductor")
+    except Unsupported as refusal:
+        if refusal.__cause__ is None:
+            raise
+        dynamo.require_working_inductor(trial.case.place)
+        compiles_like_eager(trial, "aot_eager")
+        compiles_like_eager(trial, "inductor", refusals=())

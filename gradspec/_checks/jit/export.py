@@ -9,14 +9,14 @@ from torch import nn
 from gradspec._backends import dynamo
 from gradspec._backends.autograd import graph_nodes, is_custom, node_name
 from gradspec._backends.flat_module import Flat, example_tensors, inner_of
-from gradspec._checks.registry import register_check
-from gradspec._checks.shared.side_by_side import (
+from gradspec._checks.jit.side_by_side import (
     FIRST_CALL,
     NEW_VALUES,
     SECOND_CALL,
     SECOND_DERIVATIVES,
     WITHOUT_GRADIENTS,
     Captured,
+    register_compiler_check,
     side_by_side,
 )
 from gradspec._core.calls import FunctionInput
@@ -60,16 +60,7 @@ class _Exporter:
         return Captured(run=self.flat.in_place_of(module), owner=inner_of(module), order=self.order, frozen=True)
 
 
-@register_check(
-    "export",
-    group="jit",
-    devices="eager",
-    dtypes="one_of_each_kind",
-    weights="moved",
-    claim="supports_export",
-    locate=True,
-    slow=True,
-)
+@register_compiler_check("export", claim="supports_export")
 def check_export(trial: Trial) -> None:
     """`torch.export` gives eager's results, also after saving and loading.
 

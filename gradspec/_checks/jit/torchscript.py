@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 from typing import Any
 
 import torch
@@ -11,9 +10,7 @@ from torch import nn
 
 from gradspec._backends import torchscript
 from gradspec._backends.flat_module import Flat, example_tensors, inner_of
-from gradspec._checks.registry import register_check
-from gradspec._checks.shared.facts import lacks_module
-from gradspec._checks.shared.side_by_side import (
+from gradspec._checks.jit.side_by_side import (
     FIRST_CALL,
     NEW_VALUES,
     SECOND_CALL,
@@ -23,8 +20,10 @@ from gradspec._checks.shared.side_by_side import (
     Captured,
     SideBySide,
     Step,
+    register_compiler_check,
     side_by_side,
 )
+from gradspec._checks.shared.facts import lacks_module
 from gradspec._core.calls import FunctionInput, call_tensors
 from gradspec._core.errors import CheckFailed, NotApplicable, Unsupported, may_decline, must_work, within
 from gradspec._core.faults import Kind
@@ -34,9 +33,6 @@ from gradspec._spec.declarations import Autodiff
 
 _DRAWS_TO_FLIP_A_BRANCH = 40
 _UNTIL_OPTIMISED = (FIRST_CALL, SECOND_CALL, THIRD_CALL, NEW_VALUES, Step("on the fifth call"))
-_register = functools.partial(
-    register_check, group="jit", devices="eager", dtypes="one_of_each_kind", weights="moved", locate=True, slow=True
-)
 
 
 class _Scripter:
@@ -110,7 +106,7 @@ def _behaves_like_eager(trial: Trial, compiler: _Scripter) -> None:
     _require_reloads(trial, compiler, pair)
 
 
-@_register("jit_script", claim="supports_script", lacks=lacks_module)
+@register_compiler_check("jit_script", claim="supports_script", lacks=lacks_module)
 def check_jit_script(trial: Trial) -> None:
     """The scripted module gives eager's outputs, gradients to second order and buffers.
 
@@ -128,7 +124,7 @@ def check_jit_script(trial: Trial) -> None:
     _behaves_like_eager(trial, _Scripter(trial))
 
 
-@_register("jit_trace", claim="supports_trace")
+@register_compiler_check("jit_trace", claim="supports_trace")
 def check_jit_trace(trial: Trial) -> None:
     """The traced module gives eager's results, also on other values than it was traced with.
 
@@ -191,7 +187,7 @@ def _require_graphs_on_their_own(trial: Trial) -> None:
         trial.note("only parts of the graph have a symbolic derivative; compared inside the executor")
 
 
-@_register("jit_autodiff")
+@register_compiler_check("jit_autodiff")
 def check_jit_autodiff(trial: Trial) -> None:
     """TorchScript's own derivatives and fusion groups give eager's results.
 

@@ -10,28 +10,25 @@ from typing import NamedTuple
 import attrs
 from torch import nn
 
-from gradspec._backends import dynamo
 from gradspec._backends.draws import math_attention
 from gradspec._backends.operator_trace import Program, TracedOperator, TraceOperators, program_of
 from gradspec._backends.registry import CPU
-from gradspec._checks.shared.side_by_side import Capture
 from gradspec._core.calls import FunctionInput
 from gradspec._core.dtypes import is_inexact
-from gradspec._core.errors import CheckFailed, NoVerdict, listed, may_decline, must_work
+from gradspec._core.errors import CheckFailed, NoVerdict, listed, may_decline
 from gradspec._core.faults import Kind
 from gradspec._core.tensors import copy_tensor
 from gradspec._engine import Trial
 from gradspec._engine.locate import fails, trial_of
 from gradspec._engine.observation import OUTPUT, Key, Observation, gradient_key
 from gradspec._engine.variants.variant import EVAL_MODE, FORWARD_ONLY, PLAIN, under
-from gradspec._modules.cloning import clone_module
 
 # Each is a compilation.
 _MOST_PROGRAMS = 60
 _OPERATORS_AT_ONCE = 64
 _MOST_NAMED = 6
 #: Observes a module of operators on a call, to the given order, as the back end runs it.
-Backend = Callable[[Trial, nn.Module, int], Observation]
+Runner = Callable[[Trial, nn.Module, int], Observation]
 
 
 class _OutOfTries(Exception):
@@ -39,7 +36,7 @@ class _OutOfTries(Exception):
 
 
 class _Search:
-    def __init__(self, trial: Trial, backend: Backend, has_gradients: bool) -> None:
+    def __init__(self, trial: Trial, backend: Runner, has_gradients: bool) -> None:
         self.trial = trial
         self.backend = backend
         self.programs = 0
@@ -147,33 +144,10 @@ class Witness(NamedTuple):
     order: int
 
 
-def name_operator(backend: Backend, trial: Trial, failure: CheckFailed, has_gradients: bool = True) -> None:
+def name_operator(backend: Runner, trial: Trial, failure: CheckFailed, has_gradients: bool = True) -> None:
     if failure.kind not in (Kind.WRONG_VALUE, Kind.WRONG_GRADIENT, Kind.EXCEPTION):
         return
     try:
         _Search(trial, backend, has_gradients).run(failure, has_gradients)
     except _OutOfTries:
         failure.details.append(f"the search for the faulty operator ended after {_MOST_PROGRAMS} tries")
-
-
-def run_on_device(trial: Trial, module: nn.Module, order: int) -> Observation:
-    return trial.observe(module, order=order, keep_state=True)
-
-
-def compiled_with(backend: dynamo.Backend) -> Backend:
-    def observe(trial: Trial, module: nn.Module, order: int) -> Observation:
-        with dynamo.fresh_compiler(backend):
-            return trial.observe(
-                module, run=dynamo.compiled(module, dynamo.Counting(backend)), order=order, keep_state=True
-            )
-
-    return observe
-
-
-def captured_with(capture: Capture) -> Backend:
-    def observe(trial: Trial, module: nn.Module, order: int) -> Observation:
-        with must_work("the capture"):
-            captured = capture(clone_module(module), trial.call)
-        return trial.observe(captured.owner, run=captured.run, order=order, keep_state=True)
-
-    return observe

@@ -8,7 +8,7 @@ from typing import Any
 from torch import nn
 
 from gradspec._backends import dynamo
-from gradspec._checks.shared.side_by_side import (
+from gradspec._checks.jit.side_by_side import (
     FIRST_CALL,
     NEW_VALUES,
     SECOND_CALL,
@@ -17,10 +17,12 @@ from gradspec._checks.shared.side_by_side import (
     SideBySide,
     side_by_side,
 )
+from gradspec._checks.shared.operator_search import Runner
 from gradspec._core.calls import FunctionInput, call_tensors
 from gradspec._core.errors import ANY_EXCEPTION, CheckFailed, Exceptions, Unsupported, may_decline
 from gradspec._core.faults import Kind
 from gradspec._engine import Trial
+from gradspec._engine.observation import Observation
 from gradspec._engine.variants.axes import Axis
 
 
@@ -66,3 +68,13 @@ def compiles_like_eager(trial: Trial, backend: dynamo.Backend, refusals: Excepti
                 pair.step(step)
             if counting.ran == ran:
                 trial.note(f"no compiled graph ran {step.circumstance}")
+
+
+def compiled_with(backend: dynamo.Backend) -> Runner:
+    def observe(trial: Trial, module: nn.Module, order: int) -> Observation:
+        with dynamo.fresh_compiler(backend):
+            return trial.observe(
+                module, run=dynamo.compiled(module, dynamo.Counting(backend)), order=order, keep_state=True
+            )
+
+    return observe

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -11,6 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from gradspec._backends.draws import OtherDraws, Record, Replay
+from gradspec._checks.registry import register_check
 from gradspec._core.calls import FunctionInput, sent_to
 from gradspec._core.errors import ANY_EXCEPTION, CheckFailed, Exceptions, Inconclusive, may_decline, within
 from gradspec._core.faults import Kind
@@ -19,6 +21,10 @@ from gradspec._engine import Trial
 from gradspec._engine.observation import BUFFER, OUTPUT, Observation
 from gradspec._engine.variants.variant import EVAL_MODE
 from gradspec._modules.saved_state import SavedState, preserving
+
+register_compiler_check = functools.partial(
+    register_check, group="jit", devices="eager", dtypes="one_of_each_kind", weights="moved", locate=True, slow=True
+)
 
 
 @attrs.frozen(kw_only=True)

@@ -12,24 +12,26 @@ import torch
 from torch import nn
 
 from gradspec._backends import dynamo
-from gradspec._checks.registry import register_check
-from gradspec._checks.shared.axes import varying_axes
-from gradspec._checks.shared.operator_search import captured_with, compiled_with, name_operator
-from gradspec._checks.shared.side_by_side import (
+from gradspec._checks.jit.side_by_side import (
     FIRST_CALL,
     NEW_VALUES,
     USUAL_STEPS,
     Captured,
     SideBySide,
     Step,
+    register_compiler_check,
     side_by_side,
 )
-from gradspec._checks.shared.torch_compile import compiles_like_eager
+from gradspec._checks.jit.torch_compile import compiled_with, compiles_like_eager
+from gradspec._checks.shared.axes import varying_axes
+from gradspec._checks.shared.operator_search import Runner, name_operator
 from gradspec._core.calls import FunctionInput, call_tensors, copy_call
-from gradspec._core.errors import ANY_EXCEPTION, Exceptions, NotApplicable, Unsupported, UsageError, unknown
+from gradspec._core.errors import ANY_EXCEPTION, Exceptions, NotApplicable, Unsupported, UsageError, must_work, unknown
 from gradspec._engine import Trial
+from gradspec._engine.observation import Observation
 from gradspec._engine.proving import CheckFunction
 from gradspec._engine.variants.axes import Axis, resized_apart
+from gradspec._modules.cloning import clone_module
 from gradspec._spec.validation import as_tuple, is_exception_type
 
 # A capture takes a size of 1 for one that never changes, so such a sample is captured at another.
@@ -73,6 +75,11 @@ class _Compiler:
     def _beside_eager(self, trial: Trial, axes: Sequence[Axis]) -> SideBySide:
         capture = functools.partial(self.captured, axes=axes)
         return side_by_side(trial, self.name, capture, self.refusals, in_eval_mode=not self.has_gradients)
+
+    def observe_operators(self, trial: Trial, module: nn.Module, order: int) -> Observation:
+        with must_work("the capture"):
+            captured = self.captured(clone_module(module), trial.call)
+        return trial.observe(captured.owner, run=captured.run, order=order, keep_state=True)
 
     def __call__(self, trial: Trial) -> None:
         if not self.has_gradients and trial.training and trial.entry.train_and_eval_differ:
@@ -147,12 +154,13 @@ def register_compiler(
     if not all(map(is_exception_type, refusals)):
         raise UsageError(f"compiler {name!r}: declines must be exception classes, not {declines!r:.80}")
     function: CheckFunction
+    runner: Runner
     if capture is not None:
         if backend is not None or not callable(capture):
             raise UsageError(f"compiler {name!r}: give backend=, or a function as capture=, and not both")
         compiler = _Compiler(name, capture, gradients, refusals)
         function = compiler.__call__
-        runner = captured_with(compiler.captured)
+        runner = compiler.observe_operators
     else:
         backend = name if backend is None else backend
         if not callable(backend) and backend not in dynamo.backend_names():
@@ -168,15 +176,7 @@ def register_compiler(
         function(trial)
 
     check.__doc__ = getattr(capture, "__doc__", None) or f"The compiler {name} gives eager's results."
-    register_check(
-        name,
-        group=group,
-        devices="eager",
-        dtypes="one_of_each_kind" if gradients else "one",
-        weights="moved",
-        claim="supports_compile" if gradients else "supports_export",
-        locate=True,
-        diagnose=functools.partial(name_operator, runner, has_gradients=gradients),
-        slow=True,
-    )(check)
+    options = {"claim": "supports_compile"} if gradients else {"claim": "supports_export", "dtypes": "one"}
+    diagnose = functools.partial(name_operator, runner, has_gradients=gradients)
+    register_compiler_check(name, group=group, diagnose=diagnose, **options)(check)
     REGISTERED_COMPILERS[name] = RegisteredCompiler(backend, capture, gradients)

@@ -10,11 +10,10 @@ import torch
 from torch import Tensor, nn
 
 from gradspec._core.calls import FunctionInput, map_arguments
-from gradspec._core.dtypes import at_precision, dtype_name, is_inexact
-from gradspec._core.errors import CheckFailed, NotApplicable, listed, must_work
+from gradspec._core.dtypes import at_precision, dtype_name
+from gradspec._core.errors import CheckFailed, listed
 from gradspec._engine import Trial
-from gradspec._engine.observation import OUTPUT
-from gradspec._modules.attributes import is_lazy, plain_tensors, registered_tensors
+from gradspec._modules.attributes import plain_tensors
 from gradspec._modules.cloning import copy_constructor_call
 
 #: Says what is wrong with a tensor, or returns None.
@@ -59,34 +58,3 @@ def converted_arguments(trial: Trial, change: Callable[[Any], Any]) -> FunctionI
 
 def meta_arguments(trial: Trial) -> FunctionInput:
     return converted_arguments(trial, lambda thing: thing.to("meta"))
-
-
-def made_on_meta(trial: Trial) -> tuple[nn.Module, nn.Module]:
-    """An instance made on the meta device and then given memory that holds NaN, and an ordinary one."""
-    if trial.subject.constructor.is_instance:
-        raise NotApplicable("it needs a constructor, and there is only an instance")
-    if is_lazy(trial.subject.constructor.build(materialize=False)):
-        raise NotApplicable("a lazy module has no shapes before its first call")
-    ordinary = trial.build()
-    call = meta_arguments(trial)
-    complex_weights = (
-        {"dtype": trial.dtype} if trial.dtype.is_complex and trial.subject.constructor.takes("dtype") else {}
-    )
-    with must_work("the constructor under torch.device('meta')"), torch.device("meta"):
-        module = trial.subject.constructor.construct(0, call, **complex_weights)
-    require_each(registered_tensors(module), "under torch.device('meta')", not_on_meta)
-    with must_work("to_empty"):
-        trial.subject.constructor.prepare(module.to_empty(device="cpu"))
-    real = registered_tensors(ordinary)
-    for name, tensor in registered_tensors(module).items():
-        if tensor.is_meta:
-            raise CheckFailed(f"after to_empty, {name!r} is still on the meta device", tensor=name)
-        dtype = real[name].dtype if name in real else tensor.dtype
-        tensor.data = torch.full_like(tensor, torch.nan if is_inexact(dtype) else 0, dtype=dtype)
-    return module, ordinary
-
-
-def require_works_from_meta(trial: Trial, module: nn.Module, ordinary: nn.Module) -> None:
-    expected = trial.observe(ordinary, order=None).only(OUTPUT)
-    with naming_plain_tensors(module, lambda tensor: "meta" if tensor.is_meta else None):
-        trial.compare(trial.observe(module, order=None), expected, ("from meta", "ordinary"))

@@ -9,7 +9,7 @@ from torch import nn
 
 from gradspec._backends import deployment
 from gradspec._backends.flat_module import Flat
-from gradspec._checks.custom_compilers import register_compiler
+from gradspec._checks.jit.custom_compilers import register_compiler
 from gradspec._core.calls import FunctionInput, call_tensors
 
 

@@ -1,1 +1,0 @@
-"""Inference runtimes, against eager in eval mode."""
