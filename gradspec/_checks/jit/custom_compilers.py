@@ -176,7 +176,11 @@ def register_compiler(
         function(trial)
 
     check.__doc__ = getattr(capture, "__doc__", None) or f"The compiler {name} gives eager's results."
-    options = {"claim": "supports_compile"} if gradients else {"claim": "supports_export", "dtypes": "one"}
-    diagnose = functools.partial(name_operator, runner, has_gradients=gradients)
-    register_compiler_check(name, group=group, diagnose=diagnose, **options)(check)
+    register_compiler_check(
+        name,
+        group=group,
+        dtypes="one_of_each_kind" if gradients else "one",
+        claim="supports_compile" if gradients else "supports_export",
+        diagnose=functools.partial(name_operator, runner, has_gradients=gradients),
+    )(check)
     REGISTERED_COMPILERS[name] = RegisteredCompiler(backend, capture, gradients)
