@@ -1,16 +1,17 @@
 import importlib.util
+import re
 
 import pytest
 import torch
 import torch._inductor.config
 import torch.nn.functional as F
-from helpers import Apply, expect, fails, passes, write
+from helpers import WRONG_OUTPUT, WRONG_X_GRADIENT, Apply, expect, fails, line_of, passes, write
 from torch import nn
 from torch._dynamo.backends.common import aot_autograd
 from torch._functorch.aot_autograd import make_boxed_func
 
 import gradspec
-from gradspec import FunctionInfo, UsageError, randn
+from gradspec import FunctionInfo, Report, UsageError, randn
 from gradspec._core.user_code import users_frames
 
 pytestmark = pytest.mark.usefixtures("own_checks")
@@ -23,7 +24,7 @@ def gated(x, weight):
     return F.silu(hidden) * hidden.tanh()
 
 
-LAST_LINE = f"test_back_ends.py:{gated.__code__.co_firstlineno + 2}"
+LAST_LINE = line_of(gated, 2)
 
 
 def layer():
@@ -37,12 +38,13 @@ def register_decomposition(operator, replacement):
 
 def test_a_wrong_forward_operator_is_named_with_its_shapes_and_line():
     register_decomposition(aten.silu.default, lambda x: x * (x / 6 + 0.5).clamp(0, 1))
-    fails(layer, "mine", "aten.silu.default(float32[3, 4])", LAST_LINE)
+    result = fails(layer, "mine", source=LAST_LINE, **WRONG_OUTPUT)
+    assert result.place.operator == "aten.silu.default(float32[3, 4])"
 
 
 def test_a_wrong_backward_operator_gets_the_line_of_its_forward():
     register_decomposition(aten.tanh_backward.default, lambda cotangent, output: cotangent * (1 - output.abs()))
-    fails(layer, "mine", "aten.tanh_backward", LAST_LINE)
+    fails(layer, "mine", operator="aten.tanh_backward.default", source=LAST_LINE, **WRONG_X_GRADIENT)
 
 
 @pytest.mark.parametrize("kind", ["wrong_value", "exception"])
@@ -55,15 +57,13 @@ def test_operators_that_fail_only_together_are_named_together(kind):
         return make_boxed_func(graph)
 
     gradspec.register_compiler("mine", backend=aot_autograd(fw_compiler=fusing), declines=NotImplementedError)
-    result = fails(lambda: Apply(lambda x: x.tanh().neg().exp().sin()), "mine", "only together", "aten.neg", "aten.exp")
-    assert result.kind == kind
-    assert "aten.tanh" not in result.message
-    assert "aten.sin" not in result.message
+    result = fails(lambda: Apply(lambda x: x.tanh().neg().exp().sin()), "mine", kind=kind)
+    assert re.findall(r"aten\.(\w+)", result.place.operator) == ["neg", "exp"]
 
 
 @pytest.mark.xla
 def test_the_wrong_operator_of_a_device_is_named():
-    fails(lambda: Apply(lambda x: F.selu(x.sin())), "device_parity", "aten.elu_backward", device="xla")
+    fails(lambda: Apply(lambda x: F.selu(x.sin())), "device_parity", device="xla", operator="aten.elu_backward.default")
 
 
 @pytest.mark.parametrize(("offset", "status"), [(0, "passed"), (1e-3, "failed")])
@@ -76,25 +76,29 @@ def test_an_inference_runtime_is_judged_on_its_outputs_in_eval_mode(offset, stat
     expect(status, lambda: nn.Sequential(nn.Linear(5, 3), nn.Dropout()), "mine")
 
 
-@pytest.mark.parametrize(("error", "status"), [(NotImplementedError, "unsupported"), (KeyError, "failed")])
-def test_only_declared_exceptions_are_refusals(error, status):
+@pytest.mark.parametrize(
+    ("error", "status", "kind"), [(NotImplementedError, "unsupported", "refusal"), (KeyError, "failed", "exception")]
+)
+def test_only_declared_exceptions_are_refusals(error, status, kind):
+    cause = "no such operator"
+
     def capture(module, args, kwargs):
-        raise error("no such operator")
+        raise error(cause)
 
     gradspec.register_compiler("mine", capture=capture, declines=NotImplementedError)
-    expect(status, layer, "mine", "no such operator")
+    expect(status, layer, "mine", cause, kind=kind)
 
 
 def test_declines_must_be_exception_classes():
-    with pytest.raises(UsageError, match="declines must be exception classes"):
+    with pytest.raises(UsageError, match=r"declines.*'oops'"):
         gradspec.register_compiler("mine", backend="eager", declines="oops")
 
 
 def test_a_plugin_registers_a_check_for_the_database(command):
     write("mine.py", "import gradspec\ngradspec.register_compiler('mine', backend='eager')")
-    status, output = command("run", "--plugin", "mine.py", "--check", "mine", "--device", "cpu", "-k", "nn_Softsign_")
-    assert status == 0
-    assert "passed" in output
+    selection = ["--check", "mine", "--device", "cpu", "-k", "nn_Softsign_"]
+    assert command("run", "--plugin", "mine.py", *selection, "--json", "r.json")[0] == 0
+    assert ("mine", "passed") in {(each.check, each.status) for each in Report.load("r.json").results}
 
 
 class Baked(nn.Module):
@@ -108,7 +112,7 @@ class Baked(nn.Module):
 def test_onnx_runtime_is_compared_also_at_other_sizes():
     passes(layer, "onnx", batch_dim=0)
     passes(Baked, "onnx")
-    assert expect("failed", Baked, "onnx", dynamic_axes={"x": (0,)}).kind == "wrong_value"
+    fails(Baked, "onnx", dynamic_axes={"x": (0,)}, **WRONG_OUTPUT)
 
 
 @needs_onnx
@@ -118,7 +122,7 @@ def test_onnx_takes_an_input_that_is_unused_or_returned_as_it_is():
 
 @needs_onnx
 def test_onnx_declines_what_it_cannot_export():
-    expect("unsupported", lambda: Apply(lambda x: x * x.sum().item() if x.sum() > 0 else -x), "onnx")
+    expect("unsupported", lambda: Apply(lambda x: x * x.sum().item() if x.sum() > 0 else -x), "onnx", kind="refusal")
 
 
 def test_aot_inductor_is_compared():
@@ -127,7 +131,7 @@ def test_aot_inductor_is_compared():
             return x.sin() if torch.compiler.is_compiling() else x.cos()
 
     passes(layer, "aot_inductor", inputs=randn(3, 5), batch_dim=0)
-    fails(Different, "aot_inductor")
+    fails(Different, "aot_inductor", **WRONG_OUTPUT)
 
 
 def test_inductor_fails_if_it_raises_for_a_module_that_its_front_end_accepts():
@@ -135,13 +139,14 @@ def test_inductor_fails_if_it_raises_for_a_module_that_its_front_end_accepts():
         raise AssertionError("a fault of a pass")
 
     with torch._inductor.config.patch(post_grad_custom_post_pass=with_crashing_pass):
-        expect("unsupported", Apply, "inductor", "Inductor does not work here", init=torch.sin)
+        expect("unsupported", Apply, "inductor", "Inductor does not work here", init=torch.sin, kind="refusal")
 
     def crashing_for_sines(graph):
         assert "aten.sin" not in str(graph), "a fault of a pass"
 
     with torch._inductor.config.patch(post_grad_custom_post_pass=crashing_for_sines):
-        assert fails(Apply, "inductor", "a fault of a pass", init=torch.sin).kind == "exception"
+        result = fails(Apply, "inductor", init=torch.sin, kind="exception", operator="aten.sin.default")
+    assert "AssertionError: a fault of a pass" in result.traceback
 
 
 def test_code_that_inductor_generates_is_not_taken_for_the_users():

@@ -1,7 +1,7 @@
 import itertools
 
 import torch
-from helpers import Apply, custom, fails, passes
+from helpers import WRONG_X_GRADIENT, Apply, custom, fails, line_of, passes
 
 
 def test_a_second_backward_must_agree():
@@ -9,12 +9,14 @@ def test_a_second_backward_must_agree():
         calls = itertools.count()
         return Apply(custom(torch.sin, lambda g, x: g * x.cos() + 1e-9 * (next(calls) % 2) * g.sign()))
 
-    fails(drifting, "grad", "second backward", "gradcheck_nondet_tol")
+    repeatable = "backward=gradspec.Backward(repeatable=False)"
+    fails(drifting, "grad", "gradcheck_nondet_tol", suggestion=repeatable, **WRONG_X_GRADIENT)
     passes(drifting, "grad", gradcheck_nondet_tol=1e-8)
 
 
 def test_a_zero_cotangent_must_give_zero():
-    fails(Apply, "grad", "for a zero cotangent", init=custom(torch.sin, lambda g, x: g / g.norm() * g.norm() * x.cos()))
+    normalising = custom(torch.sin, lambda g, x: g / g.norm() * g.norm() * x.cos())
+    fails(Apply, "grad", init=normalising, culprit="HandwrittenBackward", **WRONG_X_GRADIENT)
 
 
 def test_an_undefined_cotangent_must_be_accepted():
@@ -28,21 +30,28 @@ def test_an_undefined_cotangent_must_be_accepted():
         def backward(ctx, g):
             return 2 * g
 
-    fails(Apply, "grad", "for an undefined cotangent", init=Unready.apply)
+    fails(Apply, "grad", "undefined cotangent", init=Unready.apply, raised="TypeError", culprit="UnreadyBackward")
 
 
 def test_the_cotangent_must_stay_as_it_is_even_deep_in_the_graph():
     doubling = custom(lambda x: 2 * x, lambda g, x: g.mul_(2))
-    fails(Apply, "grad", "writes to its cotangent", init=lambda x: doubling(x).tanh())
+    result = fails(
+        Apply, "grad", init=lambda x: doubling(x).tanh(), kind="broken_contract", culprit="HandwrittenBackward"
+    )
+    assert result.suggestion == "backward=gradspec.Backward(overwrites_cotangent=True)"
 
 
 def test_a_strided_cotangent_must_work():
-    fails(Apply, "grad", "non-contiguous", init=custom(torch.neg, lambda g, x: -g.view(-1).view_as(x)))
+    def viewing(g, x):
+        return -g.view(-1).view_as(x)
+
+    fails(Apply, "grad", init=custom(torch.neg, viewing), kind="exception", source=line_of(viewing, 1))
 
 
 def test_the_gradient_must_have_the_inputs_shape_and_dtype():
-    fails(Apply, "grad", "invalid gradient", init=custom(torch.neg, lambda g, x: -g.T))
-    fails(Apply, "grad", "float32 gradient", init=custom(torch.neg, lambda g, x: -g.float()))
+    fails(Apply, "grad", init=custom(torch.neg, lambda g, x: -g.T), kind="exception", culprit="HandwrittenBackward")
+    narrowing = custom(torch.neg, lambda g, x: -g.float())
+    fails(Apply, "grad", init=narrowing, kind="wrong_structure", culprit="HandwrittenBackward")
 
 
 def test_each_subset_must_get_its_gradients():
@@ -55,5 +64,5 @@ def test_each_subset_must_get_its_gradients():
         def backward(ctx, g):
             return (g, g.sum(0)) if ctx.needs_input_grad[1] else (None, None)
 
-    fails(Apply, "grad", "when only input 'x' requires grad", init=(Lazy.apply, 5))
-    fails(Apply, "grad", "when only input 'x'", init=(lambda x, w: x * w if w.requires_grad else (x * w).detach(), 5))
+    fails(Apply, "grad", init=(Lazy.apply, 5), culprit="LazyBackward", **WRONG_X_GRADIENT)
+    fails(Apply, "grad", init=(lambda x, w: x * w if w.requires_grad else (x * w).detach(), 5), **WRONG_X_GRADIENT)

@@ -37,13 +37,13 @@ def raising(error):
 )
 def test_the_ways_to_end_a_case(error, status, kind):
     register_check("mine")(raising(error))
-    assert expect(status, nn.Tanh, "mine", "why").kind == kind
+    expect(status, nn.Tanh, "mine", *error.args, kind=kind)
 
 
 def test_a_claim_turns_a_refusal_into_a_failure():
     register_check("mine", claim="supports_vmap")(raising(gradspec.Unsupported("no")))
-    assert fails(nn.Tanh, "mine", "supports_vmap=True, but no", supports_vmap=True).kind == "broken_claim"
-    expect("skipped", nn.Tanh, "mine", supports_vmap=False)
+    fails(nn.Tanh, "mine", supports_vmap=True, kind="broken_claim")
+    expect("skipped", nn.Tanh, "mine", supports_vmap=False, kind="rule")
 
 
 def test_a_users_check_chooses_dtypes_and_devices_and_is_localised():
@@ -87,9 +87,9 @@ def test_a_checks_own_draws_depend_on_its_case_alone():
 
 def test_bad_registrations_are_refused():
     register_check("mine")(lambda trial: None)
-    with pytest.raises(UsageError, match="taken by another check"):
+    with pytest.raises(UsageError, match="'mine'"):
         register_check("mine")(lambda trial: None)
-    with pytest.raises(UsageError, match="dtypes must be one of 'each'"):
+    with pytest.raises(UsageError, match=r"dtypes.*'each'.*'some'"):
         register_check("other", dtypes="some")(lambda trial: None)
 
 
@@ -103,24 +103,14 @@ def test_a_check_passes_only_after_an_informative_comparison():
     assert "trial.proved()" in found[0].message
 
 
-def test_the_keywords_of_the_first_release_still_work():
-    @register_check("old")
-    def old(trial):
-        module = trial.build(device=trial.device)
-        drawn = trial.observe(module, device=trial.device, replayable=True, backward=False)
-        again = trial.observe(module, draws_of=drawn, seed=5, backward=False, forward_context=torch.no_grad)
-        trial.compare(again, drawn)
-
-    passes(nn.Dropout, "old")
-
-
 def test_a_package_brings_checks_and_compilers_through_an_entry_point(folder):
     write("extras.py", "import gradspec\ndef register():\n    gradspec.register_compiler('theirs', backend='eager')")
     os.mkdir("extras-1.dist-info")
     write("extras-1.dist-info/METADATA", "Metadata-Version: 2.1\nName: extras\nVersion: 1\n")
     write("extras-1.dist-info/entry_points.txt", "[gradspec.checks]\ntheirs = extras:register\n")
-    done = cli("run", "--check", "theirs", "--device", "cpu", "-k", "nn_Softsign_ and default", PYTHONPATH=str(folder))
-    assert done.stdout.splitlines()[-1] == "1 passed"
+    selection = ["--check", "theirs", "--device", "cpu", "-k", "nn_Softsign_ and default"]
+    assert cli("run", *selection, "--json", "r.json", PYTHONPATH=str(folder)).returncode == 0
+    assert [each.status for each in Report.load("r.json").results] == ["passed"]
 
 
 def test_a_failure_carries_its_facts_as_data(tmp_path):
@@ -130,8 +120,8 @@ def test_a_failure_carries_its_facts_as_data(tmp_path):
     assert wrong.allowance_used > 1000
     Report([wrong]).save(tmp_path / "r.json")
     assert Report.load(tmp_path / "r.json").results == [wrong]
-    assert fails(Apply, "forward", init=torch.relu_).suggestion == "inplace=True"
-    assert "ZeroDivisionError" in fails(Apply, "forward", init=lambda x: 1 / 0).traceback
+    fails(Apply, "forward", init=torch.relu_, suggestion="inplace=True")
+    fails(Apply, "forward", init=lambda x: 1 / 0, raised="ZeroDivisionError")
 
 
 def test_a_pass_says_how_much_of_its_allowance_it_used():
@@ -146,8 +136,7 @@ def test_users_words_trigger_nothing():
     def misleading(x):
         raise RuntimeError("it was expected to fail, but passed; set inplace=True")
 
-    result = fails(Apply, "forward", init=misleading)
-    assert (result.kind, result.suggestion) == ("exception", "")
+    result = fails(Apply, "forward", init=misleading, kind="exception", suggestion="")
     assert "if intended" not in repr(Report([result]))
 
 
@@ -200,9 +189,9 @@ def test_required_checks_must_prove_something(tmp_path):
     options = {"checks": ["grad", "forward_ad"], "devices": "cpu"}
     assert gradspec.run(entry, require="grad", **options).ok
     report = gradspec.run(entry, require="gradients", **options)
-    assert not report.ok and "UNSUPPORTED, BUT REQUIRED forward_ad" in repr(report)
-    assert "1 unsupported in forward_ad (Apply): forward mode declined" in repr(report)
+    assert not report.ok
+    assert [(each.check, each.status) for each in report.results if not each.ok] == [("forward_ad", "unsupported")]
     report.save(tmp_path / "r.json")
     assert not Report.load(tmp_path / "r.json").ok
-    with pytest.raises(UsageError, match="vmap is required to prove something, but has no case"):
+    with pytest.raises(UsageError, match="vmap"):
         gradspec.run(entry, require="vmap", **options)

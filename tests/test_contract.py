@@ -3,7 +3,19 @@ import threading
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import Apply, custom, expect, fails, passes, results
+from helpers import (
+    WRONG_INPUT_GRADIENT,
+    WRONG_OUTPUT,
+    WRONG_X_GRADIENT,
+    Apply,
+    custom,
+    expect,
+    fails,
+    line_of,
+    passes,
+    results,
+    wrong_gradient_of,
+)
 from torch import nn
 
 from gradspec import rand, randn
@@ -35,15 +47,18 @@ def test_every_check_passes_on_a_sound_module(seed):
 
 
 def test_noncontiguous():
-    fails(Apply, "noncontiguous", "inputs", init=lambda x: x.view(-1))
-    fails(Apply, "noncontiguous", "strided parameters", init=(lambda x, w: x * w.as_strided((5,), (1,)), 5))
-    fails(Apply, "noncontiguous", "cotangents", init=custom(torch.neg, lambda g, x: -g.view(-1).view_as(x)))
-    fails(Apply, "noncontiguous", "expanded inputs", init=lambda x: x * (1 + (0 in x.stride())))
+    def viewing(x, *_):
+        return -x.view(-1).view_as(x)
+
+    for function in (viewing, custom(torch.neg, viewing)):
+        fails(Apply, "noncontiguous", init=function, kind="exception", source=line_of(viewing, 1))
+    fails(Apply, "noncontiguous", init=(lambda x, w: x * w.as_strided((5,), (1,)), 5), **WRONG_OUTPUT)
+    fails(Apply, "noncontiguous", init=lambda x: x * (1 + (0 in x.stride())), **WRONG_OUTPUT)
 
 
 def test_a_fault_in_torchs_own_layer_with_strided_weights_is_not_its_users():
-    fails(nn.BatchNorm1d, "noncontiguous", "strided parameters", init=5)
-    passes(lambda: nn.Sequential(nn.BatchNorm1d(5)), "noncontiguous", "torch's own layers")
+    fails(nn.BatchNorm1d, "noncontiguous", init=5, **WRONG_INPUT_GRADIENT)
+    passes(lambda: nn.Sequential(nn.BatchNorm1d(5)), "noncontiguous")
 
 
 def test_an_operator_may_refuse_the_strides_of_a_parameter_but_a_view_may_not():
@@ -52,16 +67,21 @@ def test_an_operator_may_refuse_the_strides_of_a_parameter_but_a_view_may_not():
             raise RuntimeError("invalid strides")
         return x @ weight
 
+    def viewing(x, weight):
+        return x * weight.view(-1).sum()
+
     passes(Apply, "noncontiguous", "refuses transposed parameters", init=(picky, (5, 2)))
-    fails(Apply, "noncontiguous", "transposed parameters", init=(lambda x, weight: x * weight.view(-1).sum(), (5, 2)))
+    fails(Apply, "noncontiguous", init=(viewing, (5, 2)), kind="exception", source=line_of(viewing, 1))
 
 
 def test_memory_format():
     image = randn(2, 3, 2, 2)
-    fails(Apply, "memory_format", "channels-last inputs", init=lambda x: x.view(2, -1), inputs=image)
+    fails(Apply, "memory_format", init=lambda x: x.view(2, -1), inputs=image, kind="exception", raised="RuntimeError")
     flattening = (lambda x, w: F.conv2d(x, w).contiguous(), (2, 3, 1, 1))
-    fails(Apply, "memory_format", "not channels-last", init=flattening, inputs=image, module_memformat_affects_out=True)
-    expect("skipped", nn.ReLU, "memory_format")
+    fails(
+        Apply, "memory_format", init=flattening, inputs=image, module_memformat_affects_out=True, kind="broken_contract"
+    )
+    expect("skipped", nn.ReLU, "memory_format", kind="not_applicable")
 
 
 class Switchable(nn.Module):
@@ -74,15 +94,15 @@ class Switchable(nn.Module):
 
 
 def test_inplace():
-    fails(Switchable, "inplace", "with inplace=True", init=(torch.relu, torch.tanh_))
-    fails(Switchable, "inplace", "with inplace=False, forward changed", init=(torch.relu_, torch.relu_))
+    fails(Switchable, "inplace", init=(torch.relu, torch.tanh_), **WRONG_OUTPUT)
+    fails(Switchable, "inplace", init=(torch.relu_, torch.relu_), kind="broken_contract", tensor="x")
 
 
 def test_train_eval():
     rarely = {"init": lambda x: x * (torch.rand(()) > 0.1)}
-    fails(Apply, "train_eval", "does not repeat", **rarely)
+    fails(Apply, "train_eval", suggestion="deterministic_eval=False", **rarely)
     passes(Apply, "train_eval", deterministic_eval=False, **rarely)
-    fails(nn.Dropout, "train_eval", "train_and_eval_differ=True")
+    fails(nn.Dropout, "train_eval", suggestion="train_and_eval_differ=True", **WRONG_OUTPUT)
 
     class Counts(nn.Module):
         def __init__(self):
@@ -93,7 +113,7 @@ def test_train_eval():
             self.calls += 1
             return x
 
-    fails(Counts, "train_eval", "changed 'calls'")
+    fails(Counts, "train_eval", kind="broken_contract", tensor="calls")
 
 
 def test_grad_mode():
@@ -104,8 +124,8 @@ def test_grad_mode():
             self.scaled = 2 * self.weight if self.scaled is None else self.scaled
             return x @ self.scaled.T
 
-    fails(Apply, "grad_mode", "under no_grad", init=lambda x: x + torch.is_grad_enabled())
-    fails(Caches, "grad_mode", "after a call under no_grad", "weight", init=(5, 2))
+    fails(Apply, "grad_mode", init=lambda x: x + torch.is_grad_enabled(), **WRONG_OUTPUT)
+    fails(Caches, "grad_mode", init=(5, 2), **wrong_gradient_of("weight"))
 
 
 class Holds(nn.Module):
@@ -121,14 +141,16 @@ class Holds(nn.Module):
 
 
 def test_registration():
+    in_a_dict = (lambda: {"first": nn.Linear(5, 2)}, lambda x, held: held["first"](x))
+    fails(Holds, "registration", "held['first']", init=in_a_dict, kind="broken_contract")
+    fails(Holds, "registration", init=lambda: torch.ones(5, requires_grad=True), kind="broken_contract", tensor="held")
     fails(
-        Holds,
+        Apply,
         "registration",
-        "held['first']",
-        init=(lambda: {"first": nn.Linear(5, 2)}, lambda x, held: held["first"](x)),
+        init=(lambda x, used, unused: x * used, 5, 5),
+        kind="missing_gradient",
+        tensor="parameter 'weights.1'",
     )
-    fails(Holds, "registration", "held requires grad", init=lambda: torch.ones(5, requires_grad=True))
-    fails(Apply, "registration", "parameter 'weights.1'", init=(lambda x, used, unused: x * used, 5, 5))
     passes(Apply, "registration", init=(lambda x, w: x * w if torch.rand(()) < 0.4 else x, 5))
 
 
@@ -140,8 +162,8 @@ def test_state_dict():
             self.doubled = 2 * self.weight.detach() if self.doubled is None else self.doubled
             return x @ self.doubled.T
 
-    fails(Holds, "state_dict", "new instance", "did not restore: held", init=lambda: torch.randn(5))
-    fails(Stale, "state_dict", "used instance", "doubled", init=(5, 2))
+    fails(Holds, "state_dict", init=lambda: torch.randn(5), **WRONG_OUTPUT)
+    fails(Stale, "state_dict", "used instance", "doubled", init=(5, 2), **WRONG_OUTPUT)
 
 
 @pytest.mark.parametrize("check", ["pickle", "deepcopy"])
@@ -151,8 +173,8 @@ def test_copies(check):
             super().__setstate__(state)
             self.bias = None
 
-    fails(Holds, check, "raised TypeError", init=(threading.Lock, torch.sin))
-    fails(Forgets, check, "the copy", init=(5, 2))
+    fails(Holds, check, init=(threading.Lock, torch.sin), kind="exception", raised="TypeError")
+    fails(Forgets, check, init=(5, 2), kind="wrong_structure", tensor="gradient of parameter 'bias'")
 
 
 def test_a_copy_must_not_use_the_original():
@@ -164,7 +186,7 @@ def test_a_copy_must_not_use_the_original():
         def forward(self, x):
             return self.project(x)
 
-    fails(Closes, "deepcopy", "still uses the original's 'weight'")
+    fails(Closes, "deepcopy", **WRONG_OUTPUT)
 
 
 def test_repr():
@@ -172,7 +194,7 @@ def test_repr():
         def extra_repr(self):
             return self.in_place
 
-    fails(Misspelt, "repr", "in_place")
+    fails(Misspelt, "repr", kind="exception", source=line_of(Misspelt.extra_repr, 1))
 
 
 @pytest.mark.parametrize("forgotten", ["device", "dtype"])
@@ -182,12 +204,12 @@ def test_factory_kwargs(forgotten):
             super().__init__(5, 2, device=device, dtype=dtype)
             self.register_buffer("scale", torch.ones(2, **{"device": device, "dtype": dtype, forgotten: None}))
 
-    fails(Partial, "factory_kwargs", f"with {forgotten}=", "'scale'")
+    fails(Partial, "factory_kwargs", kind="broken_contract", tensor="scale")
 
 
 def test_conversion():
-    fails(Holds, "conversion", ".double()", "held", init=(lambda: torch.ones(5, 5), torch.mm))
-    fails(Holds, "conversion", ".to('meta')", "held", init=lambda: torch.ones(5))
+    fails(Holds, "conversion", init=(lambda: torch.ones(5, 5), torch.mm), kind="exception", raised="RuntimeError")
+    fails(Holds, "conversion", init=lambda: torch.ones(5), kind="exception", raised="RuntimeError")
     passes(Holds, "conversion", init=(lambda: torch.ones(5), lambda x, held: x * held.to(x)))
 
 
@@ -200,27 +222,28 @@ def test_meta():
         def forward(self, x):
             return x * self.ramp
 
-    fails(Holds, "meta_init", "held", init=lambda: torch.ones(5))
-    fails(Unsaved, "meta_init", "'ramp' is on cpu", init="cpu")
+    fails(Holds, "meta_init", init=lambda: torch.ones(5), kind="exception", raised="RuntimeError")
+    fails(Unsaved, "meta_init", init="cpu", kind="broken_contract", tensor="ramp")
     passes(Unsaved, "meta_init")
-    fails(Unsaved, "meta_load", "never filled: ramp")
+    fails(Unsaved, "meta_load", **WRONG_OUTPUT)
 
 
 def test_batch_independence():
-    fails(Apply, "batch_independence", "other rows", init=lambda x: x - x.detach().mean(0), batch_dim=0)
-    fails(Apply, "batch_independence", "in other rows", init=lambda x: x + (x - x.detach()).roll(1, 0), batch_dim=0)
-    fails(Apply, "batch_independence", "batch of one", init=torch.squeeze, batch_dim=0)
+    fails(Apply, "batch_independence", init=lambda x: x - x.detach().mean(0), batch_dim=0, **WRONG_OUTPUT)
+    fails(Apply, "batch_independence", init=lambda x: x + (x - x.detach()).roll(1, 0), batch_dim=0, **WRONG_X_GRADIENT)
+    fails(Apply, "batch_independence", init=torch.squeeze, batch_dim=0, kind="wrong_structure", tensor="output")
     passes(Apply, "batch_independence", init=lambda x: x.cumsum(0), batch_dim=1)
-    expect("skipped", nn.ReLU, "batch_independence", "no batch_dim")
+    expect("skipped", nn.ReLU, "batch_independence", kind="not_applicable")
 
 
 def test_edge_values():
     def length(x):
         return x.square().sum(-1).sqrt()
 
-    fails(Apply, "edge_values", "for zeros", "though the output is finite", init=length)
+    not_finite = {"kind": "not_finite", "tensor": "gradient of input 'x'"}
+    fails(Apply, "edge_values", init=length, **not_finite)
     passes(Apply, "edge_values", init=length, inputs=rand(3, 5, low=1, high=2))
-    fails(Apply, "edge_values", "for ties", init=lambda x: x.var(-1).sqrt(), inputs=rand(3, 5, low=1, high=2))
+    fails(Apply, "edge_values", init=lambda x: x.var(-1).sqrt(), inputs=rand(3, 5, low=1, high=2), **not_finite)
 
     class Averages(nn.Module):
         def __init__(self):
@@ -231,15 +254,18 @@ def test_edge_values():
             self.mean += x.detach().mean(0)
             return x
 
-    fails(Averages, "edge_values", "an empty batch", "buffer 'mean'")
+    fails(Averages, "edge_values", "an empty batch", kind="not_finite", tensor="buffer 'mean'")
 
 
 def test_autocast():
-    product = custom(torch.mm, lambda g, x, w: (g @ w.T, x.T @ g))
-    fails(Apply, "autocast", "backward raised", init=(product, (5, 2)))
-    fails(
-        Apply, "autocast", "is lost", init=(lambda x, w: x * (w.detach() if torch.is_autocast_enabled("cpu") else w), 5)
-    )
+    def backward(g, x, w):
+        return g @ w.T, x.T @ g
+
+    def detaching(x, w):
+        return x * (w.detach() if torch.is_autocast_enabled("cpu") else w)
+
+    fails(Apply, "autocast", init=(custom(torch.mm, backward), (5, 2)), kind="exception", source=line_of(backward, 1))
+    fails(Apply, "autocast", init=(detaching, 5), kind="missing_gradient", tensor="gradient of parameter 'weights.0'")
 
 
 def test_checkpoint():
@@ -250,4 +276,4 @@ def test_checkpoint():
             self.calls += 1
             return (x * self.calls).sin()
 
-    fails(Anneals, "checkpoint", "gradient of input 'x'")
+    fails(Anneals, "checkpoint", **WRONG_X_GRADIENT)

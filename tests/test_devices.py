@@ -4,7 +4,21 @@ import shutil
 import numpy as np
 import pytest
 import torch
-from helpers import ROOT, Apply, cli, custom, expect, fails, passes, python, results, write
+from helpers import (
+    ROOT,
+    WRONG_OUTPUT,
+    WRONG_X_GRADIENT,
+    Apply,
+    cli,
+    custom,
+    expect,
+    fails,
+    line_of,
+    passes,
+    python,
+    results,
+    write,
+)
 from torch import nn
 
 import gradspec
@@ -43,10 +57,9 @@ def test_a_device_comes_from_an_entry_point_with_rules_of_its_own(folder):
     (folder / "packaged-1.dist-info").mkdir()
     write("packaged-1.dist-info/METADATA", "Metadata-Version: 2.1\nName: packaged\nVersion: 1\n")
     write("packaged-1.dist-info/entry_points.txt", "[gradspec.devices]\nlazy = packaged:Packaged\n")
-    done = cli(
-        "run", "--device", "lazy", "--check", "device_parity", "-k", "nn_Tanh_ and float32", PYTHONPATH=str(folder)
-    )
-    assert done.stdout.splitlines()[-1] == "1 passed, 1 skipped"
+    selection = ["--device", "lazy", "--check", "device_parity", "-k", "nn_Tanh_ and float32"]
+    assert cli("run", *selection, "--json", "r.json", PYTHONPATH=str(folder)).returncode == 0
+    assert sorted(each.status for each in Report.load("r.json").results) == ["passed", "skipped"]
 
 
 @needs_lazy
@@ -59,7 +72,7 @@ def test_a_device_needs_a_name_of_its_own():
     class Impostor(gradspec.Device):
         name = "cpu"
 
-    with pytest.raises(UsageError, match="already registered"):
+    with pytest.raises(UsageError, match="'cpu'"):
         gradspec.register_device(Impostor)
 
 
@@ -92,7 +105,8 @@ def test_without_float64_both_orders_are_compared_with_the_proved_gradients_of_t
     device = accelerator(missing_dtypes=(torch.float64, torch.complex128))
     for check in ("grad", "gradgrad"):
         passes(lambda: nn.Sequential(nn.Linear(5, 4), nn.Dropout(), nn.Tanh()), check, "no float64", device=device)
-    fails(lambda: Apply(custom(torch.sin, lambda g, x: g * x.sin())), "grad", "on the CPU", device=device)
+    wrong = custom(torch.sin, lambda g, x: g * x.sin())
+    fails(Apply, "grad", "on the CPU", init=wrong, device=device, **WRONG_X_GRADIENT)
 
 
 def test_repeated_calls_may_round_differently_unless_the_device_is_deterministic(accelerator):
@@ -100,15 +114,18 @@ def test_repeated_calls_may_round_differently_unless_the_device_is_deterministic
         return x.repeat(1, 40)[:, np.random.default_rng().permutation(200)].cumsum(1)[:, -1]
 
     passes(lambda: Apply(in_any_order), "train_eval", device=accelerator())
-    fails(lambda: Apply(lambda x: x + np.random.default_rng().random()), "train_eval", device="accelerator")
+    fails(
+        Apply, "train_eval", init=lambda x: x + np.random.default_rng().random(), device="accelerator", **WRONG_OUTPUT
+    )
 
 
 def test_an_assertion_that_shows_late_fails_its_own_case_and_spoils_the_device(accelerator):
     pending = []
+    cause = "device-side assert triggered"
 
     def sync(self):
         if pending:
-            raise RuntimeError("device-side assert triggered")
+            raise RuntimeError(cause)
 
     def asserting(x):
         pending.append(True)
@@ -116,7 +133,7 @@ def test_an_assertion_that_shows_late_fails_its_own_case_and_spoils_the_device(a
 
     device = accelerator(asserts_asynchronously=True, sync=sync)
     passes(nn.Tanh, "grad", device=device)
-    fails(lambda: Apply(asserting), "grad", "device-side assert", device=device)
+    fails(lambda: Apply(asserting), "grad", cause, device=device, kind="exception")
     assert results(nn.Tanh, "grad", device=device)[0].status not in ("passed", "failed")
 
 
@@ -161,7 +178,7 @@ def test_an_argument_can_stay_on_the_cpu():
             return x * lengths.sum().item()
 
     options = {"inputs": (gradspec.randn(3), torch.tensor([2, 1])), "device": "xla"}
-    fails(Lengths, "device_parity", "AssertionError", **options)
+    fails(Lengths, "device_parity", kind="exception", source=line_of(Lengths.forward, 1), **options)
     passes(Lengths, "device_parity", cpu_inputs="lengths", **options)
 
 

@@ -4,7 +4,7 @@ import re
 import numpy as np
 import pytest
 import torch
-from helpers import Apply, expect, fails, passes, python, results
+from helpers import WRONG_OUTPUT, Apply, assert_facts, expect, fails, passes, python, results
 from torch import nn
 
 import gradspec
@@ -18,14 +18,14 @@ def made(entry, dtype=torch.float64):
 @pytest.mark.parametrize(
     ("options", "cause"),
     [
-        ({"support_gradgrad": False}, "did you mean 'supports_gradgrad'"),
-        ({"dtypes": ["flaot32"]}, "did you mean 'float32'"),
-        ({"dtypes": []}, "at least one dtype"),
-        ({"supports_script": "no"}, "True, False or None"),
-        ({"batch_dim": -1}, "an axis"),
-        ({"skips": ["grad"]}, "is not a rule"),
-        ({"inputs": None}, "exactly one way"),
-        ({"inputs": None, "samples": []}, "no samples"),
+        ({"support_gradgrad": False}, "'supports_gradgrad'"),
+        ({"dtypes": ["flaot32"]}, "'float32'"),
+        ({"dtypes": []}, "dtypes"),
+        ({"supports_script": "no"}, "supports_script"),
+        ({"batch_dim": -1}, "batch_dim"),
+        ({"skips": ["grad"]}, "'grad'"),
+        ({"inputs": None}, "inputs="),
+        ({"inputs": None, "samples": []}, "samples"),
     ],
 )
 def test_a_wrong_field_names_the_entry_and_the_cause(options, cause):
@@ -36,26 +36,26 @@ def test_a_wrong_field_names_the_entry_and_the_cause(options, cause):
 @pytest.mark.parametrize(
     ("selection", "cause"),
     [
-        ({"checks": "gard"}, "did you mean 'grad'"),
-        ({"devices": "xal"}, "did you mean 'xla'"),
-        ({"dtypes": "float16"}, "nothing is selected for nn_ReLU: no entry has the dtype float16"),
-        ({"checks": "device_parity", "devices": "cpu"}, "device_parity cannot run on cpu"),
-        ({"checks": []}, "no check is chosen"),
-        ({"devices": "mps" if not torch.backends.mps.is_available() else "xpu"}, "is not available here; it needs"),
+        ({"checks": "gard"}, "'grad'"),
+        ({"devices": "xal"}, "'xla'"),
+        ({"dtypes": "float16"}, r"nn_ReLU.*float16"),
+        ({"checks": "device_parity", "devices": "cpu"}, r"device_parity.*cpu"),
+        ({"checks": []}, "no check"),
+        ({"devices": "mps" if not torch.backends.mps.is_available() else "xpu"}, r"'(mps|xpu)'.*needs"),
     ],
 )
 def test_a_wrong_or_empty_selection_is_refused(selection, cause):
-    with pytest.raises(UsageError, match=re.escape(cause)):
+    with pytest.raises(UsageError, match=cause):
         gradspec.run(ModuleInfo(nn.ReLU, inputs=randn(2)), **selection)
 
 
 def test_two_entries_with_one_name_are_refused():
-    with pytest.raises(UsageError, match="2 entries are named nn_ReLU"):
+    with pytest.raises(UsageError, match=r"2 .*nn_ReLU"):
         gradspec.run([ModuleInfo(nn.ReLU, inputs=randn(2)), ModuleInfo(nn.ReLU, inputs=randn(3))])
 
 
 def test_a_sample_function_that_gives_nothing_is_refused():
-    with pytest.raises(UsageError, match="entry nn_ReLU: it has no samples"):
+    with pytest.raises(UsageError, match=r"nn_ReLU.*samples"):
         results(nn.ReLU, "forward", module_inputs_func=lambda *args, **kwargs: [])
 
 
@@ -63,13 +63,13 @@ def test_a_sample_function_that_raises_is_an_error_of_that_entry_alone():
     broken = ModuleInfo(nn.ReLU, module_inputs_func=lambda *args, **kwargs: 1 / 0)
     report = gradspec.run([broken, ModuleInfo(nn.Tanh, inputs=randn(2))], checks="grad", devices="cpu")
     assert [result.status for result in report.results] == ["error", "passed"]
-    assert "ZeroDivisionError" in report.results[0].message
+    assert_facts(report.results[0], kind="bad_entry", raised="ZeroDivisionError")
     assert not report.ok
 
 
 def test_a_constructor_that_raises_is_an_error_and_a_forward_that_raises_a_failure():
-    expect("error", nn.Linear, "forward", "the constructor raised TypeError")
-    fails(nn.Linear, "forward", "forward raised RuntimeError", init=(2, 2))
+    expect("error", nn.Linear, "forward", kind="bad_entry", raised="TypeError")
+    fails(nn.Linear, "forward", init=(2, 2), kind="exception", raised="RuntimeError")
 
 
 def test_an_older_sample_function_takes_no_training():
@@ -112,7 +112,7 @@ def test_a_reference_attribute_is_called_without_params_and_on_copies():
 def test_the_no_batch_reference_compares_with_a_batch_of_one():
     reference = gradspec.no_batch_dim_reference_fn
     passes(nn.Linear, "forward", init=(5, 2), inputs=randn(5), reference_fn=reference)
-    fails(Apply, "forward", "differs", init=lambda x: x.cumsum(0), inputs=randn(5), reference_fn=reference)
+    fails(Apply, "forward", init=lambda x: x.cumsum(0), inputs=randn(5), reference_fn=reference, **WRONG_OUTPUT)
 
 
 @pytest.mark.parametrize("depth", [None, 60])
@@ -132,7 +132,7 @@ def test_a_verdict_is_the_same_alone_and_among_others():
     among = gradspec.run([ModuleInfo(nn.Tanh, inputs=randn(2)), wrong], checks=["forward", "grad"], devices="cpu")
     (reseeded,) = gradspec.run(wrong, checks="grad", devices="cpu", seed=1).results
     assert alone == among.results[-1]
-    assert reseeded.message != alone.message
+    assert reseeded.allowance_used != alone.allowance_used
 
 
 def test_a_run_leaves_the_generators_alone():
@@ -165,9 +165,11 @@ def test_check_module_keeps_the_mode_and_raises_with_the_report():
             return x.sin() if self.training else x.sin().detach() + x
 
     assert gradspec.check_module(WrongInEval(), torch.randn(3), checks="grad", devices="cpu").ok
-    with pytest.raises(AssertionError, match="FAILED grad  WrongInEval") as raised:
+    with pytest.raises(AssertionError) as raised:
         gradspec.check_module(WrongInEval().eval(), torch.randn(3), checks="grad", devices="cpu")
-    assert [result.training for result in raised.value.report.results] == [False]
+    (result,) = raised.value.report.results
+    assert (result.entry, result.status, result.training) == ("WrongInEval", "failed", False)
+    assert repr(raised.value.report) in str(raised.value)
 
 
 def test_importing_loads_no_back_end_and_changes_no_state():

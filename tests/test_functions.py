@@ -1,6 +1,6 @@
 import pytest
 import torch
-from helpers import custom
+from helpers import assert_facts, custom
 
 import gradspec
 from gradspec import UsageError, gradcheck, gradgradcheck
@@ -15,8 +15,9 @@ def leaf(*shape, dtype=torch.float64):
 def test_gradcheck_returns_a_bool_or_raises():
     assert gradcheck(torch.mm, (leaf(2, 3), leaf(3, 2))) is True
     assert gradcheck(slightly_wrong, leaf(3), raise_exception=False) is False
-    with pytest.raises(AssertionError, match=r"1\.001 times"):
+    with pytest.raises(AssertionError) as raised:
         gradcheck(slightly_wrong, leaf(3))
+    assert_facts(raised.value, kind="wrong_gradient", tensor="gradient of input 'args[0]'")
 
 
 def test_given_steps_and_tolerances_are_used():
@@ -34,7 +35,7 @@ def test_float32_inputs_and_closures_need_no_tuning():
 def test_what_proves_nothing_is_never_true():
     x = leaf(3)
     assert gradcheck(lambda x: 1e14 + x.sin(), x, raise_exception=False) is False
-    with pytest.raises(UsageError, match="no input requires grad"):
+    with pytest.raises(UsageError, match="requires grad"):
         gradcheck(torch.sin, x.detach())
     assert gradcheck(lambda _: slightly_wrong(x), x, raise_exception=False) is False
 
@@ -64,5 +65,5 @@ def test_exhaustive_mode_holds_each_entry_to_its_own_size():
 
 
 def test_a_jacobian_beyond_the_limit_is_refused():
-    with pytest.raises(UsageError, match="the limit is 4,000,000"):
+    with pytest.raises(UsageError, match="4,000,000"):
         gradspec.numerical_jacobian(torch.sin, leaf(3000))

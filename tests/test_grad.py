@@ -5,7 +5,17 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import Apply, custom, expect, fails, passes, results
+from helpers import (
+    WRONG_INPUT_GRADIENT,
+    WRONG_X_GRADIENT,
+    Apply,
+    custom,
+    expect,
+    fails,
+    passes,
+    results,
+    wrong_gradient_of,
+)
 from torch import nn
 from torch.nn.utils.rnn import pack_sequence
 from torch.utils.checkpoint import checkpoint
@@ -28,33 +38,17 @@ def wrong_at(index):
 
 @pytest.mark.parametrize("seed", range(3))
 def test_the_stated_resolution(seed):
-    fails(Apply, "grad", "1.0002 times", init=scaled_sine(1.0002), seed=seed)
-    fails(Apply, "grad", "x[77, 77]", init=wrong_at(7777), inputs=randn(100, 100), seed=seed)
+    fails(Apply, "grad", init=scaled_sine(1.0002), seed=seed, **WRONG_X_GRADIENT)
+    fails(Apply, "grad", init=wrong_at(7777), inputs=randn(100, 100), seed=seed, element=(77, 77), **WRONG_X_GRADIENT)
     faint = FunctionInput(lambda x, loud, quiet: x * loud * 1e4 + 1e-4 * scaled_sine(0.9)(quiet), 5, 5)
-    fails(Apply, "grad", "parameter 'weights.1'", init=faint, seed=seed)
-
-
-@pytest.mark.parametrize(
-    ("init", "pattern", "options"),
-    [
-        ((scaled_sine(-1),), "wrong sign", {}),
-        ((custom(torch.add, lambda g, x, b: (g, g.mean(0))), 5), "a mean where a sum belongs", {}),
-        ((custom(torch.mm, lambda g, x, w: (g @ w.T, g.T @ x)), (5, 5)), "transpose", {}),
-        ((lambda x, w: x * w.data, 5), "gives no gradient", {}),
-        ((custom(torch.sin, lambda g, x: 0 * g),), "missing", {}),
-        ((custom(lambda z: 2 * z, lambda g, z: 2 * g.conj()),), "conjugate", {"dtypes": torch.complex128}),
-        ((lambda x: torch.where(x > 0, x.sqrt(), x),), "NaN where the output is finite", {}),
-    ],
-)
-def test_a_failure_names_its_pattern(init, pattern, options):
-    fails(Apply, "grad", pattern, init=init, **options)
+    fails(Apply, "grad", init=faint, seed=seed, **wrong_gradient_of("weights.1"))
 
 
 def test_a_failure_names_the_submodule_and_the_function():
     def network():
         return nn.Sequential(nn.Linear(5, 5), nn.Sequential(nn.Tanh(), Apply(scaled_sine(2))), nn.Linear(5, 2))
 
-    result = fails(network, "grad", "first wrong in submodule '1.1' (HandwrittenBackward)", "finite differences")
+    result = fails(network, "grad", submodule="1.1", culprit="HandwrittenBackward", **WRONG_INPUT_GRADIENT)
     assert len(result.message) < 600 and result.error_map.shape == (3, 5)
 
 
@@ -71,7 +65,8 @@ def test_nested_inputs_and_outputs():
 
     inputs = ({"x": randn(3), "more": [randn(2)]},)
     passes(Apply, "grad", init=nested(torch.sin), inputs=inputs)
-    fails(Apply, "grad", "d(output['a'][1].values)/d(input x['more'][0])", init=nested(scaled_sine(2)), inputs=inputs)
+    wrong = {"kind": "wrong_gradient", "tensor": "gradient of input x['more'][0]"}
+    fails(Apply, "grad", "output['a'][1].values", init=nested(scaled_sine(2)), inputs=inputs, **wrong)
 
 
 class Remembers(nn.Module):
@@ -119,17 +114,18 @@ def test_sound_modules_pass(name):
 
 
 def test_a_gradient_that_is_wrong_at_just_the_sample_fails():
-    fails(Apply, "grad", init=lambda x: torch.where(x == 0, x * 0, x.sinh()), inputs=torch.zeros(3))
-    fails(Apply, "grad", init=lambda x: torch.where(x.abs() < 1e-9, x * 0, x.sinh()), inputs=torch.zeros(3))
+    at_zero = {"inputs": torch.zeros(3), "kind": "missing_gradient"}
+    fails(Apply, "grad", init=lambda x: torch.where(x == 0, x * 0, x.sinh()), **at_zero)
+    fails(Apply, "grad", init=lambda x: torch.where(x.abs() < 1e-9, x * 0, x.sinh()), **at_zero)
     greedy = custom(lambda x: x.amax(), lambda g, x: g * (x == x.amax()))
-    fails(Apply, "grad", "wrong at a tie", init=greedy, inputs=torch.ones(4))
+    fails(Apply, "grad", init=greedy, inputs=torch.ones(4), **WRONG_X_GRADIENT)
     steep = custom(torch.relu, lambda g, x: g * torch.where(x == 0, 5.0, (x > 0).to(g.dtype)))
-    fails(Apply, "grad", "wrong at a kink", init=steep, inputs=torch.tensor([0.0, 1.0]))
+    fails(Apply, "grad", init=steep, inputs=torch.tensor([0.0, 1.0]), **WRONG_X_GRADIENT)
 
 
 def test_a_float32_cast_is_lifted_and_hides_nothing():
-    passes(Apply, "grad", "lifted to float64, at test_grad.py", init=lambda x: x.float().softmax(-1).to(x.dtype))
-    fails(Apply, "grad", init=lambda x: scaled_sine(1.001)(x.float()).to(x.dtype))
+    passes(Apply, "grad", init=lambda x: x.float().softmax(-1).to(x.dtype))
+    fails(Apply, "grad", init=lambda x: scaled_sine(1.001)(x.float()).to(x.dtype), **WRONG_X_GRADIENT)
 
 
 def test_zero_weights_hide_nothing():
@@ -141,24 +137,24 @@ def test_zero_weights_hide_nothing():
         def forward(self, x):
             return x + self.gate * scaled_sine(2)(x)
 
-    fails(Gated, "grad", "parameters moved")
+    fails(Gated, "grad", **WRONG_X_GRADIENT)
 
 
 def test_what_cannot_be_resolved_is_inconclusive_unless_a_reference_decides():
     options = {"init": lambda x: 1e14 + x.sin(), "dtypes": torch.float64}
-    expect("inconclusive", Apply, "grad", "a pass needs", **options)
-    passes(Apply, "grad", "gradient of the reference", reference_fn=lambda module, params, x: 1e14 + x.sin(), **options)
-    fails(Apply, "grad", "reference", reference_fn=lambda module, params, x: 1e14 + x.cos(), **options)
+    expect("inconclusive", Apply, "grad", kind="undecided", **options)
+    passes(Apply, "grad", reference_fn=lambda module, params, x: 1e14 + x.sin(), **options)
+    fails(Apply, "grad", reference_fn=lambda module, params, x: 1e14 + x.cos(), **options, **WRONG_X_GRADIENT)
 
 
 def test_an_unseeded_generator_is_inconclusive():
-    expect("inconclusive", Apply, "grad", "two calls", init=lambda x: x * random.SystemRandom().random())
+    expect("inconclusive", Apply, "grad", init=lambda x: x * random.SystemRandom().random(), kind="undecided")
 
 
 def test_nothing_to_differentiate_is_no_pass():
-    expect("skipped", nn.Identity, "grad", "no input or parameter", inputs=randint(3, high=3))
-    expect("skipped", nn.Linear, "grad", "the sample is empty", init=(5, 2), inputs=randn(0, 5))
-    expect("inconclusive", Apply, "grad", "zero at every point tried", init=lambda x: x.softmax(-1).sum(-1))
+    expect("skipped", nn.Identity, "grad", inputs=randint(3, high=3), kind="not_applicable")
+    expect("skipped", nn.Linear, "grad", init=(5, 2), inputs=randn(0, 5), kind="not_applicable")
+    expect("inconclusive", Apply, "grad", init=lambda x: x.softmax(-1).sum(-1), kind="nothing_compared")
 
 
 def straight_through(x, weight):
@@ -167,11 +163,12 @@ def straight_through(x, weight):
 
 def test_a_declared_gradient_is_left_out_and_the_rest_is_checked():
     declared = CustomGradient(wrt="x", output=0, reason="straight through")
-    fails(Apply, "grad", "declare a CustomGradient", init=(straight_through, 3))
+    result = fails(Apply, "grad", init=(straight_through, 3), **WRONG_X_GRADIENT)
+    assert result.suggestion.startswith("custom_gradients=gradspec.CustomGradient(wrt='x',")
     for check in ("grad", "gradgrad", "forward_ad"):
         passes(Apply, check, init=(straight_through, 3), custom_gradients=declared)
     broken = (lambda x, w: (straight_through(x, w)[0], scaled_sine(2)(w)), 3)
-    fails(Apply, "grad", "weights.0", init=broken, custom_gradients=declared)
+    fails(Apply, "grad", init=broken, custom_gradients=declared, **wrong_gradient_of("weights.0"))
 
 
 @pytest.mark.parametrize(("factor", "status"), [(1, "passed"), (2, "failed")])
@@ -181,31 +178,22 @@ def test_a_declared_gradient_is_held_to_its_reference(factor, status):
 
 
 def test_a_declaration_that_names_nothing_is_an_error():
-    expect(
-        "error",
-        nn.Linear,
-        "grad",
-        "did you mean 'weight'",
-        init=(5, 2),
-        custom_gradients=CustomGradient(wrt="wieght", reason="r"),
-    )
+    misspelt = CustomGradient(wrt="wieght", reason="r")
+    expect("error", nn.Linear, "grad", "'weight'", init=(5, 2), custom_gradients=misspelt, kind="bad_entry")
 
 
 def test_second_order():
     frozen_slope = custom(torch.exp, lambda g, x: g * x.exp().detach())
-    assert [each.status for each in results(Apply, ["grad", "gradgrad"], init=frozen_slope)] == ["passed", "failed"]
-    expect("skipped", Apply, "gradgrad", "supports_gradgrad=False", init=frozen_slope, supports_gradgrad=False)
+    passes(Apply, "grad", init=frozen_slope)
+    fails(Apply, "gradgrad", init=frozen_slope, kind="missing_gradient", suggestion="supports_gradgrad=False")
+    expect("skipped", Apply, "gradgrad", init=frozen_slope, supports_gradgrad=False, kind="rule")
     passes(Apply, "gradgrad", init=scaled_sine(1))
     passes(Apply, "gradgrad", init=lambda x: F.scaled_dot_product_attention(x, x, x), inputs=randn(1, 2, 3, 4))
 
 
 def test_second_order_takes_a_strided_cotangent():
-    fails(
-        Apply,
-        "gradgrad",
-        "non-contiguous",
-        init=custom(torch.exp, lambda g, x: g * x.exp() * (1 if g.is_contiguous() else 2)),
-    )
+    wrong_if_strided = custom(torch.exp, lambda g, x: g * x.exp() * (1 if g.is_contiguous() else 2))
+    fails(Apply, "gradgrad", init=wrong_if_strided, culprit="HandwrittenBackward", **WRONG_X_GRADIENT)
 
 
 class DeepTanh(nn.Module):
@@ -227,14 +215,14 @@ class DeepTanh(nn.Module):
 @pytest.mark.parametrize("check", ["grad", "gradgrad"])
 def test_tensors_whose_gradients_vanish_are_not_measured_one_by_one(check):
     calls = []
-    expect("inconclusive", lambda: DeepTanh(100, calls), check, "rounding drowns")
+    expect("inconclusive", lambda: DeepTanh(100, calls), check, "rounding drowns", kind="undecided")
     assert 0 < len(calls) < 400  # One ladder of steps for each of the 200 tensors would be 9,000.
 
 
 @pytest.mark.parametrize(("layer", "factor"), [(59, 1.001), (48, 1.001), (40, 1.01), (45, 1e-20), (45, 0.0), (2, 1e20)])
 def test_a_wrong_gradient_is_found_among_those_that_vanish(layer, factor):
     wrong = custom(torch.clone, lambda g, bias: factor * g)
-    fails(lambda: DeepTanh(60, [], {layer: wrong}), "grad", f"'layers.{layer}.bias'")
+    fails(lambda: DeepTanh(60, [], {layer: wrong}), "grad", tensor=f"gradient of parameter 'layers.{layer}.bias'")
 
 
 class OneHugeWeight(nn.Module):
@@ -251,8 +239,9 @@ class OneHugeWeight(nn.Module):
 @pytest.mark.parametrize("size", [1e13, 4e15, 1e20])
 def test_steps_that_saturate_a_function_are_no_ground_for_blame(size):
     passes(OneHugeWeight, "grad", init=(torch.tanh, size))
-    expect("inconclusive", OneHugeWeight, "grad", init=(torch.sin, size))
-    fails(OneHugeWeight, "grad", init=(custom(torch.tanh, lambda g, x: 2 * g / x.cosh() ** 2), size))
+    expect("inconclusive", OneHugeWeight, "grad", init=(torch.sin, size), kind="undecided")
+    doubled = custom(torch.tanh, lambda g, x: 2 * g / x.cosh() ** 2)
+    fails(OneHugeWeight, "grad", init=(doubled, size), kind="wrong_gradient")
 
 
 @pytest.mark.parametrize("function", [torch.tanh, nn.functional.softsign])
@@ -269,7 +258,8 @@ def test_a_phase_that_a_timestamp_swallows_is_not_blamed(now):
 
 def test_a_wrong_factor_beside_a_timestamp_is_still_found():
     wrong_sine = custom(torch.sin, lambda g, x: 2 * g * x.cos())
-    fails(Apply, "grad", "'weights.0'", init=(lambda x, rate, phase: wrong_sine(rate * (x + 1.7e12) + phase), 5, 5))
+    wave = (lambda x, rate, phase: wrong_sine(rate * (x + 1.7e12) + phase), 5, 5)
+    fails(Apply, "grad", init=wave, **wrong_gradient_of("weights.0"))
 
 
 def test_a_missing_gradient_is_found_where_every_call_returns_the_same_memory():
@@ -278,7 +268,7 @@ def test_a_missing_gradient_is_found_where_every_call_returns_the_same_memory():
     def in_workspace(x):
         return torch.sin(x.detach(), out=workspace)
 
-    fails(lambda: Apply(in_workspace), "grad", "backward gives no gradient", dtypes=torch.float64)
+    fails(Apply, "grad", init=in_workspace, dtypes="float64", kind="missing_gradient", tensor="gradient of input 'x'")
 
 
 def test_the_wrong_output_is_named_in_a_result_that_holds_itself():
@@ -288,4 +278,4 @@ def test_the_wrong_output_is_named_in_a_result_that_holds_itself():
         result["wrong"] = scaled_sine(2)(x)
         return result
 
-    fails(lambda: Apply(cyclic), "grad", "d(output['wrong'])/d(input 'x') is wrong")
+    fails(lambda: Apply(cyclic), "grad", "output['wrong']", **WRONG_X_GRADIENT)

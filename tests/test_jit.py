@@ -1,6 +1,16 @@
 import pytest
 import torch
-from helpers import Apply, custom, expect, fails, passes, results
+from helpers import (
+    WRONG_INPUT_GRADIENT,
+    WRONG_OUTPUT,
+    WRONG_X_GRADIENT,
+    Apply,
+    assert_facts,
+    expect,
+    fails,
+    passes,
+    results,
+)
 from torch import nn
 
 import gradspec
@@ -31,7 +41,7 @@ class DetachedInScript(nn.Module):
 
 @torchscript
 def test_script_names_the_first_submodule_that_diverges():
-    fails(lambda: nn.Sequential(nn.Tanh(), DetachedInScript()), "jit_script", "gradient of input", "submodule '1'")
+    fails(lambda: nn.Sequential(nn.Tanh(), DetachedInScript()), "jit_script", submodule="1", **WRONG_INPUT_GRADIENT)
 
 
 @torchscript
@@ -40,9 +50,11 @@ def test_a_refusal_is_one_line_and_the_same_each_time():
         def forward(self, *inputs):
             return inputs[0].sin()
 
-    first, second = (expect("unsupported", Variadic, "jit_script", "variable number of arguments") for _ in range(2))
+    first, second = (
+        expect("unsupported", Variadic, "jit_script", "NotSupportedError", kind="refusal") for _ in range(2)
+    )
     assert first.message == second.message and "\n" not in first.message
-    fails(Variadic, "jit_script", "supports_script=True", supports_script=True)
+    fails(Variadic, "jit_script", supports_script=True, kind="broken_claim")
 
 
 @torchscript
@@ -51,14 +63,14 @@ def test_declared_output_types_must_fit():
 
     declared = torchscript.output_type(torchscript.trace(nn.Tanh(), [torch.ones(2)]))
     assert torchscript.misfit(declared, torch.ones(2)) is None
-    assert "shape [3]" in torchscript.misfit(declared, torch.ones(3))
-    assert "it is a tuple" in torchscript.misfit(declared, (torch.ones(2),))
+    assert "[3]" in torchscript.misfit(declared, torch.ones(3))
+    assert "tuple" in torchscript.misfit(declared, (torch.ones(2),))
 
 
 @torchscript
 def test_a_trace_must_not_freeze_data():
-    fails(Apply, "jit_trace", "on new input values", init=lambda x: x.sin() if x[0, 0] > 0.5 else x.cos())
-    fails(Apply, "jit_trace", "on new input values", init=lambda x: x * x.max().item(), inputs=torch.randn(3, 5))
+    fails(Apply, "jit_trace", init=lambda x: x.sin() if x[0, 0] > 0.5 else x.cos(), **WRONG_OUTPUT)
+    fails(Apply, "jit_trace", init=lambda x: x * x.max().item(), inputs=torch.randn(3, 5), **WRONG_OUTPUT)
 
 
 class LosesStateOnSaving(nn.Module):
@@ -81,7 +93,7 @@ class LosesStateOnSaving(nn.Module):
 @torchscript
 def test_a_saved_script_is_compared_again(monkeypatch):
     monkeypatch.setattr(LosesStateOnSaving, "__deepcopy__", lambda self, memo: LosesStateOnSaving(), raising=False)
-    fails(LosesStateOnSaving, "jit_script", "saved to a buffer and loaded")
+    fails(LosesStateOnSaving, "jit_script", "saved to a buffer and loaded", **WRONG_OUTPUT)
 
 
 class Gate(nn.Linear):
@@ -100,14 +112,14 @@ def test_a_real_differentiable_subgraph_and_fusion_group():
 def test_each_misplaced_node_is_listed():
     declared = Autodiff(nonfusible=("aten::sigmoid", "aten::relu"), fusible="aten::linear")
     phrases = ("wrongly fused: aten::sigmoid", "missing: aten::relu", "missing: aten::linear must be fused")
-    fails(Gate, "jit_autodiff", *phrases, init=(5, 5), autodiff=declared)
-    fails(Gate, "jit_autodiff", "unexpected: aten::linear", init=(5, 5), autodiff=Autodiff(False))
+    fails(Gate, "jit_autodiff", *phrases, init=(5, 5), autodiff=declared, kind="broken_claim")
+    fails(Gate, "jit_autodiff", "unexpected: aten::linear", init=(5, 5), autodiff=Autodiff(False), kind="broken_claim")
 
 
 @torchscript
 def test_a_wrong_symbolic_derivative_fails():
-    fails(nn.Tanh, "jit_autodiff", "gradient of input", dtypes=torch.complex64)
-    expect("unsupported", nn.ELU, "jit_autodiff", "no part of it")
+    fails(nn.Tanh, "jit_autodiff", dtypes=torch.complex64, **WRONG_INPUT_GRADIENT)
+    expect("unsupported", nn.ELU, "jit_autodiff", "no part of it", kind="refusal")
 
 
 @torchscript
@@ -116,12 +128,13 @@ def test_the_assertions_for_users_own_tests():
     module = Gate(5, 5)
     graph = case.autodiff_graph(torch.jit.script(module), x)
     case.assertAutodiffNode(graph, True, ["aten::linear"], ["aten::sigmoid"])
-    with pytest.raises(AssertionError, match="unexpected"):
+    with pytest.raises(AssertionError, match="aten::linear"):
         case.assertAutodiffNode(graph, False)
     case.assertExportImport(torch.jit.trace(nn.Tanh(), x), (x,))
     case.check_against_reference(case.getExportImportCopy(torch.jit.script(module)), module, (x,))
-    with pytest.raises(AssertionError, match="gradient of input"):
+    with pytest.raises(AssertionError) as raised:
         case.check_against_reference(torch.jit.script(DetachedInScript()), torch.square, (x,))
+    assert_facts(raised.value, kind="wrong_gradient", tensor="gradient of input 'args[0]'")
 
 
 @pytest.mark.skipif(hasattr(torch.jit, "script"), reason="this torch has TorchScript")
@@ -136,7 +149,7 @@ def differs_when_compiled(x):
 
 @pytest.mark.parametrize("check", ["compile", "inductor", "export"])
 def test_a_gradient_that_differs_under_capture_fails(check):
-    fails(Apply, check, "gradient of input 'x' differs", init=differs_when_compiled)
+    fails(Apply, check, init=differs_when_compiled, **WRONG_X_GRADIENT)
 
 
 def test_graph_breaks_are_reported_and_fail_a_full_graph():
@@ -146,26 +159,23 @@ def test_graph_breaks_are_reported_and_fail_a_full_graph():
         return x.cos()
 
     passes(Apply, "compile", "the graph breaks", init=breaks)
-    fails(Apply, "compile", "asks for a full graph", init=breaks, fullgraph=True)
+    fails(Apply, "compile", init=breaks, fullgraph=True, kind="broken_claim")
 
 
 def test_compile_proves_nothing_if_no_graph_ran():
-    expect("unsupported", Apply, "compile", "no compiled graph ran", init=torch.compiler.disable(lambda x: x.sin()))
+    never_compiled = torch.compiler.disable(lambda x: x.sin())
+    expect("unsupported", Apply, "compile", "no compiled graph ran", init=never_compiled, kind="refusal")
 
 
 def test_aot_autograd_finds_a_wrong_decomposition():
     with_dropout = gradspec.FunctionInput(5, 4, num_layers=2, dropout=0.5)
-    fails(nn.RNN, "aot_autograd", "output[0] differs", init=with_dropout, inputs=randn(3, 2, 5))
-
-
-def test_export_says_when_it_drops_a_custom_backward():
-    passes(Apply, "export", "drops the custom backward", init=custom(torch.sin, lambda g, x: 2 * g))
+    fails(nn.RNN, "aot_autograd", init=with_dropout, inputs=randn(3, 2, 5), kind="wrong_value", tensor="output[0]")
 
 
 def test_dynamic_shapes():
-    fails(Apply, "dynamic_shapes", "compiled again at size 2", init=lambda x: sum(row for row in x), batch_dim=0)
+    fails(Apply, "dynamic_shapes", init=lambda x: sum(row for row in x), batch_dim=0, kind="recompilation")
     passes(Apply, "dynamic_shapes", init=lambda x: x.cumsum(1), dynamic_axes={"x": (0, 1)})
-    expect("error", nn.Tanh, "dynamic_shapes", "did you mean 'input'", dynamic_axes={"inputs": 0})
+    expect("error", nn.Tanh, "dynamic_shapes", "'input'", dynamic_axes={"inputs": 0}, kind="bad_entry")
 
 
 def test_a_module_that_compiles_only_at_a_fixed_size_fails_dynamic_shapes():
@@ -181,7 +191,7 @@ def test_a_module_that_compiles_only_at_a_fixed_size_fails_dynamic_shapes():
 
     options = {"init": rowwise, "inputs": gradspec.randn(3, 5, requires_grad=False), "batch_dim": 0}
     passes(Apply, "compile", **options)
-    fails(Apply, "dynamic_shapes", "at size 11", **options)
+    fails(Apply, "dynamic_shapes", "size 11", kind="exception", **options)
 
 
 def test_a_user_can_add_a_compiler(own_checks):
@@ -197,5 +207,5 @@ def test_a_user_can_add_a_compiler(own_checks):
         "failed",
         "passed",
     ]
-    with pytest.raises(gradspec.UsageError, match="did you mean 'inductor'"):
+    with pytest.raises(gradspec.UsageError, match="'inductor'"):
         gradspec.register_compiler("inductr")

@@ -3,7 +3,19 @@ import importlib.util
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import ROOT, Apply, cli, custom, expect, fails, passes
+from helpers import (
+    ROOT,
+    WRONG_OUTPUT,
+    WRONG_X_GRADIENT,
+    Apply,
+    assert_facts,
+    cli,
+    custom,
+    expect,
+    fails,
+    line_of,
+    passes,
+)
 from torch import nn
 
 import gradspec
@@ -45,38 +57,37 @@ def test_rounding_is_no_fault(kernel, dtype):
     assert against(row_sums, kernel, dtypes=dtype).status == "passed"
 
 
-def test_a_sum_kept_in_bfloat16_fails_with_both_errors():
-    result = against(row_sums, running_sum, dtypes="bfloat16")
-    assert result.status == "failed"
-    assert "of its norm, and the twin's in bfloat16 by" in result.message
+def test_a_sum_kept_in_bfloat16_fails():
+    assert_facts(against(row_sums, running_sum, dtypes="bfloat16"), status="failed", **WRONG_OUTPUT)
 
 
 def test_half_precision_inside_a_float32_kernel_fails():
-    assert against(row_sums, lambda x: x.half().float().sum(-1)).status == "failed"
+    assert_facts(against(row_sums, lambda x: x.half().float().sum(-1)), status="failed", **WRONG_OUTPUT)
 
 
-def test_the_smallest_size_and_the_pattern_are_named():
+def test_a_fault_is_shown_at_its_smallest_size():
     def whole_blocks_only(x):
         kept = max(8, len(x) // 8 * 8)
         return torch.cat([x[:kept].tanh(), 0 * x[kept:]])
 
     result = against(torch.tanh, whole_blocks_only, inputs=randn(8, 6), batch_dim=0)
-    assert "the smallest size that shows it: 9, along axis 0" in result.message
-    assert "rows 8 and later" in result.message
+    assert_facts(result, status="failed", **WRONG_OUTPUT)
+    assert result.error_map.shape == (9, 6)
+    assert [int(row) > 0 for row in result.error_map.rows] == [False] * 8 + [True]
 
 
 def test_large_inputs_are_tried_unless_the_sample_has_a_range():
     def softplus(x):
         return x.exp().log1p()
 
-    assert "with the inputs times 100" in against(F.softplus, softplus).message
+    assert_facts(against(F.softplus, softplus), status="failed", kind="not_finite", tensor="output")
     assert against(F.softplus, softplus, inputs=rand(4, 6, low=-3, high=3)).status == "passed"
 
 
 def test_a_result_must_survive_the_next_call():
     workspace = torch.empty(4, 300)
     result = against(torch.neg, custom(lambda x: torch.neg(x, out=workspace).view_as(x), lambda g, x: -g))
-    assert "a later call overwrites" in result.message
+    assert_facts(result, status="failed", kind="broken_contract", tensor="output")
 
 
 def test_the_error_map_of_a_large_tensor_is_downsampled():
@@ -107,11 +118,11 @@ class Offset(nn.Module):
 
 def test_weights_and_their_gradients_go_through_a_mapping():
     passes(Offset, "twin", init=5, twin=Twin(Scale, lambda state: {"weight": state["offset"] + 1}))
-    fails(Offset, "twin", init=5, twin=Twin(Scale, lambda state: {"weight": 2 * state["offset"] + 1}))
+    fails(Offset, "twin", init=5, twin=Twin(Scale, lambda state: {"weight": 2 * state["offset"] + 1}), **WRONG_OUTPUT)
 
 
 def test_weights_that_do_not_fit_are_a_bad_entry_with_the_keys_named():
-    expect("error", Offset, "twin", "offset", "weight", init=5, twin=Scale)
+    expect("error", Offset, "twin", "'offset'", "'weight'", init=5, twin=Scale, kind="bad_entry")
 
 
 def test_a_backward_that_assumes_the_initial_weight_fails():
@@ -119,11 +130,12 @@ def test_a_backward_that_assumes_the_initial_weight_fails():
         def forward(self, x):
             return custom(torch.mul, lambda g, x, w: (g, (g * x).sum(0)))(x, self.weight)
 
-    fails(Forgetful, "twin", "gradient of input 'x'", init=5, twin=Scale)
+    fails(Forgetful, "twin", init=5, twin=Scale, **WRONG_X_GRADIENT)
 
 
 def test_buffers_are_compared():
-    fails(lambda n: nn.BatchNorm1d(n, momentum=0.2), "twin", "buffer 'running_", init=5, twin=nn.BatchNorm1d)
+    result = fails(lambda n: nn.BatchNorm1d(n, momentum=0.2), "twin", init=5, twin=nn.BatchNorm1d, kind="wrong_value")
+    assert result.tensor in ("buffer 'running_mean'", "buffer 'running_var'")
 
 
 def test_check_module_takes_an_instance_as_the_twin():
@@ -147,8 +159,8 @@ def test_memory_that_nothing_writes_is_traced_to_its_line():
         out[:3] = x
         return out * (torch.arange(4) < 3)[:, None]
 
-    line = padded.__code__.co_firstlineno + 1
-    fails(lambda: Apply(padded), "uninitialized", f"test_kernels.py:{line}")
+    result = fails(lambda: Apply(padded), "uninitialized", source=line_of(padded, 1), **WRONG_OUTPUT)
+    assert result.place.element[0] == 3
 
 
 def test_memory_left_unwritten_in_backward_fails_and_written_memory_passes():
@@ -160,7 +172,7 @@ def test_memory_left_unwritten_in_backward_fails_and_written_memory_passes():
 
         return lambda: Apply(custom(torch.clone, gradient))
 
-    fails(backward(2), "uninitialized", "gradient of input 'x'")
+    fails(backward(2), "uninitialized", source=line_of(backward, 2), **WRONG_X_GRADIENT)
     passes(backward(3), "uninitialized")
 
 
@@ -181,25 +193,29 @@ def contiguous_like(x):
 @pytest.mark.parametrize(
     ("name", "kernel", "fake", "phrase"),
     [
-        ("writes", lambda x: x.mul_(2).clone(), torch.empty_like, "does not keep to its schema"),
-        ("wrong_shape", lambda x: 2 * x, lambda x: x.new_empty(len(x)), "disagrees with its fake"),
-        ("wrong_dtype", lambda x: 2 * x, lambda x: torch.empty_like(x).double(), "disagrees with its fake"),
-        ("wrong_strides", lambda x: 2 * x, contiguous_like, "with transposed arguments"),
-        ("aliases", lambda x: x.view_as(x), torch.empty_like, "aliases"),
+        ("writes", lambda x: x.mul_(2).clone(), torch.empty_like, "its schema"),
+        ("wrong_shape", lambda x: 2 * x, lambda x: x.new_empty(len(x)), "its fake"),
+        ("wrong_dtype", lambda x: 2 * x, lambda x: torch.empty_like(x).double(), "its fake"),
+        ("wrong_strides", lambda x: 2 * x, contiguous_like, "transposed"),
     ],
 )
 def test_an_operator_that_breaks_its_registration_is_named(name, kernel, fake, phrase):
     (result,) = verdicts(operator(name, kernel, fake), "custom_ops", inputs=randn(3, 5))
-    assert result.status == "failed"
+    assert_facts(result, status="failed", kind="broken_contract", operator=f"gradspec_tests::{name}")
     assert phrase in result.message
-    assert f"gradspec_tests::{name}" in result.message
+
+
+def test_an_operator_that_returns_an_alias_is_named():
+    aliases = operator("aliases", lambda x: x.view_as(x), torch.empty_like)
+    fails(Apply, "custom_ops", "gradspec_tests::aliases", init=aliases, kind="exception")
 
 
 def test_a_sound_operator_passes_and_one_that_backward_calls_is_found():
     sound = operator("sound", lambda x: (2 * x).contiguous(), contiguous_like)
     passes(lambda: Apply(sound), "custom_ops", "gradspec_tests::sound")
     hidden = operator("in_backward", lambda x: 2 * x, lambda x: x.new_empty(1))
-    fails(lambda: Apply(custom(lambda x: 2 * x, lambda g, x: hidden(g))), "custom_ops", "gradspec_tests::in_backward")
+    calling = custom(lambda x: 2 * x, lambda g, x: hidden(g))
+    fails(Apply, "custom_ops", init=calling, kind="broken_contract", operator="gradspec_tests::in_backward")
 
 
 def test_a_function_keeps_its_name_and_those_of_its_arguments():
@@ -208,19 +224,19 @@ def test_a_function_keeps_its_name_and_those_of_its_arguments():
 
     (result,) = verdicts(blend, "grad", inputs=(randn(3), randn(3)))
     assert result.id == "test_grad_blend_cpu_float32[default]"
-    assert "input 'second'" in result.message
+    assert_facts(result, kind="missing_gradient", tensor="gradient of input 'second'")
 
 
 @pytest.mark.parametrize(
-    ("make", "phrase"),
+    ("make", "named"),
     [
-        (lambda: FunctionInfo(nn.Tanh, inputs=randn(3)), "use ModuleInfo"),
-        (lambda: FunctionInfo(torch.tanh, inputs=randn(3), init=3), "init does not apply"),
-        (lambda: FunctionInfo(torch.tanh, inputs=randn(3), twin=3), "must be a function"),
+        (lambda: FunctionInfo(nn.Tanh, inputs=randn(3)), "ModuleInfo"),
+        (lambda: FunctionInfo(torch.tanh, inputs=randn(3), init=3), "init"),
+        (lambda: FunctionInfo(torch.tanh, inputs=randn(3), twin=3), "twin"),
     ],
 )
-def test_a_bad_function_entry_says_why(make, phrase):
-    with pytest.raises(UsageError, match=phrase):
+def test_a_bad_function_entry_says_why(make, named):
+    with pytest.raises(UsageError, match=named):
         make()
 
 
@@ -232,4 +248,4 @@ def test_the_triton_example_has_a_right_kernel_and_a_wrong_tail(folder):
     assert {each.status for each in results if each.entry == "swiglu"} == {"passed"}
     wrong = [each for each in results if each.entry == "swiglu_without_tail" and each.check == "twin"]
     assert len(wrong) == 2
-    assert all("the smallest size that shows it: 9" in each.message for each in wrong)
+    assert all(each.status == "failed" and 9 in each.error_map.shape for each in wrong)

@@ -3,7 +3,7 @@ import importlib.util
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import Apply, expect, fails, passes, results
+from helpers import WRONG_OUTPUT, WRONG_X_GRADIENT, Apply, assert_facts, expect, fails, passes, results
 from torch import nn
 
 import gradspec
@@ -42,8 +42,9 @@ def test_the_leaking_layer_and_the_positions_are_named_for_token_ids():
         look_ahead = Apply(lambda x: x + F.pad(x[:, 2:], (0, 0, 0, min(2, x.shape[1]))))
         return nn.Sequential(nn.Embedding(20, 4), Apply(lambda x: x.cumsum(1)), look_ahead, nn.Linear(4, 4))
 
-    result = fails(model, "causality", "submodule '2'", "2 ahead", inputs=randint(2, 8, high=20), laws=Causal(dim=1))
-    assert result.error_map
+    result = fails(model, "causality", inputs=randint(2, 8, high=20), laws=Causal(dim=1), submodule="2", **WRONG_OUTPUT)
+    farthest_leaks = [row.rfind("9") - position for position, row in enumerate(result.error_map.rows)]
+    assert max(farthest_leaks) == 2
 
 
 def test_dropout_is_no_leak():
@@ -76,14 +77,15 @@ LEFT = [[1, 1, 1, 1], [0, 0, 1, 1]]
 @pytest.mark.parametrize("rows", [RIGHT, LEFT])
 def test_padding_changes_no_pooled_output(rows):
     passes(lambda: Pool(masked_mean), "padding", **padded(rows))
-    fails(lambda: Pool(lambda values, mask: (values * mask).mean(1)), "padding", "without its padding", **padded(rows))
-    fails(lambda: Pool(lambda values, mask: values.mean(1)), "padding", **padded(rows))
+    result = fails(Pool, "padding", init=lambda values, mask: (values * mask).mean(1), **padded(rows), **WRONG_OUTPUT)
+    assert result.error_map.shape == (1, 2)  # Only a row alone shows it.
+    fails(Pool, "padding", init=lambda values, mask: values.mean(1), **padded(rows), **WRONG_OUTPUT)
 
 
 def test_outputs_at_padded_positions_are_free_but_positions_must_not_count_the_padding():
     passes(lambda: Pool(lambda values, mask: values.cumsum(1)), "padding", **padded(RIGHT))
     numbered = lambda: Pool(lambda values, mask: values + torch.arange(values.shape[1])[:, None])  # noqa: E731
-    fails(numbered, "padding", **padded(LEFT))
+    fails(numbered, "padding", **padded(LEFT), **WRONG_OUTPUT)
 
 
 def test_a_mask_may_be_true_at_padded_positions():
@@ -95,11 +97,11 @@ def test_a_gradient_from_padded_positions_fails():
     def leaking_gradient(values, mask):
         return masked_mean(values, mask) + (values - values.detach()).sum(1)
 
-    fails(lambda: Pool(leaking_gradient), "padding", "gradient of", **padded(RIGHT))
+    fails(lambda: Pool(leaking_gradient), "padding", **padded(RIGHT), **WRONG_X_GRADIENT)
 
 
 def test_a_sample_without_padding_proves_nothing():
-    assert results(lambda: Pool(masked_mean), "padding", **padded([[1, 1], [1, 1]]))[0].status == "inconclusive"
+    expect("inconclusive", Pool, "padding", init=masked_mean, kind="nothing_compared", **padded([[1, 1], [1, 1]]))
 
 
 class RunningSum(nn.Linear):
@@ -123,7 +125,7 @@ def test_any_split_gives_the_output_of_forward():
 
 
 def test_a_state_that_is_right_for_single_steps_only_fails():
-    fails(RunningSum, "incremental", "the first position that differs", **stepping(lambda output: output[:, :1]))
+    fails(RunningSum, "incremental", **stepping(lambda output: output[:, :1]), **WRONG_OUTPUT)
 
 
 def folded(scale):
@@ -157,7 +159,7 @@ def test_each_side_of_a_law_may_change_its_own_copy():
 
 
 @pytest.mark.parametrize(
-    ("check", "law", "phrase"),
+    ("check", "law", "named"),
     [
         ("padding", Padding("msak", dim=1), "mask"),
         ("causality", Causal(dim=5), "5"),
@@ -165,14 +167,15 @@ def test_each_side_of_a_law_may_change_its_own_copy():
         ("causality", Causal(dim=1, output="logits"), "logits"),
     ],
 )
-def test_a_law_that_names_nothing_real_is_a_bad_entry(check, law, phrase):
-    expect("error", lambda: Pool(lambda values, mask: values), check, phrase, **padded(RIGHT) | {"laws": law})
+def test_a_law_that_names_nothing_real_is_a_bad_entry(check, law, named):
+    options = padded(RIGHT) | {"laws": law}
+    expect("error", Pool, check, named, init=lambda values, mask: values, kind="bad_entry", **options)
 
 
 def test_laws_are_records_with_distinct_names():
-    with pytest.raises(UsageError, match="laws must be"):
+    with pytest.raises(UsageError, match=r"laws.*'causal'"):
         gradspec.ModuleInfo(nn.Tanh, inputs=randn(3), laws=["causal"])
-    with pytest.raises(UsageError, match="2 laws are named"):
+    with pytest.raises(UsageError, match="'same'"):
         gradspec.ModuleInfo(nn.Tanh, inputs=randn(3), laws=[Law("same", abs, abs)] * 2)
 
 
@@ -182,8 +185,11 @@ def test_an_entry_without_laws_gets_no_case_of_theirs():
 
 
 def test_check_module_takes_laws():
-    with pytest.raises(AssertionError, match="depends on position"):
+    with pytest.raises(AssertionError) as raised:
         gradspec.check_module(nn.Softmax(1), torch.randn(2, 4, 3), laws=[Causal(dim=1)], checks="laws", devices="cpu")
+    (result,) = raised.value.report.results
+    assert result.check == "causality"
+    assert_facts(result, **WRONG_OUTPUT)
 
 
 def test_record_finds_the_batch_axis_and_the_laws_that_hold():
@@ -197,7 +203,7 @@ def test_record_finds_the_batch_axis_and_the_laws_that_hold():
 @pytest.mark.xla
 def test_laws_run_on_a_device():
     passes(RunningSum, "causality", device="xla", **CAUSAL)
-    fails(lambda: nn.Softmax(1), "causality", device="xla", **CAUSAL)
+    fails(lambda: nn.Softmax(1), "causality", device="xla", **CAUSAL, **WRONG_OUTPUT)
     passes(lambda: Pool(masked_mean), "padding", device="xla", **padded(RIGHT))
     passes(RunningSum, "incremental", device="xla", **stepping(lambda output: output[:, -1:]))
 
@@ -217,5 +223,4 @@ def test_a_leak_in_one_layer_of_a_llama_is_named():
         return gradspec.run(entry, checks="causality", devices="cpu", dtypes="float32").results[0]
 
     assert result_with(0.0).status == "passed"
-    leaking = result_with(1e-3)
-    assert leaking.status == "failed" and "'model.layers.1.mlp'" in leaking.message
+    assert_facts(result_with(1e-3), status="failed", submodule="model.layers.1.mlp")

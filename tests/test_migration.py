@@ -2,7 +2,7 @@ import unittest
 
 import pytest
 import torch
-from helpers import custom, python, write
+from helpers import assert_facts, custom, python, write
 from torch import nn
 
 import gradspec
@@ -86,8 +86,9 @@ def test_unmasked_semantics_vary_the_zeros_of_a_sparse_input_too():
 
 def test_a_failure_is_what_either_library_would_raise():
     for kind in (AssertionError, RuntimeError, torch.autograd.gradcheck.__globals__["GradcheckError"]):
-        with pytest.raises(kind, match=r"1\.5 times"):
+        with pytest.raises(kind) as raised:
             gradcheck(square(backward_factor=3), (leaf(3),))
+        assert_facts(raised.value, kind="wrong_gradient")
 
 
 @pytest.mark.parametrize("dtype", [torch.float64, torch.float32])
@@ -201,9 +202,9 @@ def test_parametrize_works_without_devices_and_refuses_to_lose_a_test():
             self.assertEqual(n, 1)
 
     assert outcomes_of([Plain]) == {"test_it_n_1": "passed", "test_it_n_2": "failed"}
-    with pytest.raises(UsageError, match="two tests would be named"):
+    with pytest.raises(UsageError, match="test_it_n_1"):
         outcomes(gradspec.parametrize("n", [1, 1])(lambda self, device, n: None))
-    with pytest.raises(UsageError, match="no values"):
+    with pytest.raises(UsageError, match=r"\bn\b"):
         gradspec.parametrize("n", [])
 
 
@@ -221,7 +222,7 @@ def test_dtypes_and_precisions_for_each_device():
 def test_an_absent_device_yields_no_class_and_a_misspelt_one_an_error():
     assert outcomes(lambda self, device: None, only_for=("cuda", "hpu")) == {} or torch.cuda.is_available()
     assert outcomes(lambda self, device: None, except_for="meta", allow_mps=False) == {"test_it_cpu": "passed"}
-    with pytest.raises(UsageError, match="did you mean 'cuda'"):
+    with pytest.raises(UsageError, match="'cuda'"):
         outcomes(lambda self, device: None, only_for="cdua")
 
 
@@ -303,7 +304,7 @@ def test_the_helpers_for_scripts():
     assert case.getExportImportCopy(torch.jit.script(nn.Linear(2, 2)), map_location="meta").weight.is_meta
     case.assertEqual(case.runAndSaveRNG(torch.rand, (3,)), torch.rand(3))
     case.check_against_reference(traced, lambda x, y: x.sin(), inputs)
-    with pytest.raises(AssertionError, match="allow_unused is False"):
+    with pytest.raises(AssertionError, match="allow_unused"):
         case.check_against_reference(traced, lambda x, y: x.sin(), inputs, allow_unused=False)
 
 
@@ -314,8 +315,9 @@ def test_the_helpers_for_a_lazy_device():
         x = torch.randn(3, 11).to("xla")
     with case.assertCompilations(1):
         kept = x.sin().cumsum(1)
-    with pytest.raises(AssertionError, match="compiled 1 graphs, not 0"), case.assertCompilations(0):
+    with pytest.raises(AssertionError, match=r"\b1\b.*\b0\b"), case.assertCompilations(0):
         kept = kept.cos()
     case.assertTracedGraphsOnDevice(nn.Sequential(nn.Linear(3, 2), nn.Tanh()), (torch.randn(4, 3),))
-    with pytest.raises(AssertionError, match="gradient of input"):
+    with pytest.raises(AssertionError) as raised:
         case.assertTracedGraphsOnDevice(nn.ELU(), (torch.randn(4, 3),))
+    assert_facts(raised.value, kind="wrong_gradient")

@@ -80,8 +80,9 @@ def test_a_proof_says_which_gradients_are_zero():
 
 def test_float32_resolves_a_percent_and_bfloat16_nothing():
     assert examine(point_of(torch.sin, torch.cos, dtype=torch.float32)).resolution < tolerances.USEFUL_BOUND_IN_SINGLE
-    with pytest.raises(CheckFailed, match="is wrong"):
+    with pytest.raises(CheckFailed) as raised:
         examine(point_of(torch.sin, lambda x: 1.01 * x.cos(), dtype=torch.float32))
+    assert raised.value.kind == "wrong_gradient"
     with pytest.raises(Inconclusive):
         examine(point_of(torch.sin, lambda x: 1.01 * x.cos(), dtype=torch.bfloat16))
 

@@ -1,6 +1,5 @@
-import pytest
 import torch
-from helpers import Apply, expect, fails, passes
+from helpers import WRONG_OUTPUT, WRONG_X_GRADIENT, Apply, fails, passes
 from torch import nn
 
 from gradspec import randn
@@ -18,7 +17,7 @@ def test_state_on_the_class_fails_when_called_twice():
             return g * Shared.slope
 
     passes(Apply, "grad", init=Shared.apply)
-    fails(Apply, "training_loop", "two calls before one backward", init=Shared.apply)
+    fails(Apply, "training_loop", "two calls before one backward", init=Shared.apply, kind="wrong_gradient")
 
 
 def test_an_unguarded_output_fails_when_written_to():
@@ -33,7 +32,7 @@ def test_an_unguarded_output_fails_when_written_to():
         def backward(ctx, g):
             return g * ctx.y
 
-    fails(Apply, "training_loop", "written to in place", init=Unguarded.apply)
+    fails(Apply, "training_loop", "written to in place", init=Unguarded.apply, **WRONG_X_GRADIENT)
     passes(Apply, "training_loop", init=torch.exp)
 
 
@@ -53,7 +52,7 @@ class ClearsItsCache(Caches):
 
 
 def test_a_cache_must_not_outlive_a_step():
-    fails(Caches, "training_loop", "after a training step", init=(5, 2))
+    fails(Caches, "training_loop", init=(5, 2), **WRONG_OUTPUT)
     passes(ClearsItsCache, "training_loop", init=(5, 2))
 
 
@@ -65,20 +64,24 @@ def test_eval_must_not_remember_another_sample():
             self.scale = self.scale or len(x)
             return x / self.scale
 
-    fails(SizedOnce, "training_loop", "after a call on another sample", batch_dim=0)
+    fails(SizedOnce, "training_loop", "after a call on another sample", batch_dim=0, **WRONG_OUTPUT)
 
 
-@pytest.mark.parametrize(("kept", "status"), [(slice(None), "failed"), (slice(-1, None), "passed")])
-def test_old_graphs_must_be_freed(kept, status):
+def test_old_graphs_must_be_freed():
     class Logs(nn.Linear):
         history = ()
+        kept = slice(None)
 
         def forward(self, x):
             hidden = super().forward(x)
-            self.history = (*self.history, hidden.mean())[kept]
+            self.history = (*self.history, hidden.mean())[self.kept]
             return hidden.tanh()
 
-    expect(status, Logs, "training_loop", *["still alive", "history"] * (status == "failed"), init=(5, 2))
+    class LogsTheLast(Logs):
+        kept = slice(-1, None)
+
+    fails(Logs, "training_loop", "history", init=(5, 2), kind="broken_contract")
+    passes(LogsTheLast, "training_loop", init=(5, 2))
 
 
 def zeroed(*layers):
@@ -94,7 +97,13 @@ def test_every_parameter_must_get_a_gradient_from_the_initial_weights():
     def slow_to_start():
         return nn.Sequential(nn.Linear(5, 5), *zeroed(*(nn.Linear(5, 5) for _ in range(5))))
 
-    fails(stuck, "training_loop", "never reaches 0.weight, 1.weight")
+    fails(
+        stuck,
+        "training_loop",
+        "reaches 0.weight, 1.weight",
+        kind="missing_gradient",
+        tensor="gradient of parameter '0.weight'",
+    )
     passes(slow_to_start, "training_loop")
 
 

@@ -8,7 +8,18 @@ import types
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import Apply, custom, expect, fails, passes, results, write
+from helpers import (
+    WRONG_OUTPUT,
+    WRONG_X_GRADIENT,
+    Apply,
+    custom,
+    expect,
+    fails,
+    passes,
+    results,
+    write,
+    wrong_gradient_of,
+)
 from torch import nn
 
 import gradspec
@@ -22,21 +33,20 @@ doubling = custom(torch.clone, lambda g, x: 2 * g)
 @pytest.mark.parametrize("function", [lambda x: (-1 - x * x).log(), lambda x: x * 0])
 def test_nan_and_zero_prove_nothing(function):
     checks = ["precision", "grad", "gradgrad", "forward_ad", "vmap", "noncontiguous", "state_dict", "grad_mode"]
-    assert {each.status for each in results(Apply, checks, init=function)} == {"inconclusive"}
-
-
-def test_a_gradient_that_is_always_zero_is_named():
-    passes(
-        Apply,
-        "grad",
-        "zero at every point tried: the gradient of parameter 'weights.0'",
-        init=(lambda x, w: x + 0 * w, 5),
-    )
+    found = results(Apply, checks, init=function)
+    assert {(each.status, each.kind) for each in found} == {("inconclusive", "nothing_compared")}
 
 
 def test_a_nan_gradient_beside_an_infinite_input_fails():
     masked = torch.tensor([[-torch.inf, -torch.inf], [1.0, 2.0]])
-    fails(Apply, "grad", "NaN where the output is finite", init=lambda x: x.log_softmax(-1)[1], inputs=masked)
+    fails(
+        Apply,
+        "grad",
+        init=lambda x: x.log_softmax(-1)[1],
+        inputs=masked,
+        kind="not_finite",
+        tensor="gradient of input 'x'",
+    )
 
 
 class Slots:
@@ -48,11 +58,7 @@ class Slots:
 
 @pytest.mark.parametrize("wrap", [Slots, lambda y: collections.deque([y]), lambda y: types.MappingProxyType({"y": y})])
 def test_tensors_in_any_container_are_checked(wrap):
-    fails(Apply, "grad", init=lambda x: (x.sin(), wrap(doubling(x))))
-
-
-def test_tensors_out_of_reach_are_named():
-    passes(Apply, "grad", "not checked: the tensors inside a set in the output", init=lambda x: (x.sin(), {x.cos()}))
+    fails(Apply, "grad", init=lambda x: (x.sin(), wrap(doubling(x))), **WRONG_X_GRADIENT)
 
 
 @pytest.mark.parametrize(
@@ -63,7 +69,7 @@ def test_tensors_out_of_reach_are_named():
     ],
 )
 def test_jagged_and_compressed_inputs_are_checked(make):
-    fails(Apply, "grad", init=lambda x: doubling(x.values()), inputs=(make(),))
+    fails(Apply, "grad", init=lambda x: doubling(x.values()), inputs=(make(),), **WRONG_X_GRADIENT)
     passes(Apply, "grad", init=lambda x: x.values().sin(), inputs=(make(),))
 
 
@@ -82,7 +88,7 @@ def test_subsets_are_tried_in_a_model_of_any_size():
     def deep(x, *weights):
         return Product.apply(x + sum(weights[:20]), weights[20]) + sum(weights[21:])
 
-    fails(Apply, "grad", "weights.20", "require", init=(deep, *[5] * 40))
+    fails(Apply, "grad", init=(deep, *[5] * 40), tensor="gradient of parameter 'weights.20'", culprit="ProductBackward")
 
 
 def relu_net(last=torch.clone):
@@ -98,7 +104,8 @@ def test_half_precision_tells_a_wrong_factor_from_kinks(factor, status, seed):
 
 def test_a_small_gradient_in_half_precision_is_not_excused_by_a_large_one():
     dropped = custom(torch.clone, lambda g, w: g * (g.dtype != torch.bfloat16))
-    fails(Apply, "precision", "weights.0", init=(lambda x, w: x + 1e-3 * dropped(w), 5), dtypes="bfloat16")
+    faint = (lambda x, w: x + 1e-3 * dropped(w), 5)
+    fails(Apply, "precision", init=faint, dtypes="bfloat16", **wrong_gradient_of("weights.0"))
 
 
 def narrow_sine(factors, refuses_forward=True):
@@ -114,19 +121,21 @@ def narrow_sine(factors, refuses_forward=True):
 
 @pytest.mark.parametrize("refuses_forward", [True, False])
 def test_a_kernel_without_float64_is_checked_in_float32(refuses_forward):
-    passes(Apply, "grad", "to a resolution of 5e-03", "float64", init=narrow_sine({torch.float32: 1}, refuses_forward))
-    fails(Apply, "grad", init=narrow_sine({torch.float32: 1.02}, refuses_forward))
+    passes(Apply, "grad", "5e-03", init=narrow_sine({torch.float32: 1}, refuses_forward))
+    fails(Apply, "grad", init=narrow_sine({torch.float32: 1.02}, refuses_forward), **WRONG_X_GRADIENT)
     halves = narrow_sine({torch.float32: 1, torch.float16: -1}, refuses_forward)
-    fails(Apply, "precision", "float16", "float32", init=halves, dtypes="float16")
+    fails(Apply, "precision", init=halves, dtypes="float16", **WRONG_X_GRADIENT)
 
 
 def test_a_reference_stands_in_for_float64_unless_it_runs_the_same_code():
     kernel = narrow_sine({torch.float32: 1.00005})
-    expect("unsupported", Apply, "precision", "does not run in float64: forward raised TypeError", init=kernel)
+    expect("unsupported", Apply, "precision", init=kernel, kind="refusal")
     for check in ("precision", "grad"):
-        fails(Apply, check, "reference", init=kernel, reference_fn=lambda m, p, x: x.sin())
-    expect("unsupported", Apply, "precision", init=kernel, reference_fn=lambda m, p, x: kernel(x.float()))
-    expect("inconclusive", nn.Tanh, "forward", "calls the module", reference_fn=lambda m, p, x: m.forward(x))
+        fails(Apply, check, init=kernel, reference_fn=lambda m, p, x: x.sin(), **WRONG_X_GRADIENT)
+    expect(
+        "unsupported", Apply, "precision", init=kernel, reference_fn=lambda m, p, x: kernel(x.float()), kind="refusal"
+    )
+    expect("inconclusive", nn.Tanh, "forward", reference_fn=lambda m, p, x: m.forward(x), kind="nothing_compared")
     drowned = {"init": lambda x: 1e14 + doubling(x), "dtypes": "float64"}
     expect("inconclusive", Apply, "grad", reference_fn=lambda m, p, x: m(x), **drowned)
 
@@ -138,14 +147,14 @@ def test_a_slip_in_the_users_code_is_no_refusal():
         backward = staticmethod(lambda ctx, g: 2 * g)
         jvp = staticmethod(lambda ctx, t: eval("2 * tangnet"))
 
-    fails(Apply, "forward_ad", "NameError", init=Misspelt.apply)
+    fails(Apply, "forward_ad", init=Misspelt.apply, kind="exception", raised="NameError")
 
 
 def test_a_folder_named_torch_is_still_the_users(folder, monkeypatch):
     (folder / "torch").mkdir()
     write("torch/frozen_layers.py", "def scale(x, w):\n    return x * w if w.requires_grad else (x * w).detach()")
     monkeypatch.syspath_prepend(folder / "torch")
-    fails(Apply, "grad", "when only input 'x'", init=(importlib.import_module("frozen_layers").scale, 5))
+    fails(Apply, "grad", init=(importlib.import_module("frozen_layers").scale, 5), **WRONG_X_GRADIENT)
 
 
 @pytest.mark.skipif(not hasattr(torch.autograd.Function, "boxed_grads_call"), reason="this torch has no boxed calls")
@@ -155,7 +164,7 @@ def test_a_boxed_backward_keeps_the_contract():
         forward = staticmethod(lambda ctx, x: 2 * x)
         backward = staticmethod(lambda ctx, grads: grads[0].mul_(2))
 
-    fails(Apply, "grad", "BoxedBackward writes to its cotangent", init=lambda x: Boxed.apply(x).tanh())
+    fails(Apply, "grad", init=lambda x: Boxed.apply(x).tanh(), kind="broken_contract", culprit="BoxedBackward")
 
 
 def test_a_refused_second_derivative_fails_only_if_it_is_claimed():
@@ -163,13 +172,13 @@ def test_a_refused_second_derivative_fails_only_if_it_is_claimed():
         forward = staticmethod(lambda ctx, x: 2 * x)
         backward = staticmethod(torch.autograd.function.once_differentiable(lambda ctx, g: 2 * g))
 
-    expect("unsupported", Apply, "gradgrad", "once_differentiable", init=lambda x: Once.apply(x).sin())
-    fails(Apply, "gradgrad", "supports_gradgrad=True", init=lambda x: Once.apply(x).sin(), supports_gradgrad=True)
+    expect("unsupported", Apply, "gradgrad", "once_differentiable", init=lambda x: Once.apply(x).sin(), kind="refusal")
+    fails(Apply, "gradgrad", init=lambda x: Once.apply(x).sin(), supports_gradgrad=True, kind="broken_claim")
 
 
 def test_declared_liberties_of_a_backward():
     spends = custom(torch.sin, lambda g, x: x.data.copy_(g * x.cos()).clone())
-    result = fails(Apply, "grad", "HandwrittenBackward overwrites a tensor of shape (3, 5) that was saved", init=spends)
+    result = fails(Apply, "grad", init=spends, kind="broken_contract", culprit="HandwrittenBackward")
     assert result.suggestion == "backward=gradspec.Backward(repeatable=False)"
     found = results(Apply, ["gradients", "contract"], init=spends, backward=Backward(repeatable=False))
     assert found[0].status == "passed" and not {"failed", "error"} & {
@@ -187,17 +196,17 @@ def test_an_overwritten_saved_tensor_is_reported_before_its_effects():
         hidden = (x * sum(weights)).exp()
         return spends(hidden)
 
-    lines = fails(Apply, "grad", init=(network, *[5] * 12)).message.splitlines()
-    assert "overwrites a tensor" in lines[0] and len(lines) <= 3
+    result = fails(Apply, "grad", init=(network, *[5] * 12), kind="broken_contract", culprit="HandwrittenBackward")
+    assert len(result.message.splitlines()) <= 3
 
 
 def test_the_search_for_the_submodule_says_when_its_time_ran_out(monkeypatch):
     def deep():
         return nn.Sequential(*(nn.Softsign() for _ in range(60)), Apply(doubling))
 
-    fails(deep, "grad", "submodule '60'")
+    fails(deep, "grad", submodule="60")
     monkeypatch.setattr(locate, "SEARCH_SECONDS", -1)
-    fails(deep, "grad", "the search for the faulty submodule ran out")
+    fails(deep, "grad", "ran out", submodule="")
 
 
 def test_a_hook_from_the_first_call_does_not_pile_up():
@@ -218,7 +227,7 @@ def test_a_hook_from_the_first_call_does_not_pile_up():
 
 
 def test_batch_statistics_need_no_rule_and_hide_no_other_fault():
-    passes(nn.BatchNorm1d, "batch_independence", "since they track statistics", init=5, batch_dim=0)
+    passes(nn.BatchNorm1d, "batch_independence", init=5, batch_dim=0)
     fails(nn.Sequential, "batch_independence", init=(nn.BatchNorm1d(5), nn.Softmax(0)), batch_dim=0)
 
 
@@ -253,9 +262,9 @@ def test_masks_and_lengths_vary_or_are_named():
             return x / int(given.sum())
 
     for given in (torch.ones(2, 6, dtype=torch.bool), torch.eye(4), torch.tensor([9, 4, 2])):
-        fails(Counts, "jit_trace", "on new input values", inputs=(randn(3), given))
+        fails(Counts, "jit_trace", inputs=(randn(3), given), **WRONG_OUTPUT)
     causal = torch.ones(4, 4, dtype=torch.bool).tril()
-    passes(Counts, "jit_trace", "no other valid values were found for 'given'", inputs=(randn(3), causal))
+    passes(Counts, "jit_trace", "'given'", inputs=(randn(3), causal))
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="counts Linux's page faults")

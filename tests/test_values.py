@@ -1,31 +1,33 @@
 import pytest
 import torch
-from helpers import Apply, expect, fails, passes
+from helpers import WRONG_OUTPUT, Apply, assert_facts, expect, fails, passes, wrong_gradient_of
 from torch import nn
 
 import gradspec
 from gradspec import ErrorModuleInput, FunctionInput, ModuleInput, rand, randn
 
+OF_ANOTHER_STRUCTURE = {"kind": "wrong_structure", "tensor": "output"}
+
 
 @pytest.mark.parametrize(
-    ("reference", "status", "phrase"),
+    ("reference", "status", "facts"),
     [
-        (lambda module, params, x: x.clamp(min=0), "passed", ""),
-        (lambda module, params, x: x.detach().numpy().astype("float64").clip(0), "passed", ""),
-        (lambda module, params, x: x.abs(), "failed", "output differs: worst at ["),
-        (lambda module, params, x: x.clamp(min=0)[None], "failed", "differs in shape"),
-        (lambda module, params, x: x.clamp(min=0).double(), "failed", "differs in dtype"),
-        (lambda module, params, x: (x, x), "failed", "differs in structure"),
-        (lambda module, params, x: x.nonsense, "error", "the reference raised AttributeError"),
+        (lambda module, params, x: x.clamp(min=0), "passed", {}),
+        (lambda module, params, x: x.detach().numpy().astype("float64").clip(0), "passed", {}),
+        (lambda module, params, x: x.abs(), "failed", WRONG_OUTPUT),
+        (lambda module, params, x: x.clamp(min=0)[None], "failed", OF_ANOTHER_STRUCTURE),
+        (lambda module, params, x: x.clamp(min=0).double(), "failed", OF_ANOTHER_STRUCTURE),
+        (lambda module, params, x: (x, x), "failed", OF_ANOTHER_STRUCTURE),
+        (lambda module, params, x: x.nonsense, "error", {"kind": "bad_entry", "raised": "AttributeError"}),
     ],
 )
-def test_forward_against_a_reference(reference, status, phrase):
-    expect(status, nn.ReLU, "forward", phrase, reference_fn=reference)
+def test_forward_against_a_reference(reference, status, facts):
+    expect(status, nn.ReLU, "forward", reference_fn=reference, **facts)
 
 
 def test_forward_finds_nan_and_changed_inputs():
-    fails(Apply, "forward", "is NaN, from finite inputs", init=torch.log)
-    fails(Apply, "forward", "changed its input 'x'", init=torch.relu_)
+    fails(Apply, "forward", init=torch.log, kind="not_finite", tensor="output")
+    fails(Apply, "forward", init=torch.relu_, kind="broken_contract", tensor="x", suggestion="inplace=True")
     passes(Apply, "forward", init=torch.relu_, inplace=True)
 
 
@@ -42,33 +44,32 @@ def test_honest_rounding_passes(dtype):
 
 def test_a_difference_that_rounding_could_explain_is_no_pass():
     tied = {"inputs": torch.full((3,), 0.5), "reference_fn": lambda module, params, x: (x > 0.5) * 1.0}
-    expect("inconclusive", Apply, "forward", "a kink or a tie", init=lambda x: (x >= 0.5) * 1.0, **tied)
+    expect("inconclusive", Apply, "forward", init=lambda x: (x >= 0.5) * 1.0, kind="undecided", **tied)
 
 
 def test_overflow_and_cancellation_fail():
     offset = rand(3, 5, low=1000, high=1001)
-    fails(Apply, "precision", "float16", init=lambda x: (x * x).sqrt(), inputs=offset, dtypes=torch.float16)
-    fails(Apply, "precision", init=lambda x: (x * x).mean(-1) - x.mean(-1) ** 2, inputs=offset)
+    fails(Apply, "precision", init=lambda x: (x * x).sqrt(), inputs=offset, dtypes=torch.float16, tensor="output")
+    fails(Apply, "precision", init=lambda x: (x * x).mean(-1) - x.mean(-1) ** 2, inputs=offset, **WRONG_OUTPUT)
     passes(Apply, "precision", init=lambda x: x.var(-1), inputs=offset)
     passes(Apply, "precision", init=lambda x: (10 * x).tanh(), inputs=rand(5, low=0.5, high=0.6))
     passes(Apply, "precision", init=torch.exp, dtypes=torch.complex64)
 
 
 @pytest.mark.parametrize(
-    ("init", "declared", "status", "phrase"),
+    ("init", "declared", "status", "kind", "raised"),
     [
-        (2.0, {"error_type": ValueError, "error_regex": "between 0 and 1"}, "passed", ""),
-        (2.0, {"error_type": KeyError}, "failed", "must raise KeyError, but raised ValueError"),
-        (2.0, {"error_type": ValueError, "error_regex": "other words"}, "failed", "must match"),
-        (0.5, {"error_type": ValueError}, "failed", "accepted the input"),
-        (0.5, {"error_type": TypeError, "error_on": "forward"}, "passed", ""),
+        (2.0, {"error_type": ValueError, "error_regex": "between 0 and 1"}, "passed", None, ""),
+        (2.0, {"error_type": KeyError}, "failed", "exception", "ValueError"),
+        (2.0, {"error_type": ValueError, "error_regex": "other words"}, "failed", "broken_contract", "ValueError"),
+        (0.5, {"error_type": ValueError}, "failed", "broken_contract", ""),
+        (0.5, {"error_type": TypeError, "error_on": "forward"}, "passed", None, ""),
     ],
 )
-def test_errors(init, declared, status, phrase):
+def test_errors(init, declared, status, kind, raised):
     bad = ErrorModuleInput(ModuleInput(FunctionInput(init), FunctionInput("no tensor")), **declared)
-    expect(
-        status, nn.Dropout, "errors", phrase, inputs=randn(2), module_error_inputs_func=lambda *args, **kwargs: [bad]
-    )
+    options = {"inputs": randn(2), "module_error_inputs_func": lambda *args, **kwargs: [bad]}
+    expect(status, nn.Dropout, "errors", kind=kind, raised=raised, **options)
 
 
 def convolution_then_batch_norm():
@@ -94,4 +95,4 @@ def test_a_gradient_that_should_cancel_and_does_not_fails():
 
     entry = gradspec.ModuleInfo(model, inputs=gradspec.randn(8, 4, 24, 24))
     (result,) = gradspec.run(entry, checks="precision", devices="cpu", dtypes="float32").results
-    assert result.status == "failed" and "'0.bias'" in result.message
+    assert_facts(result, status="failed", **wrong_gradient_of("0.bias"))

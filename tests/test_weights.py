@@ -3,7 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import custom, expect, fails, passes, results
+from helpers import WRONG_OUTPUT, WRONG_X_GRADIENT, custom, expect, fails, passes, results
 from torch import nn
 
 import gradspec
@@ -30,18 +30,19 @@ class Gated(nn.Module):
 
 @pytest.mark.parametrize("held", ["parameter", "frozen", "buffer"])
 @pytest.mark.parametrize(
-    ("check", "branch"),
+    ("check", "branch", "facts"),
     [
-        ("grad", doubling),
-        ("train_eval", F.dropout),
-        ("batch_independence", lambda x: x.softmax(0)),
-        ("grad_mode", lambda x: x + torch.is_grad_enabled()),
-        ("noncontiguous", lambda x: x * x.stride(0)),
-        ("aot_autograd", lambda x: x * (type(x) is torch.Tensor)),
+        ("grad", doubling, WRONG_X_GRADIENT),
+        ("train_eval", F.dropout, WRONG_OUTPUT),
+        ("batch_independence", lambda x: x.detach().softmax(0), WRONG_OUTPUT),
+        ("batch_independence", lambda x: (x - x.detach()).roll(1, 0), WRONG_X_GRADIENT),
+        ("grad_mode", lambda x: x + torch.is_grad_enabled(), WRONG_OUTPUT),
+        ("noncontiguous", lambda x: x * x.stride(0), WRONG_OUTPUT),
+        ("aot_autograd", lambda x: x * (type(x) is torch.Tensor), WRONG_OUTPUT),
     ],
 )
-def test_a_zero_gate_hides_nothing(check, branch, held):
-    fails(Gated, check, "moved from their initial values: gate", init={"branch": branch, "held": held}, batch_dim=0)
+def test_a_zero_gate_hides_nothing(check, branch, facts, held):
+    fails(Gated, check, init={"branch": branch, "held": held}, batch_dim=0, **facts)
 
 
 @pytest.mark.parametrize("held", ["parameter", "buffer"])
@@ -78,7 +79,7 @@ def test_a_move_keeps_inside_the_domain_or_the_case_does_not_pass():
     narrow = {"branch": torch.sin, "start": 0.1, "squash": lambda g: (0.105 - g).sqrt() + (g - 0.095).sqrt()}
     passes(Gated, "grad", init=narrow)
     fixed = {"branch": torch.sin, "held": "buffer", "squash": lambda g: (-g * g).sqrt()}
-    expect("inconclusive", Gated, "grad_mode", "the initial values of gate may hide a fault", init=fixed)
+    expect("inconclusive", Gated, "grad_mode", "gate", init=fixed, kind="undecided")
 
 
 def test_a_mask_in_a_buffer_stays_as_it_is():
@@ -94,13 +95,16 @@ def test_a_mask_in_a_buffer_stays_as_it_is():
 
 
 def test_a_reference_is_held_to_moved_weights_and_to_the_buffers_that_it_writes():
-    fails(nn.LayerNorm, "forward", "moved", init=5, reference_fn=lambda m, p, x: F.layer_norm(x, (5,), p[0] ** 2, p[1]))
+    def with_squared_weight(m, p, x):
+        return F.layer_norm(x, (5,), p[0] ** 2, p[1])
+
+    fails(nn.LayerNorm, "forward", init=5, reference_fn=with_squared_weight, **WRONG_OUTPUT)
 
     def with_momentum(momentum):
         return lambda m, p, x: F.batch_norm(x, m.running_mean, m.running_var, *p, True, momentum)
 
     passes(nn.BatchNorm1d, "forward", init=5, reference_fn=with_momentum(0.1))
-    fails(nn.BatchNorm1d, "forward", "running_mean", init=5, reference_fn=with_momentum(0.2))
+    fails(nn.BatchNorm1d, "forward", init=5, reference_fn=with_momentum(0.2), tensor="buffer 'running_mean'")
 
 
 class Experts(nn.Module):
@@ -129,7 +133,7 @@ def test_record_and_check_module_keep_such_blocks_working(garbage):
 
 
 def test_a_weight_that_is_made_nan_is_named():
-    fails(Gated, "forward", "NaN as constructed: gate", init={"branch": torch.sin, "start": torch.nan})
+    fails(Gated, "forward", "gate", init={"branch": torch.sin, "start": torch.nan}, kind="not_finite")
 
 
 def test_a_module_given_to_a_constructor_can_be_made_on_the_meta_device():

@@ -4,7 +4,23 @@ import re
 
 import pytest
 import torch
-from helpers import ROOT, Apply, cli, custom, expect, fails, passes, python, results, write
+from helpers import (
+    ROOT,
+    WRONG_INPUT_GRADIENT,
+    WRONG_OUTPUT,
+    WRONG_X_GRADIENT,
+    Apply,
+    assert_facts,
+    cli,
+    custom,
+    expect,
+    fails,
+    line_of,
+    passes,
+    python,
+    results,
+    write,
+)
 from torch import nn
 
 import gradspec
@@ -30,28 +46,36 @@ def tied():
     return module
 
 
+OF_ELU = WRONG_INPUT_GRADIENT | {"operator": "aten.elu_backward.default"}
+OF_BATCH_NORM = {"kind": "wrong_value", "tensor": "buffer 'running_var'", "operator": "aten.native_batch_norm.default"}
+IN_BACKWARD = {"kind": "exception", "operator": "aten.native_batch_norm_backward.default"}
+
+
 @pytest.mark.parametrize(
-    ("module_cls", "phrase", "options"),
+    ("module_cls", "options", "facts"),
     [
-        (nn.ELU, "gradient of input 'input' differs", {}),
-        (nn.CELU, "gradient of input 'input' differs", {}),
-        (nn.SELU, "gradient of input 'input' differs", {}),
-        (nn.BatchNorm1d, "running_var", {"init": 5}),
-        (nn.InstanceNorm1d, "running_var", {"init": FunctionInput(3, track_running_stats=True)}),
-        (nn.BatchNorm1d, "backward raised", {"init": 5, "train_and_eval_differ": True}),
-        (nn.Softmax, "forward raised", {"init": 0, "inputs": randn()}),
-        (nn.LazyLinear, "before its first call", {"init": 2}),
-        (tied, "'0.weight' and '1.weight' are one parameter", {"inputs": randint(3, high=4)}),
-        (lambda: nn.Sequential(nn.Tanh(), nn.ELU()), "first wrong in submodule '1' (nn_ELU)", {"name": "Wrapped"}),
+        (nn.ELU, {}, OF_ELU),
+        (nn.CELU, {}, OF_ELU),
+        (nn.SELU, {}, OF_ELU),
+        (nn.BatchNorm1d, {"init": 5}, OF_BATCH_NORM),
+        (nn.InstanceNorm1d, {"init": FunctionInput(3, track_running_stats=True)}, OF_BATCH_NORM),
+        (nn.BatchNorm1d, {"init": 5, "train_and_eval_differ": True}, IN_BACKWARD),
+        (nn.Softmax, {"init": 0, "inputs": randn()}, {"kind": "exception", "operator": "aten._softmax.default"}),
+        (tied, {"inputs": randint(3, high=4)}, {"kind": "broken_contract", "tensor": "0.weight"}),
+        (lambda: nn.Sequential(nn.Tanh(), nn.ELU()), {"name": "Wrapped"}, {"submodule": "1", "culprit": "nn_ELU"}),
     ],
 )
-def test_parity_reports_the_real_faults(module_cls, phrase, options):
-    fails(module_cls, "device_parity", phrase, **options, **XLA)
+def test_parity_reports_the_real_faults(module_cls, options, facts):
+    fails(module_cls, "device_parity", **options, **facts, **XLA)
+
+
+def test_a_lazy_module_is_also_moved_before_its_first_call():
+    fails(nn.LazyLinear, "device_parity", "before its first call", init=2, kind="exception", **XLA)
 
 
 @pytest.mark.parametrize("check", ["grad", "gradgrad", "replicas", "spmd", "bounded_shapes"])
 def test_each_check_fails_on_xlas_elu(check):
-    fails(nn.ELU, check, "input", batch_dim=0, **XLA)
+    fails(nn.ELU, check, batch_dim=0, **XLA, **WRONG_INPUT_GRADIENT)
 
 
 def test_finite_differences_need_no_compilation_each():
@@ -59,13 +83,17 @@ def test_finite_differences_need_no_compilation_each():
 
     passes(nn.Tanh, "forward", **XLA)
     before = device_named("xla").compile_count()
-    fails(Apply, "grad", init=custom(torch.sinh, lambda g, x: g * x.cos()), inputs=randn(7, 3), **XLA)
+    fails(
+        Apply, "grad", init=custom(torch.sinh, lambda g, x: g * x.cos()), inputs=randn(7, 3), **XLA, **WRONG_X_GRADIENT
+    )
     assert device_named("xla").compile_count() - before <= 6
 
 
 def test_random_modules_are_compared_on_the_cpus_draws():
     passes(nn.Dropout, "device_parity", "replayed", **XLA)
-    fails(lambda: nn.Sequential(nn.Dropout(0.1), nn.ELU()), "device_parity", "gradient", name="Random", **XLA)
+    fails(
+        lambda: nn.Sequential(nn.Dropout(0.1), nn.ELU()), "device_parity", name="Random", **XLA, **WRONG_INPUT_GRADIENT
+    )
 
 
 def test_bfloat16_rounding_passes():
@@ -74,19 +102,21 @@ def test_bfloat16_rounding_passes():
 
 def test_fallbacks_are_listed_and_fail_where_forbidden():
     passes(Apply, "device_parity", "aten::lgamma", init=torch.lgamma, supports_compile=False, **XLA)
-    fails(Apply, "device_parity", "ran on the CPU", init=torch.lgamma, allow_cpu_fallback=False, **XLA)
+    fails(Apply, "device_parity", init=torch.lgamma, allow_cpu_fallback=False, kind="broken_claim", **XLA)
 
 
 def test_the_openxla_back_end_is_compared_too():
-    fails(
-        Apply, "device_parity", "compiled with openxla", init=lambda x: x * (2 + torch.compiler.is_compiling()), **XLA
-    )
+    def differs_when_compiled(x):
+        return x * (2 + torch.compiler.is_compiling())
+
+    fails(Apply, "device_parity", "openxla", init=differs_when_compiled, **XLA, **WRONG_OUTPUT)
 
 
 def test_the_helper_for_plain_functions():
     gradspec.assert_device_parity(torch.mm, (torch.randn(2, 3), torch.randn(3, 2)))
-    with pytest.raises(AssertionError, match="gradient of input"):
+    with pytest.raises(AssertionError) as raised:
         gradspec.assert_device_parity(nn.functional.elu, -torch.rand(3))
+    assert_facts(raised.value, kind="wrong_gradient")
 
 
 class Grows(nn.Module):
@@ -99,18 +129,20 @@ class Grows(nn.Module):
 
 def test_compile_once_names_the_step_and_the_cause_each_time():
     for _ in range(2):  # The second time, every graph of the first is in XLA's cache.
-        fails(Grows, "compile_once", "step 4 of 10", "change with each call: length", **XLA)
-    fails(Apply, "compile_once", "go to the CPU", init=lambda x: x[x > 0].sum(), inputs=randn(9, 9), **XLA)
+        result = fails(Grows, "compile_once", "step 4", "length", kind="recompilation", **XLA)
+        assert_facts(result, operator="aten.repeat.default", source=line_of(Grows.forward, 2))
+    result = fails(Apply, "compile_once", "aten::nonzero", init=lambda x: x[x > 0].sum(), inputs=randn(9, 9), **XLA)
+    assert_facts(result, kind="recompilation", operator="aten.index.Tensor")
     passes(nn.Dropout, "compile_once", **XLA)
 
 
 def test_bounded_shapes_fails_with_the_feature_off(monkeypatch):
     monkeypatch.setenv("XLA_EXPERIMENTAL", "")
-    fails(network, "bounded_shapes", "a new graph is compiled", batch_dim=0, **XLA)
+    fails(network, "bounded_shapes", batch_dim=0, kind="recompilation", **XLA)
 
 
 def test_bounded_shapes_declines_what_xla_refuses():
-    expect("unsupported", nn.LayerNorm, "bounded_shapes", "declined", init=5, batch_dim=0, **XLA)
+    expect("unsupported", nn.LayerNorm, "bounded_shapes", init=5, batch_dim=0, kind="refusal", **XLA)
 
 
 def test_a_crash_in_a_helper_process_is_an_error():
@@ -119,7 +151,7 @@ def test_a_crash_in_a_helper_process_is_an_error():
 
         os.abort()
 
-    expect("error", Apply, "replicas", "crashed", init=aborts, **XLA)
+    expect("error", Apply, "replicas", init=aborts, kind="crash", **XLA)
     passes(nn.Tanh, "replicas", **XLA)
 
 
@@ -138,9 +170,9 @@ assert verdicts("cpu") == before and [result.status for result in before] == ["p
     assert done.returncode == 0, done.stderr
 
 
-def test_the_readiness_example():
-    done = cli("run", ROOT / "examples/xla_readiness.py", "--device", "xla", "-n", "0")
-    assert done.stdout.splitlines()[-1] == "7 passed"
+def test_the_readiness_example(folder):
+    cli("run", ROOT / "examples/xla_readiness.py", "--device", "xla", "-n", "0", "--json", "r.json")
+    assert [result.status for result in gradspec.Report.load("r.json").results] == ["passed"] * 7
 
 
 def test_linear_passes_and_elu_is_reported_under_every_runner(folder):
@@ -173,7 +205,7 @@ class Accumulates(nn.Module):
 
 
 def test_a_buffer_that_grows_for_ever_is_no_coincidence():
-    fails(Accumulates, "compile_once", "change their shape with each call: seen", device="xla")
+    fails(Accumulates, "compile_once", "call: seen", kind="recompilation", operator="aten.cat.default", **XLA)
 
 
 def test_a_mask_varies_between_steps():
@@ -181,7 +213,7 @@ def test_a_mask_varies_between_steps():
         def forward(self, x, mask):
             return x[mask].sum()
 
-    fails(Selects, "compile_once", inputs=(randn(6, 6), gradspec.randmask(6, 6)), device="xla")
+    fails(Selects, "compile_once", inputs=(randn(6, 6), gradspec.randmask(6, 6)), device="xla", kind="recompilation")
 
 
 @pytest.mark.parametrize(("factor", "status"), [(2, "passed"), (3, "failed")])
@@ -195,4 +227,4 @@ def test_a_device_without_second_order_is_compared_at_first(factor, status):
 
 def test_frozen_parameters_are_tried_on_the_device():
     wrong_when_frozen = (lambda x, w: x * w * (1 if x.is_cpu or w.requires_grad else 2), 5)
-    fails(Apply, "device_parity", "with the parameters frozen", init=wrong_when_frozen, device="xla")
+    fails(Apply, "device_parity", "frozen", init=wrong_when_frozen, device="xla", **WRONG_OUTPUT)
