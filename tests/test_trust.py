@@ -200,13 +200,13 @@ def test_an_overwritten_saved_tensor_is_reported_before_its_effects():
     assert len(result.message.splitlines()) <= 3
 
 
-def test_the_search_for_the_submodule_says_when_its_time_ran_out(monkeypatch):
+def test_the_search_for_the_submodule_says_when_its_tries_ran_out(monkeypatch):
     def deep():
         return nn.Sequential(*(nn.Softsign() for _ in range(60)), Apply(doubling))
 
     fails(deep, "grad", submodule="60")
-    monkeypatch.setattr(locate, "SEARCH_SECONDS", -1)
-    fails(deep, "grad", "ran out", submodule="")
+    monkeypatch.setattr("gradspec._run.judging._MOST_PARTS", 5)
+    fails(deep, "grad", "5 tries", submodule="")
 
 
 def test_a_hook_from_the_first_call_does_not_pile_up():

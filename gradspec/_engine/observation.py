@@ -129,13 +129,11 @@ def gradient_key(kind: str, name: str) -> Key:
     return GRADIENT, str(Variable(kind, name))
 
 
-def as_observation(given: Any) -> Observation:
-    """Tensors and containers of them count as outputs."""
-    if isinstance(given, Observation):
-        return given
-    return Observation(output_parts(trees.map_tensors(as_comparable, given)), result=given)
-
-
 def observed(label: str, value: Any, kind: str = OUTPUT) -> Observation:
     """An observation of one tensor, or of a container of them, that a check has come by itself."""
-    return Observation({(kind, *key[1:]): part for key, part in output_parts(value, label).items()}, name=label)
+    parts = output_parts(trees.map_tensors(as_comparable, value), label)
+    return Observation({(kind, *key[1:]): part for key, part in parts.items()}, result=value, name=label)
+
+
+def as_observation(given: Any) -> Observation:
+    return given if isinstance(given, Observation) else observed(OUTPUT, given)
