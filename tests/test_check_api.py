@@ -11,7 +11,7 @@ from helpers import Apply, cli, custom, expect, fails, passes, python, results, 
 from torch import nn
 
 import gradspec
-from gradspec import ModuleInfo, Report, UsageError, randn, register_check, skip, tolerance
+from gradspec import ModuleInfo, Report, UsageError, randn, register_check, tolerance
 
 pytestmark = pytest.mark.usefixtures("own_checks")
 doubling = custom(torch.clone, lambda g, x: 2 * g)
@@ -189,10 +189,6 @@ def test_an_entrys_options_are_real_keywords():
     assert {"batch_dim", "supports_gradgrad", "init", "name"} <= parameters.keys()
     assert all(each.kind is not each.VAR_KEYWORD for each in parameters.values())
     assert ModuleInfo(nn.Tanh, inputs=randn(1)).supports_gradgrad is True
-
-
-def test_a_rule_can_be_made_by_its_action():
-    assert gradspec.Rule(action="skip", reason="why", checks="grad") == skip("grad", reason="why")
 
 
 def test_required_checks_must_prove_something(tmp_path):

@@ -10,6 +10,7 @@ from torch import nn
 import gradspec
 from gradspec import ModuleInfo, UsageError, randn
 from gradspec._run.expectations import read_rules
+from gradspec._spec.rules import AllowList
 
 STORED = Path(__file__).parent / "stored" / "expectations-format-1.toml"
 PLAIN = """format = 1
@@ -34,6 +35,8 @@ def statuses(path):
         PLAIN.encode("utf-8-sig"),
         PLAIN.encode("utf-16"),
         PLAIN.replace("\n", "\r\n").encode(),
+        PLAIN.replace("\n", "\r\n").encode("utf-8-sig"),
+        PLAIN.replace("\n", "\r").encode(),
         PLAIN.upper().encode(),
         PLAIN.replace(" ", "\N{NO-BREAK SPACE}").encode(),
         PLAIN.replace("float32", "fp32").replace("nn_Tanh", "torch.nn.Tanh").encode(),
@@ -68,6 +71,12 @@ def test_a_mistake_gets_the_file_the_rule_and_the_cause(folder, old, new, cause)
         statuses("rules.toml")
 
 
+def test_a_file_in_another_encoding_is_refused_at_its_line(folder):
+    Path("rules.toml").write_bytes(PLAIN.encode("latin-1"))
+    with pytest.raises(UsageError, match="line 7"):
+        statuses("rules.toml")
+
+
 def test_an_allow_list_skips_the_rest(folder):
     write("rules.toml", 'format = 1\n[[rule]]\naction = "only"\ndevice = "cpu"\nentry = "nn_ReLU"\nreason = "so far"\n')
     assert statuses("rules.toml") == ["skipped", "skipped", "passed", "passed"]
@@ -80,5 +89,5 @@ def test_a_stored_file_of_format_1_opens_whole():
         gradspec.xfail("grad", "gradgrad", reason="right only behind a log_softmax", **selectors, **narrowing),
         gradspec.tolerance("forward", atol=0.001, rtol=0.01, reason="an approximation"),
         gradspec.skip("jit", reason="not used"),
-        gradspec.Rule(action="only", device="xla", entry=["nn_Linear", "nn_ReLU"], reason="ported so far"),
+        AllowList(device="xla", entry=["nn_Linear", "nn_ReLU"], reason="ported so far"),
     ]

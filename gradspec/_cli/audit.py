@@ -15,33 +15,27 @@ from gradspec._cli.session import open_session
 from gradspec._core.plain_text import one_line
 from gradspec._report.results import Result, Status
 from gradspec._run.cases import PlannedCase
-from gradspec._run.rule_matching import rules_for
+from gradspec._run.rule_matching import barring_allow_list
 from gradspec._spec.entry import ModuleInfo
-from gradspec._spec.rules import Decoration, NotOnAllowList, Rule, Skip, WiderTolerance, rules_of
-
-
-def _all_rules(job: Job, cases: list[PlannedCase]) -> Iterator[tuple[str, Rule, list[PlannedCase]]]:
-    """Each rule with a title, and the cases that it may apply to."""
-    by_entry: dict[ModuleInfo, list[PlannedCase]] = {}
-    for case in cases:
-        by_entry.setdefault(case.test.entry, []).append(case)
-    for entry, own in by_entry.items():
-        yield from ((f"entry {entry.name}: {rule}", rule, own) for rule in entry.rules)
-    for name in dict.fromkeys(case.test.device for case in cases):
-        yield from ((f"device {name}: {rule}", rule, cases) for rule in device_named(name).rules)
-    yield from ((str(rule), rule, cases) for rule in job.options.rules)
+from gradspec._spec.rules import Decoration, Rule, Skip, WiderTolerance
 
 
 def _rules_in_reach(job: Job, cases: list[PlannedCase]) -> Iterator[tuple[str, Rule, list[PlannedCase]]]:
-    devices = {case.test.device for case in cases}
+    """Each rule for the devices and checks of these cases, with a title and the cases that it selects."""
+    devices = [device_named(name) for name in dict.fromkeys(case.test.device for case in cases)]
     checks = {name for case in cases for name in (case.test.check.name, case.test.check.group)}
-    for title, rule, candidates in _all_rules(job, cases):
-        names = {name.removeprefix("test_") for name in rule.checks}
-        is_in_reach = any(rule.covers_device(each, not device_named(each).lazy) for each in devices) and (
-            not names or names & checks
-        )
-        if is_in_reach and rule.fits_release() and not rule.borrowed and not isinstance(rule, Decoration):
-            yield title, rule, [case for case in candidates if rule.selects(case.address)]
+    by_entry: dict[ModuleInfo, list[PlannedCase]] = {}
+    for case in cases:
+        by_entry.setdefault(case.test.entry, []).append(case)
+    owners = [(f"entry {entry.name}: ", entry.rules, own) for entry, own in by_entry.items()]
+    owners += [(f"device {device.name}: ", tuple(device.rules), cases) for device in devices]
+    for owner, rules, candidates in [*owners, ("", job.options.rules, cases)]:
+        for rule in rules:
+            has_check = not rule.checks or any(name.removeprefix("test_") in checks for name in rule.checks)
+            has_device = any(rule.covers_device(device.name, not device.lazy) for device in devices)
+            is_own = not rule.borrowed and not isinstance(rule, Decoration)
+            if has_check and has_device and is_own and rule.fits_release():
+                yield f"{owner}{rule}", rule, [case for case in candidates if rule.selects(case.address)]
 
 
 def _opt_outs(job: Job, cases: list[PlannedCase]) -> dict[str, list[PlannedCase]]:
@@ -55,7 +49,7 @@ def _opt_outs(job: Job, cases: list[PlannedCase]) -> dict[str, list[PlannedCase]
         test = case.test
         if test.check.claim and test.entry.claim(test.check.claim) is False:
             affected.setdefault(f"entry {test.entry.name}: {test.check.claim}=False", []).append(case)
-        if rules_of(NotOnAllowList, rules_for(case.address, (), job.options.rules)):
+        if barring_allow_list(case.address, job.options.rules):
             title = f"{test.entry.name}, {test.check.name} on {test.device}: off the allow-list"
             affected.setdefault(title, []).append(case)
     return {title: own for title, own in affected.items() if own}

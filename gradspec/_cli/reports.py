@@ -3,15 +3,14 @@
 from __future__ import annotations
 
 import argparse
-import sys
 
-from rich.text import Text
+from rich.console import Console
 
 from gradspec._core.files import emit
-from gradspec._report import diff, text
+from gradspec._report import diff
 from gradspec._report.files import ReportFiles
 from gradspec._report.merging import merged
-from gradspec._report.report import Report
+from gradspec._report.report import Report, rendered
 from gradspec._run.drafting import draft
 
 
@@ -19,20 +18,11 @@ def files_for(arguments: argparse.Namespace) -> ReportFiles:
     return ReportFiles(json=arguments.json, junit=arguments.junit, html=arguments.html)
 
 
-def show(shown: Text) -> None:
-    if sys.stdout.isatty():
-        from rich.console import Console
-
-        Console().print(shown, soft_wrap=True)
-    else:
-        print(shown.plain, flush=True)
-
-
 def publish(report: Report, files: ReportFiles, arguments: argparse.Namespace) -> None:
     try:
         files.write(report)
     finally:
-        show(text.render(report, arguments.tb))
+        Console().print(rendered(report, arguments.tb), soft_wrap=True)
 
 
 def merge(arguments: argparse.Namespace) -> int:
@@ -47,7 +37,7 @@ def compare(arguments: argparse.Namespace) -> int:
     new = Report.load(arguments.new)
     changes = diff.changes(old, new)
     print(diff.describe_changes(old, new, changes))
-    return 1 if changes.broke else 0
+    return 1 if changes["broke"] else 0
 
 
 def draft_rules(arguments: argparse.Namespace) -> int:

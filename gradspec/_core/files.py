@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-import codecs
+import io
+import json
 import os
 import secrets
 from pathlib import Path
@@ -13,18 +14,15 @@ PathLike = str | os.PathLike[str]
 
 
 def read_text(path: PathLike) -> str:
-    """UTF-8, or UTF-16 with a byte order mark as Windows tools write it. Any line ending."""
+    """UTF-8 or UTF-16, with or without a byte order mark, and with any line ending."""
     try:
         content = Path(path).read_bytes()
-        text = content.decode(
-            "utf-16" if content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
-        )
+        return io.TextIOWrapper(io.BytesIO(content), json.detect_encoding(content)).read()
     except OSError as error:
         raise UsageError(f"cannot read {path}: {error.strerror}") from None
     except UnicodeDecodeError as error:
         line = content[: error.start].count(b"\n") + 1
         raise UsageError(f"cannot read {path}: line {line} is not UTF-8; save the file as UTF-8") from None
-    return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
 def _beside(target: Path) -> Path:

@@ -2,10 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Sized
-
-import attrs
-
 from gradspec._core.faults import Kind
 from gradspec._core.plain_text import one_line
 from gradspec._report import text, wording
@@ -13,67 +9,54 @@ from gradspec._report.report import Report
 from gradspec._report.results import RED, Result, Status
 
 _MOST_LISTED = 20
-
-
-@attrs.frozen
-class Changes:
-    """`lost` passed before and proves nothing now. Pairs are (old, new)."""
-
-    broke: list[Result]
-    fixed: list[tuple[Result, Result]]
-    lost: list[tuple[Result, Result]]
-    other: list[tuple[Result, Result]]
-    added: list[Result]
-    removed: list[Result]
+_TITLES = ("broke", "fixed", "no longer proved", "otherwise changed", "new", "gone")
 
 
 def _works(result: Result) -> bool:
     return result.status is Status.PASSED or result.kind is Kind.UNEXPECTED_PASS
 
 
-def _is_broken(result: Result) -> bool:
-    return result.status in RED and not _works(result)
+def _is_broken(result: Result | None) -> bool:
+    return result is not None and result.status in RED and not _works(result)
 
 
-def changes(old: Report, new: Report) -> Changes:
-    before, after = ({result.id: result for result in report.results} for report in (old, new))
-    found = Changes([], [], [], [], [], [result for key, result in before.items() if key not in after])
-    for key, now in after.items():
-        was = before.get(key)
-        if _is_broken(now) and (was is None or not _is_broken(was)):
-            found.broke.append(now)
-        elif was is None:
-            found.added.append(now)
-        elif _works(now) and (_is_broken(was) or was.status is Status.XFAILED):
-            found.fixed.append((was, now))
-        elif was.status is not now.status:
-            (found.lost if _works(was) and not _works(now) else found.other).append((was, now))
-    return found
+def _change(was: Result | None, now: Result) -> str | None:
+    if _is_broken(now) and not _is_broken(was):
+        return "broke"
+    if was is None:
+        return "new"
+    if _works(now) and (_is_broken(was) or was.status is Status.XFAILED):
+        return "fixed"
+    if was.status is now.status:
+        return None
+    return "no longer proved" if _works(was) and not _works(now) else "otherwise changed"
 
 
-def _section(title: str, lines: list[str]) -> list[str]:
-    rest = [f"  and {len(lines) - _MOST_LISTED} more"] if lines[_MOST_LISTED:] else []
-    return ["", f"{title}:", *(f"  {line}" for line in lines[:_MOST_LISTED]), *rest] if lines else []
+def changes(old: Report, new: Report) -> dict[str, list[Result]]:
+    """By title, the new results, and the old ones that are gone."""
+    before = {result.id: result for result in old.results}
+    found: dict[str, list[Result]] = {title: [] for title in _TITLES}
+    for now in new.results:
+        if title := _change(before.pop(now.id, None), now):
+            found[title].append(now)
+    return found | {"gone": list(before.values())}
 
 
-def describe_changes(old: Report, new: Report, found: Changes) -> str:
+def describe_changes(old: Report, new: Report, found: dict[str, list[Result]]) -> str:
     lines = [
         one_line(f"{key}: {old.environment.get(key)} -> {value}")
         for key, value in new.environment.items()
         if old.environment.get(key) != value
     ]
-    for alike in wording.by_cause(found.broke):
+    for alike in wording.by_cause(found["broke"]):
         lines += ["", *(line.plain for line in text.failure(alike))]
-    for title, pairs in (("fixed", found.fixed), ("no longer proved", found.lost), ("otherwise changed", found.other)):
-        lines += _section(title, [f"{one_line(now.id)}  {was.status} -> {now.status}" for was, now in pairs])
-    lines += _section("only in the old report", [one_line(result.id) for result in found.removed])
-    counts: dict[str, Sized] = {
-        "broke": found.broke,
-        "fixed": found.fixed,
-        "no longer proved": found.lost,
-        "otherwise changed": found.other,
-    }
-    counts |= {"new": found.added, "gone": found.removed}
-    last = ", ".join(f"{len(listed)} {title}" for title, listed in counts.items() if listed) or "no change"
+    before = {result.id: result.status for result in old.results}
+    for title, results in found.items():
+        if results and title not in ("broke", "new"):
+            lines += ["", f"{title}:"]
+            for each in results[:_MOST_LISTED]:
+                lines.append(f"  {one_line(each.id)}  {before[each.id]} -> {title if title == 'gone' else each.status}")
+            lines += [f"  and {len(results) - _MOST_LISTED} more"] if results[_MOST_LISTED:] else []
+    last = ", ".join(f"{len(results)} {title}" for title, results in found.items() if results) or "no change"
     partial = "" if old.complete and new.complete else " (a report is incomplete)"
     return "\n".join([*lines, "", last + partial]).lstrip("\n")

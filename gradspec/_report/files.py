@@ -7,20 +7,10 @@ from pathlib import Path
 
 from gradspec._core.errors import UsageError
 from gradspec._core.files import require_writable, write_atomically
-from gradspec._report import page
 from gradspec._report.junit import junit
-from gradspec._report.report import Report
+from gradspec._report.report import Report, as_html, as_json
 
-
-def _write_junit(report: Report, path: Path) -> None:
-    write_atomically(path, junit(report))
-
-
-def _write_html(report: Report, path: Path) -> None:
-    write_atomically(path, page.page(report.results, report.environment, report.complete, report.notes))
-
-
-_WRITERS: dict[str, Callable[[Report, Path], None]] = {"json": Report.save, "junit": _write_junit, "html": _write_html}
+_FORMS: dict[str, Callable[[Report], str]] = {"json": as_json, "junit": junit, "html": as_html}
 
 
 class ReportFiles:
@@ -41,7 +31,7 @@ class ReportFiles:
         errors = []
         for form, path in self._paths.items():
             try:
-                _WRITERS[form](report, path)
+                write_atomically(path, _FORMS[form](report))
             except UsageError as error:
                 errors.append(str(error))
         if errors:

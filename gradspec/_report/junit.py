@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections import Counter
 from xml.etree import ElementTree
 
 from gradspec._core.plain_text import one_line, printable
@@ -20,19 +19,8 @@ def _element(result: Result) -> str | None:
 
 
 def junit(report: Report) -> str:
-    counts = Counter(map(_element, report.results))
-    totals = {
-        "tests": counts.total(),
-        "failures": counts["failure"],
-        "errors": counts["error"],
-        "skipped": counts["skipped"],
-    }
-    if not report.complete:  # A server that reads only this file must not see green.
-        totals |= {"tests": counts.total() + 1, "errors": counts["error"] + 1}
     root = ElementTree.Element("testsuites")
-    suite = ElementTree.SubElement(
-        root, "testsuite", {key: str(value) for key, value in totals.items()}, name="gradspec"
-    )
+    suite = ElementTree.SubElement(root, "testsuite", name="gradspec")
     suite.set("time", f"{sum(result.seconds for result in report.results):.3f}")
     properties = ElementTree.SubElement(suite, "properties")
     for name, value in report.environment.items():
@@ -44,8 +32,10 @@ def junit(report: Report) -> str:
             first = printable(result.message).partition("\n")[0]
             outcome = ElementTree.SubElement(case, element, type=result.status.value, message=first)
             outcome.text = "\n".join(wording.details(result))
-    if not report.complete:
+    if not report.complete:  # A server that reads only this file must not see green.
         case = ElementTree.SubElement(suite, "testcase", classname="gradspec", name="complete")
         ElementTree.SubElement(case, "error", message="the run is incomplete")
+    for total, tag in (("tests", "testcase"), ("failures", "failure"), ("errors", "error"), ("skipped", "skipped")):
+        suite.set(total, str(len(suite.findall(f".//{tag}"))))
     ElementTree.indent(root)
     return '<?xml version="1.0" encoding="utf-8"?>\n' + ElementTree.tostring(root, encoding="unicode") + "\n"

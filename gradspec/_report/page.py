@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import html
 import importlib.resources
 import json
 from collections.abc import Sequence
@@ -27,11 +26,3 @@ def page(results: Sequence[Result], environment: dict[str, Any], complete: bool,
     data = {"results": list(map(_row, results)), "environment": environment, "complete": complete, "notes": notes}
     template = importlib.resources.files(__package__).joinpath("page.html").read_text("utf-8")
     return template.replace("{{data}}", json.dumps(data, separators=(",", ":")).replace("<", "\\u003c"))
-
-
-def embedded(results: Sequence[Result], environment: dict[str, Any], complete: bool, notes: Sequence[str]) -> str:
-    """For a notebook: the summary, and the page in a frame of its own."""
-    content = html.escape(page(results, environment, complete, notes))
-    style = "width:100%;height:32rem;border:0"
-    frame = f'<iframe sandbox="allow-scripts" title="gradspec report" style="{style}" srcdoc="{content}"></iframe>'
-    return f"<p>{html.escape(wording.summary(results, complete))}</p>{frame}"

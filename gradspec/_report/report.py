@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import html
 import importlib.metadata
 import json
 import os
@@ -11,20 +12,18 @@ from typing import Any
 
 import attrs
 import torch
+from rich.text import Text
 
 from gradspec import __version__
 from gradspec._backends.registry import device_named
 from gradspec._core.errors import UsageError, summarize
 from gradspec._core.files import read_text, write_atomically
-from gradspec._report import page, text
+from gradspec._report import page, text, wording
 from gradspec._report.results import Result
 from gradspec._report.stored_results import from_json, to_json
 
 FORMAT = 1
-
-
-class _Newer(UsageError):
-    """The file is a report, but from a later release."""
+_FRAME_ATTRIBUTES = 'sandbox="allow-scripts" title="gradspec report" style="width:100%;height:32rem;border:0"'
 
 
 def _installed(package: str) -> str | None:
@@ -74,16 +73,15 @@ class Report:
         return self.complete and bool(self.results) and all(result.ok for result in self.results)
 
     def __repr__(self) -> str:
-        return text.render(self).plain
+        return rendered(self).plain
 
     def _repr_html_(self) -> str:
-        return page.embedded(self.results, self.environment, self.complete, self.notes)
+        frame = f'<iframe {_FRAME_ATTRIBUTES} srcdoc="{html.escape(as_html(self))}"></iframe>'
+        return f"<p>{html.escape(wording.summary(self.results, self.complete))}</p>{frame}"
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes JSON. A reader sees the old file or the new one, never a part."""
-        head = {"format": FORMAT, "environment": self.environment, "complete": self.complete, "notes": self.notes}
-        lines = ",\n".join(json.dumps(to_json(result)) for result in self.results)
-        write_atomically(path, f'{json.dumps(head)[:-1]}, "results": [\n{lines}\n]}}\n')
+        write_atomically(path, as_json(self))
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> Report:
@@ -91,18 +89,27 @@ class Report:
         try:
             data = json.loads(content)
             version = data["format"]
-            if type(version) is int and version > FORMAT:
-                raise _Newer(f"{path} is a report of format {version}, newer than this gradspec's {FORMAT}; upgrade it")
-            if version != FORMAT:
+            if version == FORMAT:
+                results = list(map(from_json, data["results"]))
+                notes = list(map(str, data.get("notes", ())))
+                return cls(results, dict(data["environment"]), bool(data.get("complete", True)), notes)
+            if type(version) is not int or version < FORMAT:
                 raise TypeError(f"unknown format {version!r}")
-            results = [from_json(each) for each in data["results"]]
-            return cls(
-                results,
-                dict(data["environment"]),
-                bool(data.get("complete", True)),
-                list(map(str, data.get("notes", ()))),
-            )
-        except _Newer:
-            raise
         except (ValueError, TypeError, KeyError, AttributeError, RecursionError) as error:
             raise UsageError(f"{path} is not a gradspec report ({summarize(error)})") from None
+        raise UsageError(f"{path} is a report of format {version}, newer than this gradspec's {FORMAT}; upgrade it")
+
+
+def as_json(report: Report) -> str:
+    head = {"format": FORMAT, "environment": report.environment, "complete": report.complete, "notes": report.notes}
+    lines = ",\n".join(json.dumps(to_json(result)) for result in report.results)
+    return f'{json.dumps(head)[:-1]}, "results": [\n{lines}\n]}}\n'
+
+
+def as_html(report: Report) -> str:
+    return page.page(report.results, report.environment, report.complete, report.notes)
+
+
+def rendered(report: Report, with_traceback: bool = False) -> Text:
+    summary = Text(wording.summary(report.results, report.complete), "bold green" if report.ok else "bold red")
+    return text.render(report.results, report.notes, summary, with_traceback)

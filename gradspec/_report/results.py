@@ -101,7 +101,3 @@ class Result:
 def tally(results: Iterable[Result]) -> dict[Status, int]:
     counts = Counter(result.status for result in results)
     return {status: counts[status] for status in Status if counts[status]}
-
-
-def worst(results: Iterable[Result]) -> Status:
-    return next(iter(tally(results)))

@@ -12,7 +12,6 @@ from gradspec._core.faults import ErrorMap, Kind, Place
 from gradspec._report.results import Result
 
 _TEXTS = [field.name for field in attrs.fields(Result) if str(field.type) == "str"] + ["dtype", "status"]
-_KINDS_BY_STATUS = {"unsupported": Kind.REFUSAL, "inconclusive": Kind.UNDECIDED}
 
 
 def to_json(result: Result) -> dict[str, Any]:
@@ -24,17 +23,6 @@ def to_json(result: Result) -> dict[str, Any]:
     return fields
 
 
-def _kind_in_release_0_1(status: str, message: str) -> Kind | None:
-    """That release stored the kind of a result in its wording alone."""
-    if status == "failed" and message.startswith("it was expected to fail, but passed"):
-        return Kind.UNEXPECTED_PASS
-    if status == "error" and message.startswith(("the process", "timed out")):
-        return Kind.TIMEOUT if message.startswith("timed out") else Kind.CRASH
-    if status in ("failed", "error") and " raised " in message.partition("\n")[0]:
-        return Kind.EXCEPTION
-    return _KINDS_BY_STATUS.get(status)
-
-
 def _record(kind: Any, fields: dict[str, Any] | None) -> Any:
     return kind(**{name: fields[name] for name in attrs.fields_dict(kind) if name in fields}) if fields else None
 
@@ -44,11 +32,10 @@ def from_json(fields: dict[str, Any]) -> Result:
     for name in _TEXTS:
         if not isinstance(fields.get(name, ""), str):
             raise TypeError(f"{name} must be text")
-    kind = fields["kind"] if "kind" in fields else _kind_in_release_0_1(fields["status"], fields.get("message", ""))
     converted = {
         "dtype": as_dtypes(fields["dtype"])[0],
         "seconds": float(fields.get("seconds", 0)),
-        "kind": kind if kind in list(Kind) else None,
+        "kind": fields["kind"] if fields.get("kind") in list(Kind) else None,
         "place": _record(Place, fields.get("place")),
         "error_map": _record(ErrorMap, fields.get("error_map")),
     }

@@ -3,17 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
 from rich.text import Text
 
 from gradspec._core.faults import Kind
 from gradspec._core.plain_text import one_line
 from gradspec._report import wording
-from gradspec._report.results import Result, Status, worst
-
-if TYPE_CHECKING:
-    from gradspec._report.report import Report
+from gradspec._report.results import Result, Status, tally
 
 _MARKS = {
     Status.PASSED: (".", "green"),
@@ -60,7 +56,7 @@ def _matrix(results: Sequence[Result]) -> list[Text]:
     for result in results:
         if result.check in shown:
             cells.setdefault(one_line(result.entry), {}).setdefault(result.check, []).append(result)
-    rows = {entry: {check: worst(found) for check, found in row.items()} for entry, row in cells.items()}
+    rows = {entry: {check: next(iter(tally(found))) for check, found in row.items()} for entry, row in cells.items()}
     if len(rows) > _MOST_QUIET_ROWS:
         rows = {entry: row for entry, row in rows.items() if set(row.values()) - _QUIET}
     hidden = (
@@ -101,11 +97,10 @@ def _reasons(results: Sequence[Result]) -> list[Text]:
     return [Text("not proved:", "bold"), *(Text(f"  {line}", "dim") for line in reasons[:_MOST_REASONS] + rest)]
 
 
-def render(report: Report, with_traceback: bool = False) -> Text:
-    blocks = [_matrix(report.results), _reasons(report.results)]
-    undecided = [result for result in report.results if result.kind is Kind.UNDECIDED and result.ok]
-    for chosen in (undecided, [result for result in report.results if not result.ok]):
+def render(results: Sequence[Result], notes: Sequence[str], summary: Text, with_traceback: bool) -> Text:
+    blocks = [_matrix(results), _reasons(results)]
+    undecided = [result for result in results if result.kind is Kind.UNDECIDED and result.ok]
+    for chosen in (undecided, [result for result in results if not result.ok]):
         blocks += [failure(alike, with_traceback) for alike in wording.by_cause(chosen)]
-    last = Text(wording.summary(report.results, report.complete), "bold green" if report.ok else "bold red")
-    blocks.append([*(Text(one_line(note)) for note in report.notes), last])
+    blocks.append([*(Text(one_line(note)) for note in notes), summary])
     return Text("\n\n").join(Text("\n").join(block) for block in blocks if block)

@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
 import tomli_w
 
@@ -42,12 +41,6 @@ def _rule_for(result: Result) -> dict[str, str] | None:
     return None
 
 
-def _differing_only_in_case(names: Iterable[tuple[str, str]]) -> set[tuple[str, str]]:
-    distinct = set(names)
-    counts = Counter((entry.casefold(), sample.casefold()) for entry, sample in distinct)
-    return {(entry, sample) for entry, sample in distinct if counts[entry.casefold(), sample.casefold()] > 1}
-
-
 def draft(results: Sequence[Result], torch_version: str) -> str:
     """A strict expected failure for each failure, and a skip for each crash, with the reasons left empty."""
     by_rule: dict[tuple[tuple[str, str], ...], list[Result]] = {}
@@ -55,11 +48,10 @@ def draft(results: Sequence[Result], torch_version: str) -> str:
         if rule := _rule_for(result):
             by_rule.setdefault(tuple(rule.items()), []).append(result)
     release = {"torch": ".".join(torch_version.split(".")[:2])} if torch_version else {}
-    ambiguous = _differing_only_in_case((result.entry, result.sample) for result in results)
+    shared = {"exact_case": True, **release}
     blocks = [f"format = {FORMAT}\n"]
     for fields, alike in by_rule.items():
-        exact = {"exact_case": True} if any((result.entry, result.sample) in ambiguous for result in alike) else {}
-        table = {**dict(fields), "sample": [result.sample for result in alike], **exact, **release, "reason": ""}
+        table = {**dict(fields), "sample": [result.sample for result in alike], **shared, "reason": ""}
         seen = one_line(alike[0].message.partition("\n")[0])[:_LONGEST_COMMENT]
         blocks.append(f"# {seen}\n[[rule]]\n{tomli_w.dumps(table)}")
-    return "\n".join(blocks)
+    return "\n".join(blocks).replace("\N{NO-BREAK SPACE}", r"\u00a0")  # A bare one would be read as a space.

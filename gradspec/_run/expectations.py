@@ -4,33 +4,18 @@ from __future__ import annotations
 
 import builtins
 import re
+from collections.abc import Callable
 from typing import Any
-
-import attrs
 
 from gradspec._core.errors import UsageError, unknown
 from gradspec._core.files import PathLike
 from gradspec._run import toml_files as toml
 from gradspec._run.rule_validation import validate_shared_rules
-from gradspec._spec.rules import Rule, tolerance
+from gradspec._spec.rules import AllowList, ExpectedFailure, Rule, Skip, WiderTolerance, as_bounds
 
 FORMAT = 1
-_ACTIONS = ("skip", "xfail", "tolerance", "only")
+_ACTIONS = {kind.action: kind for kind in (Skip, ExpectedFailure, WiderTolerance, AllowList)}
 _ONLY_FOR = {"match": "xfail", "raises": "xfail", "atol": "tolerance", "rtol": "tolerance"}
-_KEYS = toml.spellings(
-    "action",
-    "reason",
-    "check",
-    "entry",
-    "device",
-    "dtype",
-    "mode",
-    "sample",
-    "torch",
-    "exact_case",
-    *_ONLY_FOR,
-    entries="entry",
-)
 
 
 def _single(key: str, value: Any) -> str:
@@ -65,35 +50,37 @@ def _exception(name: str) -> Any:
     return known[name.lower()]
 
 
+_READERS: dict[str, Callable[[str, Any], Any]] = {
+    "action": lambda key, value: _single(key, value).strip().lower(),
+    "reason": _single,
+    "checks": toml.check_names,
+    "entry": lambda key, value: [name.removeprefix("torch.").replace(".", "_") for name in toml.words(key, value)],
+    "device": toml.lower_words,
+    "dtype": toml.words,
+    "mode": lambda key, value: _single(key, value).strip().lower(),
+    "sample": toml.texts,
+    "torch": lambda key, value: _versions(_single(key, value)),
+    "exact_case": lambda key, value: {"true": True, "false": False}.get(str(value).lower(), value),
+    "match": _single,
+    "raises": lambda key, value: list(map(_exception, toml.words(key, value))),
+    "atol": _number,
+    "rtol": _number,
+}
+
+
 def _rule(table: Any, source: str) -> Rule:
-    given = toml.with_known_keys(table, _KEYS)
-    if "action" not in given:
-        raise UsageError(f"it has no action; choose from {', '.join(_ACTIONS)}")
-    action = _single("action", given.pop("action")).strip().lower()
+    fields = {key: _READERS[key](key, value) for key, value in toml.with_known_keys(table, *_READERS).items()}
+    action = fields.pop("action", None)
     if action not in _ACTIONS:
-        raise UsageError(unknown("action", action, _ACTIONS))
-    for key in given.keys() & _ONLY_FOR:
+        raise UsageError(unknown("action", action, _ACTIONS) if action else "it has no action, such as 'xfail'")
+    for key in fields.keys() & _ONLY_FOR:
         if _ONLY_FOR[key] != action:
             raise UsageError(f"{key} belongs to action {_ONLY_FOR[key]!r}, not {action!r}")
-    if not _single("reason", reason := given.pop("reason", "")).strip():
+    if not fields.get("reason", "").strip():
         raise UsageError("it needs a reason: say why the rule is there")
-    bounds = {key: _number(key, given.pop(key)) for key in ("atol", "rtol") if key in given}
-    readers: dict[str, Any] = {
-        "check": toml.check_names,
-        "device": toml.lower_words,
-        "dtype": toml.words,
-        "sample": toml.texts,
-        "exact_case": lambda key, value: {"true": True, "false": False}.get(str(value).lower(), value),
-        "entry": lambda key, value: [name.removeprefix("torch.").replace(".", "_") for name in toml.words(key, value)],
-        "mode": lambda key, value: _single(key, value).strip().lower(),
-        "torch": lambda key, value: _versions(_single(key, value)),
-        "raises": lambda key, value: list(map(_exception, toml.words(key, value))),
-        "match": lambda key, value: _single(key, value).replace("\N{NO-BREAK SPACE}", r"\s"),
-    }
-    fields = {"checks" if key == "check" else key: readers[key](key, value) for key, value in given.items()}
     if action == "tolerance":
-        return attrs.evolve(tolerance(reason=reason, **bounds), source=source, **fields)
-    return Rule(action=action, reason=reason, source=source, **fields)  # type: ignore[call-arg]
+        fields["bounds"] = as_bounds(fields.pop("atol", 0.0), fields.pop("rtol", 0.0))
+    return _ACTIONS[action](source=source, **fields)
 
 
 def read_rules(path: PathLike) -> tuple[Rule, ...]:
@@ -106,7 +93,7 @@ def read_rules(path: PathLike) -> tuple[Rule, ...]:
             raise UsageError(f"it has format {version}, newer than this gradspec's {FORMAT}; upgrade it")
         if str(version) != str(FORMAT):
             raise UsageError(f"its first line must be: format = {FORMAT}")
-        tables = toml.with_known_keys(content, toml.spellings("format", "rule")).get("rule", [])
+        tables = toml.with_known_keys(content, "format", "rule").get("rule", [])
         for number, table in enumerate(tables if isinstance(tables, list) else [tables], start=1):
             place = f"{path}, rule {number}"
             rules.append(_rule(table, place))

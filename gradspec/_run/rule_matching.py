@@ -5,21 +5,21 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from gradspec._backends.registry import device_named
-from gradspec._spec.rules import Address, AllowList, ExpectedFailure, NotOnAllowList, Rule, rules_of
+from gradspec._spec.rules import Address, AllowList, ExpectedFailure, Rule, Skip, rules_of
+
+
+def barring_allow_list(at: Address, rules: Sequence[Rule]) -> Rule | None:
+    """Where the device has an allow-list and the case is not on it, the list's first rule."""
+    lists = rules_of(AllowList, [*device_named(at.device).rules, *rules])
+    own = [rule for rule in lists if rule.covers_device(at.device, at.is_eager) and rule.fits_release()]
+    return own[0] if own and not any(rule.applies(at) for rule in own) else None
 
 
 def rules_for(at: Address, own: Sequence[Rule], shared: Sequence[Rule]) -> list[Rule]:
-    """Those that apply. Where a device has an allow-list, a case that is not on it gets a skip."""
-    rules = [*own, *device_named(at.device).rules, *shared]
-    applying = [rule for rule in rules if rule.applies(at)]
-    allow_lists = [
-        rule
-        for rule in rules_of(AllowList, rules)
-        if rule.covers_device(at.device, at.is_eager) and rule.fits_release()
-    ]
-    if allow_lists and not rules_of(AllowList, applying):
-        first = allow_lists[0]
-        applying.append(NotOnAllowList(reason=f"not on the allow-list: {first.reason}", source=first.source))
+    """Those that apply."""
+    applying = [rule for rule in (*own, *device_named(at.device).rules, *shared) if rule.applies(at)]
+    if barring := barring_allow_list(at, [*own, *shared]):
+        applying.append(Skip(reason=f"not on the allow-list: {barring.reason}"))
     return applying
 
 

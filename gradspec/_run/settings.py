@@ -87,9 +87,6 @@ class Settings:
             yield "--no-rules"
 
 
-_KEYS = toml.spellings(*_LISTS, "seed", "cpu_fallback", "workers", "timeout")
-
-
 def _project_file() -> Path | None:
     folders = (Path.cwd(), *Path.cwd().parents)
     path = next((path for folder in folders if (path := folder / "pyproject.toml").is_file()), None)
@@ -106,7 +103,7 @@ def _from_project() -> Settings:
         return Settings()
     table = _table(_table(toml.read_toml(path), "tool"), "gradspec")
     try:
-        given = toml.with_known_keys(table, _KEYS)
+        given = toml.with_known_keys(table, *_LISTS, "seed", "cpu_fallback", "workers", "timeout")
         given |= {key: toml.texts(key, given[key]) for key in _LISTS if key in given}
         for key in {"targets", "plugins", "rules"} & given.keys():  # Paths are relative to the file.
             paths = [(each, path.parent / each) for each in given[key]]

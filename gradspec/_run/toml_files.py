@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import contextlib
 import sys
-from collections.abc import Mapping
 from typing import Any
 
 from gradspec._checks.registry import known_checks
@@ -18,35 +16,30 @@ else:
 
 
 def read_toml(path: PathLike) -> dict[str, Any]:
-    text = read_text(path)
+    text = read_text(path).replace("\N{NO-BREAK SPACE}", " ")  # As pasted from a web page.
     try:
-        with contextlib.suppress(tomllib.TOMLDecodeError):
-            return tomllib.loads(text)
-        return tomllib.loads(text.replace("\N{NO-BREAK SPACE}", " "))  # As pasted from a web page.
+        return tomllib.loads(text)
     except (tomllib.TOMLDecodeError, RecursionError) as error:
         raise UsageError(f"{path} is not valid TOML: {error}") from None
 
 
-def with_known_keys(table: Any, spellings: Mapping[str, str]) -> dict[str, Any]:
-    """The table under the canonical names, whatever the case of its keys, and `-` or `_`."""
+def _singular(key: str) -> str:
+    return key.strip().lower().replace("-", "_").replace("entries", "entry").removesuffix("s")
+
+
+def with_known_keys(table: Any, *names: str) -> dict[str, Any]:
+    """The table under these names, whatever the case of its keys, singular or plural, and with `-` or `_`."""
     if not isinstance(table, dict):
         raise UsageError(f"it must be a table, not {table!r:.80}")
     found: dict[str, Any] = {}
     for key, value in table.items():
-        name = spellings.get(key.strip().lower().replace("-", "_"))
+        name = next((name for name in names if _singular(name) == _singular(key)), None)
         if name is None:
-            raise UsageError(unknown("key", key, dict.fromkeys(spellings.values())))
+            raise UsageError(unknown("key", key, names))
         if name in found:
             raise UsageError(f"{name} is given twice")
         found[name] = value
     return found
-
-
-def spellings(*names: str, **others: str) -> dict[str, str]:
-    """Each name in the singular and the plural."""
-    return {
-        spelled: name for name in names for spelled in (name.removesuffix("s"), name.removesuffix("s") + "s")
-    } | others
 
 
 def texts(key: str, value: Any) -> list[str]:

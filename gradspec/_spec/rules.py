@@ -51,21 +51,8 @@ def _optional_dtypes(given: object) -> Dtypes:
     return () if given is None else as_dtypes(given)
 
 
-class _ByAction(type):
-    """Lets `Rule(action="skip", ...)` make a rule of that kind."""
-
-    def __call__(cls, **fields: Any) -> Any:
-        if cls is not Rule:
-            return super().__call__(**fields)
-        kinds = {kind.action: kind for kind in (Skip, ExpectedFailure, WiderTolerance, AllowList, Decoration)}
-        action = fields.pop("action", None)
-        if action not in kinds:
-            raise UsageError(unknown("action", action, kinds))
-        return kinds[action](**fields)
-
-
 @attrs.frozen(kw_only=True)
-class Rule(metaclass=_ByAction):
+class Rule:
     """What `skip`, `xfail` and `tolerance` return. Its fields are their arguments.
 
     Examples:
@@ -166,11 +153,6 @@ class AllowList(Rule):
 
 
 @attrs.frozen(kw_only=True)
-class NotOnAllowList(Skip):
-    """The skip of such a case."""
-
-
-@attrs.frozen(kw_only=True)
 class Decoration(Rule):
     """A test decorator whose meaning is not known. It is put around the case."""
 
@@ -262,9 +244,13 @@ def tolerance(
         >>> run(entry, checks="forward", devices="cpu").ok
         True
     """
+    return _rule(WiderTolerance, checks, selectors, reason=reason, bounds=as_bounds(atol, rtol))
+
+
+def as_bounds(atol: float, rtol: float) -> Tolerance:
     if not all(isinstance(bound, (int, float)) and bound >= 0 for bound in (atol, rtol)) or not (atol or rtol):
         raise UsageError(f"tolerance needs a positive atol or rtol, not atol={atol!r} and rtol={rtol!r}")
-    return _rule(WiderTolerance, checks, selectors, reason=reason, bounds=Tolerance(atol, rtol))
+    return Tolerance(atol, rtol)
 
 
 def widest_tolerance(rules: Iterable[Rule]) -> Tolerance | None:

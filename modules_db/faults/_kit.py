@@ -9,7 +9,7 @@ from typing import Any, Protocol
 
 import attrs
 
-from gradspec import Rule, xfail
+from gradspec import Rule, skip, xfail
 
 _PROCESSOR_LISTING = Path("/proc/cpuinfo")
 _DEFAULTS: dict[str, Any] = {"device": "cpu", "torch": ">=2.9"}
@@ -39,10 +39,10 @@ def fails(checks: str, entries: Iterable[str], match: str, **selectors: Any) -> 
     return functools.partial(xfail, checks.split(), entry=entries, match=match, **_DEFAULTS | selectors)
 
 
-def cannot_run(checks: str, entries: Iterable[str], **selectors: Any) -> Symptom:
+def cannot_run(checks: str, entries: Iterable[str], active_if: bool = True, **selectors: Any) -> Symptom:
     """For a crash, and for a fault that only some processors show."""
-    fields: dict[str, Any] = {"action": "skip", "checks": checks.split(), "entry": entries}
-    return functools.partial(Rule, **_DEFAULTS | fields | selectors)  # Unlike skip(), it takes `active_if`.
+    rule = skip(checks.split(), entry=entries, reason="not given yet", **_DEFAULTS | selectors)
+    return functools.partial(attrs.evolve, rule, active_if=active_if)
 
 
 def processor_may_have(flag: str) -> bool:
