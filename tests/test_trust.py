@@ -2,7 +2,6 @@
 
 import collections
 import importlib
-import sys
 import types
 
 import pytest
@@ -13,7 +12,6 @@ from torch import nn
 
 import gradspec
 from gradspec import Backward, randn
-from gradspec._core.call_stack import with_room_to_call
 from gradspec._harness import locate
 
 doubling = custom(torch.clone, lambda g, x: 2 * g)
@@ -256,19 +254,3 @@ def test_masks_and_lengths_vary_or_are_named():
         fails(Counts, "jit_trace", "on new input values", inputs=(randn(3), given))
     causal = torch.ones(4, 4, dtype=torch.bool).tril()
     passes(Counts, "jit_trace", "no other valid values were found for 'given'", inputs=(randn(3), causal))
-
-
-@pytest.mark.skipif(sys.platform != "linux", reason="counts Linux's page faults")
-def test_deep_calls_in_a_case_take_no_new_memory_each_time():
-    import resource
-
-    def descend(depth):
-        return depth and descend(depth - 1)
-
-    def page_faults():
-        before = resource.getrusage(resource.RUSAGE_THREAD).ru_minflt
-        for _ in range(2000):
-            descend(400)
-        return resource.getrusage(resource.RUSAGE_THREAD).ru_minflt - before
-
-    assert with_room_to_call(page_faults) < 200

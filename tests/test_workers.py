@@ -1,102 +1,109 @@
 """The pool of worker processes, on plain functions."""
 
+import importlib.util
 import os
 import sys
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from helpers import python
+from helpers import write
 
-from gradspec._workers.pool import Pool, Task
-from gradspec._workers.worker import LocalWorker
+from gradspec import UsageError
+from gradspec._workers.calls import call_in_worker, slot_for
+from gradspec._workers.pool import Pool, Slot, Task
+from gradspec._workers.post_mortem import Crashed
+
+FIRST, SECOND = ({"RANK": rank} for rank in "01")
 
 
 @pytest.fixture
 def pool():
-    pool = Pool([LocalWorker] * 2, Task(os.getpid), timeout=60)
+    pool = Pool([Slot(), Slot()])
     yield pool
     pool.close()
 
 
-def test_a_worker_outlives_the_thread_that_started_it():
-    started = []
+@pytest.fixture(autouse=True)
+def _no_worker_is_left():
+    yield
+    Pool([slot_for(FIRST), slot_for(SECOND)]).close()
 
-    def start():
-        started.append(LocalWorker({}))
-        started.append(started[0].call(os.getpid, timeout=60))
 
-    thread = threading.Thread(target=start)
-    thread.start()
-    thread.join()
-    worker, pid = started
-    worker.call(time.sleep, 0.2, timeout=60)
-    assert worker.call(os.getpid, timeout=60) == pid
-    worker.close()
+def meeting(own, other):
+    """Code that leaves its process's id in one file, and waits for the other."""
+    return (
+        f"import os, time\nopen({str(own)!r}, 'w').write(str(os.getpid()))\n"
+        f"while not os.path.exists({str(other)!r}): time.sleep(0.01)"
+    )
 
 
 def test_each_worker_keeps_to_a_group_until_it_is_done(pool, tmp_path):
-    def meet(own, other):
-        """Each waits for the other, so that neither worker gets ahead."""
-        return (
-            f"import os, time\nopen({str(tmp_path / own)!r}, 'w').write(str(os.getpid()))\n"
-            f"while not os.path.exists({str(tmp_path / other)!r}): time.sleep(0.01)"
-        )
-
     pairs = [(f"{own}{at}", f"{other}{at}") for own, other in ("ab", "ba") for at in range(3)]
-    tasks = [Task(exec, (meet(own, other), {}), group=own[0]) for own, other in pairs]
+    tasks = [Task(exec, (meeting(tmp_path / own, tmp_path / other), {}), group=own[0]) for own, other in pairs]
     assert [answer for _, answer in pool.answers(tasks)] == [None] * 6
     pids = [{path.read_text() for path in tmp_path.glob(f"{group}?")} for group in "ab"]
     assert list(map(len, pids)) == [1, 1] and pids[0] != pids[1]
 
 
-def test_a_worker_without_a_group_of_its_own_helps_with_another(pool):
-    slow_pid = "__import__('time').sleep(0.2) or __import__('os').getpid()"
-    tasks = [Task(eval, (slow_pid, {}), group="a") for _ in range(4)]
-    assert len({pid for _, pid in pool.answers(tasks)}) == 2
+def test_a_worker_without_a_group_of_its_own_helps_with_another(pool, tmp_path):
+    tasks = [Task(exec, (meeting(tmp_path / own, tmp_path / other), {}), timeout=60) for own, other in ("ab", "ba")]
+    assert [answer for _, answer in pool.answers(tasks)] == [None, None]
 
 
-def waiting_for(path, group=None):
-    return Task(exec, (f"import os, time\nwhile not os.path.exists({path!r}): time.sleep(0.01)", {}), group=group)
+def test_a_slot_that_gets_no_worker_costs_one_task(pool, tmp_path):
+    def refuse(variables):
+        (tmp_path / "refused").touch()
+        raise OSError("no more processes")
+
+    pool.slots[1] = Slot(refuse)
+    tasks = [Task(exec, (meeting(tmp_path / "own", tmp_path / "refused"), {})) for _ in range(4)]
+    assert sorted(isinstance(answer, Crashed) for _, answer in pool.answers(tasks)) == [False, False, False, True]
 
 
-def test_a_small_environment_does_not_wait_for_the_large_one(pool, tmp_path):
-    """The tasks that come first end only after the last, which needs another process."""
-    signal = str(tmp_path / "signal")
-    large = [waiting_for(signal, group=name) for name in "abc"]
-    small = Task(os.mkdir, (signal,), environment=(("GRADSPEC_OTHER", "1"),))
-    assert [answer for _, answer in pool.answers([*large, small])] == [None] * 4
+def test_two_workers_cooperate_and_outlive_the_threads_that_started_them(tmp_path):
+    def meet(own, other, variables):
+        call_in_worker(exec, meeting(tmp_path / own, tmp_path / other), {}, variables=variables, timeout=60)
+
+    with ThreadPoolExecutor() as threads:
+        list(threads.map(meet, "ab", "ba", (FIRST, SECOND)))
+    time.sleep(0.1)
+    for name, variables in (("a", FIRST), ("b", SECOND)):
+        found = call_in_worker(lambda: (os.getpid(), os.environ["RANK"]), variables=variables)
+        assert found == (int((tmp_path / name).read_text()), variables["RANK"])
 
 
-def test_a_worker_comes_back_from_a_small_environment_to_help_with_a_few_long_tasks(pool, tmp_path):
-    """The first task ends only after the second, so one worker alone cannot do both."""
-    signal = str(tmp_path / "signal")
-    small = Task(os.getpid, environment=(("GRADSPEC_OTHER", "1"),))
-    answers = dict(pool.answers([waiting_for(signal), Task(os.mkdir, (signal,)), small]))
-    assert isinstance(answers.pop(small), int)
-    assert list(answers.values()) == [None, None]
+def test_a_worker_can_call_another():
+    def ask_the_second():
+        return os.getpid(), call_in_worker(os.getppid, variables={"RANK": "1"})
+
+    caller, parent_of_called = call_in_worker(ask_the_second, variables=FIRST)
+    assert caller == parent_of_called != os.getpid()
 
 
-PRELOADING = """
-import functools, os, time
-from gradspec._workers.fork_server import ForkServer
-from gradspec._workers.pool import Pool, Task
-from gradspec._workers.worker import LocalWorker
+def test_classes_arrive_from_a_function_and_from_a_file_off_the_path(tmp_path, monkeypatch):
+    spec = importlib.util.spec_from_file_location("off.path", write(tmp_path / "off.py", "class Far: size = 2"))
+    monkeypatch.setitem(sys.modules, "off", sys)
+    monkeypatch.setitem(sys.modules, "off.path", module := importlib.util.module_from_spec(spec))
+    spec.loader.exec_module(module)
 
-server = ForkServer()
-pool = Pool([functools.partial(LocalWorker, server=server)], Task(os.getpid), timeout=60)
-look = Task(eval, ("__import__('os').getpid(), 'wave' in __import__('sys').modules", {}))
-first, had = pool.call(look)
-server.preload(["os"])
-LocalWorker({}, server).close()  # A fork waits for the imports.
-print(had, pool.call(look) == (first, False))
-server.preload(["wave"])
-LocalWorker({}, server).close()
-second, has = pool.call(look)
-print(has, second != first, pool.call(look) == (second, True))
-"""
+    class Near:
+        size = 3
+
+    assert call_in_worker(lambda far, near: far.size * near.size, module.Far(), Near(), variables=FIRST) == 6
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="only Linux has a fork server")
-def test_a_worker_is_replaced_once_when_the_fork_server_has_imported_more():
-    assert python("-c", PRELOADING).stdout.split() == ["False", "True", "True", "True", "True"]
+@pytest.mark.parametrize(("function", "args", "kind"), [(os.abort, (), "crash"), (time.sleep, (60,), "timeout")])
+def test_a_lost_worker_is_replaced(function, args, kind):
+    before = call_in_worker(os.getpid, variables=FIRST)
+    with pytest.raises(Crashed) as crash:
+        call_in_worker(function, *args, variables=FIRST, timeout=60 if kind == "crash" else 0.2)
+    assert crash.value.kind == kind
+    assert call_in_worker(os.getpid, variables=FIRST) != before
+
+
+@pytest.mark.parametrize(("function", "argument"), [(id, threading.Lock()), (int, "x")])
+def test_what_cannot_be_sent_or_raises_there_is_misuse(function, argument):
+    with pytest.raises(UsageError):
+        call_in_worker(function, argument, variables=FIRST)

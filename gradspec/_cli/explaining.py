@@ -13,9 +13,7 @@ from gradspec._core.plain_text import one_line, printable
 
 def explain(arguments: argparse.Namespace) -> int:
     settings = settings_from(arguments)
-    targets = Targets(settings.pythonpath)
-    for plugin in settings.plugins:
-        targets.load(plugin)
+    Targets(settings.pythonpath, settings.plugins)  # Plugins register checks.
     name = arguments.name
     if name is None or name in known_groups():
         checks = select_checks(name) if name else list(known_checks().values())

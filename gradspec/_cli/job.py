@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import gc
 import math
 import os
 from collections.abc import Callable
@@ -26,7 +25,6 @@ from gradspec._workers.pool import Retiring
 
 #: Names a test in plain values: entry, check, device, dtype and mode.
 TestKey = tuple[str, str, str, str, bool]
-_CASES_BETWEEN_LOOKS = 50
 # A worker is replaced once it holds this many bytes, and this many times what it held at the start.
 _LARGEST_WORKER = 1.7e9
 _LARGEST_GROWTH = 1.5
@@ -38,9 +36,7 @@ def key_of(test: Test) -> TestKey:
 
 class Job:
     def __init__(self, settings: Settings) -> None:
-        self._targets = Targets(settings.pythonpath)
-        for plugin in settings.plugins:
-            self._targets.load(plugin)
+        self._targets = Targets(settings.pythonpath, settings.plugins)
         self.entries = self._targets.entries(settings.targets)
         self.options = settings.options()
         self._by_name = {entry.name: entry for entry in self.entries}
@@ -67,22 +63,16 @@ class _Resident:
     """The job of this worker."""
 
     job: Job
-    calls = 0
-    first_size = math.inf
+    least_size = math.inf
 
     @classmethod
     def is_worn(cls) -> bool:
         """Compilers keep what they made for good, so a long run needs new processes now and then."""
-        cls.calls += 1
-        if cls.calls % _CASES_BETWEEN_LOOKS:
-            return False
-        gc.collect()
-        gc.freeze()  # Walking torch's million objects again and again costs a seventh of each compilation.
         if not (status := Path("/proc/self/statm")).exists():
             return False
         size = int(status.read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
-        cls.first_size = min(cls.first_size, size)
-        return size > max(_LARGEST_WORKER, _LARGEST_GROWTH * cls.first_size)
+        cls.least_size = min(cls.least_size, size)
+        return size > max(_LARGEST_WORKER, _LARGEST_GROWTH * cls.least_size)
 
 
 def load_in_worker(settings: Settings) -> None:
@@ -91,7 +81,7 @@ def load_in_worker(settings: Settings) -> None:
     _Resident.job.is_in_worker = True
 
 
-def call_in_worker(function: Callable[..., Any], *args: Any) -> Any:
+def call_on_job(function: Callable[..., Any], *args: Any) -> Any:
     """`function(job, *args)`."""
     answer = function(_Resident.job, *args)
     return Retiring(answer) if SPOILED or _Resident.is_worn() else answer

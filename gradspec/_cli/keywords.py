@@ -2,45 +2,32 @@
 
 from __future__ import annotations
 
+import ast
 import re
 from collections.abc import Callable
 
 from gradspec._core.errors import UsageError
 
-Matcher = Callable[[str], bool]
 
-
-def matcher(expression: str) -> Matcher:
-    tokens = re.findall(r"[()]|[^\s()]+", expression)[::-1]
-    malformed = UsageError(f"-k {expression!r} is not an expression such as 'Linear and not xla'")
-
-    def takes(token: str) -> bool:
-        return tokens[-1:] == [token] and bool(tokens.pop())
-
-    def joined(word: str, part: Callable[[], Matcher], combine: Callable[..., bool]) -> Matcher:
-        parts = [part()]
-        while takes(word):
-            parts.append(part())
-        return parts[0] if len(parts) == 1 else lambda name: combine(each(name) for each in parts)
-
-    def either() -> Matcher:
-        return joined("or", lambda: joined("and", single, all), any)
-
-    def single() -> Matcher:
-        if takes("not"):
-            negated = single()
+def _matcher_of(node: ast.expr) -> Callable[[str], bool]:
+    match node:
+        case ast.List([ast.Constant(str(word))]):
+            return lambda name: word.casefold() in name.casefold()
+        case ast.UnaryOp(ast.Not(), operand):
+            negated = _matcher_of(operand)
             return lambda name: not negated(name)
-        if takes("("):
-            inner = either()
-            if not takes(")"):
-                raise malformed
-            return inner
-        if not tokens or tokens[-1] in ("and", "or", ")"):
-            raise malformed
-        word = tokens.pop().casefold()
-        return lambda name: word in name
+        case ast.BoolOp(operator, operands):
+            parts = list(map(_matcher_of, operands))
+            combine = all if isinstance(operator, ast.And) else any
+            return lambda name: combine(part(name) for part in parts)
+    raise SyntaxError
 
-    found = either()
-    if tokens:
-        raise malformed
-    return lambda name: found(name.casefold())
+
+def matcher(expression: str) -> Callable[[str], bool]:
+    """Python parses it. Each word goes in a list, since two strings in a row would be read as one."""
+    tokens = re.findall(r"[()]|[^\s()]+", expression)
+    source = " ".join(each if each in ("and", "or", "not", "(", ")") else repr([each]) for each in tokens)
+    try:
+        return _matcher_of(ast.parse(source, mode="eval").body)
+    except SyntaxError:
+        raise UsageError(f"-k {expression!r} is not an expression such as 'Linear and not xla'") from None

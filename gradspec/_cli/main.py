@@ -2,33 +2,20 @@
 
 from __future__ import annotations
 
-import argparse
 import contextlib
-import gc
 import importlib
 import io
 import os
+import signal
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 from gradspec._cli.arguments import parse
-from gradspec._core.call_stack import with_room_to_call
 from gradspec._core.errors import UsageError
 from gradspec._core.plain_text import printable
+from gradspec._workers.fork_server import ForkServer
 
 INTERRUPTED = 130
-
-
-def _action(name: str) -> Callable[[argparse.Namespace], int]:
-    """Importing torch makes a million objects and no garbage, so collecting meanwhile only costs time."""
-    module, _, function = name.partition(".")
-    was_collecting = gc.isenabled()
-    gc.disable()
-    try:
-        return getattr(importlib.import_module(f"{__package__}.{module}"), function)
-    finally:
-        if was_collecting:
-            gc.enable()
 
 
 def print_misuse(error: UsageError) -> None:
@@ -41,9 +28,14 @@ def main(words: Sequence[str] | None = None) -> int:
             stream.reconfigure(errors="backslashreplace")
     try:
         arguments = parse(words)
-        arguments.is_fresh_process = "torch" not in sys.modules
+        is_fresh = "torch" not in sys.modules
         name = "watching.watch" if getattr(arguments, "watch", False) else arguments.action
-        status = with_room_to_call(lambda: _action(name)(arguments))
+        module, _, function = name.partition(".")
+        action = getattr(importlib.import_module(f"{__package__}.{module}"), function)
+        if is_fresh:
+            ForkServer.start()
+            signal.signal(signal.SIGTERM, signal.default_int_handler)
+        status = action(arguments)
         sys.stdout.flush()
         return status
     except UsageError as error:

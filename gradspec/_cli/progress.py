@@ -6,6 +6,8 @@ import sys
 import time
 from collections.abc import Iterable, Iterator
 
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 from rich.text import Text
 
 from gradspec._report import wording
@@ -14,33 +16,23 @@ from gradspec._report.results import Result
 _SECONDS_BETWEEN_LINES = 15
 
 
-def _with_bar(results: Iterable[Result], total: int) -> Iterator[Result]:
-    from rich.console import Console
-    from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
-
+def with_progress(results: Iterable[Result], total: int) -> Iterator[Result]:
+    has_bar = sys.stderr.isatty()
     columns = BarColumn(), MofNCompleteColumn(), TimeElapsedColumn(), TextColumn("{task.description}", "red")
-    console = Console(file=sys.stderr)
+    console = Console(file=sys.stderr, quiet=not has_bar)
     failing = 0
-    with Progress(*columns, console=console, transient=True, redirect_stdout=False, redirect_stderr=False) as bar:
+    last_line = time.monotonic()
+    bar = Progress(
+        *columns, console=console, transient=True, redirect_stdout=False, redirect_stderr=False, disable=not has_bar
+    )
+    with bar:
         task = bar.add_task("", total=total)
-        for result in results:
+        for count, result in enumerate(results, start=1):
             if not result.ok and not failing:
                 console.print(Text(wording.headline(result), "red"))
             failing += not result.ok
             bar.update(task, advance=1, description=f"{failing} failing" if failing else "")
+            if not has_bar and time.monotonic() - last_line > _SECONDS_BETWEEN_LINES:
+                last_line = time.monotonic()
+                print(f"{count} of {total} cases, {failing} failing", file=sys.stderr, flush=True)
             yield result
-
-
-def _with_lines(results: Iterable[Result], total: int) -> Iterator[Result]:
-    failing = 0
-    last = time.monotonic()
-    for count, result in enumerate(results, start=1):
-        failing += not result.ok
-        if time.monotonic() - last > _SECONDS_BETWEEN_LINES:
-            last = time.monotonic()
-            print(f"{count} of {total} cases, {failing} failing", file=sys.stderr, flush=True)
-        yield result
-
-
-def with_progress(results: Iterable[Result], total: int) -> Iterator[Result]:
-    return _with_bar(results, total) if sys.stderr.isatty() else _with_lines(results, total)

@@ -4,11 +4,7 @@ from __future__ import annotations
 
 import argparse
 import contextlib
-import signal
 from collections.abc import Iterator
-from contextlib import contextmanager
-
-import attrs
 
 from gradspec._checks.stored.snapshot_files import read_manifest
 from gradspec._cli import cache
@@ -22,29 +18,33 @@ from gradspec._core.plain_text import one_line
 from gradspec._report import wording
 from gradspec._report.report import Report
 from gradspec._report.results import Result
+from gradspec._run.cases import PlannedCase
 
 
-@contextmanager
-def _until_interrupted() -> Iterator[None]:
-    before = signal.signal(signal.SIGTERM, signal.default_int_handler)
-    try:
-        with contextlib.suppress(KeyboardInterrupt):
-            yield
-    finally:
-        signal.signal(signal.SIGTERM, before)
+def _quick_then_slow(cases: list[PlannedCase], session: Session, is_watching: bool) -> Iterator[Result]:
+    """So that a failure shows soon. For one who watches, it also keeps the slow cases from starting."""
+    quick = []
+    for result in session.results([case for case in cases if not is_slow(case)]):
+        quick.append(result)
+        yield result
+    if is_watching and 0 < len(quick) < len(cases):
+        if not all(result.ok for result in quick):
+            return
+        print(f"{wording.summary(quick)} in the eager checks; now the compilers and devices", flush=True)
+    yield from session.results(list(filter(is_slow, cases)))
 
 
-def execute(selection: Selection, session: Session, stops_at_failure: bool = False) -> Report:
+def execute(selection: Selection, session: Session, exit_first: bool = False, is_watching: bool = False) -> Report:
     """The report is incomplete if the run is interrupted, terminated or stopped."""
     cases = selection.cases
     results: dict[str, Result] = {}
     ending = "interrupted"
-    with _until_interrupted():
-        for result in with_progress(session.results(cases), len(cases)):
+    with contextlib.suppress(KeyboardInterrupt):
+        for result in with_progress(_quick_then_slow(cases, session, is_watching), len(cases)):
             results[result.id] = result
-            if stops_at_failure and not result.ok:
-                ending = "stopped at the first failure,"
+            if exit_first and not result.ok:
                 break
+        ending = "stopped at a failure"
     described = session.environment(list(dict.fromkeys(case.test.device for case in cases)))
     if selection.shard:
         described["shards"] = [selection.shard]
@@ -55,33 +55,14 @@ def execute(selection: Selection, session: Session, stops_at_failure: bool = Fal
     return Report([results[case.id] for case in cases if case.id in results], described, is_complete, notes)
 
 
-def _execute_eager_first(selection: Selection, session: Session, arguments: argparse.Namespace) -> Report:
-    """Shows the report of the eager cases as soon as there is one. A failure among them ends the run."""
-    eager = [case for case in selection.cases if not is_slow(case)]
-    if len(eager) in (0, len(selection.cases)):
-        return execute(selection, session, arguments.exit_first)
-    first = execute(attrs.evolve(selection, cases=eager), session, arguments.exit_first)
-    if not first.ok:
-        return attrs.evolve(
-            first, complete=False, notes=[*first.notes, "the compilers and devices wait for a green run"]
-        )
-    print(f"{wording.summary(first.results)} in the eager checks; now the compilers and devices", flush=True)
-    rest = attrs.evolve(selection, cases=list(filter(is_slow, selection.cases)))
-    second = execute(rest, session, arguments.exit_first)
-    return attrs.evolve(second, results=first.results + second.results)
-
-
-def run_session(arguments: argparse.Namespace, session: Session, shows_eager_first: bool = False) -> int:
+def run_session(arguments: argparse.Namespace, session: Session) -> int:
     files = files_for(arguments)
     if arguments.timeout is not None and session.settings.workers == 0:
         raise UsageError("--timeout needs a worker to end; it cannot go with -n 0")
     if session.settings.against is not None:
         read_manifest(session.settings.against)  # A folder that is no snapshot is bad usage.
-    selection = select(arguments, session, prepares=True)
-    if shows_eager_first:
-        report = _execute_eager_first(selection, session, arguments)
-    else:
-        report = execute(selection, session, arguments.exit_first)
+    selection = select(arguments, session, will_run=True)
+    report = execute(selection, session, arguments.exit_first, getattr(arguments, "watch", False))
     cache.remember_failures(report.results)
     if arguments.durations is not None:
         print(*wording.durations(report.results, arguments.durations), "", sep="\n")

@@ -87,20 +87,18 @@ def _last_failed(selection: Selection) -> Selection:
     return attrs.evolve(selection, notes=["none of these cases failed last time, so all ran"])
 
 
-def select(arguments: argparse.Namespace, session: Session, prepares: bool = False) -> Selection:
-    """With `prepares`, the session gets ready to run the cases while their names are found."""
+def select(arguments: argparse.Namespace, session: Session, will_run: bool = False) -> Selection:
     job = session.job
     ids = getattr(arguments, "ids", None)
     keyword = getattr(arguments, "keyword", None)
     matches = keywords.matcher(keyword) if keyword else None
     tests = _tests_named_in(ids, job) if ids else plan(job.entries, job.options)
-    only_last_failed = getattr(arguments, "last_failed", False)
-    if prepares and not only_last_failed:
-        session.prepare_for(test for test in tests if matches is None or matches(test.name))
+    if will_run and any(test.check.slow for test in tests if matches is None or matches(test.name)):
+        session.import_compilers()
     cases = _cases_of_tests(tests, session)
     if ids:
         cases = _with_ids(cases, ids)
     if matches is not None and not (cases := [case for case in cases if matches(case.id)]):
         raise UsageError(f"nothing is selected: no case matches -k {keyword!r}")
     selection = _shard(cases, arguments.shard) if getattr(arguments, "shard", None) else Selection(cases)
-    return _last_failed(selection) if only_last_failed else selection
+    return _last_failed(selection) if getattr(arguments, "last_failed", False) else selection

@@ -83,13 +83,15 @@ def _files_with_entries(folder: Path) -> Iterator[Path]:
 class Targets:
     """Imports targets, and remembers under which folder each entry's code lies."""
 
-    def __init__(self, pythonpath: Sequence[str] = ()) -> None:
+    def __init__(self, pythonpath: Sequence[str] = (), plugins: Sequence[str] = ()) -> None:
         self._roots = ImportRoots()
         self._root_of_entry: dict[ModuleInfo, Path] = {}
         self._last_root: Path | None = None
         sys.path[:0] = [folder for folder in map(os.path.abspath, pythonpath) if folder not in sys.path]
         if os.getcwd() not in sys.path:
             sys.path.append(os.getcwd())
+        for plugin in plugins:
+            self.load(plugin)
 
     def _import_file(self, path: Path) -> ModuleType:
         """Under the name that it would have anyway, so that its classes can be pickled."""

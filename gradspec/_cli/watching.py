@@ -3,16 +3,16 @@
 from __future__ import annotations
 
 import argparse
-import contextlib
 import importlib.util
 import multiprocessing
 import os
 import sys
-import time
-from collections.abc import Collection, Iterable
+from collections.abc import Iterator
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any, NoReturn
+
+import watchfiles
 
 from gradspec._backends import dynamo
 from gradspec._cli.main import print_misuse
@@ -20,32 +20,25 @@ from gradspec._cli.running import run_session
 from gradspec._cli.session import open_session, settings_from
 from gradspec._core.errors import UsageError, listed
 from gradspec._core.plain_text import one_line
-from gradspec._core.user_code import is_users_file
+from gradspec._core.user_code import users_modules
+from gradspec._workers.fork_server import ForkServer
+from gradspec._workers.serving import die_with_parent
 
-_SECONDS_BETWEEN_LOOKS = 0.1
-_SUFFIXES = (".py", ".toml")
-Stamps = dict[Path, tuple[int, int]]
-
-
-def _users_folders(known_modules: Collection[str]) -> set[Path]:
-    files = [
-        getattr(module, "__dict__", {}).get("__file__")
-        for name, module in sys.modules.items()
-        if name not in known_modules
-    ]
-    return {Path(file).parent for file in files if file and is_users_file(file) and "-packages" not in file}
+_SOURCES = watchfiles.PythonFilter(extra_extensions=[".toml"])
+_MILLISECONDS_BETWEEN_LOOKS = 100
 
 
-def _run_once(arguments: argparse.Namespace, folders: Connection) -> None:
-    """The eager verdicts are shown before the compilers start."""
-    known_modules = set(sys.modules)
+def _run_once(arguments: argparse.Namespace, imported_from: Connection) -> None:
+    die_with_parent()
+    ForkServer.start()
+    known = users_modules()
     try:
-        with contextlib.ExitStack() as stack:
-            try:
-                session = stack.enter_context(open_session(arguments))
-            finally:
-                folders.send(_users_folders(known_modules))
-            run_session(arguments, session, shows_eager_first=True)
+        try:
+            session = open_session(arguments)
+        finally:
+            imported_from.send({Path(file).parent for name, file in users_modules().items() if name not in known})
+        with session:
+            run_session(arguments, session)
     except UsageError as error:
         print_misuse(error)
     except KeyboardInterrupt:
@@ -53,49 +46,39 @@ def _run_once(arguments: argparse.Namespace, folders: Connection) -> None:
     print("watching for changes; Ctrl-C ends it", flush=True)
 
 
-def _stamps(folders: Iterable[Path]) -> Stamps:
-    stamps = {}
-    for path in (path for folder in folders for suffix in _SUFFIXES for path in folder.glob(f"*{suffix}")):
-        with contextlib.suppress(OSError):
-            stamps[path] = path.stat().st_mtime_ns, path.stat().st_size
-    return stamps
-
-
-def _changed_files(folders: set[Path], more_folders: Connection, before: Stamps) -> list[Path]:
-    """Waits for a change, also in the folders that the run turns out to import from."""
+def _changes(folders: list[Path], imported_from: Connection) -> Iterator[set[str]]:
+    """The files of each save under these folders, and under those that a run turns out to import from."""
     while True:
-        time.sleep(_SECONDS_BETWEEN_LOOKS)
-        if more_folders.poll():
-            added = more_folders.recv() - folders
-            folders |= added
-            before |= _stamps(added)
-        now = _stamps(folders)
-        if now != before:
-            return [path for path in now | before if now.get(path) != before.get(path)]
-
-
-def _forget_bytecode(files: Iterable[Path]) -> None:
-    """Python takes bytecode for current if the source has its size and was saved within the same second."""
-    for file in files:
-        with contextlib.suppress(OSError):
-            os.remove(importlib.util.cache_from_source(str(file)))
+        for changes in watchfiles.watch(
+            *filter(Path.exists, folders),
+            watch_filter=_SOURCES,
+            rust_timeout=_MILLISECONDS_BETWEEN_LOOKS,
+            yield_on_timeout=True,
+            ignore_permission_denied=True,
+        ):
+            found = imported_from.recv() if imported_from.poll() else ()
+            if changes:
+                yield {file for _, file in changes}
+            if added := [each for each in found if not any(map(each.is_relative_to, folders))]:
+                folders += added
+                break
 
 
 def watch(arguments: argparse.Namespace) -> NoReturn:
     settings = settings_from(arguments)
-    named = [Path(each).resolve() for each in (*settings.targets, *settings.plugins, *settings.rules)]
-    folders = {Path.cwd(), *(path if path.is_dir() else path.parent for path in named if path.exists())}
+    named = [Path(each).resolve() for each in (".", *settings.targets, *settings.plugins, *settings.rules)]
     processes: Any = multiprocessing.get_context("fork" if sys.platform == "linux" else "spawn")
+    ours, theirs = processes.Pipe(duplex=False)
+    saves = _changes([path if path.is_dir() else path.parent for path in named], ours)
     dynamo.preload()
     while True:
-        stamps = _stamps(folders)
-        ours, theirs = processes.Pipe(duplex=False)
         running = processes.Process(target=_run_once, args=(arguments, theirs))
         running.start()
         try:
-            changed = _changed_files(folders, ours, stamps)
+            changed = next(saves)
         finally:
             running.kill()
             running.join()
-        _forget_bytecode(changed)
+        for file in changed:  # Python trusts bytecode if the source has its size, and was saved in the same second.
+            Path(importlib.util.cache_from_source(file)).unlink(missing_ok=True)
         print(one_line(f"== {listed(map(os.path.relpath, changed), 3)} changed"), flush=True)

@@ -28,6 +28,13 @@ def is_users_file(filename: str) -> bool:
     return is_installed or not filename.startswith(sysconfig.get_path("stdlib"))
 
 
+def users_modules() -> dict[str, str]:
+    """The file of each imported module that is the user's own, and not an installed one."""
+    files = {name: getattr(module, "__dict__", {}).get("__file__") for name, module in list(sys.modules.items())}
+    own = {name: file for name, file in files.items() if isinstance(file, str) and is_users_file(file)}
+    return {name: file for name, file in own.items() if not any(folder in file for folder in _INSTALLED)}
+
+
 def _is_users_frame(frame: FrameType) -> bool:
     # The code that Inductor generates lies in a folder of the user's choice, under a module name of torch's.
     is_generated = frame.f_globals.get("__name__", "").startswith("torch._inductor.")

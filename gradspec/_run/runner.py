@@ -5,20 +5,20 @@ from __future__ import annotations
 import time
 from collections.abc import Iterable, Mapping
 
-from gradspec._backends.registry import SPOILED, device_named, is_spoiled
-from gradspec._core.call_stack import with_room_to_call
-from gradspec._core.errors import NotApplicable, NoVerdict, Unavailable
+from gradspec._backends.devices import Device
+from gradspec._backends.registry import SPOILED, device_named, is_spoiled, known_devices
+from gradspec._core.errors import NotApplicable, NoVerdict, Unavailable, UsageError
 from gradspec._core.faults import Kind
 from gradspec._core.rng import freeze_python_generators
 from gradspec._report.results import RED, Result, Status
 from gradspec._run.cases import PlannedCase
-from gradspec._run.isolation import call_with_environment
 from gradspec._run.judging import judge
 from gradspec._run.outcomes import Outcome, result_of
 from gradspec._run.plan import Options
 from gradspec._run.rule_matching import rules_for
 from gradspec._run.trials import running_case, trial_for
 from gradspec._spec.rules import Decoration, Rule, Skip, rules_of
+from gradspec._workers.calls import call_in_worker
 
 
 def _rules_and_claim(case: PlannedCase, options: Options) -> tuple[list[Rule], bool | None]:
@@ -67,14 +67,28 @@ def _judged(case: PlannedCase, options: Options) -> Outcome:
     )
 
 
+def _outcome_with_devices(case: PlannedCase, options: Options, kinds: list[type[Device]]) -> Outcome:
+    known = known_devices()
+    known |= {kind.name: kind() for kind in kinds if type(known.get(kind.name)) is not kind}
+    return _outcome(case, options, is_in_place=True)
+
+
+def _outcome_from_worker(case: PlannedCase, options: Options, variables: Mapping[str, str]) -> Outcome:
+    if device_named(case.test.device).is_locked():
+        raise Unavailable("it needs a process of its own, and this one holds the device; use `gradspec run`")
+    kinds = [type(device) for device in known_devices().values()]
+    try:
+        return call_in_worker(_outcome_with_devices, case, options, kinds, variables=variables)
+    except UsageError as error:
+        raise Unavailable(f"the check needs a process of its own, and the entry does not get there: {error}") from None
+
+
 def _outcome(case: PlannedCase, options: Options, is_in_place: bool) -> Outcome:
     try:
         if skipped := outcome_without_running(case, options):
             return skipped
-        if not is_in_place and (environment := environment_of(case)) is not None:
-            if device_named(case.test.device).is_locked():
-                raise Unavailable("it needs a process of its own, and this one holds the device; use `gradspec run`")
-            return call_with_environment(environment, _outcome, case, options, True)
+        if not is_in_place and (variables := environment_of(case)) is not None:
+            return _outcome_from_worker(case, options, variables)
         return _judged(case, options)
     except NoVerdict as reason:
         return Outcome.of_no_verdict(reason)
@@ -94,4 +108,4 @@ def run_case(case: PlannedCase, options: Options, is_in_place: bool = False) -> 
 def run_cases(cases: Iterable[PlannedCase], options: Options) -> list[Result]:
     """In the user's process, whose random state is as before afterwards."""
     with freeze_python_generators():
-        return with_room_to_call(lambda: [run_case(case, options) for case in cases])
+        return [run_case(case, options) for case in cases]

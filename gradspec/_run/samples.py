@@ -18,7 +18,10 @@ from gradspec._spec.samples import ErrorModuleInput, ModuleInput, sample_names
 
 
 @functools.lru_cache(maxsize=64)
-def _drawn(entry: ModuleInfo, dtype: torch.dtype, training: bool, seed: int, draw: int, errors: bool) -> dict[str, Any]:
+def samples_of(
+    entry: ModuleInfo, dtype: torch.dtype, training: bool, seed: int, draw: int = 0, errors: bool = False
+) -> dict[str, Any]:
+    """By name. They are shared, so never change them."""
     field, kind = ("module_error_inputs_func", ErrorModuleInput) if errors else ("module_inputs_func", ModuleInput)
     with (
         entry_code(field),
@@ -40,16 +43,9 @@ def _drawn(entry: ModuleInfo, dtype: torch.dtype, training: bool, seed: int, dra
     return dict(zip(sample_names([sample.desc for sample in samples]), samples, strict=True))
 
 
-def samples_of(
-    entry: ModuleInfo, dtype: torch.dtype, training: bool, seed: int, draw: int = 0, errors: bool = False
-) -> dict[str, Any]:
-    """By name. They are shared, so never change them."""
-    return _drawn(entry, dtype, training, seed, draw, errors)
-
-
 def forget_samples() -> None:
     """A sample function may read state that has changed since, and the samples keep their modules alive."""
-    _drawn.cache_clear()
+    samples_of.cache_clear()
     require_sound_entry.cache_clear()
 
 
@@ -58,7 +54,7 @@ def _all_sample_names(entry: ModuleInfo, seed: int) -> Iterator[str]:
     for errors in (False, True) if entry.module_error_inputs_func else (False,):
         for dtype in dtypes:
             for training in entry.modes:
-                yield from samples_of(entry, dtype, training, seed, errors=errors)
+                yield from samples_of(entry, dtype, training, seed, 0, errors)
 
 
 @functools.lru_cache(maxsize=1024)

@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 import contextlib
+import pickle
 import queue
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
 from gradspec._core.errors import UsageError, summarize
-from gradspec._core.faults import Kind
 from gradspec._workers.post_mortem import Crashed
-from gradspec._workers.worker import LocalWorker, Worker
+from gradspec._workers.worker import LocalWorker
 
 _RELAY = "from gradspec._workers.gateway import relay; relay(channel)"
 
@@ -29,37 +29,33 @@ def relay(channel: Any) -> None:
     channel.setcallback(receive, endmarker=None)
     while (request := requests.get()) is not None:
         try:
-            answer: bytes | tuple[str, str] = worker.exchange(*request)
+            answer = worker.exchange(*request)
         except Crashed as crash:
-            answer = crash.message, crash.kind.value
+            answer = pickle.dumps((False, crash))
         if not channel.isclosed():
             channel.send(answer)
 
 
-def open_gateway(spec: str) -> Any:
-    import execnet
-
+def open_gateways(spec: str) -> list[Any]:
+    """`3*popen` is three gateways, as in pytest-xdist."""
     try:
-        return execnet.Group().makegateway(spec)
+        import execnet
+    except ImportError:
+        raise UsageError("--tx needs execnet, which comes with the extra 'xdist'") from None
+    count, star, rest = spec.partition("*")
+    specs = [rest] * int(count) if star and count.isdecimal() else [spec]
+    try:
+        return [execnet.Group().makegateway(each) for each in specs]
     except Exception as error:
         raise UsageError(f"the workers did not start: {spec}: {summarize(error)}") from None
 
 
-def expand_specs(specs: Iterable[str]) -> list[str]:
-    """`3*popen` is three gateways, as in pytest-xdist."""
-    expanded = []
-    for spec in specs:
-        count, star, rest = spec.partition("*")
-        expanded += [rest] * int(count) if star and count.isdecimal() else [spec]
-    return expanded
-
-
-class RemoteWorker(Worker):
-    def __init__(self, environment: Mapping[str, str], gateway: Any) -> None:
+class RemoteWorker:
+    def __init__(self, variables: Mapping[str, str], gateway: Any) -> None:
         self._gateway = gateway
         with self._connected():
             self._channel = gateway.remote_exec(_RELAY)
-            self._channel.send(dict(environment))
+            self._channel.send(dict(variables))
 
     @contextmanager
     def _connected(self) -> Iterator[None]:
@@ -74,11 +70,7 @@ class RemoteWorker(Worker):
     def exchange(self, request: bytes, timeout: float) -> bytes:
         with self._connected():
             self._channel.send((request, timeout))
-            answer = self._channel.receive()
-        if isinstance(answer, bytes):
-            return answer
-        self.close()
-        raise Crashed(answer[0], Kind(answer[1]))
+            return self._channel.receive()
 
     def close(self) -> None:
         with contextlib.suppress(OSError):

@@ -2,34 +2,32 @@
 
 from __future__ import annotations
 
+import pickle
 import queue
 import threading
 from collections import deque
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from typing import Any
 
 import attrs
 
 from gradspec._core.errors import UsageError
+from gradspec._workers.gateway import RemoteWorker
 from gradspec._workers.post_mortem import Crashed
-from gradspec._workers.worker import Worker
+from gradspec._workers.worker import LocalWorker
 
-Environment = tuple[tuple[str, str], ...]
-#: Starts a worker with these variables.
-Starter = Callable[[Mapping[str, str]], Worker]
+Worker = LocalWorker | RemoteWorker
 DEFAULT_TIMEOUT = 600.0
-# Helping with a special environment's tasks costs a new process, which this many of them pay for.
-# The plain environment always gets help, since a few of its tasks may be most of a run.
-_TASKS_WORTH_A_PROCESS = 40
 
 
 @attrs.frozen(eq=False)
 class Task:
-    """`function(*args)`, in a process that started with the variables of `environment`."""
+    """`function(*args)`, in a process that started with these environment variables."""
 
     function: Callable[..., Any]
     args: tuple[Any, ...] = ()
-    environment: Environment = ()
+    variables: Mapping[str, str] = attrs.Factory(dict)
+    timeout: float = DEFAULT_TIMEOUT
     #: Tasks of one group go faster in one process, whose caches they share.
     group: Hashable = None
 
@@ -41,38 +39,44 @@ class Retiring:
     answer: Any
 
 
-class _Slot:
-    """A place for one worker at a time."""
+def _answer_from(worker: Worker, task: Task) -> Any:
+    has_returned, value = pickle.loads(worker.exchange(pickle.dumps((task.function, task.args)), task.timeout))
+    if not has_returned:
+        raise value
+    return value
 
-    def __init__(self, starter: Starter, setup: Task, timeout: float) -> None:
-        self._starter = starter
-        self._setup = setup
-        self._timeout = timeout
-        self._worker: Worker | None = None
-        self.environment: Environment | None = None
-        self.is_stopped = False
 
-    def prepare(self, environment: Environment) -> Worker:
-        if self._worker is not None and environment == self.environment and not self._worker.is_outdated():
+@attrs.define(eq=False)
+class Slot:
+    """A place for one worker at a time. `setup` runs first in each new one."""
+
+    start: Callable[[Mapping[str, str]], Worker] = LocalWorker
+    setup: Task | None = None
+    _worker: Worker | None = None
+    _variables: Mapping[str, str] | None = None
+
+    def _worker_with(self, variables: Mapping[str, str]) -> Worker:
+        if self._worker is not None and variables == self._variables:
             return self._worker
         self.close()
-        self.environment = environment
+        self._variables = variables
         try:
-            self._worker = worker = self._starter(dict(environment))
-            # Importing the user's code may rightly take longer than a case may.
-            worker.call(self._setup.function, *self._setup.args, timeout=max(self._timeout, DEFAULT_TIMEOUT))
+            self._worker = worker = self.start(variables)
+            if self.setup is not None:
+                _answer_from(worker, self.setup)
         except (Crashed, UsageError, OSError) as error:
-            self.close()
             raise UsageError(f"the workers did not start: {error}") from None
         return worker
 
     def run(self, task: Task) -> Any:
-        """The answer, or the exception Crashed."""
+        """The answer, or the exception Crashed. An exception over there is a UsageError here."""
         try:
-            answer = self.prepare(task.environment).call(task.function, *task.args, timeout=self._timeout)
+            answer = _answer_from(self._worker_with(task.variables), task)
         except Crashed as crash:
+            answer = Retiring(crash)
+        except BaseException:
             self.close()
-            return crash
+            raise
         if isinstance(answer, Retiring):
             self.close()
             return answer.answer
@@ -85,112 +89,55 @@ class _Slot:
             worker.close()
 
 
-class _Queues:
-    """Hands out tasks in order, and keeps each slot to one group, then to one environment, for as long as it can.
-
-    The small environments are begun early, so that a run ends with tasks that all slots can share.
-    """
+class _Backlog:
+    """Hands out tasks in order. A slot keeps to its group, then begins another, and in the end helps the others."""
 
     def __init__(self, tasks: Sequence[Task]) -> None:
         self._lock = threading.Lock()
-        self._waiting: dict[Environment, dict[Hashable, deque[Task]]] = {}
-        self._served: set[Environment] = set()
-        self._begun: set[tuple[Environment, Hashable]] = set()
+        self._groups: dict[Hashable, deque[Task]] = {}
         for task in tasks:
-            self._waiting.setdefault(task.environment, {}).setdefault(task.group, deque()).append(task)
+            self._groups.setdefault(task.group, deque()).append(task)
+        self._not_begun = deque(self._groups.values())
 
-    def tasks_for(self, environment: Environment | None) -> Iterator[Task]:
-        """For one slot, whose worker has this environment already."""
-        task = self._first(environment)
-        while task is not None:
+    def for_one_slot(self) -> Iterator[Task]:
+        own: deque[Task] = deque()
+        while True:
+            with self._lock:
+                if not own and self._not_begun:
+                    own = self._not_begun.popleft()
+                own = own or max(self._groups.values(), key=len, default=own)
+                if not own:
+                    return
+                task = own.popleft()
             yield task
-            task = self._after(task)
-
-    def _first(self, environment: Environment | None) -> Task | None:
-        with self._lock:
-            left = self._left()
-            unserved = [each for each in left if each not in self._served]
-            choices = unserved or list(left)
-            if environment in choices:
-                return self._take(environment)
-            return self._take(choices[0]) if choices else None
-
-    def _after(self, task: Task) -> Task | None:
-        with self._lock:
-            if self._waiting[task.environment]:
-                return self._take(task.environment, task.group)
-            left = self._left()
-            unserved = [each for each in left if each not in self._served]
-            worth_helping = [each for each in left if each == () or left[each] >= _TASKS_WORTH_A_PROCESS]
-            choices = unserved or worth_helping
-            return self._take(max(choices, key=left.__getitem__)) if choices else None
-
-    def _left(self) -> dict[Environment, int]:
-        return {each: sum(map(len, groups.values())) for each, groups in self._waiting.items() if groups}
-
-    def _take(self, environment: Environment, group: Hashable = None) -> Task:
-        groups = self._waiting[environment]
-        if group not in groups:
-            untouched = (each for each in groups if (environment, each) not in self._begun)
-            group = next(untouched, next(iter(groups)))
-        self._served.add(environment)
-        self._begun.add((environment, group))
-        task = groups[group].popleft()
-        if not groups[group]:
-            del groups[group]
-        return task
 
 
+@attrs.define
 class Pool:
-    """`setup` runs first in each new worker."""
-
-    def __init__(self, starters: Iterable[Starter], setup: Task, timeout: float) -> None:
-        self._setup = setup
-        self._timeout = timeout
-        self._slots: list[_Slot] = []
-        self.grow(starters)
-
-    def __len__(self) -> int:
-        return len(self._slots)
-
-    def grow(self, starters: Iterable[Starter]) -> None:
-        self._slots += [_Slot(starter, self._setup, self._timeout) for starter in starters]
-
-    def start_first(self) -> None:
-        self._slots[0].prepare(())
-
-    def call(self, task: Task) -> Any:
-        """The answer, or the exception Crashed."""
-        return self._slots[0].run(task)
+    slots: list[Slot]
+    _is_closed: bool = False
 
     def answers(self, tasks: Sequence[Task]) -> Iterator[tuple[Task, Any]]:
-        """Each task with its answer, as they finish."""
-        queues = _Queues(tasks)
-        finished: queue.SimpleQueue[tuple[Task | None, Any]] = queue.SimpleQueue()
+        """Each task with its answer, as they finish. A slot that gets no worker leaves the rest to the others."""
+        backlog = _Backlog(tasks)
+        finished: queue.SimpleQueue[tuple[Task, Any] | None] = queue.SimpleQueue()
 
-        def work(slot: _Slot) -> None:
+        def work(slot: Slot) -> None:
             try:
-                for task in queues.tasks_for(slot.environment):
-                    if slot.is_stopped:
-                        break
-                    finished.put((task, slot.run(task)))
-                finished.put((None, None))
-            except BaseException as error:
-                finished.put((None, error))
+                for task in backlog.for_one_slot():
+                    if not self._is_closed:
+                        finished.put((task, slot.run(task)))
+            except UsageError as error:
+                finished.put((task, Crashed(str(error))))
+            finally:
+                finished.put(None)
 
-        for slot in self._slots:
+        for slot in self.slots:
             threading.Thread(target=work, args=(slot,), daemon=True).start()
-        working = len(self._slots)
-        while working:
-            task, answer = finished.get()
-            if task is not None:
-                yield task, answer
-            elif answer is not None:
-                raise answer
-            else:
-                working -= 1
+        for _ in self.slots:
+            yield from iter(finished.get, None)
 
     def close(self) -> None:
-        for slot in self._slots:
-            slot.is_stopped = True
+        self._is_closed = True
+        for slot in self.slots:
             slot.close()

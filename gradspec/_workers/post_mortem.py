@@ -18,12 +18,8 @@ class Crashed(Exception):
     """A worker ended, or hung, in the middle of its work."""
 
     def __init__(self, message: str, kind: Kind = Kind.CRASH) -> None:
-        super().__init__(message, kind)
-        self.message = message
+        super().__init__(message)
         self.kind = kind
-
-    def __str__(self) -> str:
-        return self.message
 
 
 def _users_place(dump: list[str]) -> list[str]:

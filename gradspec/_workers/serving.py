@@ -4,13 +4,11 @@ from __future__ import annotations
 
 import ctypes
 import faulthandler
-import io
 import os
 import pickle
 import signal
 import sys
 
-from gradspec._core.call_stack import with_room_to_call
 from gradspec._core.errors import UsageError, describe
 
 _SET_PARENT_DEATH_SIGNAL = 1
@@ -27,18 +25,7 @@ def _answer(request: bytes) -> bytes:
         function, args = pickle.loads(request)
         return pickle.dumps((True, function(*args)))
     except Exception as error:
-        return pickle.dumps((False, str(error) if isinstance(error, UsageError) else describe(error)))
-
-
-def _answer_all(requests: io.BufferedReader, answers: io.BufferedWriter, log: int) -> None:
-    while requests.peek(1):
-        request, timeout = pickle.load(requests)
-        # It fires from a thread of its own that needs no interpreter lock, so it also ends native code.
-        faulthandler.dump_traceback_later(timeout, exit=True, file=log)
-        answer = _answer(request)
-        faulthandler.cancel_dump_traceback_later()
-        pickle.dump(answer, answers)
-        answers.flush()
+        return pickle.dumps((False, UsageError(str(error) if isinstance(error, UsageError) else describe(error))))
 
 
 def serve() -> None:
@@ -53,4 +40,11 @@ def serve() -> None:
     if hasattr(os, "register_at_fork"):  # A child that held the pipe open would hide this process's death.
         os.register_at_fork(after_in_child=answers.close)
     faulthandler.enable(log)
-    with_room_to_call(lambda: _answer_all(requests, answers, log))
+    while requests.peek(1):
+        request, timeout = pickle.load(requests)
+        # It fires from a thread of its own that needs no interpreter lock, so it also ends native code.
+        faulthandler.dump_traceback_later(timeout, exit=True, file=log)
+        answer = _answer(request)
+        faulthandler.cancel_dump_traceback_later()
+        pickle.dump(answer, answers)
+        answers.flush()
