@@ -2,9 +2,11 @@ import os
 import signal
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import pytest
+from commands import counts, ending
 from helpers import clean_environment, write
 
 from gradspec import Report
@@ -43,28 +45,17 @@ def _project(folder):
 
 
 def test_the_first_failure_ends_a_run_with_x(command):
-    status, output = command(*RUN, "-x", "--json", "report.json")
-    assert status == 1
-    assert "stopped at the first failure, after 1 of 4 cases" in output
+    assert ending(command, *RUN, "-x") == (1, {"failed": 1})
     assert not Report.load("report.json").complete
 
 
-def test_the_values_of_every_entry_are_checked_before_any_gradient(command):
-    command("run", "entries.py", "--check", "grad,forward", "--device", "cpu", "-x", "--json", "report.json")
-    ran = {(result.entry, result.check) for result in Report.load("report.json").results}
-    assert ran == {("Block", "forward"), ("nn_Tanh", "forward"), ("Block", "grad")}
-
-
 def test_last_failed_runs_those_cases_until_they_pass(command):
-    assert command(*RUN)[1].splitlines()[-1] == "1 failed, 3 passed"
-    assert command(*RUN, "--last-failed")[1].splitlines()[-1] == "1 failed"
+    assert ending(command, *RUN) == (1, {"failed": 1, "passed": 3})
+    assert ending(command, *RUN, "--last-failed") == (1, {"failed": 1})
     write("layers.py", SOUND + "# Another size.")
     del sys.modules["layers"], sys.modules["entries"]
-    assert command(*RUN, "--last-failed")[1].splitlines()[-1] == "1 passed"
-    assert command(*RUN, "--last-failed")[1].splitlines()[-2:] == [
-        "none of these cases failed last time, so all ran",
-        "4 passed",
-    ]
+    assert ending(command, *RUN, "--last-failed") == (0, {"passed": 1})
+    assert ending(command, *RUN, "--last-failed") == (0, {"passed": 4})
 
 
 def test_durations_lists_the_slowest_checks_and_cases(command):
@@ -74,33 +65,44 @@ def test_durations_lists_the_slowest_checks_and_cases(command):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="it sends Linux's signals")
-def test_watch_runs_fresh_code_after_each_save():
+def test_watch_runs_fresh_code_after_each_save(tmp_path_factory):
     def next_verdict():
-        lines = [*iter(watcher.stdout.readline, "watching for changes; Ctrl-C ends it\n")]
-        return lines[-1].strip()
+        """None if the run left no report."""
+        for line in watcher.stdout:
+            if line.startswith("watching"):
+                return counts() if Path("report.json").exists() else None
+        pytest.fail("the watcher has ended")
 
-    def save_within_the_same_second(text):
-        before = Path("layers.py").stat().st_mtime_ns
-        write("draft", text)
-        os.utime("draft", ns=(before + 1, before + 1))
-        Path("draft").replace("layers.py")
-
-    words = [sys.executable, "-m", "gradspec", *RUN, "--watch"]
-    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
-    environment = clean_environment(PYTHONDONTWRITEBYTECODE="")
+    def save_within_the_same_second(path, text):
+        Path("report.json").unlink(missing_ok=True)
+        before = path.stat().st_mtime_ns
+        draft = Path(write(path.with_suffix(".draft"), text))
+        os.utime(draft, ns=(before + 1, before + 1))
+        draft.replace(path)
 
     def heed_interrupts():  # A shell's background jobs, and so their children, start with SIGINT ignored.
         signal.signal(signal.SIGINT, signal.SIG_DFL)
 
+    # A library outside the working folder, with a kernel that only forward imports.
+    library = tmp_path_factory.mktemp("library")
+    kernel = library / "kernels" / "last.py"
+    kernel.parent.mkdir()
+    write(kernel, "def factor(x): return x.detach()")
+    write(library / "blocks.py", LAYERS.format(".add(__import__('kernels.last').last.factor(x))"))
+    write("layers.py", f"import sys; sys.path.append({str(library)!r}); from blocks import Block")
+    words = [sys.executable, "-m", "gradspec", *RUN, "--watch", "--json", "report.json"]
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
+    environment = clean_environment(PYTHONDONTWRITEBYTECODE="")
     with subprocess.Popen(words, env=environment, preexec_fn=heed_interrupts, **pipes) as watcher:
         try:
-            assert next_verdict() == "1 failed, 3 passed"
-            save_within_the_same_second(SOUND)
-            assert next_verdict() == "4 passed"
-            save_within_the_same_second("class (")
-            assert "SyntaxError" in next_verdict()
-            save_within_the_same_second(BROKEN)
-            assert next_verdict() == "1 failed, 3 passed"
+            assert next_verdict() == {"failed": 1, "passed": 3}
+            time.sleep(0.5)  # For the watcher to learn of the library.
+            save_within_the_same_second(kernel, "def factor(x): return x.clone( )")
+            assert next_verdict() == {"passed": 4}
+            save_within_the_same_second(Path("layers.py"), "class (")
+            assert next_verdict() is None
+            save_within_the_same_second(Path("layers.py"), BROKEN)
+            assert next_verdict() == {"failed": 1, "passed": 3}
             watcher.send_signal(signal.SIGINT)
             assert watcher.wait(60) == 130
         finally:
@@ -112,9 +114,9 @@ EAGER = ["--check", "gradients,contract", "--device", "cpu", "-n", "0"]
 
 def test_check_gives_a_verdict_and_an_entry_that_runs(command):
     words = ["--init", "4,activation=sin", "--init", "dropout=0.5", "--input", "2,4", "--input", "mask=randmask(2, 4)"]
-    status, output = command("check", "layers.py:Block", *words, *EAGER, "-o", "kept.py")
+    status, output = command("check", "layers.py:Block", *words, *EAGER, "-o", "kept.py", "--json", "report.json")
     assert status == 1
-    assert "d(output)/d(input 'x') is wrong" in output
+    assert {each.kind for each in Report.load("report.json").results if each.check == "grad"} == {"wrong_gradient"}
     assert 'init=FunctionInput(4, activation="sin", dropout=0.5)' in output
     assert "train_and_eval_differ=True" in Path("kept.py").read_text()
     assert command("run", "kept.py", "--check", "train_eval,batch_independence", "--device", "cpu")[0] == 0

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from commands import ending
 from helpers import Apply, clean_environment, cli, python, results, write
 
 from gradspec import Report
@@ -104,12 +105,13 @@ entries.append(ModuleInfo(torch.nn.Tanh, module_inputs_func=lambda *_, **__: tim
 
 @on_linux
 def test_each_kind_of_trouble_costs_its_own_entry_and_is_named(folder):
-    found = statuses(write("trouble.py", TROUBLE), *GRAD, "--timeout", "5")
+    found = statuses(write("trouble.py", TROUBLE), *GRAD, "--timeout", "3")
     assert [entry for entry, status in found.items() if status != "error"] == ["sin"]
     messages = {each.entry: each.message for each in Report.load("report.json").results}
     assert "SIGKILL" in messages["is_killed"]
     assert "read_address_zero" in messages["crashes_in_a_thread"]
-    assert all("in the sample function" in messages[entry] for entry in ("nn_ReLU", "nn_Tanh"))
+    timed_out = {each.entry for each in Report.load("report.json").results if each.kind == "timeout"}
+    assert timed_out == {"leaves_a_child", "nn_Tanh"}
     child = Path(f"/proc/{Path('child').read_text()}/status")
     assert not child.exists() or "zombie" in child.read_text()
 
@@ -117,9 +119,7 @@ def test_each_kind_of_trouble_costs_its_own_entry_and_is_named(folder):
 def test_one_failed_write_keeps_the_other_reports(command):
     spoiling = "* (__import__('shutil').rmtree('gone', ignore_errors=True) or 1)"
     tree({"layers.py": LAYER.format(spoiling) + ENTRY.format("layers", "mine"), "gone/keep": ""})
-    status, output = command("run", "layers.py", *GRAD, "--json", "gone/report.json", "--html", "report.html")
-    assert status == 2
-    assert "cannot write" in output
+    assert command("run", "layers.py", *GRAD, "--json", "gone/report.json", "--html", "report.html")[0] == 2
     assert Path("report.html").exists()
 
 
@@ -130,14 +130,14 @@ def test_drafted_rules_tell_names_apart_that_differ_only_in_case(command):
         from gradspec import FunctionInfo, FunctionInput, ModuleInput, randn
         def scale(x, cut):
             return x * (x.detach() if cut else x)
-        samples = [ModuleInput(FunctionInput(), FunctionInput(randn(3), name == "N"), name) for name in "Nn"]
+        names = ["N\\xa01", "n\\xa01"]
+        samples = [ModuleInput(FunctionInput(), FunctionInput(randn(3), name == names[0]), name) for name in names]
         entry = FunctionInfo(scale, samples=samples)
         """,
     )
     assert command("run", "layers.py", *GRAD, "--json", "report.json")[0] == 1
     write("rules.toml", command("draft", "report.json")[1].replace('reason = ""', 'reason = "known"'))
-    status, output = command("run", "layers.py", *GRAD, "--rules", "rules.toml")
-    assert (status, output.splitlines()[-1]) == (0, "1 xfailed, 1 passed")
+    assert ending(command, "run", "layers.py", *GRAD, "--rules", "rules.toml") == (0, {"xfailed": 1, "passed": 1})
 
 
 def test_the_device_variable_leaves_another_projects_pytest_run_alone(folder):

@@ -25,7 +25,7 @@ def test_a_skip_gives_its_reason():
 def test_an_expected_failure_is_strict():
     rule = xfail("grad", reason="it is detached")
     expect("xfailed", Apply, "grad", "it is detached", init=detached, skips=rule)
-    fails(Apply, "grad", "expected to fail, but passed", init=torch.sin, skips=rule)
+    assert fails(Apply, "grad", init=torch.sin, skips=rule).kind == "unexpected_pass"
 
 
 @pytest.mark.parametrize(
@@ -111,7 +111,7 @@ def test_a_users_check_gets_the_same_expansion_and_rules(own_checks):
         trial.compare(mirrored, trial.observe(module), ("mirrored", "plain"))
 
     assert passes(nn.Tanh, "odd").id == "test_odd_nn_Tanh_cpu_float32[default]"
-    fails(nn.ReLU, "custom", "output differs", "mirrored")
+    assert fails(nn.ReLU, "custom").kind == "wrong_value"
     expect("xfailed", nn.ReLU, "odd", skips=xfail("odd", reason="it is not"))
     with pytest.raises(UsageError, match="one argument"):
         gradspec.register_check("other")(lambda: None)

@@ -4,6 +4,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from commands import ending
 from helpers import ROOT, write
 from torch import nn
 
@@ -56,17 +57,16 @@ def test_a_refactoring_that_keeps_the_numbers_passes_under_another_seed(saved):
 
 
 @pytest.mark.parametrize(
-    ("change", "phrase"),
+    ("change", "kind", "tensor"),
     [
-        ({"last": lambda: nn.GELU("tanh")}, "output differs"),
-        ({"last": WithoutGradient}, "gradient of"),
-        ({"momentum": 0.2}, "running_"),
+        ({"last": lambda: nn.GELU("tanh")}, "wrong_value", "output"),
+        ({"last": WithoutGradient}, "wrong_gradient", "gradient"),
+        ({"momentum": 0.2}, "wrong_value", "running_"),
     ],
 )
-def test_changed_outputs_gradients_and_buffers_fail(saved, change, phrase):
+def test_changed_outputs_gradients_and_buffers_fail(saved, change, kind, tensor):
     result = replayed(saved, **change)[0]
-    assert result.status == "failed"
-    assert phrase in result.message
+    assert (result.status, result.kind) == ("failed", kind) and tensor in result.tensor
 
 
 def test_a_damaged_file_is_named(saved):
@@ -91,9 +91,7 @@ def test_a_manifest_that_cannot_be_read_is_bad_usage(saved, command, content, ph
 
 
 def test_snapshots_are_replaced_only_when_asked(saved, command):
-    status, output = command("snapshot", "layers.py", "-o", "saved")
-    assert status == 2
-    assert "--replace" in output
+    assert command("snapshot", "layers.py", "-o", "saved")[0] == 2
     assert command("snapshot", "layers.py", "-o", "saved", "--replace")[0] == 0
 
 
@@ -108,5 +106,4 @@ def test_a_snapshot_of_the_cpu_replays_on_a_device(command):
     write("layers.py", LAYERS.replace("nn.BatchNorm1d(4), ", ""))
     assert command("snapshot", "layers.py", "-o", "saved", "--dtype", "float32")[0] == 0
     words = ["--check", "snapshot", "--against", "saved", "--device", "xla", "--dtype", "float32"]
-    status, output = command("run", "layers.py", *words)
-    assert (status, output.splitlines()[-1]) == (0, "2 passed")
+    assert ending(command, "run", "layers.py", *words) == (0, {"passed": 2})

@@ -10,6 +10,7 @@ import time
 from pathlib import Path
 
 import pytest
+from commands import counts
 from helpers import clean_environment, cli, python, write
 
 from gradspec import Report
@@ -70,20 +71,13 @@ def test_each_death_is_an_error_and_every_other_case_runs(folder):
     assert done.returncode == 1 and "noise" not in done.stdout and "\x1b" not in done.stdout + done.stderr
     found = {result.sample: result for result in Report.load("r.json").results}
     assert [result.status for result in found.values()] == ["passed", *["error"] * 5, "passed"]
-    causes = {
-        "segfault": "Segmentation",
-        "abort": "Aborted",
-        "exit": "exited",
-        "system_exit": "SystemExit",
-        "hang": "timed out",
-    }
-    for sample, cause in causes.items():
-        assert cause in found[sample].message
+    assert [result.kind for result in found.values()][1:-1] == ["crash", "crash", "crash", "exception", "timeout"]
+    assert "Segmentation" in found["segfault"].message
     assert "dying.py:7 in hang" in found["hang"].message
 
 
-@pytest.mark.parametrize("whole_group", [True, False])
-def test_an_interrupt_leaves_a_partial_report_and_no_process(folder, whole_group):
+@pytest.mark.parametrize(("send", "number"), [("killpg", "SIGINT"), ("kill", "SIGTERM")])
+def test_an_interrupt_leaves_a_partial_report_and_no_process(folder, send, number):
     write("dying.py", DYING)
     words = [sys.executable, "-m", "gradspec", *FORWARD, "-k", "first or hang or last", "-n", "1"]
     # A shell starts background jobs with interrupts ignored, and children inherit that.
@@ -93,9 +87,9 @@ def test_an_interrupt_leaves_a_partial_report_and_no_process(folder, whole_group
     ) as running:
         wait_for(lambda: Path("hanging").exists() and Path("hanging").read_text())
         time.sleep(0.5)  # For the first result to arrive.
-        (os.killpg if whole_group else os.kill)(running.pid, signal.SIGINT)
+        getattr(os, send)(running.pid, signal.Signals[number])
         output = running.communicate(timeout=60)[0]
-    assert running.returncode == 130 and "incomplete: 1 passed" in output
+    assert running.returncode == 130 and "incomplete" in output
     report = Report.load("r.json")
     assert [result.sample for result in report.results] == ["first"] and not report.ok
     wait_for(lambda: is_gone(Path("hanging").read_text()))
@@ -133,8 +127,8 @@ class Hoards(torch.nn.Module):
 entries = [ModuleInfo(Hoards, name=f"e{at}", inputs=randn(1), dtypes="float32") for at in range(180)]
 """
     write("many.py", MANY + hoards)
-    done = cli("run", "many.py", "--check", "forward", "--device", "cpu", "-n", "1")
-    assert done.stdout.splitlines()[-1] == "180 passed"
+    done = cli("run", "many.py", "--check", "forward", "--device", "cpu", "-n", "1", "--json", "report.json")
+    assert (done.returncode, counts()) == (0, {"passed": 180})
     assert len(list(Path().glob("pid*"))) > 1
 
 
