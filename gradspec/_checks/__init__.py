@@ -11,6 +11,7 @@ _MODULES = {
     "jit": ("torchscript", "compilers", "export", "runtimes"),
     "device": ("parity", "compile_once", "replicas", "bounded_shapes"),
     "thorough": ("edge_values", "training_tricks", "spmd"),
+    "distributed": ("data_parallel", "tensor_parallel"),
     "stored": ("snapshot",),
 }
 

@@ -25,7 +25,9 @@ DeviceChoice = Literal["all", "cpu", "eager", "accelerators", "lazy", "xla"]
 DtypeChoice = Literal["each", "one", "one_of_each_kind", "widest_of_each_kind", "full_precision", "below_64_bits"]
 STORED_GROUP = "stored"
 #: Their checks run only when asked for.
-OPT_IN_GROUPS = ("thorough", "deploy", STORED_GROUP)
+OPT_IN_GROUPS = ("thorough", "distributed", "deploy", STORED_GROUP)
+# An entry asks for these by declaring their fact.
+_ASKED_FOR_BY_ENTRIES = ("parallel",)
 _GROUPS = ("values", "gradients", "contract", "kernels", "laws", "jit", "device", *OPT_IN_GROUPS)
 
 #: Each choice in words, and which devices it takes.
@@ -152,7 +154,7 @@ def register_check(
 
     Args:
         name: An identifier that no check or group has.
-        group: Every group but `thorough`, `deploy` and `stored` runs by default.
+        group: Every group but `thorough`, `distributed`, `deploy` and `stored` runs by default.
         devices: Where it runs: "all", "cpu", "eager", "accelerators", "lazy" or "xla".
         dtypes: Which of the entry's it takes: "each", "one", "one_of_each_kind", "widest_of_each_kind",
             "full_precision" or "below_64_bits".
@@ -228,7 +230,9 @@ def known_groups() -> list[str]:
 def select_checks(names: str | Iterable[str] | None) -> list[Check]:
     checks = known_checks()
     if names is None:
-        return [check for check in checks.values() if check.group not in OPT_IN_GROUPS]
+        return [
+            each for each in checks.values() if each.group not in OPT_IN_GROUPS or each.name in _ASKED_FOR_BY_ENTRIES
+        ]
     wanted = v.as_tuple(names)
     for name in wanted:
         if not isinstance(name, str) or (name not in checks and name not in known_groups()):

@@ -50,7 +50,7 @@ def run(
 
     Args:
         entries: One entry or several.
-        checks: Names of checks or groups; by default all but `thorough` and `deploy`.
+        checks: Names of checks or groups; by default all but `thorough`, `distributed` and `deploy`.
         devices: By default every one that is present.
         dtypes: By default each check chooses among the entry's.
         seed: Each case derives its own from this and its id.

@@ -79,6 +79,16 @@ def _axes_by_argument(given: Mapping[str, int | Iterable[int]]) -> dict[str, tup
     return axes
 
 
+def _ddp_keywords(given: Mapping[str, Any]) -> dict[str, Any]:
+    if not isinstance(given, Mapping):
+        raise UsageError(f"ddp must be a dict such as {{'find_unused_parameters': True}}, not {given!r:.80}")
+    for name in given:
+        known = list(inspect.signature(torch.nn.parallel.DistributedDataParallel).parameters)[1:]
+        if name not in known:
+            raise UsageError(unknown("ddp keyword", name, known))
+    return dict(given)
+
+
 def _is_module_maker(value: object) -> bool:
     if isinstance(value, type):
         return issubclass(value, torch.nn.Module)
@@ -149,6 +159,8 @@ class ModuleInfo:
         module_memformat_affects_out: Whether channels-last inputs and weights must give a channels-last output.
         batch_dim: The batch axis of the first input. Other inputs and the outputs are matched by trying other sizes.
         dynamic_axes: Further axes whose size may vary, as in `{"x": (1,)}`. Axes of equal size vary together.
+        parallel: `fn(module, mesh)`, which returns the module sharded over a one-dimensional `DeviceMesh`.
+        ddp: The keywords with which it is meant to be wrapped in DDP, such as `{"find_unused_parameters": True}`.
         gradcheck_nondet_tol: How far two backward passes may differ.
         exhaustive: Whether `grad` and `gradgrad` also compare the full Jacobians.
         custom_gradients: `CustomGradient` records, for gradients that are not the derivative on purpose.
@@ -203,6 +215,8 @@ class ModuleInfo:
         default=None, validator=v.must_be("an axis, 0 or more", lambda at: at is None or (v.is_int(at) and at >= 0))
     )
     dynamic_axes: dict[str, tuple[int, ...]] = attrs.field(factory=dict, converter=_axes_by_argument)
+    parallel: Callable[..., torch.nn.Module] | None = attrs.field(default=None, validator=v.optional_callable)
+    ddp: dict[str, Any] = attrs.field(factory=dict, converter=_ddp_keywords)
     gradcheck_nondet_tol: float = attrs.field(default=0.0, validator=v.non_negative)
     exhaustive: bool = attrs.field(default=False, validator=v.boolean)
     custom_gradients: tuple[CustomGradient, ...] = attrs.field(

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from gradspec import Causal, FunctionInput, Incremental, Law, ModuleInput, Padding
 from modules_db.blocks._kit import STATES, WIDTH, block, real_positions, take_step
+from modules_db.blocks._plans import by_heads
 
 _BASE = 100.0
 #: The number of positions so far, and their keys and values.
@@ -216,6 +217,7 @@ entries = [
         twin=PlainGroupedQueryAttention,
         dynamic_axes={"x": 1},
         laws=_DECODES,
+        parallel=by_heads,
     ),
     block(SlidingWindowAttention, init=(WIDTH, 3), inputs=STATES, twin=PlainSlidingWindowAttention, laws=_DECODES),
     block(

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from gradspec import Law, Twin, randn
 from modules_db.blocks._kit import STATES, WIDTH, block
+from modules_db.blocks._plans import OwnExperts, by_hidden_units
 
 _EPS = 1e-6
 
@@ -144,13 +145,21 @@ entries = [
         twin=PlainRMSNorm,
         laws=Law("odd", lambda m, x: -m(x), lambda m, x: m(-x)),
     ),
-    block(GatedMLP, init=(WIDTH, 12), inputs=STATES, twin=Twin(PlainGatedMLP, weights=unpacked), laws=_POSITIONS_ALONE),
+    block(
+        GatedMLP,
+        init=(WIDTH, 12),
+        inputs=STATES,
+        twin=Twin(PlainGatedMLP, weights=unpacked),
+        laws=_POSITIONS_ALONE,
+        parallel=by_hidden_units,
+    ),
     block(
         RoutedExperts,
         init=(WIDTH, 4, 2),
         inputs=STATES,
         twin=PlainRoutedExperts,
         laws=_POSITIONS_ALONE,
+        parallel=OwnExperts,
         dtypes=("float32", "float64"),  # In bfloat16, scores tie, and a tie may go to either expert.
     ),
     block(

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 from torch import Tensor
 
@@ -43,8 +43,10 @@ def match_axis(trial: Trial, candidates: Iterable[Axis], sizes: Sequence[int]) -
     raise failures[0]
 
 
-def batch_axis(trial: Trial) -> tuple[Axis, dict[Key, int]]:
-    """The batch axis of the inputs, and of each output that has one."""
+def batch_axis(
+    trial: Trial, sizes: Callable[[int], Sequence[int]] = lambda _: _BATCH_SIZES_TRIED
+) -> tuple[Axis, dict[Key, int]]:
+    """The batch axis of the inputs, and of each output that has one. `sizes` of the sample's gives those to try."""
     dim = trial.entry.batch_dim
     if dim is None:
         raise NotApplicable("the entry declares no batch_dim")
@@ -56,7 +58,7 @@ def batch_axis(trial: Trial) -> tuple[Axis, dict[Key, int]]:
     if anchor is None or tensors[anchor].shape[dim] == 0:
         raise NotApplicable(f"no input has rows along axis {dim}")
     with within(f"with another size along batch_dim={dim}"):
-        axis, outputs = match_axis(trial.probing, guesses(tensors, anchor, dim), _BATCH_SIZES_TRIED)
+        axis, outputs = match_axis(trial.probing, guesses(tensors, anchor, dim), sizes(tensors[anchor].shape[dim]))
     return axis, {key: axes[0] for key, axes in outputs.items()}
 
 

@@ -1,0 +1,125 @@
+"""Process groups, the data-parallel wrappers, DTensor and distributed checkpoints."""
+
+from __future__ import annotations
+
+import datetime
+import importlib
+import os
+import re
+import socket
+from collections.abc import Callable, Collection, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from gradspec._core.errors import causes, failure_from, must_work
+
+RANKS = 2
+_LOOPBACK_INDEX = 1
+_REFUSAL = re.compile(
+    r"fully_shard doesn't support|FSDP (does not support|expects uniform)|SyncBatchNorm .*GPU|"
+    r"(Backend gloo|ProcessGroupGloo\S*) does not support"
+)
+_BROKEN_WAIT = re.compile(r"Timed out waiting|Connection (closed|reset) by peer")
+
+
+def backend_for(device: str) -> str | None:
+    return dist.Backend.default_device_backend_map.get(device) if dist.is_available() else None
+
+
+def leave_group() -> None:
+    if dist.is_initialized():
+        dist.destroy_process_group()
+
+
+def join_group(device: str, store: Path, rank: int, size: int, seconds: float) -> None:
+    """In place of the present one. The ranks meet through a file, and listen on loopback alone."""
+    # Its default arguments would keep the group that exists when it is first imported.
+    importlib.import_module("torch.distributed.nn")
+    leave_group()
+    os.environ.update(
+        dict.fromkeys(("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"), socket.if_indextoname(_LOOPBACK_INDEX))
+    )
+    os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(size))
+    timeout = datetime.timedelta(seconds=seconds)
+    dist.init_process_group(
+        backend_for(device), store=dist.FileStore(str(store), size), rank=rank, world_size=size, timeout=timeout
+    )
+
+
+def is_refusal(error: BaseException) -> bool:
+    return any(_REFUSAL.search(str(each)) for each in causes(error.__cause__))
+
+
+def is_broken_wait(error: BaseException) -> bool:
+    """Whether the back end gave up waiting for another rank."""
+    return any(_BROKEN_WAIT.search(str(each)) for each in causes(error))
+
+
+def gathered(value: Any) -> list[Any]:
+    values = [None] * RANKS
+    dist.all_gather_object(values, value)
+    return values
+
+
+def mesh_on(device: str) -> Any:
+    return dist.init_device_mesh(device, (RANKS,))
+
+
+def whole(tensor: Any) -> Tensor:
+    """Of a DTensor, all shards, or the sum of its partial values. It is differentiable."""
+    return tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor
+
+
+def placed_like(parameter: Any, gradient: Any) -> Tensor:
+    return gradient.redistribute(placements=parameter.placements) if hasattr(gradient, "placements") else gradient
+
+
+def with_ddp(module: nn.Module, keywords: Mapping[str, Any]) -> Callable[..., Any]:
+    """DDP refuses a module with nothing to train. Inside a larger model, it would still send rank 0's buffers."""
+    if any(parameter.requires_grad for parameter in module.parameters()):
+        with must_work("DistributedDataParallel"):
+            return nn.parallel.DistributedDataParallel(module, **keywords)
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        for buffer in module.buffers() if keywords.get("broadcast_buffers", True) else ():
+            dist.broadcast(buffer, 0)
+        return module(*args, **kwargs)
+
+    return call
+
+
+def with_fsdp(module: nn.Module, units: Collection[str], device: str) -> Callable[..., Any]:
+    """In place. The module itself is a unit too."""
+    from torch.distributed.fsdp import fully_shard
+
+    mesh = mesh_on(device)
+    with must_work("fully_shard"):
+        for name, each in reversed(list(module.named_modules())):
+            if name in units or each is module:
+                fully_shard(each, mesh=mesh)
+    return module
+
+
+def reshard(module: nn.Module) -> None:
+    """FSDP's root keeps its parameters whole until a backward pass."""
+    if isinstance(module, getattr(getattr(dist, "fsdp", None), "FSDPModule", ())):
+        module.reshard()
+
+
+def copy_through_checkpoint(source: nn.Module, target: nn.Module, folder: Path) -> None:
+    import torch.distributed.checkpoint as checkpoint
+
+    action = "saving and loading a distributed checkpoint"
+    try:
+        with must_work(action), torch.no_grad():
+            checkpoint.save(source.state_dict(), checkpoint_id=folder)
+            state = target.state_dict()
+            checkpoint.load(state, checkpoint_id=folder)
+            target.load_state_dict(state)
+    except checkpoint.CheckpointException as error:  # It is no Exception, and holds those of the ranks.
+        cause, _ = next(iter(error.failures.values()))
+        raise failure_from(cause, f"{action} raised") from cause

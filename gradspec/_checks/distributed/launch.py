@@ -1,0 +1,141 @@
+"""Runs a function of a trial on two ranks from the pool, and makes one outcome of theirs."""
+
+from __future__ import annotations
+
+import os
+import tempfile
+import traceback
+import warnings
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor, as_completed, wait
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import attrs
+import torch
+
+from gradspec._backends import distributed
+from gradspec._backends.registry import CPU, using_device
+from gradspec._checks.distributed.rank import Abandoned, Rank, last_collectives, lay_pipes
+from gradspec._core.errors import CheckFailed, NotApplicable, NoVerdict, Unavailable, Unsupported, UsageError, describe
+from gradspec._core.faults import Kind
+from gradspec._engine import Trial
+from gradspec._engine.case import Case
+from gradspec._engine.evidence import Evidence
+from gradspec._engine.variants.variant import Variant
+from gradspec._workers.calls import call_in_worker, slot_for
+from gradspec._workers.post_mortem import Crashed
+
+#: How many seconds a rank waits for the other, at least.
+PATIENCE = 10.0
+VARIABLES = [{"GRADSPEC_RANK": str(number)} for number in range(distributed.RANKS)]
+_SECONDS_BETWEEN_KILLS = 0.1
+
+
+class RaisedOnRank(Exception):
+    """Holds the traceback, which does not get from one process to another."""
+
+
+class _Answer(NamedTuple):
+    value: Any
+    error: Exception | None
+    cause: str
+    weights: dict[str, Any]
+    evidence: Evidence
+
+    @property
+    def is_hang(self) -> bool:
+        return isinstance(self.error, CheckFailed) and self.error.kind is Kind.TIMEOUT
+
+
+@attrs.frozen
+class _Job:
+    function: Callable[[Trial, Rank], Any]
+    case: Case
+    variant: Variant
+    folder: Path
+    patience: float
+    working_folder: Path = attrs.Factory(Path.cwd)
+
+    def _value(self, trial: Trial, number: int) -> Any:
+        rank = Rank(number, trial.device.name, self.folder, self.patience)
+        try:
+            with using_device(trial.device, trial.case.device_index), warnings.catch_warnings(), rank.alone():
+                warnings.simplefilter("ignore")
+                return self.function(trial, rank)
+        except Abandoned:
+            return None
+        except CheckFailed as failure:
+            if distributed.is_refusal(failure):
+                raise Unsupported(failure.summary) from None
+            raise
+
+    def run(self, number: int) -> _Answer:
+        os.chdir(self.working_folder)
+        torch.set_num_threads(1)
+        place = {"device": CPU} if self.case.device.name == CPU.name else {"device_index": number}
+        trial = Trial.of(attrs.evolve(self.case, **place), self.variant)
+        value = error = None
+        try:
+            value = self._value(trial, number)
+        except (CheckFailed, NoVerdict, UsageError) as raised:
+            error = raised
+        except Exception as raised:
+            error = UsageError(f"rank {number} ended with {describe(raised)}")
+            error.__cause__ = raised
+        cause = "".join(traceback.format_exception(error.__cause__)) if error and error.__cause__ else ""
+        weights = attrs.asdict(trial.subject.weights, recurse=False, filter=attrs.filters.exclude("device"))
+        return _Answer(value, error, cause, weights, trial.evidence)
+
+
+def _kill(calls: list[Future[_Answer]]) -> None:
+    """Again and again, since a rank may only be starting."""
+    while True:
+        for variables in VARIABLES:
+            slot_for(variables).close()
+        if not wait(calls, _SECONDS_BETWEEN_KILLS).not_done:
+            return
+
+
+def _answers(job: _Job) -> list[_Answer]:
+    """Of both ranks, or of the first that gave up waiting."""
+    with ThreadPoolExecutor(distributed.RANKS) as threads:
+        calls = [threads.submit(call_in_worker, job.run, at, variables=each) for at, each in enumerate(VARIABLES)]
+        try:
+            for call in as_completed(calls):
+                if call.result().is_hang:
+                    _kill(calls)
+                    return [call.result()]
+        except BaseException as error:
+            _kill(calls)
+            if isinstance(error, Crashed):
+                lines = [f"on rank {calls.index(call)}: {error}", *last_collectives(job.folder)]
+                raise Crashed("\n".join(lines), error.kind) from None
+            if isinstance(error, UsageError):
+                raise Unavailable(f"the entry does not get to the ranks' processes: {error}") from None
+            raise
+    return [call.result() for call in calls]
+
+
+def on_ranks(trial: Trial, function: Callable[[Trial, Rank], Any]) -> Any:
+    """`function(trial, rank)` on both, each in a group of its own at first. It returns what rank 0 does."""
+    if trial.device is not CPU and trial.device.count() < distributed.RANKS:
+        raise NotApplicable(f"there is only one {trial.device.name} device")
+    if distributed.backend_for(trial.device.name) is None:
+        raise Unavailable(f"torch.distributed has no back end for {trial.device.name} here")
+    with tempfile.TemporaryDirectory() as name:
+        lay_pipes(folder := Path(name))
+        answers = _answers(_Job(function, trial.case, trial.variant, folder, PATIENCE))
+        whereabouts = last_collectives(folder)
+    for field, value in answers[0].weights.items():
+        setattr(trial.subject.weights, field, value)
+    for answer in answers:
+        if isinstance(answer.error, CheckFailed):
+            answer.error.details += whereabouts
+        if answer.error is not None:
+            raise answer.error from (RaisedOnRank(answer.cause) if answer.cause else None)
+    for evidence in (answer.evidence for answer in answers):
+        trial.evidence.record(evidence.is_informative, evidence.allowance_used)
+        for note in evidence.notes:
+            trial.note(note)
+    return answers[0].value
