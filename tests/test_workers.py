@@ -94,6 +94,19 @@ def test_classes_arrive_from_a_function_and_from_a_file_off_the_path(tmp_path, m
     assert call_in_worker(lambda far, near: far.size * near.size, module.Far(), Near(), variables=FIRST) == 6
 
 
+def test_code_that_is_sent_keeps_its_file_name():
+    assert call_in_worker(lambda: sys._getframe().f_code.co_filename, variables=FIRST) == __file__
+
+
+def test_another_module_of_the_same_name_is_not_mistaken_for_the_first(tmp_path, monkeypatch):
+    for size in (1, 2):
+        path = write(tmp_path / f"{size}.py", f"def size(): return {size}")
+        spec = importlib.util.spec_from_file_location("edited", path)
+        monkeypatch.setitem(sys.modules, "edited", module := importlib.util.module_from_spec(spec))
+        spec.loader.exec_module(module)
+        assert call_in_worker(module.size, variables=FIRST) == size
+
+
 @pytest.mark.parametrize(("function", "args", "kind"), [(os.abort, (), "crash"), (time.sleep, (60,), "timeout")])
 def test_a_lost_worker_is_replaced(function, args, kind):
     before = call_in_worker(os.getpid, variables=FIRST)

@@ -5,9 +5,12 @@ from __future__ import annotations
 import atexit
 import importlib.machinery
 import importlib.util
+import io
+import marshal
 import pickle
 import sys
-from collections.abc import Callable, Mapping
+import types
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, ClassVar, TypeVar
 
 from gradspec._core.errors import UsageError, summarize
@@ -17,6 +20,8 @@ from gradspec._workers.post_mortem import Crashed
 
 Value = TypeVar("Value")
 _SLOTS: dict[frozenset[tuple[str, str]], Slot] = {}
+#: For each slot, the import that each of the user's modules came from when its worker was told of it.
+_IMPORTS: dict[Slot, dict[str, object]] = {}
 
 
 class _ByFile:
@@ -42,6 +47,29 @@ def _load_and_call(path: list[str], files: dict[str, str], work: bytes) -> Any:
     return function(*args)
 
 
+def _pickled(work: object) -> bytes:
+    import cloudpickle
+
+    class KeepingFileNames(cloudpickle.Pickler):  # type: ignore[misc]
+        def reducer_override(self, value: object) -> Any:
+            if isinstance(value, types.CodeType):  # cloudpickle drops its file name, which messages need.
+                return marshal.loads, (marshal.dumps(value),)
+            return super().reducer_override(value)
+
+    KeepingFileNames(file := io.BytesIO()).dump(work)
+    return file.getvalue()
+
+
+def _close_if_stale(slot: Slot, names: Iterable[str]) -> None:
+    """After a reload, or the import of another file of the same name, the worker would still run the old code."""
+    imports = {name: vars(sys.modules[name]).get("__spec__") for name in names}
+    known = _IMPORTS.get(slot, {})
+    if any(known.get(name, spec) is not spec for name, spec in imports.items()):
+        slot.close()
+        known = {}
+    _IMPORTS[slot] = known | imports
+
+
 def slot_for(variables: Mapping[str, str]) -> Slot:
     """There is one for each set of variables. Closing it ends its worker, and the next call starts another."""
     return _SLOTS.setdefault(frozenset(variables.items()), Slot())
@@ -55,13 +83,13 @@ def call_in_worker(
     Calls with different variables may be made at once, from threads. A crash or a hang raises Crashed. What cannot
     be sent or loaded there, or raises there, is a UsageError. After either, the next call gets a new process.
     """
-    import cloudpickle
-
     try:
-        work = cloudpickle.dumps((function, args))
+        work = _pickled((function, args))
     except Exception as error:
         raise UsageError(f"pickling raised {summarize(error)}") from None
-    answer = slot_for(variables).run(Task(_load_and_call, (sys.path, users_modules(), work), variables, timeout))
+    files = users_modules()
+    _close_if_stale(slot_for(variables), files)
+    answer = slot_for(variables).run(Task(_load_and_call, (sys.path, files, work), variables, timeout))
     if isinstance(answer, Crashed):
         raise answer
     return answer
