@@ -13,9 +13,10 @@ NOTICE = "<!-- docs/generate.py writes this page. -->"
 
 CHECKS_HEAD = """# The checks
 
-`--check` and `checks=` take the name of a check or of a group. Every group runs by default, except `thorough`, `deploy`
-and `stored`. A check makes one case for each sample, device, dtype and mode. `--dtype` runs a check in every dtype that
-you name, except the gradient checks and `precision`, which would only repeat themselves.
+`--check` and `checks=` take the name of a check or of a group. Every group runs by default, except `thorough`,
+`distributed`, `deploy` and `stored`. A check makes one case for each sample, device, dtype and mode. `--dtype` runs a
+check in every dtype that you name, except the gradient checks, the distributed ones and `precision`, which would only
+repeat themselves.
 
 `gradspec explain CHECK` prints a check's section of this page. [Running](running.md) explains the statuses."""
 
@@ -29,6 +30,7 @@ New values are a new draw of the sample or, for fixed tensors, a mix of their ro
 some draw flips it. A trace, an export and AOTAutograd freeze Python attributes, so eager's are reset before each call.
 Tensors go in and come out flat, so containers and keywords are never the reason for a refusal.""",
     "thorough": "These run only when you ask for them: they are slow, or a correct module may fail them.",
+    "distributed": "These run on [two ranks](guides/ranks.md) if you ask for them; `parallel` also by default.",
     "deploy": "These run only when you ask for them. They compare inference alone.",
 }
 

@@ -127,6 +127,24 @@ def in_eager_only(x):
     return x if torch.compiler.is_compiling() else x.clamp(min=0)
 
 
+def centred_on_all_ranks(x):
+    total = x.sum(0)
+    torch.distributed.all_reduce(total.detach())
+    return x - total / (len(x) * torch.distributed.get_world_size())
+
+
+def following_its_rows(self, x):
+    output = (x - self.centre) @ self.weight
+    self.centre.lerp_(x.detach().mean(0), 0.5)
+    return output
+
+
+def columns_then_rows(module, mesh):
+    from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
+
+    return parallelize_module(module, mesh, {"0": ColwiseParallel(), "2": RowwiseParallel()})
+
+
 SEQUENCE = {"inputs": randn(2, 6, 3)}
 ELU = entry(nn.ELU, batch_dim=0)
 FAULTY = {
@@ -182,6 +200,9 @@ FAULTY = {
     "checkpoint": entry(linear(annealed, calls=0)),
     "inductor": applying(in_eager_only),
     "spmd": ELU,
+    "ddp": applying(centred_on_all_ranks, batch_dim=0),
+    "fsdp": entry(linear(following_its_rows, lambda self: {"centre": nn.Buffer(torch.randn(5))}), batch_dim=0),
+    "parallel": entry(lambda: nn.Sequential(nn.Linear(5, 8), nn.GLU(), nn.Linear(4, 5)), parallel=columns_then_rows),
     "onnx": entry(nn.AvgPool2d, init={"kernel_size": 2, "divisor_override": 3}, inputs=randn(1, 1, 4, 4)),
     "aot_inductor": applying(in_eager_only),
     "snapshot": ModuleInfo(

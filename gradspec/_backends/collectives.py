@@ -38,8 +38,9 @@ def _issuing_line() -> str:
     for frame, number in traceback.walk_stack(sys._getframe()):
         if frame.f_globals.get("__name__", "").startswith((*_WRAPPERS, "gradspec._engine", "gradspec._checks")):
             break
-        if is_users_file(frame.f_code.co_filename):
-            return f"{frame.f_code.co_filename}:{number}"
+        file = frame.f_code.co_filename
+        if is_users_file(file) or file.startswith("<"):  # The second is code that was typed at a prompt.
+            return f"{file}:{number}"
     return ""
 
 

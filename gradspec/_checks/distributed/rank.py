@@ -15,7 +15,7 @@ from gradspec._core.errors import CheckFailed
 from gradspec._core.faults import Kind
 
 # Both ranks do like work, so a rank may lag by this many times the other's own time, at any speed.
-_LAG = 10
+_LAG = 4
 _RAISED = "raised"
 
 

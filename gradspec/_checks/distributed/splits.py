@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -51,10 +52,10 @@ def unequally(rows: Rows) -> Iterator[tuple[range, range]]:
         yield range(rows.half + 1), range(rows.half + 1, rows.half + 1 + fewer)
 
 
-class _Path(TorchFunctionMode):
-    def __init__(self) -> None:
+class _Recorder(TorchFunctionMode):
+    def __init__(self, functions: list[str]) -> None:
         super().__init__()
-        self.functions: list[str] = []
+        self.functions = functions
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         self.functions.append(getattr(func, "__name__", ""))
@@ -65,9 +66,10 @@ def by_branch(rows: Rows) -> Iterator[tuple[list[int], list[int]]]:
     """Rows take the same branches if they call the same functions, and reach the same parameters."""
     branches: dict[Hashable, list[int]] = {}
     for row in range(min(rows.count, _MOST_ROWS_TRIED)):
-        path = _Path()
-        if seen := rows.trial.attempt(Variant(call=rows.call([row] * rows.half)), under(lambda path=path: path)):
-            branches.setdefault((tuple(path.functions), frozenset(seen.missing)), []).append(row)
+        functions: list[str] = []
+        recording = under(functools.partial(_Recorder, functions))
+        if seen := rows.trial.attempt(Variant(call=rows.call([row] * rows.half)), recording):
+            branches.setdefault((tuple(functions), frozenset(seen.missing)), []).append(row)
     shards = [(each * rows.half)[: rows.half] for each in branches.values()]
     yield from ((shards[0], other) for other in shards[1:])
 

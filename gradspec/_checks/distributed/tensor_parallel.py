@@ -21,13 +21,15 @@ from gradspec._core.faults import Kind
 from gradspec._core.rng import derive_seed
 from gradspec._core.tensors import as_real_vector, from_real_vector, same_values
 from gradspec._engine import Trial
-from gradspec._engine.observation import BUFFER, Observation, Part, Parts, derived, gradient_key
+from gradspec._engine.observation import BUFFER, Key, Observation, Part, Parts, derived, gradient_key
 from gradspec._engine.variants.values import perturbed
 from gradspec._engine.variants.variant import Variant, changing
 from gradspec._spec.entry import ModuleInfo
 
 # Weights that were drawn in float32 repeat. This much noise makes each its own in float64.
 _SPREAD = 1e-6
+# Of a shard whose values were changed, a few are found by chance.
+_LEAST_FOUND = 0.5
 _HINTS = {
     Kind.WRONG_VALUE: "is a partial result not summed, a bias added on every rank, or a packed weight cut as one?",
     Kind.WRONG_GRADIENT: "has each rank only its own part of it? What all ranks use needs its gradient summed",
@@ -46,40 +48,43 @@ def _flat(tensors: Iterable[Tensor]) -> Tensor:
     return torch.cat([as_real_vector(each.detach().cpu()) for each in (*tensors, torch.zeros(1, dtype=torch.float64))])
 
 
+def _places(shard: Tensor, values: Tensor, order: Tensor) -> Tensor:
+    """Of each element among the sorted values, as an entry of `order`. It is -1 for padding and for repeated ones."""
+    vector = as_real_vector(shard).contiguous()
+    left, right = (torch.searchsorted(values, vector, side=side) for side in ("left", "right"))
+    return torch.where((right - left == 1) & (vector != 0), order[right - 1], -1)
+
+
 class _Origins:
     """Where each element of a rank's parameters lies in the unsharded ones. Its value tells, under any name or cut."""
 
     def __init__(self, trial: Trial, first: training.Step) -> None:
         state = training.whole_state(trial.module)
-        self._names = [name for name, each in trial.module.named_parameters() if each.requires_grad]
-        self._unchanged = {
-            name for name, each in first.before.items() if name in state and same_values(each, state[name])
-        }
-        self._values, self._order = _flat(state[name] for name in self._names).sort()
-        shards = {
-            name: each for name, each in first.before.items() if gradient_key("parameter", name) in first.seen.parts
-        }
-        found = {name: self._find(each) for name, each in shards.items() if name not in self._unchanged}
-        self._places = {name: at for name, at in found.items() if 2 * (at >= 0).sum() > len(at)}
-        if lost := [name for name in found if name not in self._places and len(found[name])]:
-            trial.note(f"not found in the unsharded module, so only later outputs show their gradients: {listed(lost)}")
-
-    def _find(self, shard: Tensor) -> Tensor:
-        """-1 for an element that is not there, or is there twice."""
-        vector = as_real_vector(shard).contiguous()
-        left, right = (torch.searchsorted(self._values, vector, side=side) for side in ("left", "right"))
-        return torch.where((right - left == 1) & (vector != 0), self._order[right - 1], -1)
+        trained = [name for name, each in trial.module.named_parameters() if each.requires_grad]
+        self._keys = [gradient_key("parameter", name) for name in trained]
+        self._places: dict[Key, Tensor] = {}
+        #: The gradients and buffers that the rank has whole, and under their own names.
+        self._kept: set[Key] = set()
+        values, order = _flat(state[name] for name in trained).sort()
+        for name, tensor in first.before.items():
+            key = gradient_key("parameter", name)
+            if name in state and same_values(tensor, state[name]):
+                self._kept |= {key, (BUFFER, name)} & first.seen.parts.keys()
+            elif key in first.seen.parts and tensor.numel():
+                places = _places(tensor, values, order)
+                if (places >= 0).double().mean() > _LEAST_FOUND:
+                    self._places[key] = places
+                else:
+                    trial.note(f"{name!r} is no part of a parameter, so only later outputs show its gradient")
 
     def as_on_rank(self, actual: Observation, whole: Observation) -> Parts:
-        keys = [gradient_key("parameter", name) for name in self._names]
-        changed = {key for name, key in zip(self._names, keys, strict=True) if name not in self._unchanged}
-        changed |= {key for key in whole.of_kind(BUFFER) if key[1] not in self._unchanged}
-        changed |= set(keys) - actual.parts.keys()
-        parts = {key: part for key, part in whole.parts.items() if key not in changed}
-        gradients = _flat(whole.parts[key].value for key in keys)
-        for name, at in self._places.items():
-            label, own = actual.parts[key := gradient_key("parameter", name)]
-            parts[key] = Part(label, from_real_vector(torch.where(at >= 0, gradients[at], as_real_vector(own)), own))
+        left_out = {*self._keys, *whole.of_kind(BUFFER)} - self._kept
+        parts = {key: part for key, part in whole.parts.items() if key not in left_out}
+        gradients = _flat(whole.parts[key].value for key in self._keys)
+        for key, places in self._places.items():
+            label, own = actual.parts[key]
+            expected = torch.where(places >= 0, gradients[places], as_real_vector(own))
+            parts[key] = Part(label, from_real_vector(expected, own))
         return parts
 
 
