@@ -139,6 +139,7 @@ def entry(
     """`reference(module, *args, **kwargs)`. A sample with `no_batch` in its name lacks the axis `batch_dim`."""
     # Each dtype costs XLA a compilation for each sample and check.
     options = {"dtypes": REAL, "device_dtypes": {"xla": torch.float32}, "batch_dim": 0, **options}
+    options.setdefault("train_and_eval_differ", False)
     options["module_inputs_func"] = functools.partial(_inputs, module_cls, samples, reference)
     options["module_error_inputs_func"] = errors and functools.partial(_error_inputs, errors)
     name = ModuleInfo(module_cls, **options).name

@@ -8,8 +8,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
 
+from gradspec._backends.modes import OperatorMode
 from gradspec._backends.operators import call_kernel, is_custom_operator
 from gradspec._core.tensors import is_plain
 
@@ -29,15 +29,14 @@ def nan_in_new_memory() -> Iterator[None]:
         torch._C._set_deterministic_algorithms(was_on, warn_only=only_warned)
 
 
-class FillNewMemory(TorchDispatchMode):
+class FillNewMemory(OperatorMode):
     """Calls `fill` on each new tensor, also inside custom operators that are written in Python."""
 
     def __init__(self, fill: Callable[[Tensor], object]) -> None:
         super().__init__()
         self._fill = fill
 
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
+    def dispatch(self, func: Any, types: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         if is_custom_operator(func) and not types:
             with self:
                 return call_kernel(func, args, kwargs)

@@ -132,6 +132,14 @@ def change_gradients(outputs: Iterable[Tensor], change: Callable[[Tensor], Tenso
             node.register_prehook(lambda arriving: tuple(each if each is None else change(each) for each in arriving))
 
 
+def change_saved_statistics(outputs: Iterable[Tensor], change: Callable[[Tensor], Tensor]) -> None:
+    """Changes the mean and the inverse deviation that each normalisation in this graph has saved for backward."""
+    for node in graph_nodes(outputs):
+        if node_name(node).endswith(("BatchNormBackward0", "LayerNormBackward0", "GroupNormBackward0")):
+            for statistic in (node._saved_result1, node._saved_result2):
+                statistic.data.copy_(change(statistic.detach()))
+
+
 def function_of(node: Any) -> Any:
     return node._forward_cls
 

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
 
+from gradspec._backends.modes import OperatorMode
 from gradspec._core.errors import Inconclusive
 
 _GENERATORS = {
@@ -47,13 +47,13 @@ def _distribution(func: Any, args: Sequence[Any]) -> tuple[Any, ...] | None:
     return None if found in _CERTAIN else found
 
 
-class Record(TorchDispatchMode):
+class Record(OperatorMode):
     def __init__(self) -> None:
         super().__init__()
         self.tape: list[Draw] = []
 
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = func(*args, **(kwargs or {}))
+    def dispatch(self, func: Any, types: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        result = func(*args, **kwargs)
         if distribution := _distribution(func, args):
             if _family(func) in _GENERATORS:
                 drawn = result
@@ -70,7 +70,7 @@ class OtherDraws(Inconclusive):
         return "the module draws other random numbers in the two runs, so they cannot be compared"
 
 
-class Replay(TorchDispatchMode):
+class Replay(OperatorMode):
     """Each draw gets the first unused one of its size and distribution, or with `loosely` of its size alone."""
 
     def __init__(self, tape: Sequence[Draw], loosely: bool = True) -> None:
@@ -85,8 +85,8 @@ class Replay(TorchDispatchMode):
                 return self.unused.pop(at).values.to(like.dtype).to(like.device).reshape(like.shape)
         raise OtherDraws
 
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = func(*args, **(kwargs or {}))
+    def dispatch(self, func: Any, types: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        result = func(*args, **kwargs)
         distribution = _distribution(func, args)
         if distribution is None:
             return result

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from gradspec._backends.modes import sparing_compilations
 from gradspec._core.errors import Exceptions, Unavailable, summarize
 
 #: What torch otherwise imports at the first dispatch mode, meta tensor, compilation or export. That takes seconds.
@@ -46,7 +47,6 @@ def quiet() -> Iterator[None]:
 def fresh_compiler(backend: Backend) -> Iterator[None]:
     """No graph of another case is reused, and settings that torch_xla's import changes are as torch ships them."""
     import torch._dynamo
-    import torch._functorch.config
 
     with contextlib.ExitStack() as stack:
         stack.enter_context(quiet())
@@ -58,8 +58,7 @@ def fresh_compiler(backend: Backend) -> Iterator[None]:
                 run_gc_after_compile=False,
             )
         )
-        # Donated buffers forbid retain_graph, which every backward here asks for.
-        stack.enter_context(torch._functorch.config.patch(donated_buffer=False))
+        stack.enter_context(sparing_compilations())
         if backend == "inductor":
             import torch._inductor.config
 
@@ -128,9 +127,12 @@ def graph_breaks() -> list[str]:
     return [": ".join(line.strip().removeprefix("Explanation: ") for line in each)[:_LONGEST_REASON] for each in lines]
 
 
-def separate_graphs(module: nn.Module, made: list[str]) -> Callable[..., Any]:
-    """Runs AOTAutograd's forward and backward graphs as they are. Appends the name of each to `made`."""
-    from torch._functorch.aot_autograd import aot_module, make_boxed_func
+def separate_graphs(module: nn.Module, places: dict[str, Tensor], made: list[str]) -> Callable[..., Any]:
+    """Runs AOTAutograd's forward and backward graphs as they are. Appends the name of each to `made`.
+
+    `places` holds the module's parameters and buffers.
+    """
+    from torch._functorch.aot_autograd import aot_function, make_boxed_func
 
     def compiler(name: str) -> Any:
         def keep(graph: Any, _inputs: Any) -> Any:
@@ -139,8 +141,15 @@ def separate_graphs(module: nn.Module, made: list[str]) -> Callable[..., Any]:
 
         return keep
 
-    by_grad_mode = {mode: aot_module(module, compiler("forward"), compiler("backward")) for mode in (True, False)}
-    return lambda *tensors: by_grad_mode[torch.is_grad_enabled()](*tensors)
+    weights = list({id(each): each for each in places.values()}.values())  # A tied one is one input of the graphs.
+    positions = {name: [id(each) for each in weights].index(id(tensor)) for name, tensor in places.items()}
+
+    def function(weights: list[Tensor], tensors: tuple[Tensor, ...]) -> Any:
+        named = {name: weights[at] for name, at in positions.items()}
+        return torch.func.functional_call(module, named, tensors, tie_weights=False)
+
+    by_grad_mode = {mode: aot_function(function, compiler("forward"), compiler("backward")) for mode in (True, False)}
+    return lambda *tensors: by_grad_mode[torch.is_grad_enabled()](weights, tensors)
 
 
 def export(module: nn.Module, tensors: Sequence[Tensor]) -> Any:

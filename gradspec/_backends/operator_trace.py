@@ -9,9 +9,9 @@ from typing import Any, NamedTuple, cast
 import attrs
 import torch
 from torch import Tensor, nn
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from gradspec._backends.autograd import is_custom
+from gradspec._backends.modes import OperatorMode
 from gradspec._backends.operators import described_call
 from gradspec._core import trees
 from gradspec._core.calls import FunctionInput, call_tensors, copy_call, invoke, map_call, with_tensors
@@ -48,7 +48,7 @@ class TracedOperator:
         return described_call(str(self.operator), self.call) + (", in backward" if self.is_backward else "")
 
 
-class TraceOperators(TorchDispatchMode):
+class TraceOperators(OperatorMode):
     def __init__(self) -> None:
         super().__init__()
         self.steps: list[TracedOperator] = []
@@ -64,8 +64,8 @@ class TraceOperators(TorchDispatchMode):
         self._line_of_node.setdefault(torch.autograd._get_sequence_nr() - 1, line)
         return line
 
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        call = FunctionInput(*args, **(kwargs or {}))
+    def dispatch(self, func: Any, types: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        call = FunctionInput(*args, **kwargs)
         before = map_call(detached_copy, call)
         result = invoke(func, call)
         taken = call_tensors(call)

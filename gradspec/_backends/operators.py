@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
 
+from gradspec._backends.modes import OperatorMode
 from gradspec._core import trees
 from gradspec._core.calls import FunctionInput, copy_call, invoke, map_call
 from gradspec._core.dtypes import dtype_name
@@ -42,7 +42,7 @@ class OperatorCall(NamedTuple):
         return self.operator.name()
 
 
-class RecordCustomOperators(TorchDispatchMode):
+class RecordCustomOperators(OperatorMode):
     """Keeps the first calls of each operator outside aten that differ in their shapes, strides or options."""
 
     def __init__(self, most_of_each: int) -> None:
@@ -51,8 +51,7 @@ class RecordCustomOperators(TorchDispatchMode):
         self._forms: dict[Any, list[object]] = {}
         self.calls: list[OperatorCall] = []
 
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
+    def dispatch(self, func: Any, types: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         if is_custom_operator(func):
             forms = self._forms.setdefault(func, [])
             form = repr(trees.map_tensors(lambda each: (each.shape, each.dtype, _strides(each)), (args, kwargs)))

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import os
+import sys
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
 
+from gradspec._backends.modes import FunctionMode, is_in_compiled_function
 from gradspec._core.dtypes import epsilon, widest
 from gradspec._core.user_code import users_line
 
@@ -18,6 +19,7 @@ _CAST_METHODS = {"float": "double", "half": "double", "bfloat16": "double", "cfl
 _CASTS = {"to", "type", "type_as", *_CAST_METHODS}
 # These read a dtype or its bits, and would give another answer for float64.
 _LEFT_ALONE = {"view", "__get__", "__set__", "numpy", "__array__", "data_ptr", "element_size", "untyped_storage"}
+_WITH_AUTOCAST = ("cpu", "cuda", "xpu", "mps")
 _STEERING = {"requires_grad", "grad_fn", "is_leaf", "register_hook", "grad", "backward"}
 
 
@@ -33,10 +35,10 @@ def _widen(value: Any) -> Any:
     return type(value)(map(_widen, value)) if type(value) in (list, tuple) else value
 
 
-class FindNarrowing(TorchFunctionMode):
+class FindNarrowing(FunctionMode):
     """Records where results narrower than `dtype` appear, and the coarsest of their dtypes.
 
-    It also notices code that looks at autograd's state or installs hooks.
+    It also notices code that looks at autograd's state or installs hooks, that is compiled, or that is under autocast.
     """
 
     def __init__(self, dtype: torch.dtype) -> None:
@@ -44,10 +46,20 @@ class FindNarrowing(TorchFunctionMode):
         self.coarsest = dtype
         self.places: dict[str, None] = {}
         self.steers_autograd = False
+        self.is_compiled = False
+        #: Autocast leaves float64 alone, so this may be narrower than `coarsest`.
+        self.autocast_dtype = dtype
         self._narrower = {each for each in _NARROW if epsilon(each) > epsilon(dtype)}
 
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        self.is_compiled = self.is_compiled or ("torch._dynamo" in sys.modules and is_in_compiled_function())
         result = func(*args, **(kwargs or {}))
+        if (
+            isinstance(result, Tensor)
+            and (kind := result.device.type) in _WITH_AUTOCAST
+            and torch.is_autocast_enabled(kind)
+        ):
+            self.autocast_dtype = max(self.autocast_dtype, torch.get_autocast_dtype(kind), key=epsilon)
         if not isinstance(result, Tensor):
             name = getattr(getattr(func, "__self__", func), "__name__", None) or getattr(func, "__name__", "")
             if name in _STEERING and users_line():
@@ -59,7 +71,7 @@ class FindNarrowing(TorchFunctionMode):
         return result
 
 
-class Widen(TorchFunctionMode):
+class Widen(FunctionMode):
     """Keeps everything in float64. Rounding to float32 would drown finite differences."""
 
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:

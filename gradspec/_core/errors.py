@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import difflib
+import re
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any, ClassVar
@@ -13,6 +14,7 @@ from gradspec._core.faults import ErrorMap, Kind, Place
 from gradspec._core.user_code import users_frames
 
 _LONGEST_SUMMARY = 300
+_OUT_OF_MEMORY = re.compile(r"OutOfMemoryError|out of memory|can't allocate memory|bad_alloc|RESOURCE_EXHAUSTED")
 _FEWEST_DIGITS = 4
 _MOST_DIGITS = 17
 
@@ -82,6 +84,14 @@ class CheckFailed(AssertionError):
 
     def __str__(self) -> str:
         return "\n".join([self.headline, *self.details, *self.place.lines()])
+
+
+class NoResult(Exception):
+    """The case could not go on, which says nothing about the module. No check takes it for a fault or a refusal."""
+
+    def __init__(self, message: str, kind: Kind) -> None:
+        super().__init__(message)
+        self.kind = kind
 
 
 class NoVerdict(Exception):
@@ -201,6 +211,10 @@ def causes(error: BaseException | None) -> Iterator[BaseException]:
         error = error.__cause__ or getattr(error, "inner_exception", None)  # The second is torch.compile's way.
 
 
+def is_out_of_memory(error: BaseException) -> bool:
+    return isinstance(error, MemoryError) or _OUT_OF_MEMORY.search(f"{type(error).__name__} {error}") is not None
+
+
 def failure_from(error: BaseException, lead: str = "", kind: Kind = Kind.EXCEPTION) -> CheckFailed:
     """The failure that an exception amounts to. `lead` goes in front of it."""
     failure = CheckFailed(f"{lead} {summarize(error)}".lstrip(), kind=kind)
@@ -214,9 +228,11 @@ def must_work(action: str) -> Iterator[None]:
     """An exception inside is the module's or the back end's fault."""
     try:
         yield
-    except (CheckFailed, NoVerdict, UsageError):
+    except (CheckFailed, NoVerdict, NoResult, UsageError):
         raise
     except Exception as error:
+        if any(map(is_out_of_memory, causes(error))):
+            raise NoResult(f"{action} ran out of memory: {summarize(error)}", Kind.OUT_OF_MEMORY) from error
         raise failure_from(error, f"{action} raised") from error
 
 
@@ -225,7 +241,7 @@ def entry_code(action: str) -> Iterator[None]:
     """An exception inside means that the entry is broken."""
     try:
         yield
-    except (CheckFailed, NoVerdict, UsageError):
+    except (CheckFailed, NoVerdict, NoResult, UsageError):
         raise
     except Exception as error:
         raise UsageError(f"{action} raised {describe(error)}") from error
@@ -253,28 +269,3 @@ def explaining(*details: str) -> Iterator[None]:
 
 
 Exceptions = tuple[type[BaseException], ...]
-ANY_EXCEPTION: Exceptions = (Exception,)
-
-
-def _is_mistake(error: BaseException) -> bool:
-    """Whether it is a slip in the user's code, which no back end could be declining."""
-    frames = users_frames(error)
-    if isinstance(error, NameError):
-        return bool(frames)
-    is_in_rule = any(frame.name in ("jvp", "vmap") for frame in frames)
-    return is_in_rule and isinstance(error, (AttributeError, LookupError, TypeError, ArithmeticError))
-
-
-@contextmanager
-def may_decline(action: str, refusals: Exceptions = ANY_EXCEPTION) -> Iterator[None]:
-    """An exception of these types inside is a refusal. Any other, or a wrong value, is a failure."""
-    try:
-        with must_work(action):
-            yield
-    except CheckFailed as failure:
-        cause = failure.__cause__
-        if cause is None or any(map(_is_mistake, causes(cause))):
-            raise
-        if not any(isinstance(each, refusals) for each in causes(cause)):
-            raise
-        raise Unsupported(f"{action} declined: {summarize(cause)}") from cause

@@ -28,6 +28,8 @@ class Kind(str, enum.Enum):
     UNEXPECTED_PASS = "unexpected_pass"
     CRASH = "crash"
     TIMEOUT = "timeout"
+    OUT_OF_MEMORY = "out_of_memory"
+    INTERNAL = "internal"
     BAD_ENTRY = "bad_entry"
     REFUSAL = "refusal"
     UNDECIDED = "undecided"

@@ -34,6 +34,8 @@ class Leaf(NamedTuple):
     path: tuple[str, ...]
     label: str
     value: Any
+    #: Whether an object holds it as its own state, as a cache does, and no plain container.
+    is_held: bool = False
 
 
 def own_attributes(node: Any) -> dict[str, Any]:
@@ -64,11 +66,14 @@ def _holds_tensor(node: Any, depth: int) -> bool:
     return any(_holds_tensor(child, depth - 1) for child in _fields(node).values())
 
 
+def _is_container(node: Any) -> bool:
+    return isinstance(node, (*_SEQUENCES, MutableMapping)) or dataclasses.is_dataclass(node)
+
+
 def _children(node: Any) -> dict[Any, Any] | None:
     if isinstance(node, _OPAQUE):
         return None
-    is_container = isinstance(node, (*_SEQUENCES, MutableMapping)) or dataclasses.is_dataclass(node)
-    return _fields(node) if is_container or _holds_tensor(node, _SEARCH_DEPTH) else None
+    return _fields(node) if _is_container(node) or _holds_tensor(node, _SEARCH_DEPTH) else None
 
 
 def _step(node: Any, key: Any) -> str:
@@ -97,13 +102,13 @@ def leaves(tree: Any, root: str = "") -> list[Leaf]:
         return [Leaf((), root, tree)]
     found: list[Leaf] = []
 
-    def visit(node: Any, path: tuple[str, ...], label: str, above: tuple[int, ...]) -> None:
+    def visit(node: Any, path: tuple[str, ...], label: str, above: tuple[Any, ...]) -> None:
         children = _children(node)
         if children is None:
-            found.append(Leaf(path, label, node))
-        elif id(node) not in above:
+            found.append(Leaf(path, label, node, not all(map(_is_container, above[1:]))))
+        elif not any(node is each for each in above):
             for key, child in children.items():
-                visit(child, (*path, str(key)), label + _step(node, key), (*above, id(node)))
+                visit(child, (*path, str(key)), label + _step(node, key), (*above, node))
 
     visit(tree, (), root, ())
     return found

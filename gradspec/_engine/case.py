@@ -29,8 +29,10 @@ class Case:
     device_index: int = 0
     #: From the user's rules.
     tolerance: Tolerance | None = None
+    #: Whether it stands in place of the usual bounds on gradients, as the arguments of gradcheck do.
+    is_tolerance_strict: bool = False
     sample_name: str = "default"
-    #: `samples(draw=0, seed=the run's)` makes all samples of the test again, by name. Each draw has other values.
+    #: Makes all samples of the test again, by name. It takes another `draw` of their values, `seed` or `dtype`.
     samples: Callable[..., Mapping[str, Any]] = lambda **_: {}
     #: Which of a check's several cases on one sample, such as the name of a law.
     part: str | None = None

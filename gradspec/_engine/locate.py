@@ -9,7 +9,7 @@ from typing import Any
 from torch import nn
 
 from gradspec._core.calls import FunctionInput
-from gradspec._core.errors import CheckFailed
+from gradspec._core.errors import CheckFailed, NoResult
 from gradspec._engine.case import Case
 from gradspec._engine.proving import CheckFunction
 from gradspec._engine.trial import Trial
@@ -20,6 +20,7 @@ _INHERITED_OPTIONS = (
     "gradcheck_nondet_tol",
     "deterministic_eval",
     "fullgraph",
+    "differentiable",
     "supports_forward_ad",
     "backward",
     "allow_cpu_fallback",
@@ -55,6 +56,8 @@ def fails(trial: Trial, check: Callable[[Trial], object]) -> bool:
         check(trial)
     except CheckFailed:
         return True
+    except NoResult:
+        raise
     except Exception:  # A part that cannot be checked alone is not to blame.
         return False
     return False

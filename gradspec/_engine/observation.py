@@ -22,6 +22,7 @@ GRADIENT = "gradient"
 SECOND_ORDER = "second-order gradient"
 BUFFER = "buffer"
 EXTRA = "extra"
+WRITTEN = "written input"
 
 
 class Part(NamedTuple):

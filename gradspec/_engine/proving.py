@@ -51,6 +51,8 @@ def prove(trial: Trial, check: CheckFunction, choice: WeightChoice) -> None:
             f"the initial values of {listed(weights.moves.stuck)} may hide a fault, and every move that was tried "
             "makes forward raise or return what is not finite; construct the module with other values"
         )
+    if weights.moves is not None and weights.moves.switches:
+        trial.note(f"not moved, since forward branches on it: {listed(weights.moves.switches)}")
     for remark in weights.remarks:
         trial.note(remark)
     if zero := [name for name, has_slope in evidence.has_slope.items() if not has_slope]:

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from gradspec._backends.modes import sparing_compilations
 from gradspec._backends.registry import known_devices, require_device, running_on, split_index
 from gradspec._core.calls import FunctionInput, call_tensors
 from gradspec._core.errors import UsageError
@@ -35,7 +36,17 @@ def _trial(
     places = [tensor.device for tensor in tensors if tensor.device.type in known_devices().keys() - {"cpu"}]
     name, index = split_index(device or next(iter(places), "cpu"))
     chosen = require_device(name)
-    return Trial.of(Case.of_instance(entry, training, device=chosen, device_index=index, seed=0, tolerance=bounds))
+    return Trial.of(
+        Case.of_instance(
+            entry,
+            training,
+            device=chosen,
+            device_index=index,
+            seed=0,
+            tolerance=bounds,
+            is_tolerance_strict=bounds is not None,
+        )
+    )
 
 
 def function_trial(
@@ -67,5 +78,10 @@ def differentiable_trial(
 @contextmanager
 def running(trial: Trial) -> Iterator[None]:
     # In this order, since inference_mode resets what a device may set.
-    with torch.inference_mode(False), torch.enable_grad(), running_on(trial.device, trial.case.device_index):
+    with (
+        torch.inference_mode(False),
+        torch.enable_grad(),
+        running_on(trial.device, trial.case.device_index),
+        sparing_compilations(),
+    ):
         yield

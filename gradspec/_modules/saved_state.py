@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 import random
 from collections import deque
 from collections.abc import Callable, Iterator
@@ -22,6 +23,13 @@ def _refill(container: Any, content: Any) -> None:
     (container.update if isinstance(container, (dict, set)) else container.extend)(content)
 
 
+def _refill_if_changed(container: Any, content: Any) -> None:
+    """A subclass may be read-only, as a configuration often is."""
+    now, then = ([*each, *each.values()] if isinstance(each, dict) else list(each) for each in (container, content))
+    if len(now) != len(then) or any(map(operator.is_not, now, then)):
+        _refill(container, content)
+
+
 def _put_back(tensor: Tensor, saved: Tensor) -> None:
     if tensor.grad_fn is not None:  # Forward wrote to it with gradients on.
         tensor.detach_()
@@ -37,7 +45,8 @@ def _put_back(tensor: Tensor, saved: Tensor) -> None:
 
 def _restorer(value: Any) -> Callable[[], object] | None:
     if isinstance(value, (dict, list, set, deque)):
-        return partial(_refill, value, dict(value) if isinstance(value, dict) else list(value))
+        refill = _refill if type(value) in (dict, list, set, deque) else _refill_if_changed
+        return partial(refill, value, dict(value) if isinstance(value, dict) else list(value))
     if isinstance(value, torch.Generator):
         return partial(value.set_state, value.get_state())
     if isinstance(value, random.Random) and not isinstance(value, random.SystemRandom):

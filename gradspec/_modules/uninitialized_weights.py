@@ -41,19 +41,19 @@ def _fill(source: torch.Generator, tensor: Tensor) -> None:
         tensor.copy_(torch.randn(tensor.shape, generator=source, device="cpu") / math.sqrt(fan_in))
 
 
-def constructed_with_values(construct: Callable[[], nn.Module], seed: int) -> tuple[nn.Module, list[str]]:
-    """The module, the same on every run, and remarks on its weights."""
+def constructed_with_values(construct: Callable[[], nn.Module], seed: int) -> tuple[nn.Module, list[str], list[str]]:
+    """The module, the same on every run, the names of the weights that had to be filled, and remarks."""
     with nan_in_new_memory():
         module = construct()
     if not (with_nan := _with_nan(module)):
-        return module, []
+        return module, [], []
     with FillNewMemory(functools.partial(_fill, generator(seed, "uninitialized"))):
         module = construct()
     still_nan = _with_nan(module)
     remarks = [f"NaN as constructed: {listed(still_nan)}"] if still_nan else []
     if filled := [name for name in with_nan if name not in still_nan]:
         remarks.append(f"left uninitialised by the constructor, and filled with random values: {listed(filled)}")
-    return module, remarks
+    return module, filled, remarks
 
 
 def _looks_uninitialized(values: Tensor) -> bool:

@@ -177,13 +177,12 @@ class _Examination:
         self._require_repeatable()
         projection = explain.worst_output(point, projection, variable, test)
         worst = explain.worst_element(point, projection, variable, test)
-        if (bounds := point.options.tolerance) is not None:
-            overall = tolerances.CONFIDENCE * allowed_by_user(point, test.direction, size)
-        else:
-            negligible = max(tolerances.NEGLIGIBLE_GAP, tolerances.RESIDUE_IN_EPS * point.eps)
-            typical_element = size / point.scales[variable] / math.sqrt(test.direction.numel())
-            bounds = Tolerance(negligible * typical_element, negligible)
-            overall = negligible * size
+        negligible = (
+            0.0 if point.options.is_strict else max(tolerances.NEGLIGIBLE_GAP, tolerances.RESIDUE_IN_EPS * point.eps)
+        )
+        typical_element = size / point.scales[variable] / math.sqrt(test.direction.numel())
+        bounds = Tolerance(negligible * typical_element, negligible).widened(point.options.tolerance)
+        overall = max(negligible * size, tolerances.CONFIDENCE * allowed_by_user(point, test.direction, size))
         for_element = max(bounds.atol + bounds.rtol * abs(worst.measured), tolerances.SIGNIFICANCE * worst.error)
         if test.gap <= overall and abs(worst.claimed - worst.measured) <= for_element:
             self._record_gap(test.resolution(size))

@@ -51,6 +51,8 @@ class DifferenceOptions:
 
     step: float | None = None
     tolerance: Tolerance | None = None
+    #: Whether `tolerance` may also be tighter than the usual bounds, as the arguments of gradcheck may.
+    is_strict: bool = False
     exempt: frozenset[tuple[int, int]] = frozenset()
     merge_outputs: bool = False
     exhaustive: bool = False

@@ -92,7 +92,9 @@ def compare_every_entry(point: Point) -> str:
     """Holds each entry to its own size, so that a small one cannot hide. Returns a note."""
     claimed = analytical(point)
     measured, errors = numerical(point)
-    asked = point.options.tolerance or Tolerance(0.0, tolerances.NEGLIGIBLE_GAP)
+    asked = Tolerance(0.0, 0.0 if point.options.is_strict else tolerances.NEGLIGIBLE_GAP).widened(
+        point.options.tolerance
+    )
     for at, output in enumerate(point.outputs):
         for variable, (ours, theirs) in enumerate(zip(claimed[at], measured[at], strict=True)):
             if (variable, at) in point.options.exempt or not ours.numel():

@@ -40,7 +40,7 @@ class Suspect:
 
 def _at_most_as_asked(point: Point, bound: float) -> float:
     asked = point.options.tolerance
-    return bound if asked is None or asked.atol else min(bound, asked.rtol)
+    return bound if asked is None or asked.atol or not point.options.is_strict else min(bound, asked.rtol)
 
 
 def screening_bound(point: Point) -> float:

@@ -6,7 +6,16 @@ import traceback
 
 import attrs
 
-from gradspec._core.errors import CheckFailed, Inconclusive, NotApplicable, NoVerdict, Unsupported, UsageError, describe
+from gradspec._core.errors import (
+    CheckFailed,
+    Inconclusive,
+    NoResult,
+    NotApplicable,
+    NoVerdict,
+    Unsupported,
+    UsageError,
+    describe,
+)
 from gradspec._core.faults import ErrorMap, Kind, Place
 from gradspec._engine.evidence import Evidence
 from gradspec._report import wording
@@ -64,6 +73,8 @@ class Outcome:
     def of_error(cls, error: BaseException) -> Outcome:
         if isinstance(error, Crashed):
             return cls(Status.ERROR, str(error), error.kind)
+        if isinstance(error, NoResult):
+            return cls(Status.ERROR, str(error), error.kind, traceback=_traceback_of(error.__cause__))
         if isinstance(error, UsageError):
             return cls(Status.ERROR, str(error), Kind.BAD_ENTRY, traceback=_traceback_of(error.__cause__))
         message = f"the case ended with {describe(error)}"

@@ -6,18 +6,25 @@ import functools
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from typing import Any
 
+import attrs
 import torch
 
+from gradspec._backends.modes import sparing_compilations
 from gradspec._backends.registry import device_named, using_device
 from gradspec._core.errors import NotApplicable, UsageError
 from gradspec._core.rng import derive_seed, seed_globals
 from gradspec._engine import Trial
 from gradspec._engine.case import Case
 from gradspec._run.cases import PlannedCase, samples_for
-from gradspec._run.plan import Options
+from gradspec._run.plan import Options, Test
 from gradspec._spec.rules import Rule, widest_tolerance
 from gradspec._spec.samples import ErrorModuleInput
+
+
+def _samples(test: Test, seed: int, draw: int = 0, dtype: torch.dtype | None = None) -> dict[str, Any]:
+    return samples_for(attrs.evolve(test, dtype=dtype or test.dtype), seed, draw)
 
 
 def trial_for(case: PlannedCase, options: Options, rules: Sequence[Rule] = ()) -> Trial:
@@ -41,7 +48,7 @@ def trial_for(case: PlannedCase, options: Options, rules: Sequence[Rule] = ()) -
             seed=derive_seed(options.seed, case.id),
             tolerance=widest_tolerance(rules),
             sample_name=name,
-            samples=functools.partial(samples_for, test, seed=options.seed),
+            samples=functools.partial(_samples, test, seed=options.seed),
             part=case.address.variant,
             error=error,
             snapshots=options.against,
@@ -54,7 +61,7 @@ def trial_for(case: PlannedCase, options: Options, rules: Sequence[Rule] = ()) -
 def running_case(trial: Trial) -> Iterator[None]:
     on_device = using_device(trial.device, trial.case.device_index)
     # In this order, since inference_mode resets what a device may set.
-    with warnings.catch_warnings(), torch.inference_mode(False), torch.enable_grad(), on_device:
+    with warnings.catch_warnings(), torch.inference_mode(False), torch.enable_grad(), on_device, sparing_compilations():
         warnings.simplefilter("ignore")
         seed_globals(trial.seed)
         yield

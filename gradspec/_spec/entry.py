@@ -143,12 +143,14 @@ class ModuleInfo:
         laws: `Causal`, `Padding`, `Incremental` and `Law` records.
         skips: Rules from `skip`, `xfail` and `tolerance`.
         decorators: More rules, or test decorators.
-        train_and_eval_differ: Whether to run eval mode as well as train mode.
+        train_and_eval_differ: Whether to run eval mode as well as train mode. Left out, it runs where the two differ.
+            False claims that they agree.
         deterministic_eval: Whether eval mode repeats, and changes no state.
         inplace: Whether forward may write to its input. A submodule's `inplace` attribute says so too.
         module_memformat_affects_out: Whether channels-last inputs and weights must give a channels-last output.
         batch_dim: The batch axis of the first input. Other inputs and the outputs are matched by trying other sizes.
         dynamic_axes: Further axes whose size may vary, as in `{"x": (1,)}`. Axes of equal size vary together.
+        differentiable: False for a kernel with no backward. Every check then compares what forward gives.
         gradcheck_nondet_tol: How far two backward passes may differ.
         exhaustive: Whether `grad` and `gradgrad` also compare the full Jacobians.
         custom_gradients: `CustomGradient` records, for gradients that are not the derivative on purpose.
@@ -195,7 +197,7 @@ class ModuleInfo:
     laws: tuple[AnyLaw, ...] = attrs.field(default=(), converter=as_laws)
     skips: tuple[Rule, ...] = attrs.field(default=(), converter=as_rules)
     decorators: tuple[Rule, ...] = attrs.field(default=(), converter=as_rules)
-    train_and_eval_differ: bool = attrs.field(default=False, validator=v.boolean)
+    train_and_eval_differ: bool | None = attrs.field(default=None, validator=v.optional_boolean)
     deterministic_eval: bool = attrs.field(default=True, validator=v.boolean)
     inplace: bool = attrs.field(default=False, validator=v.boolean)
     module_memformat_affects_out: bool = attrs.field(default=False, validator=v.boolean)
@@ -203,6 +205,7 @@ class ModuleInfo:
         default=None, validator=v.must_be("an axis, 0 or more", lambda at: at is None or (v.is_int(at) and at >= 0))
     )
     dynamic_axes: dict[str, tuple[int, ...]] = attrs.field(factory=dict, converter=_axes_by_argument)
+    differentiable: bool = attrs.field(default=True, validator=v.boolean)
     gradcheck_nondet_tol: float = attrs.field(default=0.0, validator=v.non_negative)
     exhaustive: bool = attrs.field(default=False, validator=v.boolean)
     custom_gradients: tuple[CustomGradient, ...] = attrs.field(
@@ -283,7 +286,8 @@ class ModuleInfo:
         """What the entry says in so many words for a `supports_*` option, or None."""
         if option != "supports_gradgrad":
             return getattr(self, option)
-        return self._supports_gradgrad if self.backward.repeatable else False  # Second order runs backward again.
+        # Second order runs backward again.
+        return self._supports_gradgrad if self.backward.repeatable and self.differentiable else False
 
     def supported_dtypes(self, device_type: str) -> Dtypes:
         return self.device_dtypes.get(device_type, self.dtypes)

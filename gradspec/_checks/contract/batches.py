@@ -3,35 +3,36 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+import itertools
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from gradspec._checks.registry import register_check
 from gradspec._checks.shared.axes import batch_axis
 from gradspec._checks.shared.batch_statistics import always_joins_rows, frozen_statistics
 from gradspec._checks.shared.facts import lacks_batch_dim
 from gradspec._core import trees
-from gradspec._core.calls import FunctionInput, invoke
+from gradspec._core.calls import FunctionInput, call_tensors, with_tensors
 from gradspec._core.errors import CheckFailed, NotApplicable, within
 from gradspec._core.faults import Kind
 from gradspec._core.tensors import has_information, largest
 from gradspec._core.tolerances import other_algorithm
 from gradspec._engine import Trial
 from gradspec._engine.observation import OUTPUT, Observation, Part, Parts, derived, gradient_key, output_parts
-from gradspec._engine.variants.axes import DRAWS, pooled
+from gradspec._engine.variants.axes import DRAWS, along, pooled
+from gradspec._engine.variants.values import is_scalable
 from gradspec._engine.variants.variant import NO_GRAD, Variant
 
-_ROWS_TRIED = 4
-_BATCH = 3
-# How far along in the pool of rows the second set of neighbours lies.
-_OTHER_NEIGHBOURS = 4
+_FEWEST_ROWS = 3
+#: A floor or a clamp that comes from the whole batch shows only beside rows that are this much louder.
+_LOUDER = (1e4, 1e9)
 
 
 class _Rows:
-    """Observes single rows of batches that are put together from several draws of the sample."""
+    """Observes some rows of a batch of the sample's size, while the others change."""
 
     def __init__(self, trial: Trial) -> None:
         if always_joins_rows(trial.module):
@@ -40,86 +41,127 @@ class _Rows:
         self.axis, self.output_axes = batch_axis(self.trial)
         if not self.output_axes:
             raise NotApplicable("no output has the batch axis")
-        self.pool = pooled(trial.case, self.axis)
-        names = list(trial.inputs())
-        self.gradient_axes = {gradient_key("input", names[at]): axes[0] for at, axes in self.axis.places.items()}
+        self.size = max(self.axis.size, _FEWEST_ROWS)
+        self._pool = pooled(trial.case, self.axis)
+        self._input_axes = {
+            gradient_key("input", list(trial.inputs())[at]): axes[0] for at, axes in self.axis.places.items()
+        }
 
-    def observe(self, rows: Sequence[int], position: int) -> Observation:
-        """The outputs and input gradients of the row at `position`, in a batch of these rows of the pool."""
+    def batch(self, replaced: Collection[int] = ()) -> FunctionInput:
+        """Rows from further draws of the sample take the place of these."""
+        rows = [row + (self.size + 1) * (row in replaced) for row in range(self.size)]
+        return self.axis.select(self._pool, [row % (DRAWS * self.axis.size) for row in rows])
 
-        def run(module: nn.Module, call: FunctionInput) -> Any:
-            parts = output_parts(invoke(module, call))
+    def observe(self, call: FunctionInput, rows: Sequence[int], order: int | None = 1) -> Observation:
+        """The outputs of these rows, and the gradients that the inputs get from them."""
+
+        def only_rows(result: Any, call: FunctionInput) -> Any:
+            masks_result = self.trial.variant.masks_result
+            parts = output_parts(result if masks_result is None else masks_result(result, call))
             axes = self.output_axes.items()
-            return trees.from_paths((key[1:], parts[key].value.narrow(at, position, 1)) for key, at in axes)
+            return trees.from_paths((key[1:], _picked(parts[key].value, axis, rows)) for key, axis in axes)
 
-        call = self.axis.select(self.pool, [row % (DRAWS * self.axis.size) for row in rows])
-        return derived(functools.partial(self._own_parts, position), self.trial.step(Variant(call=call, run=run)))
+        seen = self.trial.step(Variant(call=call, masks_result=only_rows, order=order))
+        return derived(functools.partial(self._own_parts, rows), seen)
 
-    def _own_parts(self, position: int, seen: Observation) -> Parts:
+    def _own_parts(self, rows: Sequence[int], seen: Observation) -> Parts:
         parts = seen.of_kind(OUTPUT)
-        for key, axis in self.gradient_axes.items():
-            if key not in seen.parts:
-                continue
+        for key in self._input_axes.keys() & seen.parts.keys():
             label, gradient = seen.parts[key]
-            parts[key] = Part(label, gradient.narrow(axis, position, 1))
-            elsewhere = gradient.index_fill(axis, torch.tensor(position, device=gradient.device), 0)
+            parts[key] = Part(label, _picked(gradient, self._input_axes[key], rows))
+            elsewhere = gradient.index_fill(self._input_axes[key], torch.tensor(rows, device=gradient.device), 0)
             allowed = other_algorithm(largest(gradient), gradient.dtype, 0.0).widened(self.trial.case.tolerance)
             if largest(elsewhere) > max(allowed.atol, allowed.rtol * largest(gradient)):
-                raise CheckFailed(
-                    f"row {position} of the output has a {label} in other rows", kind=Kind.WRONG_GRADIENT, tensor=label
-                )
+                text = f"row {' or '.join(map(str, rows[:_FEWEST_ROWS]))} of the output has a {label} in other rows"
+                raise CheckFailed(text, kind=Kind.WRONG_GRADIENT, tensor=label)
         return parts
 
+    def require_indifference(
+        self, rows: Sequence[int], before: FunctionInput, then: FunctionInput, order: int | None
+    ) -> None:
+        trial = self.trial
+        expected = self.observe(before, rows, order)
+        generator_state = trial.device.rng_state()
+        actual = self.observe(then, rows, order)
+        if torch.equal(generator_state, trial.device.rng_state()):
+            trial.compare(actual, expected, ("then", "before"))
+        else:
+            trial.note("how much it draws depends on the values, so only gradients show the rows to be separate")
+            trial.evidence.record(any(map(has_information, expected.gradients.values())))
 
-def _require_indifference(trial: Trial, rows: _Rows, row: int, position: int) -> Observation:
-    batch = [row + at - position for at in range(_BATCH)]
-    other_batch = [each if each == row else each + _OTHER_NEIGHBOURS for each in batch]
-    expected = rows.observe(batch, position)
-    generator_state = trial.device.rng_state()
-    actual = rows.observe(other_batch, position)
-    if torch.equal(generator_state, trial.device.rng_state()):
-        trial.compare(actual, expected, ("then", "before"))
-    else:
-        trial.note("how much it draws depends on the values, so only gradients show the rows to be separate")
-        trial.evidence.record(any(map(has_information, expected.gradients.values())))
-    return expected
+    def scaled(self, factors: Tensor) -> FunctionInput | None:
+        """The batch with a factor on each row of the inputs whose range allows it, if the module takes that."""
+        call = self.batch()
+        tensors = call_tensors(call)
+        originals = call_tensors(self.trial.call)
+        free = [at for at in self.axis.places if all(is_scalable(originals[at], factor) for factor in factors.tolist())]
+        for at in free:
+            tensors[at] = tensors[at].detach() * along(factors, self.axis.places[at][0], tensors[at]).to(
+                tensors[at].dtype
+            )
+        call = with_tensors(call, tensors)
+        seen = self.trial.attempt(NO_GRAD, Variant(call=call)) if free else None
+        return call if seen and all(each.isfinite().all() for each in seen.outputs.values()) else None
 
 
-def _require_batch_of_one(trial: Trial, rows: _Rows, expected: Observation) -> None:
-    alone = rows.trial.step(NO_GRAD, Variant(call=rows.axis.select(rows.pool, [0]))).parts
+def _picked(tensor: Tensor, axis: int, rows: Sequence[int]) -> Tensor:
+    return tensor.index_select(axis, torch.tensor(rows, device=tensor.device))
+
+
+def _halves(size: int) -> Iterator[list[int]]:
+    """Of any two rows, each is in one of these sets without the other."""
+    for bit, value in itertools.product(range((size - 1).bit_length()), (1, 0)):
+        yield [row for row in range(size) if row >> bit & 1 == value]
+
+
+def _require_beside_louder_rows(rows: _Rows, factor: float) -> None:
+    """The others grow or, where their range ends, all start quiet."""
+    for own in (1.0, 1 / factor):
+        level = torch.full((rows.size,), own, dtype=torch.float64)
+        before = rows.scaled(level)
+        then = rows.scaled(torch.cat([level[:1], factor * level[1:]]))
+        if before and then:
+            with within(f"when the other rows of the batch are {factor:.0e} times as large"):
+                return rows.require_indifference([0], before, then, order=None)
+
+
+def _require_batch_of_one(rows: _Rows, row: int) -> None:
+    alone = rows.axis.select(rows.batch(), [row])
+    expected = rows.observe(rows.batch(), [row])
+    parts = rows.trial.step(NO_GRAD, Variant(call=alone)).parts
     for key, (label, wanted) in expected.of_kind(OUTPUT).items():
-        got = alone[key].value if key in alone else None
+        got = parts[key].value if key in parts else None
         shape = tuple(got.shape) if isinstance(got, Tensor) else None
         if shape != wanted.shape:
-            raise CheckFailed(
-                f"{label} has shape {shape}, not {tuple(wanted.shape)} (a squeeze()?)",
-                kind=Kind.WRONG_STRUCTURE,
-                tensor=label,
-            )
+            text = f"{label} has shape {shape}, not {tuple(wanted.shape)} (a squeeze()?)"
+            raise CheckFailed(text, kind=Kind.WRONG_STRUCTURE, tensor=label)
     if not expected.drew:
-        trial.compare(rows.observe([0], 0), expected, ("alone", "in a batch"))
+        rows.trial.compare(rows.observe(alone, [0]), expected, ("alone", "in a batch"))
 
 
 @register_check("batch_independence", group="contract", devices="eager", dtypes="one", weights="moved")
 def check_batch_independence(trial: Trial) -> None:
     """A row's output and gradient ignore the other rows, and a batch of one keeps its shape.
 
-    It needs `batch_dim`. Batch statistics are frozen for it, so batch normalisation needs no rule.
+    It needs `batch_dim`. At the sample's size, each row is tried against each other one, and one beside far louder
+    ones. Batch statistics are frozen for it, so batch normalisation needs no rule.
 
     Catches: a softmax over the batch axis.
 
     Message:
 
-        when the other rows of the batch change: row 0 of the output has a gradient of input 'x' in other rows
+        when the other rows of the batch change: row 1 or 3 of the output has a gradient of input 'x' in other rows
 
     Fix: Correct the axis. If rows are meant to interact, leave out `batch_dim` or skip the check.
     """
     if lacking := lacks_batch_dim(trial.entry):
         raise NotApplicable(lacking)
     rows = _Rows(trial)
-    # Several rows take their turn, since one that holds the batch's maximum would notice nothing.
     with within("when the other rows of the batch change"):
-        for row in reversed(range(_ROWS_TRIED)):
-            expected = _require_indifference(trial, rows, row, position=0 if row % 2 else _BATCH - 1)
+        for half in _halves(rows.size):
+            rows.require_indifference(half, rows.batch(), rows.batch(set(range(rows.size)) - set(half)), order=1)
     with within("for a batch of one"):
-        _require_batch_of_one(trial, rows, expected)
+        for row in (0, rows.size - 1):
+            _require_batch_of_one(rows, row)
+    for factor in _LOUDER:
+        _require_beside_louder_rows(rows, factor)

@@ -57,7 +57,8 @@ def check_meta_init(trial: Trial) -> None:
         made on the meta device, then given memory and values: forward raised RuntimeError: Tensor on device meta is not
         on the expected device cpu!
 
-    Fix: Use `register_buffer`, and name no device in the constructor.
+    Fix: Use `register_buffer`, and name no device in the constructor. A buffer follows `.bfloat16()`, so compute in
+    forward what must stay in float32, such as rotary frequencies.
     """
     module, ordinary = _made_on_meta(trial)
     values = registered_tensors(ordinary)

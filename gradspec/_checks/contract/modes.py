@@ -16,8 +16,8 @@ from gradspec._core.errors import CheckFailed, NotApplicable, within
 from gradspec._core.faults import Kind
 from gradspec._core.tolerances import exact, same_algorithm
 from gradspec._engine import Fixed, Trial, difference
-from gradspec._engine.observation import GRADIENT, OUTPUT, observed
-from gradspec._engine.variants.variant import EVAL_MODE, Variant, forward_under
+from gradspec._engine.observation import BUFFER, GRADIENT, OUTPUT, observed
+from gradspec._engine.variants.variant import EVAL_MODE, FORWARD_ONLY, Variant, changing, forward_under
 from gradspec._modules.attributes import changed_state, copied_state, registered_tensors
 
 _CALLS = 3
@@ -57,7 +57,7 @@ def check_inplace(trial: Trial) -> None:
         raise CheckFailed(f"with inplace=False, forward changed its input {changed[0]!r}", tensor=changed[0])
     with within("with inplace=True"):
         actual = trial.replaying(expected).observe(inplace)
-        trial.compare(actual, expected, ("in place", "out of place"))
+        trial.compare(actual, expected.only(OUTPUT, GRADIENT, BUFFER), ("in place", "out of place"))
     if not changed_inputs(trial, actual):
         trial.note("with inplace=True, the input stayed as it was")
 
@@ -96,9 +96,25 @@ def _require_equal_modes(trial: Trial, evaluating: Trial) -> None:
         trial.compare(trial.step(Variant(seed=seed)), expected, ("train", "eval"))
 
 
+def _require_training_to_resume(trial: Trial) -> None:
+    training = trial.varied(changing(lambda module: module.train()))
+    if (expected := training.attempt(FORWARD_ONLY)) is None:  # The sample is for eval mode alone.
+        return
+    module = trial.varied(EVAL_MODE).build()
+    trial.observe(module, order=0, keep_state=True)
+    module.train()
+    with within("in train mode after a call in eval mode"):
+        actual = trial.observe(module, order=None)
+        if expected.drew and not actual.drew:
+            raise CheckFailed("it no longer draws random numbers (is dropout switched off for good?)")
+        trial.compare(actual, expected.only(OUTPUT), ("then", "before"))
+
+
 @register_check("train_eval", group="contract", devices="eager", dtypes="one", weights="moved", locate=True)
 def check_train_eval(trial: Trial) -> None:
-    """Eval mode repeats and changes no state, and the two modes agree unless they are declared to differ.
+    """Eval mode repeats, changes no state, and leaves train mode as it was.
+
+    With `train_and_eval_differ=False`, the two modes must also agree.
 
     Catches: `F.dropout` without `training=self.training`.
 
@@ -106,17 +122,17 @@ def check_train_eval(trial: Trial) -> None:
 
         eval mode does not repeat: output differs: worst at [0, 2], later 2.05, first 0 (allowed 0; 14 of 20 elements)
 
-    Fix: Pass the mode on. Declare modes that differ with `train_and_eval_differ=True`, and an eval mode that is random
-    or stateful on purpose with `deterministic_eval=False`.
+    Fix: Pass the mode on. Declare an eval mode that is random or stateful on purpose with `deterministic_eval=False`.
     """
     evaluating = trial.varied(EVAL_MODE)
-    compares_modes = not trial.entry.train_and_eval_differ and not trial.subject.constructor.is_instance
-    if not trial.entry.deterministic_eval and not compares_modes:
-        raise NotApplicable("deterministic_eval=False, and the modes are declared to differ")
+    is_claimed = trial.entry.train_and_eval_differ is False
     if trial.entry.deterministic_eval:
         with _advising("if that is on purpose,", "deterministic_eval=False"):
             _require_steady_eval(evaluating)
-    if compares_modes:
+        _require_training_to_resume(trial)
+    elif not is_claimed:
+        raise NotApplicable("deterministic_eval=False, and the modes are not claimed to agree")
+    if is_claimed:
         with _advising("eval mode is never tested:", "train_and_eval_differ=True"):
             _require_equal_modes(trial, evaluating)
 

@@ -28,7 +28,6 @@ from gradspec._core.faults import Kind
 from gradspec._engine import Trial
 from gradspec._engine.locate import fails
 from gradspec._engine.observation import OUTPUT, Observation
-from gradspec._engine.variants.variant import FORWARD_ONLY
 from gradspec._modules.attributes import held, plain_tensors, registered_tensors, ties
 from gradspec._modules.casting import CAST_METHODS, cast_call, cast_module
 
@@ -147,20 +146,33 @@ def _require_runs_in(trial: Trial, module: nn.Module, dtype: torch.dtype, expect
         with naming_plain_tensors(module, not_in(dtype)):
             actual = trial.observe(cast_module(module, dtype), cast_call(trial.call, dtype), order=None)
     except CheckFailed:
-        if at_precision(trial.dtype, dtype) in trial.entry.dtypes or _runs_with_plain_tensors_cast(
-            trial, module, dtype
-        ):
+        if _runs_with_plain_tensors_cast(trial, module, dtype):
             raise
-        trial.note(f"converted, but not run: it refuses {dtype_name(dtype)}, which is not among the entry's dtypes")
+        trial.note(f"converted, but not run: it refuses {dtype_name(dtype)}")  # That is for `forward` to report.
     else:
         _require_same_shapes(actual, expected)
+
+
+def _require_cache_follows(trial: Trial, dtype: torch.dtype) -> None:
+    """A module that has been called and then converted must run, wherever one that was converted first does."""
+    call = cast_call(trial.call, dtype)
+
+    def called_twice(is_converted_first: bool) -> Observation:
+        module = cast_module(trial.build(), dtype) if is_converted_first else trial.build()
+        trial.observe(module, call if is_converted_first else None, order=0, keep_state=True)
+        with naming_plain_tensors(module, not_in(dtype)):
+            return trial.observe(cast_module(module, dtype), call, order=0, keep_state=True)
+
+    if not fails(trial, lambda _: called_twice(True)):
+        with within(f"after a call and then .{CAST_METHODS[dtype]}()"):
+            called_twice(False)
 
 
 @register_check("conversion", group="contract", devices="cpu", dtypes="one", lacks=lacks_module)
 def check_conversion(trial: Trial) -> None:
     """`.to()` and `.double()` reach every tensor that forward needs, and keep shared parameters shared.
 
-    It converts only to dtypes that the entry has, with and without swapped parameters.
+    It converts only to dtypes that the entry has, with and without swapped parameters, and also after a call.
 
     Catches: a constant matrix in a plain attribute.
 
@@ -169,16 +181,19 @@ def check_conversion(trial: Trial) -> None:
         after .double(): forward raised RuntimeError: expected m1 and m2 to have the same dtype, but got: double !=
         float
 
-    Fix: Use `register_buffer`, with `persistent=False` if it should not be saved.
+    Fix: Use `register_buffer`, with `persistent=False` if it should not be saved. A buffer follows `.bfloat16()` too,
+    so compute in forward what must stay in float32, such as rotary frequencies.
     """
-    if not _holds_tensors(trial.module):
-        raise NotApplicable("the module holds no tensor")
+    used = trial.build()
+    expected = trial.observe(used, order=None, keep_state=True)
     dtype = _target_dtype(trial)
-    expected = trial.step(FORWARD_ONLY)
-    for swap, (name, convert) in itertools.product((False, True), _conversions(trial.module, dtype)):
+    for swap, (name, convert) in itertools.product((False, True), _conversions(used, dtype)):
         module = trial.build()
         with within(f"after {name}{' with swapped parameters' if swap else ''}"), _swapping(swap):
             _require_converts(module, convert, dtype)
             _require_runs_in(trial, module, dtype, expected)
+    _require_cache_follows(trial, dtype)
+    if not _holds_tensors(used):
+        raise NotApplicable("the module holds no tensor")
     _require_device_follows(trial, trial.build())
     trial.proved()

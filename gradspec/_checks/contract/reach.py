@@ -41,7 +41,8 @@ def naming_plain_tensors(module: nn.Module, objection: Objection) -> Iterator[No
         yield
     except CheckFailed as failure:
         if names := [name for name, tensor in plain_tensors(module).items() if objection(tensor)]:
-            failure.details.append(f"left behind in plain attributes: {listed(names)}; use register_buffer")
+            failure.details.append(f"left behind in plain attributes: {listed(names)}")
+            failure.details.append("use register_buffer, or compute it in forward if it must not be narrowed by a cast")
         raise
 
 

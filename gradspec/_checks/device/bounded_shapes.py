@@ -14,8 +14,9 @@ from gradspec._checks.shared.inputs import is_inplace
 from gradspec._checks.shared.on_device import STEPPING, Salt, optimizer_step
 from gradspec._core.calls import invoke, map_call, sent_to
 from gradspec._core.dtypes import is_inexact
-from gradspec._core.errors import ANY_EXCEPTION, CheckFailed, NotApplicable, may_decline, must_work, within
+from gradspec._core.errors import CheckFailed, NotApplicable, must_work, within
 from gradspec._core.faults import Kind
+from gradspec._core.refusals import ANY_EXCEPTION, may_decline
 from gradspec._core.rng import cotangent_for, generator
 from gradspec._engine import Trial
 from gradspec._engine.observation import EXTRA, GRADIENT, OUTPUT, Key, Observation, Part, gradient_key, output_parts

@@ -14,8 +14,9 @@ from gradspec._backends.autograd import is_missing_derivative
 from gradspec._checks.registry import register_check
 from gradspec._checks.shared.on_device import STEPPING, with_draws_of
 from gradspec._checks.shared.operator_search import name_operator
-from gradspec._core.errors import CheckFailed, Unsupported, may_decline, within
+from gradspec._core.errors import CheckFailed, Unsupported, within
 from gradspec._core.faults import Kind
+from gradspec._core.refusals import may_decline
 from gradspec._engine import Trial
 from gradspec._engine.observation import BUFFER, GRADIENT, OUTPUT, Observation
 from gradspec._engine.variants.variant import RECORDING, Variant, changing

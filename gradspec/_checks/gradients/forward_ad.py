@@ -12,13 +12,15 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 from gradspec._backends.autograd import backward, custom_nodes, graph_nodes, is_from_custom_operator, node_name
+from gradspec._backends.modes import uncompiled
 from gradspec._checks.gradients.helpers import declared
 from gradspec._checks.gradients.helpers.lifting import for_transforms, saturation_residue
 from gradspec._checks.registry import register_check
 from gradspec._core import tolerances
 from gradspec._core.dtypes import epsilon
-from gradspec._core.errors import CheckFailed, Inconclusive, NotApplicable, Unsupported, may_decline, number, within
+from gradspec._core.errors import CheckFailed, Inconclusive, NotApplicable, Unsupported, number, within
 from gradspec._core.faults import Kind
+from gradspec._core.refusals import may_decline
 from gradspec._core.rng import generator, noise_like
 from gradspec._core.tensors import as_real_vector, dense
 from gradspec._core.tolerances import Tolerance, largest_scale, other_algorithm
@@ -93,7 +95,7 @@ def _duals(
     function: ModuleFunction, values: list[Tensor], tangents: dict[int, Tensor], requires_grad: bool
 ) -> Iterator[list[Tensor]]:
     function.restart()
-    with may_decline("forward mode"), function.surroundings(), forward_ad.dual_level():
+    with may_decline("forward mode"), function.surroundings(), uncompiled(), forward_ad.dual_level():
         duals = [function.send(value.clone()).requires_grad_(requires_grad) for value in values]
         for at, tangent in tangents.items():
             duals[at] = forward_ad.make_dual(duals[at], function.send(tangent))
@@ -154,7 +156,7 @@ def _require_forward_twice(trial: Trial, outer: BackwardFunction) -> None:
         return lambda *tensors: torch.func.jvp(scalar, tensors, tuple(map(function.send, direction)))[1]
 
     function.restart()
-    with may_decline("forward mode twice"), function.surroundings():
+    with may_decline("forward mode twice"), function.surroundings(), uncompiled():
         got = along(along(projected, first), second)(*(function.send(each.clone()) for each in start)).item()
     wanted = terms.sum().item()
     if abs(got - wanted) > _allowed_gap(trial, [terms], start, 0.0) + tolerances.SATURATION_RESIDUE:

@@ -2,21 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from gradspec._backends.draws import math_attention
+from gradspec._backends.modes import uncompiled
 from gradspec._checks.gradients.helpers import declared
 from gradspec._checks.gradients.helpers.lifting import for_transforms
 from gradspec._checks.registry import register_check
-from gradspec._core.errors import Unsupported, may_decline, within
+from gradspec._core.errors import Unsupported, within
+from gradspec._core.refusals import may_decline
 from gradspec._core.rng import generator, noise_like
 from gradspec._core.tolerances import largest_scale, other_algorithm, scale_of
-from gradspec._engine import Fixed, Trial
-from gradspec._engine.observation import observed
+from gradspec._engine import Fixed, ModuleFunction, Trial
+from gradspec._engine.observation import GRADIENT, OUTPUT, observed
 from gradspec._engine.variants.values import blend
 
 _BATCH = 3
@@ -24,7 +26,7 @@ _SIDES = ("vmap", "a loop")
 Row = Sequence[Tensor | None]
 
 
-def _require_rows(trial: Trial, labels: Sequence[str], batched: Row, rows: Sequence[Row]) -> None:
+def _require_rows(trial: Trial, labels: Sequence[str], batched: Row, rows: Sequence[Row], kind: str) -> None:
     largest_result = largest_scale(each for row in rows for each in row)
     for label, got, column in zip(labels, batched, zip(*rows, strict=True), strict=True):
         given = [each for each in column if each is not None]
@@ -36,54 +38,81 @@ def _require_rows(trial: Trial, labels: Sequence[str], batched: Row, rows: Seque
             continue
         got = torch.zeros_like(wanted) if got is None else got
         allowed = Fixed(lambda each: other_algorithm(scale_of(each), each.dtype, largest_result), trial.case.tolerance)
-        trial.judge(observed(label, got), observed(label, wanted), allowed, _SIDES, exact_dtype=False)
+        trial.judge(observed(label, got, kind), observed(label, wanted, kind), allowed, _SIDES, exact_dtype=False)
 
 
 class _Batch:
-    """Three sets of inputs, or of weights if no input is floating, and three sets of cotangents."""
+    """Three points, which differ in the `mapped` variables. Those are stacked along their first or their last axis."""
 
-    def __init__(self, trial: Trial) -> None:
+    def __init__(self, trial: Trial, function: ModuleFunction, mapped: Collection[int], axis: int = 0) -> None:
         self.trial = trial
-        self.function, self.values, outputs = for_transforms(trial)
-        mapped = len(self.function.inputs) or len(self.values)
-        self.points = [
-            [*(blend(each, row) for each in self.values[:mapped]), *self.values[mapped:]] for row in range(_BATCH)
-        ]
-        stacked = [torch.stack([point[at] for point in self.points]) for at in range(mapped)]
-        self.stacked = [self.function.send(each) for each in (*stacked, *self.values[mapped:])]
-        self.axes = tuple(0 if at < mapped else None for at in range(len(self.values)))
-        source = generator(trial.seed, "vmap")
-        self.cotangents = [[noise_like(each, source) * each.isfinite() for each in outputs] for _ in range(_BATCH)]
-        self.gradient_labels = [f"the gradient of {variable}" for variable in self.function.variables]
+        self.function = function
+        self.values = function.values
+        self.axes = tuple(axis if at in mapped else None for at in range(len(self.values)))
+        self.gradient_labels = [f"the gradient of {variable}" for variable in function.variables]
+
+    def _point(self, row: int) -> list[Tensor]:
+        return [each if axis is None else blend(each, row) for each, axis in zip(self.values, self.axes, strict=True)]
 
     def _mapped(self, function: Callable[..., Any]) -> Any:
+        stacked = [
+            each if axis is None else torch.stack([blend(each, row) for row in range(_BATCH)], axis)
+            for each, axis in zip(self.values, self.axes, strict=True)
+        ]
         self.function.restart()
-        with self.function.surroundings():
-            return torch.vmap(function, self.axes)(*self.stacked)
+        with self.function.surroundings(), uncompiled():
+            return torch.vmap(function, self.axes)(*map(self.function.send, stacked))
+
+    def _cotangents(self, outputs: list[Tensor], row: int) -> list[Tensor]:
+        source = generator(self.trial.seed, "vmap", row)
+        return [noise_like(each, source) * each.isfinite() for each in outputs]
 
     def require_batched_call(self) -> None:
-        rows = [self.function.evaluate(each) for each in self.points]
-        _require_rows(self.trial, self.function.output_names, self._mapped(self.function.functional), rows)
+        rows = [self.function.evaluate(self._point(row)) for row in range(_BATCH)]
+        _require_rows(self.trial, self.function.output_names, self._mapped(self.function.functional), rows, OUTPUT)
 
     def require_batched_cotangents(self) -> None:
         forward = self.function.forward(self.values)
-        rows = [forward.pull(each) for each in self.cotangents]
+        cotangents = [self._cotangents(forward.outputs, row) for row in range(_BATCH)]
+        rows = [forward.pull(each) for each in cotangents]
         forward = self.function.forward(self.values)
         live = [at for at, result in enumerate(forward.results) if result.requires_grad]
         if not live:
             return
-        columns = [self.function.send(torch.stack([row[at] for row in self.cotangents])) for at in live]
+        columns = [self.function.send(torch.stack([row[at] for row in cotangents])) for at in live]
         roots = [forward.results[at] for at in live]
         found = torch.autograd.grad(roots, forward.leaves, columns, allow_unused=True, is_grads_batched=True)
-        _require_rows(self.trial, self.gradient_labels, found, rows)
+        _require_rows(self.trial, self.gradient_labels, found, rows, GRADIENT)
 
     def require_per_sample_gradients(self) -> None:
+        cotangents = self._cotangents(self.function.evaluate(self.values), 0)
+
         def gradients(*tensors: Tensor) -> Any:
             pull = torch.func.vjp(self.function.functional, *tensors)[1]
-            return pull(tuple(map(self.function.send, self.cotangents[0])))
+            return pull(tuple(map(self.function.send, cotangents)))
 
-        rows = [self.function.forward(each).pull(self.cotangents[0]) for each in self.points]
-        _require_rows(self.trial, self.gradient_labels, self._mapped(gradients), rows)
+        rows = [self.function.forward(self._point(row)).pull(cotangents) for row in range(_BATCH)]
+        _require_rows(self.trial, self.gradient_labels, self._mapped(gradients), rows, GRADIENT)
+
+
+def _other_batches(trial: Trial, function: ModuleFunction) -> Iterator[tuple[str, _Batch]]:
+    """A rule may assume that the batch leads, or that every input has it, or that no weight has."""
+    inputs = range(len(function.inputs))
+    weights = range(len(inputs), len(function.values))
+    yield "a batch along the last axis", _Batch(trial, function, inputs or weights, axis=-1)
+    for at in inputs if len(inputs) > 1 else ():
+        yield f"a batch of {function.variables[at]} alone", _Batch(trial, function, [at])
+    if inputs and weights:
+        yield "stacked weights", _Batch(trial, function, weights)
+
+
+def _refusal_of(name: str, part: Callable[[], None]) -> Unsupported | None:
+    try:
+        with may_decline(f"for {name}, vmap"), within(f"for {name}"), math_attention():
+            part()
+    except Unsupported as refusal:
+        return refusal
+    return None
 
 
 @register_check(
@@ -98,6 +127,7 @@ class _Batch:
 def check_vmap(trial: Trial) -> None:
     """Batched calls, batched cotangents and per-sample gradients equal a loop.
 
+    Calls are also batched along the last axis, in each input alone, and in the weights.
     `torch.vmap` declines random and stateful modules, which makes them `unsupported`.
 
     Catches: a `vmap` rule that forgets that the batch axis shifts the others.
@@ -108,18 +138,17 @@ def check_vmap(trial: Trial) -> None:
 
     Fix: Correct the rule, or set `supports_vmap=False`.
     """
-    batch = _Batch(trial)
-    parts = {
-        "a batched call": batch.require_batched_call,
-        "batched cotangents": batch.require_batched_cotangents,
-        "per-sample gradients": batch.require_per_sample_gradients,
-    }
-    refusals = []
-    for name, part in parts.items():
-        try:
-            with may_decline(f"for {name}, vmap"), within(f"for {name}"), math_attention():
-                part()
-        except Unsupported as refusal:  # The other parts may still show a fault.
-            refusals.append(refusal)
-    if refusals:
-        raise refusals[0]
+    function, _, _ = for_transforms(trial)
+    batch = _Batch(trial, function, range(len(function.inputs) or len(function.values)))
+    parts = {"a batched call": batch.require_batched_call}
+    if trial.entry.differentiable:
+        parts["batched cotangents"] = batch.require_batched_cotangents
+        parts["per-sample gradients"] = batch.require_per_sample_gradients
+    refusals = [
+        _refusal_of(name, part) for name, part in parts.items()
+    ]  # After one, the others may still show a fault.
+    for name, other in () if refusals[0] else _other_batches(trial, function):
+        if refusal := _refusal_of(name, other.require_batched_call):
+            trial.note(str(refusal))
+    for refusal in filter(None, refusals):
+        raise refusal

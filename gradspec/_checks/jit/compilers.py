@@ -23,7 +23,7 @@ from gradspec._core.errors import CheckFailed, NotApplicable, Unsupported
 from gradspec._core.faults import Kind
 from gradspec._engine import Trial
 from gradspec._engine.variants.axes import Axis, resized_apart
-from gradspec._modules.attributes import plain_values, put_plain_values
+from gradspec._modules.attributes import plain_values, put_plain_values, tensor_places
 from gradspec._modules.saved_state import SavedState
 
 # Sizes that no other axis is likely to have, since dynamo ties equal sizes together.
@@ -78,7 +78,9 @@ def check_aot_autograd(trial: Trial) -> None:
 
         # It runs forward more than once to capture it, and a counter must not notice.
         flat.register_forward_pre_hook(restart)
-        return Captured(run=flat.in_place_of(dynamo.separate_graphs(flat, graphs)), owner=module, frozen=True)
+        return Captured(
+            run=flat.in_place_of(dynamo.separate_graphs(flat, tensor_places(flat), graphs)), owner=module, frozen=True
+        )
 
     with dynamo.quiet():
         side_by_side(trial, "AOTAutograd", capture).steps(*USUAL_STEPS)

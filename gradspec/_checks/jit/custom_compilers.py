@@ -26,7 +26,8 @@ from gradspec._checks.jit.torch_compile import compiled_with, compiles_like_eage
 from gradspec._checks.shared.axes import varying_axes
 from gradspec._checks.shared.operator_search import Runner, name_operator
 from gradspec._core.calls import FunctionInput, call_tensors, copy_call
-from gradspec._core.errors import ANY_EXCEPTION, Exceptions, NotApplicable, Unsupported, UsageError, must_work, unknown
+from gradspec._core.errors import Exceptions, NotApplicable, Unsupported, UsageError, must_work, unknown
+from gradspec._core.refusals import ANY_EXCEPTION
 from gradspec._engine import Trial
 from gradspec._engine.observation import Observation
 from gradspec._engine.proving import CheckFunction
@@ -84,6 +85,8 @@ class _Compiler:
     def __call__(self, trial: Trial) -> None:
         if not self.has_gradients and trial.training and trial.entry.train_and_eval_differ:
             raise NotApplicable("an inference runtime is judged in eval mode")
+        if not self.has_gradients and not trial.training and trial.entry.train_and_eval_differ is None:
+            raise NotApplicable("the case without a mode in its name judges eval mode")
         steps = USUAL_STEPS if self.has_gradients else (FIRST_CALL, NEW_VALUES)
         axes = varying_axes(trial) if self._takes_axes else []
         try:

@@ -20,7 +20,8 @@ from gradspec._checks.jit.side_by_side import (
     side_by_side,
 )
 from gradspec._core.calls import FunctionInput
-from gradspec._core.errors import Unsupported, may_decline, within
+from gradspec._core.errors import Unsupported, within
+from gradspec._core.refusals import may_decline
 from gradspec._engine import Trial
 from gradspec._engine.variants.variant import FORWARD_ONLY
 from gradspec._modules.attributes import retie, ties

@@ -14,8 +14,9 @@ from torch import Tensor, nn
 from gradspec._backends.draws import OtherDraws, Record, Replay
 from gradspec._checks.registry import register_check
 from gradspec._core.calls import FunctionInput, sent_to
-from gradspec._core.errors import ANY_EXCEPTION, CheckFailed, Exceptions, Inconclusive, may_decline, within
+from gradspec._core.errors import CheckFailed, Exceptions, Inconclusive, within
 from gradspec._core.faults import Kind
+from gradspec._core.refusals import ANY_EXCEPTION, may_decline
 from gradspec._core.tensors import same_values
 from gradspec._engine import Trial
 from gradspec._engine.observation import BUFFER, OUTPUT, Observation
@@ -87,7 +88,7 @@ class SideBySide:
         try:
             expected = self.trial.observe(self.eager, call, order=self._order(step), keep_state=True)
             if step.draw == 0 or not any(output.isnan().any() for output in expected.outputs.values()):
-                return self._comparable(expected)
+                return expected
         except CheckFailed:
             if step.draw == 0 and step.order < 2:
                 raise
@@ -105,6 +106,12 @@ class SideBySide:
             lambda key: isinstance(expected.parts[key].value, Tensor) and (key[0] != BUFFER or key[1] in saved)
         )
 
+    def _compare(self, actual: Observation, eager: Observation) -> None:
+        expected = self._comparable(eager)
+        # A trace makes a tensor of a size that the result holds as a number.
+        left_out = eager.parts.keys() - expected.parts.keys()
+        self.trial.compare(actual.where(lambda key: key not in left_out), expected, (self.side, "eager"))
+
     def step(self, step: Step, call: FunctionInput | None = None) -> None:
         if step.order > 1 and (self.captured.order < 2 or not self.trial.entry.supports_gradgrad):
             return
@@ -119,7 +126,7 @@ class SideBySide:
         with may_decline(self.side, self.refusals if self.last is None else ()), within(step.circumstance):
             self.last = self._actual(self.trial, call, step)
             try:
-                self.trial.compare(self.last, expected, (self.side, "eager"))
+                self._compare(self.last, expected)
             except CheckFailed as failure:
                 if not states or failure.kind is Kind.WRONG_STRUCTURE:
                     raise
@@ -150,7 +157,7 @@ class SideBySide:
                 failure.details.append(f"eager is random here, and {self.side} is not")
                 raise failure from None
             raise Inconclusive(f"{self.side} draws random numbers in its own way; test eval mode too") from None
-        self.trial.compare(actual, self._comparable(expected), (self.side, "eager"))
+        self._compare(actual, expected)
         self.trial.note(f"{self.side} makes other random draws than eager; compared under its draws")
 
     def steps(self, *steps: Step) -> SideBySide:
@@ -171,7 +178,7 @@ def side_by_side(
     eager = trial.build()
     trial.observe(eager, order=None)  # If this raises, no compiler is to blame.
     copied = trial.build()
-    with may_decline(side, refusals), torch.enable_grad(), preserving(copied) as state:
+    with may_decline(side, refusals), torch.set_grad_enabled(trial.entry.differentiable), preserving(copied) as state:
         state.keep_later_hooks()  # A compiler may work through hooks of its own.
         captured = capture(copied, sent_to(trial.case.place, trial.call))
     return SideBySide(trial, side, eager, captured, SavedState(eager), refusals)

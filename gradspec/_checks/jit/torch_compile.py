@@ -19,8 +19,9 @@ from gradspec._checks.jit.side_by_side import (
 )
 from gradspec._checks.shared.operator_search import Runner
 from gradspec._core.calls import FunctionInput, call_tensors
-from gradspec._core.errors import ANY_EXCEPTION, CheckFailed, Exceptions, Unsupported, may_decline
+from gradspec._core.errors import CheckFailed, Exceptions, Unsupported
 from gradspec._core.faults import Kind
+from gradspec._core.refusals import ANY_EXCEPTION, may_decline
 from gradspec._engine import Trial
 from gradspec._engine.observation import Observation
 from gradspec._engine.variants.axes import Axis

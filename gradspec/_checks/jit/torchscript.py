@@ -25,8 +25,9 @@ from gradspec._checks.jit.side_by_side import (
 )
 from gradspec._checks.shared.facts import lacks_module
 from gradspec._core.calls import FunctionInput, call_tensors
-from gradspec._core.errors import CheckFailed, NotApplicable, Unsupported, may_decline, must_work, within
+from gradspec._core.errors import CheckFailed, NotApplicable, Unsupported, must_work, within
 from gradspec._core.faults import Kind
+from gradspec._core.refusals import may_decline
 from gradspec._engine import Trial
 from gradspec._engine.observation import Observation
 from gradspec._spec.declarations import Autodiff

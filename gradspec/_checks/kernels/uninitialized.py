@@ -11,11 +11,11 @@ from torch import Tensor
 from gradspec._backends.allocations import FillNewMemory
 from gradspec._checks.registry import register_check
 from gradspec._core.dtypes import is_inexact
-from gradspec._core.errors import CheckFailed, NotApplicable, within
+from gradspec._core.errors import CheckFailed, NotApplicable, listed, within
 from gradspec._core.user_code import users_line
-from gradspec._engine import Trial
+from gradspec._engine import Fixed, Trial, difference
 from gradspec._engine.locate import fails
-from gradspec._engine.observation import Observation
+from gradspec._engine.observation import OUTPUT, Observation
 from gradspec._engine.variants.variant import under
 
 # Zero times NaN is NaN, and a maximum or a comparison may ignore NaN but not a large number.
@@ -50,12 +50,30 @@ def _guilty_line(trial: Trial, value: float, cleared: Observation, lines: Iterab
     return next(filter(matters, lines), "")
 
 
+def _require_initialized_weights(trial: Trial) -> None:
+    """Every other check gets such weights filled with random values."""
+
+    def constructed_with(value: float) -> Observation:
+        with FillNewMemory(_Filler(value)):
+            module = trial.subject.constructor.construct()
+        return trial.observe(trial.move(trial.subject.constructor.prepare(module)), order=None).only(OUTPUT)
+
+    if (names := trial.subject.constructor.unfilled) and difference(
+        constructed_with(_FILLS["garbage"]), constructed_with(0), Fixed()
+    ):
+        raise CheckFailed(
+            f"the constructor never fills {listed(map(repr, names))}, and the output depends on what that memory holds",
+            "if a checkpoint or a parent module always fills it, do that in the entry's factory",
+            tensor=next(iter(names)),
+        )
+
+
 @register_check("uninitialized", group="kernels", devices="eager", dtypes="one", weights="moved")
 def check_uninitialized(trial: Trial) -> None:
     """Results do not depend on what `empty` and its kin happen to return.
 
-    New memory is filled with NaN and with a large number, in forward and backward. It cannot reach memory that native
-    code allocates for itself.
+    New memory is filled with NaN and with a large number, in the constructor, forward and backward. It cannot reach
+    memory that native code allocates for itself.
 
     Catches: a padded buffer whose unwritten rows are multiplied by zero, which leaves a NaN as it is.
 
@@ -69,6 +87,7 @@ def check_uninitialized(trial: Trial) -> None:
     """
     clearing = _Filler(0.0)
     cleared = clearing.observe(trial)
+    _require_initialized_weights(trial)
     if not clearing.seen:
         raise NotApplicable("forward and backward allocate no memory without writing it")
     for name, value in _FILLS.items():

@@ -13,22 +13,25 @@ from gradspec._checks.laws.helpers.divergence import name_diverging_submodule
 from gradspec._checks.laws.helpers.sequences import Sequences, argument_tensor, as_result, require_axis
 from gradspec._checks.laws.helpers.views import require_same, steady, widened
 from gradspec._checks.registry import register_check
+from gradspec._checks.shared.axes import work_of
 from gradspec._checks.shared.facts import lacks_law
 from gradspec._core.calls import FunctionInput, call_tensors, invoke
 from gradspec._core.error_map import error_map
-from gradspec._core.errors import CheckFailed, UsageError, within
+from gradspec._core.errors import CheckFailed, UsageError, listed, within
 from gradspec._core.faults import Kind
 from gradspec._core.tolerances import same_algorithm
 from gradspec._engine import Trial, wrong_elements
-from gradspec._engine.observation import Observation
-from gradspec._engine.variants.variant import NO_GRAD, Run, Variant
+from gradspec._engine.observation import Observation, Part, Parts, derived, replaying
+from gradspec._engine.variants.variant import FORWARD_ONLY, NO_GRAD, Variant
 from gradspec._spec.laws import Causal, laws_of
 
-_MOST_POSITIONS = 16
-_MOST_POSITIONS_IF_LAZY = 2
+# The work, in elements, that all cuts together may take: a few seconds of one core.
+_MOST_WORK = 2e9
+_CUTS_WITH_GRADIENTS = 16
 _MOST_POSITIONS_DRAWN = 48
 # In the picture, a dependence on the past is this faint beside a leak.
 _SHADE_OF_THE_PAST = 0.1
+Change = Callable[[FunctionInput], FunctionInput]
 
 
 def _spread(count: int, most: int) -> list[int]:
@@ -36,6 +39,12 @@ def _spread(count: int, most: int) -> list[int]:
     if count <= most:
         return list(range(count))
     return sorted({round((count - 1) * step / (most - 1)) for step in range(most)} | {1, count - 2})
+
+
+def _block_edges(length: int) -> list[int]:
+    """Kernels work in blocks of a power of two, or of three times that. A leak that repeats shows at its first edge."""
+    edges = {factor * 2**power for factor in (1, 3) for power in range(length.bit_length())}
+    return sorted(edge for edge in edges | {length - 1} if edge < length)
 
 
 def _prefix(tensor: Tensor, axes: Iterable[int], length: int) -> Tensor:
@@ -56,18 +65,24 @@ class _Causality:
                 f"Causal: no output has the {self.length} positions of {self.name!r}; the shapes are {shapes}"
             )
 
-    def _past(self, kept: int, change: Callable[[FunctionInput], FunctionInput]) -> Run:
-        """The first `kept` positions of the outputs, for a changed call."""
+    def _past(self, kept: int, result: Any, call: FunctionInput) -> Any:
+        """The first `kept` positions of the outputs."""
+        masks_result = self.trial.variant.masks_result
+        outputs = self.sequences.outputs(result if masks_result is None else masks_result(result, call))
+        return as_result({key: _prefix(outputs[key], axes, kept) for key, axes in self.output_axes.items()})
 
-        def run(module: nn.Module, call: FunctionInput) -> Any:
-            outputs = self.sequences.outputs(invoke(module, change(call)))
-            return as_result({key: _prefix(outputs[key], axes, kept) for key, axes in self.output_axes.items()})
+    def _past_of(self, kept: int, seen: Observation) -> Parts:
+        parts = {key: seen.parts[key] for key in self.output_axes}
+        return {key: Part(label, _prefix(value, self.output_axes[key], kept)) for key, (label, value) in parts.items()}
 
-        return run
+    def _require_indifferent(self, trial: Trial, kept: int, change: Change) -> None:
+        """For values alone, one plain forward serves all cuts."""
 
-    def _require_indifferent(self, trial: Trial, kept: int, change: Callable[[FunctionInput], FunctionInput]) -> None:
-        whole = self._past(kept, lambda call: call)
-        changed = self._past(kept, change)
+        def whole(module: nn.Module, call: FunctionInput) -> Any:
+            return self._past(kept, invoke(module, call), call)
+
+        def changed(module: nn.Module, call: FunctionInput) -> Any:
+            return whole(module, change(call))
 
         def align(tensor: Tensor, others: list[Tensor]) -> tuple[Tensor, Tensor] | None:
             sizes = enumerate(zip(tensor.shape, others[0].shape, strict=False))
@@ -76,18 +91,28 @@ class _Causality:
             return pair if axes and pair[0].shape == pair[1].shape else None
 
         try:
-            require_same(trial, changed, whole)
+            if trial.variant.order:
+                require_same(trial, changed, whole)
+            else:
+                actual = trial.step(Variant(run=changed, records_draws=False), replaying(trial.plain))
+                trial.compare(
+                    actual, derived(functools.partial(self._past_of, kept), trial.plain), ("then", "otherwise")
+                )
         except CheckFailed as failure:
             if failure.kind is not Kind.EXCEPTION:
                 self._describe_dependence(failure)
                 name_diverging_submodule(failure, trial, whole, changed, align)
             raise
 
+    def _outputs_for(self, call: FunctionInput) -> Observation:
+        return self.trial.probing.step(
+            NO_GRAD, Variant(call=call, masks_result=functools.partial(self._past, self.length))
+        )
+
     def _affected_by(self, position: int, usual: Observation) -> Tensor:
         """Which output positions change with this input position."""
         changed = torch.arange(self.length) == position
-        run = self._past(self.length, lambda call: self.sequences.with_other_positions(call, changed))
-        seen = self.trial.probing.step(NO_GRAD, Variant(run=run))
+        seen = self._outputs_for(self.sequences.with_other_positions(self.trial.call, changed))
         affected = torch.zeros(self.length, dtype=torch.bool)
         for axes, got, wanted in zip(
             self.output_axes.values(), seen.outputs.values(), usual.outputs.values(), strict=True
@@ -97,7 +122,7 @@ class _Causality:
         return affected
 
     def _describe_dependence(self, failure: CheckFailed) -> None:
-        usual = self.trial.probing.step(NO_GRAD, Variant(run=self._past(self.length, lambda call: call)))
+        usual = self._outputs_for(self.trial.call)
         sources = torch.tensor(_spread(self.length, _MOST_POSITIONS_DRAWN))
         depends = torch.stack([self._affected_by(int(source), usual) for source in sources], 1)
         leaks = depends & (torch.arange(self.length)[:, None] < sources)
@@ -109,33 +134,56 @@ class _Causality:
         caption = "Who depends on whom: output positions down, input positions across. Dark cells see the future."
         failure.error_map = error_map("dependence", torch.where(leaks, 1.0, _SHADE_OF_THE_PAST * depends), caption)
 
+    def _cuts(self) -> tuple[list[int], list[int]]:
+        """Where to cut, and where gradients are compared too."""
+        every = list(range(1, self.length))
+        if self.trial.device.lazy:  # Each cut is a compilation.
+            cuts = sorted({1, max(self.length - 2, 1)})
+            with_gradients = cuts
+        elif work_of(self.trial) * len(every) <= _MOST_WORK:
+            cuts = every
+            with_gradients = [every[at] for at in _spread(len(every), _CUTS_WITH_GRADIENTS)]
+        else:
+            cuts = _block_edges(self.length)
+            with_gradients = cuts[-3:-2]
+        if cuts != every:
+            self.trial.note(f"of {self.length} positions, only these began the future: {listed(cuts, len(cuts))}")
+        if with_gradients != cuts:
+            self.trial.note(f"gradients were compared at {len(with_gradients)} of the {len(cuts)} cuts")
+        return cuts, with_gradients
+
     def require(self) -> None:
         trial = self.trial
-        most = _MOST_POSITIONS_IF_LAZY if trial.device.lazy else _MOST_POSITIONS
-        cuts = [position + 1 for position in _spread(self.length - 1, most)][:: 2 if trial.device.lazy else 1]
+        cuts, with_gradients = self._cuts()
         if not self.sequences.replacements:
             trial.note(f"{self.name!r} holds one value only, so the future was cut off but not changed")
+        forward = trial.varied(FORWARD_ONLY)
         for kept in cuts if self.sequences.replacements else ():
             future = torch.arange(self.length) >= kept
             change = functools.partial(self.sequences.with_other_positions, changed=future)
             with within(f"when positions {kept} and later of {self.name!r} change"):
-                self._require_indifferent(trial, kept, change)
+                self._require_indifferent(trial if kept in with_gradients else forward, kept, change)
         if not self.sequences.can_resize or (undrawn := steady(trial)) is None:
             return
+        forward = forward if undrawn is trial else undrawn.varied(FORWARD_ONLY)
         for kept in cuts:
             cut_off = functools.partial(self.sequences.axis.sliced, start=0, stop=kept)
-            # A convolution or a top-k may need a longer sequence.
-            if undrawn.probing.attempt(NO_GRAD, Variant(call=cut_off(trial.call))):
+            try:
                 with within(f"when positions {kept} and later are cut off"):
-                    self._require_indifferent(undrawn, kept, cut_off)
+                    self._require_indifferent(undrawn if kept in with_gradients else forward, kept, cut_off)
+            except CheckFailed:
+                # A convolution or a top-k may need a longer sequence.
+                if undrawn.probing.attempt(NO_GRAD, Variant(call=cut_off(trial.call))):
+                    raise
 
 
 @register_check("causality", group="laws", dtypes="widest_of_each_kind", weights="moved", lacks=lacks_law(Causal))
 def check_causality(trial: Trial) -> None:
     """No position of the output depends on a later position of the input.
 
-    It needs a `Causal` law. The future is changed and cut off, at every position of a short sample and at a spread of a
-    long one. Values are compared as well as gradients, since a detached scale or a top-k leaks without one.
+    It needs a `Causal` law. The future is changed and cut off at every position or, where that would be costly, at the
+    edges of blocks, which the message then lists. Values are compared as well as gradients, since a detached scale or
+    a top-k leaks without one.
 
     Catches: subtracting the mean over all positions.
 

@@ -16,17 +16,9 @@ from gradspec._checks.registry import register_check
 from gradspec._checks.shared.facts import lacks_law
 from gradspec._core import trees
 from gradspec._core.calls import FunctionInput, call_tensors, invoke
-from gradspec._core.errors import (
-    CheckFailed,
-    Inconclusive,
-    Unsupported,
-    UsageError,
-    listed,
-    may_decline,
-    must_work,
-    within,
-)
+from gradspec._core.errors import CheckFailed, Inconclusive, Unsupported, UsageError, listed, must_work, within
 from gradspec._core.faults import Kind
+from gradspec._core.refusals import may_decline
 from gradspec._core.tolerances import same_algorithm
 from gradspec._engine import Trial, wrong_elements
 from gradspec._engine.observation import OUTPUT, Observation

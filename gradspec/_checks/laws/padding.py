@@ -5,21 +5,18 @@ from __future__ import annotations
 import functools
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
-from gradspec._checks.laws.helpers.sequences import Sequences, argument_tensor, as_result, require_axis
+from gradspec._checks.laws.helpers.padded import Padded, spread_over
+from gradspec._checks.laws.helpers.sequences import as_result
 from gradspec._checks.laws.helpers.views import require_same, steady, widened
 from gradspec._checks.registry import register_check
-from gradspec._checks.shared.axes import OutputAxes, match_axis
 from gradspec._checks.shared.batch_statistics import always_joins_rows, frozen_statistics
 from gradspec._checks.shared.facts import lacks_law
-from gradspec._core.calls import FunctionInput, call_tensors, invoke
-from gradspec._core.errors import NothingCompared, UsageError, within
-from gradspec._core.tensors import is_plain
+from gradspec._core.calls import FunctionInput, invoke
+from gradspec._core.errors import NothingCompared, within
 from gradspec._engine import Trial
 from gradspec._engine.observation import Key
-from gradspec._engine.variants.axes import Axis, along, guesses
 from gradspec._engine.variants.variant import Run
 from gradspec._spec.laws import Padding, laws_of
 
@@ -27,67 +24,10 @@ _MOST_ROWS = 8
 _MOST_ROWS_IF_LAZY = 1
 
 
-def _anchor(tensors: list[Tensor], mask: int, dim: int) -> int:
-    """`dim` is an axis of the first input beside the mask that has positions, or else of the mask itself."""
-    for at, tensor in enumerate(tensors):
-        has_axis = is_plain(tensor) and -tensor.dim() <= dim < tensor.dim()
-        if at != mask and has_axis and tensor.shape[dim] in tensors[mask].shape:
-            return at
-    return mask
-
-
-def _spread_over(real: Tensor, like: Tensor, row_axis: int | None, position_axis: int) -> Tensor:
-    """A mask of rows by positions, laid along those axes of a tensor."""
-    if row_axis is None:
-        return along(real.any(0), position_axis, like)
-    shape = [1] * like.dim()
-    shape[row_axis], shape[position_axis] = real.shape
-    return (real if row_axis < position_axis else real.T).reshape(shape).to(like.device)
-
-
-class _Padding:
-    def __init__(self, trial: Trial, law: Padding) -> None:
-        self.trial = trial
-        tensors = call_tensors(trial.call)
-        self.name, mask_at = argument_tensor(trial, law.mask)
-        anchor = _anchor(tensors, mask_at, law.dim)
-        self.sequences = Sequences(trial, anchor, require_axis(self.name, tensors[anchor], law.dim), law.output)
-        self.sequences.replacements.pop(mask_at, None)
-        mask = tensors[mask_at].detach()
-        position_axes = self.sequences.axis.places.get(mask_at, ())
-        row_axes = [axis for axis, size in enumerate(mask.shape) if axis not in position_axes and size > 1]
-        if len(position_axes) != 1 or len(row_axes) > 1:
-            shape = tuple(mask.shape)
-            raise UsageError(f"Padding: {self.name!r} must have one value for each row and position, not shape {shape}")
-        #: Rows by positions.
-        self.real = (mask.bool() == law.real).movedim(position_axes[0], -1).reshape(-1, self.sequences.length)
-        if self.real.all():
-            raise NothingCompared(f"{self.name!r} marks no position as padding, so the sample proves nothing")
-        self.rows, self.output_rows = self._match_rows(mask_at, row_axes[0]) if row_axes else (Axis(1, {}), {})
-
-    def _match_rows(self, mask_at: int, dim: int) -> tuple[Axis, OutputAxes]:
-        probing = self.trial.probing
-        positions = self.sequences.axis.places
-        candidates = [
-            axis
-            for axis in guesses(call_tensors(probing.call), mask_at, dim)
-            if not any(set(axes) & set(positions.get(at, ())) for at, axes in axis.places.items())
-        ]
-        with within("with another number of rows"):
-            return match_axis(probing, candidates, (len(self.real) + 1, len(self.real) + 2))
-
-    def _real_outputs(self, result: Any) -> Any:
-        """Zero at padded positions, which are free."""
-        outputs = self.sequences.outputs(result)
-        for key, axes in self.sequences.output_axes.items():
-            for axis in axes:
-                real = _spread_over(self.real, outputs[key], self.output_rows.get(key, (None,))[0], axis)
-                outputs[key] = torch.where(real, outputs[key], torch.zeros_like(outputs[key]))
-        return as_result(outputs)
-
+class _Padding(Padded):
     def require_values_do_not_matter(self) -> None:
         def is_real(at: int, tensor: Tensor) -> Tensor:
-            return _spread_over(
+            return spread_over(
                 self.real, tensor, self.rows.places.get(at, (None,))[0], self.sequences.axis.places[at][0]
             )
 
@@ -95,7 +35,7 @@ class _Padding:
             return usual(module, self.sequences.with_other_values(call, is_real))
 
         def usual(module: nn.Module, call: FunctionInput) -> Any:
-            return self._real_outputs(invoke(module, call))
+            return as_result(self.sequences.outputs(self.without_free_outputs(invoke(module, call), call)))
 
         if self.sequences.replacements:
             with within("with other values at padded positions"):
@@ -130,7 +70,10 @@ class _Padding:
         every_output = list(self.sequences.shapes)
         by_row = [key for key in every_output if key in self.output_rows and has_separate_rows]
         rows = sorted((row for row, real in enumerate(self.real) if real.any()), key=lambda row: self.real[row].sum())
-        for row in rows[: _MOST_ROWS_IF_LAZY if trial.device.lazy else _MOST_ROWS]:
+        most = _MOST_ROWS_IF_LAZY if trial.device.lazy else _MOST_ROWS
+        if rows[most:]:
+            trial.note(f"of the {len(rows)} rows, the {most} with the most padding were tried without it")
+        for row in rows[:most]:
             for setting, keys, is_alone in (("in the batch", by_row, False), ("alone and padded", every_output, True)):
                 if keys:
                     padded = self._row(row, keys, is_alone, is_padded=True)
@@ -156,5 +99,7 @@ def check_padding(trial: Trial) -> None:
     trial = widened(trial)
     for law in laws_of(Padding, trial.entry.laws):
         padding = _Padding(trial, law)
+        if padding.real.all():
+            raise NothingCompared(f"{padding.name!r} marks no position as padding, so the sample proves nothing")
         padding.require_values_do_not_matter()
         padding.require_number_does_not_matter()

@@ -2,20 +2,25 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable, Sequence
 
 from torch import Tensor
 
+from gradspec._backends.work import CountWork
 from gradspec._core.calls import call_tensors
 from gradspec._core.errors import CheckFailed, NotApplicable, UsageError, unknown, within
 from gradspec._core.tensors import is_plain
 from gradspec._engine import Trial
 from gradspec._engine.observation import OUTPUT, Key, Observation
 from gradspec._engine.variants.axes import Axis, guesses
-from gradspec._engine.variants.variant import NO_GRAD, Variant
+from gradspec._engine.variants.variant import NO_GRAD, Variant, under
 
 # Sizes that no other axis is likely to have.
 _BATCH_SIZES_TRIED = (7, 11)
+# About a third of a second of one core.
+_CHEAP_WORK = 3e8
+_LARGEST_PROBE = 64
 #: For each output that has an axis, where it has it.
 OutputAxes = dict[Key, tuple[int, ...]]
 
@@ -85,3 +90,21 @@ def varying_axes(trial: Trial) -> list[Axis]:
         return axes
     taken = {(at, each) for axis in axes for at, places in axis.places.items() for each in places}
     return axes if any((at, places[0]) in taken for at, places in batch.places.items()) else [*axes, batch]
+
+
+def work_of(trial: Trial, *variants: Variant) -> float:
+    """That of forward, in elements. It is infinite if forward raises."""
+    count = CountWork()
+    return count.total if trial.probing.attempt(*variants, NO_GRAD, under(lambda: count)) else math.inf
+
+
+def affordable_size(trial: Trial, axis: Axis) -> float:
+    """Up to which size along the axis a step is cheap. It takes the work to be a quadratic of the size."""
+    unit = min(axis.size, _LARGEST_PROBE)
+    first, second, third = (work_of(trial, Variant(call=axis.resized(trial.call, unit * times))) for times in (1, 2, 3))
+    if not math.isfinite(first + second + third):
+        return max(axis.size, _LARGEST_PROBE)
+    curvature = max(third - 2 * second + first, 0) / 2
+    slope = max(second - first - 3 * curvature, 1)
+    room = max(_CHEAP_WORK - first, 0)
+    return max(axis.size, unit * 2 * room / (slope + math.sqrt(slope**2 + 4 * curvature * room)))

@@ -15,8 +15,9 @@ from gradspec._backends.operator_trace import Program, TracedOperator, TraceOper
 from gradspec._backends.registry import CPU
 from gradspec._core.calls import FunctionInput
 from gradspec._core.dtypes import is_inexact
-from gradspec._core.errors import CheckFailed, NoVerdict, listed, may_decline
+from gradspec._core.errors import CheckFailed, NoVerdict, listed
 from gradspec._core.faults import Kind
+from gradspec._core.refusals import may_decline
 from gradspec._core.tensors import copy_tensor
 from gradspec._engine import Trial
 from gradspec._engine.locate import fails, trial_of

@@ -29,7 +29,7 @@ def _construct(trial: Trial, declared: Twin) -> nn.Module:
     if isinstance(declared.factory, nn.Module):
         return clone_module(declared.factory).cpu()
     try:
-        return attrs.evolve(trial.subject.constructor, maker=declared.factory, remarks={}).build()
+        return attrs.evolve(trial.subject.constructor, maker=declared.factory, remarks={}, unfilled={}).build()
     except (UsageError, CheckFailed) as error:
         raise UsageError(f"the twin cannot be made: {error}") from error
 

@@ -12,12 +12,13 @@ from gradspec._checks.registry import STORED_GROUP, register_check
 from gradspec._checks.stored.snapshot_files import Snapshot, read_snapshot, snapshot_name
 from gradspec._core.calls import FunctionInput, map_call, named_tensors
 from gradspec._core.dtypes import is_inexact
-from gradspec._core.errors import UsageError, must_work
+from gradspec._core.errors import CheckFailed, UsageError, listed, must_work
+from gradspec._core.faults import Kind
 from gradspec._core.layouts import has_stored_values, stored_values, with_stored_values
 from gradspec._core.rng import cotangent_for
-from gradspec._core.tensors import is_plain
+from gradspec._core.tensors import as_comparable, is_plain
 from gradspec._engine import Trial
-from gradspec._engine.observation import BUFFER, OUTPUT, Observation, Part, Parts, derived, replaying
+from gradspec._engine.observation import BUFFER, GRADIENT, OUTPUT, Observation, Part, Parts, derived, replaying
 from gradspec._engine.variants.variant import MOVED_WEIGHTS, RECORDING, Variant, changing
 
 _SIDES = ("now", "the snapshot")
@@ -31,14 +32,24 @@ def _storable_inputs(module: nn.Module, call: FunctionInput) -> dict[str, Tensor
     return {name: each for name, each in named_tensors(module.forward, call).items() if has_stored_values(each)}
 
 
-def _tensors_only(seen: Observation) -> Observation:
-    return seen.where(lambda key: isinstance(seen.parts[key].value, Tensor))
+def _numeric(seen: Observation) -> Observation:
+    """With numbers and arrays as tensors, and without what is neither."""
+    parts = {key: Part(label, as_comparable(value)) for key, (label, value) in seen.parts.items()}
+    return attrs.evolve(seen, parts={key: part for key, part in parts.items() if isinstance(part.value, Tensor)})
+
+
+def _with_stored_outputs(trial: Trial, seen: Observation, stored: Parts) -> Observation:
+    """A snapshot may be from a release that stored no numbers."""
+    numbers = [key for key, part in seen.of_kind(OUTPUT).items() if not isinstance(part.value, Tensor)]
+    if absent := [seen.parts[key].label for key in numbers if key not in stored and seen.parts[key].value is not None]:
+        trial.note(f"not in the snapshot, so not compared: {listed(absent)}")
+    return _numeric(seen).where(lambda key: key in stored or key not in numbers)
 
 
 def take_snapshot(trial: Trial, run_seed: int) -> Snapshot:
     trial = trial.varied(MOVED_WEIGHTS)
     module = trial.module
-    seen = _tensors_only(trial.step(RECORDING))
+    seen = _numeric(trial.step(RECORDING))
     weights = _saved_tensors(module)
     outputs = {key: part.value for key, part in seen.of_kind(OUTPUT).items() if is_inexact(part.value.dtype)}
     return Snapshot(
@@ -80,7 +91,7 @@ def _with_rounding_of(current: Observation, stored: Parts) -> Observation:
             if (
                 moved is not current
                 and is_inexact(value.dtype)
-                and moved.parts[key].value.shape == value.shape == now.shape
+                and getattr(moved.parts[key].value, "shape", None) == value.shape == now.shape
             ):
                 parts[key] = Part(label, value + (moved.parts[key].value - now).cpu())
         return parts
@@ -112,6 +123,10 @@ def check_snapshot(trial: Trial) -> None:
     weights = changing(functools.partial(_load_weights, weights=stored.weights))
     trial = Trial.of(case, draws | weights | Variant(cotangents=stored.cotangents), trial.evidence)
     trial = trial.varied(Variant(call=_stored_call(trial.probing.module, trial.call, stored.inputs)))
-    current = _tensors_only(trial.probing.step())
-    actual = _tensors_only(trial.observe(trial.build(), keep_state=True)) if trial.device.lazy else current
+    current = _with_stored_outputs(trial, trial.probing.step(), stored.results)
+    if lost := [part.label for key, part in current.of_kind(OUTPUT, GRADIENT).items() if key not in stored.results]:
+        raise CheckFailed(f"the snapshot has no {listed(lost)}", kind=Kind.WRONG_STRUCTURE, tensor=lost[0])
+    actual = current
+    if trial.device.lazy:
+        actual = _with_stored_outputs(trial, trial.observe(trial.build(), keep_state=True), stored.results)
     trial.compare(actual, _with_rounding_of(current, stored.results), _SIDES)

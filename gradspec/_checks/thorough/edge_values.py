@@ -11,11 +11,13 @@ from torch import Tensor
 from gradspec._checks.registry import register_check
 from gradspec._checks.shared.axes import batch_axis
 from gradspec._core.calls import FunctionInput, call_tensors, map_call
+from gradspec._core.dtypes import is_half
 from gradspec._core.errors import CheckFailed, NotApplicable, summarize, within
 from gradspec._core.faults import Kind
 from gradspec._core.tensors import copy_tensor, index_label, is_plain
+from gradspec._core.tolerances import largest_scale
 from gradspec._engine import Trial
-from gradspec._engine.observation import BUFFER
+from gradspec._engine.observation import BUFFER, Observation
 from gradspec._engine.variants.variant import NO_GRAD, Variant
 from gradspec._spec.tensor_specs import declared_range
 
@@ -83,7 +85,18 @@ def _require_none(
             raise CheckFailed(text, kind=Kind.NOT_FINITE, tensor=label)
 
 
-@register_check("edge_values", group="thorough", devices="eager", dtypes="full_precision", weights="both")
+def _representable_gradients(trial: Trial, call: FunctionInput, seen: Observation) -> dict[str, Tensor]:
+    """A gradient such as 1 / eps may be right, and yet too large for float16."""
+    single = trial.attempt(Variant(call=call, dtype=torch.float32)) if is_half(trial.dtype) else None
+    if (
+        single is not None
+        and largest_scale(each.abs() for each in single.gradients.values()) > torch.finfo(trial.dtype).max
+    ):
+        return {}
+    return seen.gradients
+
+
+@register_check("edge_values", group="thorough", devices="eager", weights="both")
 def check_edge_values(trial: Trial) -> None:
     """Zeros, a row of zeros, ties and an empty batch give no NaN.
 
@@ -116,7 +129,12 @@ def check_edge_values(trial: Trial) -> None:
                 _require_none(torch.isnan, seen.outputs, usual.outputs, ", from finite inputs")
             _require_none(_is_not_finite, seen.tensors(BUFFER), usual.tensors(BUFFER), " afterwards")
             if all(output.isfinite().all() for output in seen.outputs.values()):
-                _require_none(_is_not_finite, seen.gradients, usual.gradients, ", though the output is finite")
+                _require_none(
+                    _is_not_finite,
+                    _representable_gradients(trial, call, seen),
+                    usual.gradients,
+                    ", though the output is finite",
+                )
     if not accepted:
         raise NotApplicable("the sample has no edge value that the module accepts")
     trial.evidence.record(any(output.isfinite().any() for output in usual.outputs.values()))

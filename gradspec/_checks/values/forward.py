@@ -5,6 +5,7 @@ from __future__ import annotations
 from gradspec._backends.registry import CPU
 from gradspec._checks.registry import register_check
 from gradspec._checks.shared.inputs import changed_inputs, is_inplace, written_buffers
+from gradspec._checks.shared.obstacles import float64_obstacle
 from gradspec._checks.shared.on_device import with_draws_of
 from gradspec._checks.shared.references import recording_own_calls, repeats_call
 from gradspec._core.calls import FunctionInput, call_tensors
@@ -98,6 +99,9 @@ def check_forward(trial: Trial) -> None:
     Fix: Correct forward or the reference. Declare an approximation with a `tolerance` rule, and a module that writes to
     its input with `inplace=True`.
     """
+    if obstacle := float64_obstacle(trial):
+        obstacle.advise("it runs in float32, and not in float64; if that is on purpose,", 'dtypes="float32"')
+        raise obstacle
     if trial.device is CPU:
         actual = trial.step(FORWARD_ONLY)
     elif trial.sample.reference_fn is None:

@@ -4,14 +4,19 @@ from __future__ import annotations
 
 import torch
 
+from gradspec._backends.widening import FindNarrowing, Widen
 from gradspec._checks.registry import register_check
+from gradspec._checks.shared.axes import affordable_size, declared_axes
 from gradspec._checks.shared.references import independent_gradients
 from gradspec._checks.shared.twins import TwinComparison
-from gradspec._core.dtypes import dtype_name, is_double, is_half, is_inexact, widest
-from gradspec._core.errors import CheckFailed, NotApplicable, Unsupported
+from gradspec._core.dtypes import dtype_name, epsilon, is_double, is_half, is_inexact, widest
+from gradspec._core.errors import CheckFailed, NotApplicable, Unsupported, within
 from gradspec._engine import Trial
-from gradspec._engine.observation import Observation, replaying
-from gradspec._engine.variants.variant import IN_FLOAT64, RECORDING, Variant
+from gradspec._engine.observation import OUTPUT, Observation, replaying
+from gradspec._engine.variants.axes import unrepeating
+from gradspec._engine.variants.variant import FORWARD_ONLY, IN_FLOAT64, RECORDING, Variant, under
+
+_COUNTS_EXCEEDED = 1.25
 
 
 def _wider_results(trial: Trial) -> tuple[Observation, str]:
@@ -24,10 +29,44 @@ def _wider_results(trial: Trial) -> tuple[Observation, str]:
     if (reference := independent_gradients(trial.recording_draws(), torch.float64)) is not None:
         trial.note(f"compared with the reference, since {cause}")
         return reference, "the reference in float64"
+    if widened := trial.on_cpu.attempt(RECORDING, IN_FLOAT64, under(Widen)):
+        trial.note(f"its own tensors were lifted to float64, since {cause}")
+        return widened, dtype_name(widest(trial.dtype))
     if is_half(trial.dtype) and (single := trial.on_cpu.attempt(RECORDING, Variant(dtype=torch.float32))):
         trial.note(f"compared with float32, since {cause}")
         return single, "float32"
     raise Unsupported(cause)
+
+
+def _require_close(trial: Trial, expected: Observation, truth: str) -> None:
+    actual = trial.step(replaying(expected))
+    sides = dtype_name(trial.dtype), truth
+    try:
+        trial.compare(actual, expected, sides, exact_dtype=False)
+    except CheckFailed:
+        narrowing = FindNarrowing(trial.dtype)
+        trial.attempt(FORWARD_ONLY, under(lambda: narrowing))
+        if narrowing.autocast_dtype == trial.dtype:
+            raise
+        trial.compare(actual, expected, sides, precision=narrowing.autocast_dtype, exact_dtype=False)
+        trial.note(f"the module turns on autocast, and was held to {dtype_name(narrowing.autocast_dtype)}")
+
+
+def _require_long_axes(trial: Trial) -> None:
+    """A half dtype counts exactly up to 2 / eps. Past that, positions collide."""
+    size = int(_COUNTS_EXCEEDED * 2 / epsilon(trial.dtype))
+    for axis in declared_axes(trial):
+        if axis.size >= size:
+            continue
+        expected = None
+        if size <= affordable_size(trial.on_cpu, axis):
+            long = FORWARD_ONLY | Variant(call=unrepeating(trial.case, axis, size))
+            expected = trial.on_cpu.attempt(long, RECORDING, IN_FLOAT64)
+        if expected is None:
+            trial.note(f"not tried at size {size} of its declared axis, which is too costly or which it refuses")
+            continue
+        with within(f"at size {size}"):
+            _require_close(trial.varied(long), expected.only(OUTPUT), "float64")
 
 
 @register_check("precision", group="values", devices="eager", dtypes="below_64_bits", weights="both", locate=True)
@@ -35,7 +74,8 @@ def check_precision(trial: Trial) -> None:
     """A narrow dtype is as close to float64 as its rounding and the conditioning allow.
 
     Outputs, gradients and buffers are compared on the same rounded inputs and draws. If the module has no float64, the
-    truth is the reference, float32 or the twin. It cannot see an overflow that the sample does not reach.
+    truth is the reference, float32 or the twin. In 16 bits, `dynamic_axes` are also tried at a size that the dtype
+    cannot count to. It cannot see an overflow that the sample does not reach.
 
     Catches: a variance computed as the mean of squares less the squared mean, in bfloat16.
 
@@ -56,4 +96,6 @@ def check_precision(trial: Trial) -> None:
         TwinComparison(trial).require(trial.call, is_sample=True)
         trial.note(f"compared with the twin, since {refusal}")
         return
-    trial.compare(trial.step(replaying(expected)), expected, (dtype_name(trial.dtype), truth), exact_dtype=False)
+    _require_close(trial, expected, truth)
+    if is_half(trial.dtype):
+        _require_long_axes(trial)

@@ -18,7 +18,7 @@ from gradspec._core.tolerances import Tolerance, same_algorithm
 from gradspec._engine.compare.errors import allowance_used, allowed_errors, signed_errors, within_range, wrong_elements
 from gradspec._engine.compare.form import Sides, require_same_form
 from gradspec._engine.evidence import Evidence
-from gradspec._engine.observation import BUFFER, GRADIENT, OUTPUT, SECOND_ORDER, Key, Observation
+from gradspec._engine.observation import BUFFER, GRADIENT, OUTPUT, SECOND_ORDER, WRITTEN, Key, Observation
 
 _MOST_LINES = 4
 _MOST_NAMED = 4
@@ -116,7 +116,7 @@ def _telling_keys(seen: Observation) -> set[Key]:
     floating = {key: each for key, each in outputs.items() if is_inexact(each.dtype)}
     if floating and not any(each.isfinite().any() for each in floating.values()):
         return set()
-    return {*(floating or outputs or seen.of_kind(OUTPUT, BUFFER)), *seen.of_kind(GRADIENT, SECOND_ORDER)}
+    return {*(floating or outputs or seen.of_kind(OUTPUT, BUFFER)), *seen.of_kind(GRADIENT, SECOND_ORDER, WRITTEN)}
 
 
 def _pairs(actual: Observation, expected: Observation) -> Iterator[Pair]:

@@ -20,7 +20,7 @@ from gradspec._core.layouts import has_stored_values, stored_values, with_stored
 from gradspec._core.tensors import dense, detached_copy, is_plain, with_gaps
 from gradspec._engine.case import Case
 from gradspec._engine.evidence import Evidence
-from gradspec._engine.step.step import forward, reseed, surroundings
+from gradspec._engine.step.step import forward, masked, reseed, surroundings
 from gradspec._engine.variants.variant import PLAIN, Variant
 from gradspec._modules.attributes import tensor_places
 from gradspec._modules.saved_state import SavedState
@@ -37,7 +37,7 @@ class GraphFunction(abc.ABC):
     case: Case
     module: nn.Module
     variant: Variant
-    #: Whether forward may ask what requires grad, or may install hooks.
+    #: Whether forward may ask what requires grad, or may install hooks. If not, it needs no graph to give its values.
     steers_autograd = True
 
     @abc.abstractmethod
@@ -115,7 +115,9 @@ class ModuleFunction(GraphFunction):
         self.arguments = argument_names(module.forward, call)
         self._note = evidence.note
         inputs = {name: each for name, each in named_tensors(module.forward, call).items() if each.requires_grad}
-        parameters = {name: each for name, each in module.named_parameters() if each.requires_grad}
+        parameters = {
+            name: each for name, each in module.named_parameters() if each.requires_grad and is_inexact(each.dtype)
+        }
         self.inputs = {name: each for name, each in inputs.items() if has_stored_values(each)}
         self.parameters = {name: each for name, each in parameters.items() if is_plain(each)}
         if left_out := [name for name in (*inputs, *parameters) if name not in {**self.inputs, **self.parameters}]:
@@ -154,7 +156,8 @@ class ModuleFunction(GraphFunction):
 
         return map_call(argument, self.call)
 
-    def _differentiable_outputs(self, result: Any) -> list[Tensor]:
+    def _differentiable_outputs(self, result: Any, call: FunctionInput) -> list[Tensor]:
+        result = masked(result, self.variant, call)
         if not self.output_names:
             self._name_outputs(result)
         return [dense(tensor) for tensor in trees.tensor_values(result) if is_inexact(tensor.dtype)]
@@ -166,7 +169,7 @@ class ModuleFunction(GraphFunction):
         self.output_names = [leaf.label for leaf in found]
         self.output_paths = [leaf.path for leaf in found]
 
-    def trace(self, values: Sequence[Tensor], live: Live, has_graph: bool = True) -> tuple[list[Tensor], list[Tensor]]:
+    def trace(self, values: Sequence[Tensor], live: Live) -> tuple[list[Tensor], list[Tensor]]:
         self.restart()
         assign = self.shares_parameters and self.case.device.name == "cpu"
         leaves = [self.send(value.detach()) for value in values[: len(self.inputs)]]
@@ -176,11 +179,11 @@ class ModuleFunction(GraphFunction):
         for at, leaf in enumerate(leaves):
             leaf.requires_grad = live is None or at in live
         call = self._arguments(leaves)
-        with self.surroundings(), torch.set_grad_enabled(has_graph):
-            return leaves, self._differentiable_outputs(forward(self.module, self.variant, call))
+        with self.surroundings():
+            return leaves, self._differentiable_outputs(forward(self.module, self.variant, call), call)
 
     def evaluate_quickly(self, values: Sequence[Tensor]) -> list[Tensor]:
-        _, outputs = self.trace(values, None, has_graph=self.steers_autograd)
+        _, outputs = self.trace(values, None if self.steers_autograd else ())
         return [output.detach() for output in outputs] if self.case.device.name == "cpu" else self.fetch(outputs)
 
     def functional(self, *tensors: Tensor) -> tuple[Tensor, ...]:
@@ -190,7 +193,7 @@ class ModuleFunction(GraphFunction):
         weights = dict(zip(map(id, self.parameters.values()), tensors[len(self.inputs) :], strict=True))
         named = {name: weights[id(each)] for name, each in tensor_places(self.module).items() if id(each) in weights}
         result = torch.func.functional_call(self.module, named, call.args, call.kwargs, tie_weights=False)
-        return tuple(self._differentiable_outputs(result))
+        return tuple(self._differentiable_outputs(result, call))
 
 
 class BackwardFunction(GraphFunction):

@@ -19,13 +19,14 @@ from gradspec._core.calls import FunctionInput, map_call, named_tensors, sent_to
 from gradspec._core.dtypes import is_inexact
 from gradspec._core.errors import must_work
 from gradspec._core.rng import cotangent_for, derive_seed, seed_globals
-from gradspec._core.tensors import dense, is_plain, writable
+from gradspec._core.tensors import dense, is_plain, same_values, writable
 from gradspec._engine.case import Case
 from gradspec._engine.observation import (
     BUFFER,
     EXTRA,
     GRADIENT,
     SECOND_ORDER,
+    WRITTEN,
     Key,
     Observation,
     Part,
@@ -34,7 +35,7 @@ from gradspec._engine.observation import (
     output_parts,
 )
 from gradspec._engine.variants import values
-from gradspec._engine.variants.variant import Variant, under
+from gradspec._engine.variants.variant import NO_GRAD, Variant, under
 from gradspec._modules.saved_state import SavedState, preserving
 from gradspec._numerics.function import Variable
 
@@ -72,6 +73,10 @@ def surroundings(case: Case, module: nn.Module, variant: Variant) -> contextlib.
 def forward(module: nn.Module, variant: Variant, call: FunctionInput) -> Any:
     with must_work("forward"):
         return variant.run(module, call)
+
+
+def masked(result: Any, variant: Variant, call: FunctionInput) -> Any:
+    return result if variant.masks_result is None else variant.masks_result(result, call)
 
 
 def _gradient_parts(kind: str, gradients: Gradients, leaves: dict[str, Tensor]) -> Parts:
@@ -117,7 +122,7 @@ class _Step:
 
     def take(self) -> Observation:
         """Changes the module's state as any call would."""
-        variant = self.variant
+        variant = self.variant if self.case.entry.differentiable else self.variant | NO_GRAD
         call = self._call(self.case.place)
         leaves = self._leaves(call) if variant.order else {}
         layout = variant.input_layout or writable
@@ -131,11 +136,11 @@ class _Step:
             passed = map_call(lambda tensor: layout(tensor) if is_plain(tensor) else tensor, call)
             result = forward(self.module, variant, passed)
             drew = not torch.equal(generator_state, self.case.device.rng_state())
-            parts = output_parts(result)
+            parts = output_parts(masked(result, variant, passed))
             gradients = self._differentiate(parts, leaves)
         for name, buffer in self.module.named_buffers(remove_duplicate=False):
             parts[BUFFER, name] = Part(f"buffer '{name}'", buffer)
-        parts |= self._extra_parts(gradients)
+        parts |= self._extra_parts(gradients) | self._written_inputs(call, passed)
         missing = {name for name, each in gradients.items() if each is None}
         return Observation(self._copied(parts), missing, result, passed, leaves, drew, record.tape)
 
@@ -173,6 +178,7 @@ class _Step:
         }
         if variant.backward_noise is not None:
             autograd.change_gradients(roots.values(), variant.backward_noise)
+            autograd.change_saved_statistics(roots.values(), variant.backward_noise)
         passed = list(cotangents.values())
         if variant.cotangent_layout or create_graph:
             passed = list(map(variant.cotangent_layout or torch.clone, passed))
@@ -191,6 +197,14 @@ class _Step:
             self.module, {name: each.detach() for name, each in found.items() if each is not None}
         )
         return {(EXTRA, label): Part(label, each) for label, each in added.items()}
+
+    def _written_inputs(self, given: FunctionInput, passed: FunctionInput) -> Parts:
+        """A kernel for inference often leaves its result in an argument."""
+        if self.case.entry.differentiable:
+            return {}
+        before, after = (named_tensors(self.signature, call) for call in (given, passed))
+        written = [name for name in before if name in after and not same_values(after[name], before[name])]
+        return {(WRITTEN, name): Part(f"input {name!r} afterwards", after[name]) for name in written}
 
     def _copied(self, parts: Parts) -> Parts:
         """They stay on the device, unless comparing there would compile, or would lack float64."""

@@ -37,6 +37,8 @@ class Constructor:
     seed: int
     #: Collects what is worth saying about the weights.
     remarks: dict[str, None] = attrs.Factory(dict)
+    #: Collects the names of the weights that it leaves as `torch.empty` made them.
+    unfilled: dict[str, None] = attrs.Factory(dict)
 
     @property
     def is_instance(self) -> bool:
@@ -77,7 +79,8 @@ class Constructor:
             module = construct()
             remarks = fill_garbage(module, self.seed)
         else:
-            module, remarks = constructed_with_values(construct, derive_seed(self.seed, number))
+            module, filled, remarks = constructed_with_values(construct, derive_seed(self.seed, number))
+            self.unfilled.update(dict.fromkeys(filled))
         self.remarks.update(dict.fromkeys(remarks))
         return module
 

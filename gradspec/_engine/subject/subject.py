@@ -59,9 +59,8 @@ class Subject:
         if weights.moves is None and weights.degenerate and self._case.sample.forward_input is not None:
             case = attrs.evolve(self._case, device=CPU if weights.device.lazy else weights.device)
             probed = module if case.device is CPU else move(case, self.constructor.build())
-            weights.moves = search_moves(
-                probed, lambda order: self.observe(probed, Variant(order=order), case), case.seed
-            )
+            probe = functools.partial(self.observe, probed, case=case)
+            weights.moves = search_moves(probed, weights.degenerate, probe, case.seed)
         if weights.moves is not None:
             weights.moves.apply(module)
 

@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import math
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import NamedTuple
 
 import attrs
@@ -19,19 +18,25 @@ from gradspec._core.errors import CheckFailed, listed
 from gradspec._core.rng import generator, signed_noise
 from gradspec._core.tensors import as_real_vector, from_real_vector, is_plain, overlaps, same_values
 from gradspec._engine.observation import Observation, gradient_key
+from gradspec._engine.subject.switches import FindSwitches
+from gradspec._engine.variants.variant import FORWARD_ONLY, Variant, under
 from gradspec._modules.attributes import registered_tensors
 
-_ELEMENTS_LOOKED_AT_FIRST = 256
 # A tensor is near one value if its elements are this small, or this close to their mean.
 _TINY = 5e-3
 _NEARLY_CONSTANT = 0.05
+# Of random values in 16 bits, less than this share is 0, 1 or equal to its neighbour.
+_REPEATS_BY_CHANCE = 0.01
+# A row or a column is near one value if it spans this share of the tensor's range. A short one may do so by chance.
+_NARROW_LINE = 0.005
+_SHORTEST_LINE = 4
 # How far a move goes, as a share of the weight or of 1 / sqrt(fan-in), whichever is more.
 _USUAL_SIZE = 0.3
 _SMALL_SIZE = 0.01
 _MOST_NAMED = 4
 
-#: Observes the module as it is, to the given order.
-Probe = Callable[[int], Observation]
+#: Observes the module as it is.
+Probe = Callable[[Variant], Observation]
 
 
 class _Move(NamedTuple):
@@ -58,24 +63,37 @@ def _is_near_one_value(mean: float, mean_square: float) -> bool:
     return mean_square < _TINY**2 or mean_square - mean**2 <= (_NEARLY_CONSTANT * mean) ** 2
 
 
+def _has_degenerate_part(values: Tensor) -> bool:
+    """As the gate's rows of a packed projection are, or the forget gate's part of a bias."""
+    flat = values.flatten()
+    repeats = (flat[1:] == flat[:-1]).count_nonzero() + (flat == 0).count_nonzero() + (flat == 1).count_nonzero()
+    if repeats > _REPEATS_BY_CHANCE * len(flat):
+        return True
+    matrix = values.flatten(1) if values.dim() > 1 else values[:0, None]
+    for axis in (axis for axis in (0, 1) if matrix.numel() and matrix.shape[axis] >= _SHORTEST_LINE):
+        lowest, highest = matrix.amin(axis), matrix.amax(axis)
+        if ((highest - lowest) < _NARROW_LINE * (highest.max() - lowest.min())).any():
+            return True
+    return False
+
+
 def _is_degenerate(tensor: Tensor) -> bool:
     if not is_inexact(tensor.dtype) or not is_plain(tensor) or overlaps(tensor) or not tensor.numel():
         return False
-    head = as_real_vector(tensor.detach().reshape(-1)[:_ELEMENTS_LOOKED_AT_FIRST]).tolist()
-    if not math.isfinite(norm := math.hypot(*head)) or norm > tolerances.AS_GOOD_AS_INFINITE:
+    values = torch.view_as_real(tensor.detach().resolve_conj()) if tensor.is_complex() else tensor.detach()
+    values = values.to(torch.promote_types(values.dtype, torch.float32))
+    norm = values.norm().item()
+    if not norm < tolerances.AS_GOOD_AS_INFINITE:
         return False
-    is_near = _is_near_one_value(sum(head) / len(head), norm**2 / len(head))
+    is_near = _is_near_one_value(values.mean().item(), norm**2 / values.numel())
     if tensor.requires_grad:
-        return is_near or 2 * head.count(0.0) >= len(head)
+        return is_near or _has_degenerate_part(values)
     # What is never trained may be a mask, or a constant such as a temperature. Neither hides anything.
-    if len(head) == 1:
-        return norm < _TINY or norm == 1
-    whole = as_real_vector(tensor.detach())
-    return is_near and _is_near_one_value(whole.mean().item(), whole.square().mean().item())
+    return is_near if values.numel() > 1 else norm < _TINY or norm == 1
 
 
 def degenerate_tensors(module: nn.Module) -> dict[str, Tensor]:
-    """The floating tensors of the state_dict that start at or near one value."""
+    """The floating tensors of the state_dict that start at or near one value, wholly or in part."""
     found: dict[str, Tensor] = {name: each for name, each in module.named_parameters() if _is_degenerate(each)}
     if buffers := {name: each for name, each in module.named_buffers() if _is_degenerate(each)}:
         saved = module.state_dict().keys()
@@ -107,6 +125,8 @@ class Moves:
     values: dict[str, Tensor] = attrs.Factory(dict)
     #: The tensors that no move keeps inside the module's domain.
     stuck: list[str] = attrs.Factory(list)
+    #: Those that stay because forward branches on them.
+    switches: list[str] = attrs.Factory(list)
 
     def apply(self, module: nn.Module) -> None:
         tensors = registered_tensors(module) if self.values else {}
@@ -135,7 +155,7 @@ class _Search:
             self.tensors[name].data.copy_(values)
         for order in (1, 0):  # A backward that raises is for the check to report.
             with contextlib.suppress(CheckFailed):
-                return self.probe(order)
+                return self.probe(Variant(order=order))
         return None
 
     @functools.cached_property
@@ -184,12 +204,17 @@ class _Search:
         return Moves(self.values(chosen), [name for name in self.tensors if name not in chosen])
 
 
-def search_moves(module: nn.Module, probe: Probe, seed: int) -> Moves:
+def search_moves(module: nn.Module, names: Collection[str], probe: Probe, seed: int) -> Moves:
     """The module is left as it was."""
-    search = _Search(degenerate_tensors(module), probe, seed)
-    moves = search.run()
+    tensors = {name: each for name, each in registered_tensors(module).items() if name in names}
+    switches = FindSwitches({name: each for name, each in tensors.items() if not each.requires_grad})
+    if switches.candidates:
+        with contextlib.suppress(CheckFailed):
+            probe(FORWARD_ONLY | under(lambda: switches))
+    search = _Search({name: each for name, each in tensors.items() if name not in switches.found}, probe, seed)
+    moves = search.run() if search.tensors else Moves()
     Moves(search.start).apply(module)
-    return moves
+    return attrs.evolve(moves, switches=sorted(switches.found))
 
 
 @attrs.define

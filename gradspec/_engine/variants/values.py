@@ -17,6 +17,7 @@ from gradspec._core.errors import UsageError
 from gradspec._core.rng import generator
 from gradspec._core.tensors import copy_tensor, in_layout_of, is_plain, overlaps, same_values
 from gradspec._engine.case import Case
+from gradspec._engine.variants.discrete import is_discrete
 from gradspec._spec.samples import ModuleInput
 from gradspec._spec.tensor_specs import declared_range
 
@@ -50,7 +51,7 @@ def blend(tensor: Tensor, draw: int) -> Tensor:
 def form_of(call: FunctionInput) -> list[object]:
     """All about a call but the values of its tensors."""
     described: list[object] = []
-    for path, _, value in trees.leaves((call.args, call.kwargs)):
+    for path, _, value, _ in trees.leaves((call.args, call.kwargs)):
         if isinstance(value, Tensor):
             described.append((path, value.dtype, value.shape if is_plain(value) else value.layout))
         else:
@@ -109,6 +110,12 @@ def rescaled(tensor: Tensor, factor: float, shift: float = 0.0) -> Tensor | None
     if not (low <= values.real.min().item() and values.real.max().item() <= high):
         return None
     return values.requires_grad_(tensor.requires_grad)
+
+
+def is_scalable(tensor: Tensor, factor: float) -> bool:
+    """Whether it is no mask, and stays finite and inside its range."""
+    scaled = None if is_discrete(tensor) else rescaled(tensor, factor)
+    return scaled is not None and bool(scaled.isfinite().all())
 
 
 def perturbed(tensor: Tensor, size: float, source: np.random.Generator) -> Tensor:

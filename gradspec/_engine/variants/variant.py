@@ -49,7 +49,7 @@ class Variant:
     cotangent_layout: Layout | None = None
     #: By the key of their output. The others are random.
     cotangents: Mapping[tuple[str, ...], Tensor] | None = None
-    #: Applied to each gradient inside backward.
+    #: Applied to each gradient inside backward, and to the statistics that normalisations save.
     backward_noise: Layout | None = None
 
     # The surroundings
@@ -61,6 +61,8 @@ class Variant:
     draws: Sequence[Draw] | None = None
 
     # What is observed
+    #: Gets the result and the call, and returns the result with zero wherever any value is right.
+    masks_result: Callable[[Any, FunctionInput], Any] | None = None
     #: Gets the module and its parameters' gradients by name, and returns more tensors to observe.
     extras: Callable[[nn.Module, dict[str, Tensor]], Mapping[str, Tensor]] | None = None
     #: Whether a lazy device leaves the results uncomputed.

@@ -18,6 +18,7 @@ from gradspec._core.function_module import FunctionModule
 from gradspec._core.rng import freeze_rng_state
 from gradspec._core.tolerances import Tolerance
 from gradspec._frontends.function_trials import function_trial
+from gradspec._modules.attributes import tensor_places
 from gradspec._spec.declarations import Autodiff
 
 __unittest = True  # Keeps these frames out of tracebacks.
@@ -142,5 +143,7 @@ class GraphAssertions(unittest.TestCase):
             expected = trial.on_cpu.observe(trial.on_cpu.build())
             module = trial.build()
             flat = Flat(module, trial.call)
-            actual = trial.observe(module, run=flat.in_place_of(dynamo.separate_graphs(flat, [])), keep_state=True)
+            actual = trial.observe(
+                module, run=flat.in_place_of(dynamo.separate_graphs(flat, tensor_places(flat), [])), keep_state=True
+            )
             trial.compare(actual, expected, (f"traced on {trial.device.name}", "cpu"))

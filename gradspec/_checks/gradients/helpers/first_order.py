@@ -37,7 +37,12 @@ _OTHER_DRAWS = 2
 def difference_options(trial: Trial, step: float | None, **options: Any) -> DifferenceOptions:
     entry = trial.entry
     return DifferenceOptions(
-        step, trial.case.tolerance, exhaustive=entry.exhaustive, nondet_tol=entry.gradcheck_nondet_tol, **options
+        step,
+        trial.case.tolerance,
+        trial.case.is_tolerance_strict,
+        exhaustive=entry.exhaustive,
+        nondet_tol=entry.gradcheck_nondet_tol,
+        **options,
     )
 
 

@@ -9,12 +9,12 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from gradspec._backends.autograd import graph_nodes, is_custom, is_extension
+from gradspec._backends.autograd import custom_nodes, function_of, graph_nodes, is_custom, is_extension, node_name
 from gradspec._backends.draws import math_attention
 from gradspec._backends.widening import FindNarrowing, Widen
 from gradspec._core import tolerances
 from gradspec._core.dtypes import dtype_name, is_double, is_half, is_inexact
-from gradspec._core.errors import CheckFailed, NotApplicable, listed
+from gradspec._core.errors import CheckFailed, NotApplicable, Unsupported, listed
 from gradspec._core.tensors import is_plain, same_values
 from gradspec._core.tolerances import largest_scale
 from gradspec._engine import GraphPass, ModuleFunction, Trial
@@ -62,9 +62,20 @@ def _in_float64(trial: Trial, base: Variant) -> Lifted:
     """Narrower tensors that the module makes are lifted too."""
     function = _function_in(trial, torch.float64)
     narrowing = FindNarrowing(torch.float64)
-    forward = _first_pass(trial, function, base | under(lambda: narrowing))
+    try:
+        forward = _first_pass(trial, function, base | under(lambda: narrowing))
+    except CheckFailed:
+        if not narrowing.is_compiled:
+            raise
     function.variant = base
-    function.steers_autograd = narrowing.steers_autograd or any(map(gradient_hooks, function.parameters.values()))
+    if narrowing.is_compiled:  # That pass ran its Python, and the compiled code is what ships.
+        forward = _first_pass(trial, function, base)
+    function.steers_autograd = (
+        narrowing.steers_autograd
+        or narrowing.is_compiled
+        or any(map(gradient_hooks, function.parameters.values()))
+        or bool(custom_nodes(forward.results))
+    )
     if narrowing.coarsest == torch.float64:
         return Lifted(function, forward)
     function.variant = base | under(Widen)
@@ -72,6 +83,8 @@ def _in_float64(trial: Trial, base: Variant) -> Lifted:
         forward = function.forward(function.values)
         where = listed(narrowing.places, 3) or "its own tensors"
         trial.note(f"{dtype_name(narrowing.coarsest)} inside the module was lifted to float64, at {where}")
+        if narrowing.is_compiled:
+            trial.note("for that, its compiled functions ran as Python")
     except CheckFailed:
         function.variant = base
         forward = function.forward(function.values)
@@ -99,8 +112,8 @@ def _narrow(trial: Trial, base: Variant, obstacle: str) -> Lifted:
     return _in_dtype(trial, trial.dtype, base)._replace(obstacle=obstacle)
 
 
-def lifted(trial: Trial, second_order: bool = False) -> Lifted:
-    base = under(math_attention) if second_order else PLAIN
+def lifted(trial: Trial, base: Variant = PLAIN) -> Lifted:
+    base |= Variant(masks_result=trial.variant.masks_result, order=int(trial.entry.differentiable))
     if torch.float64 in trial.device.missing_dtypes:
         return _narrow(trial, base, f"{trial.device.name} has no float64")
     if is_double(trial.dtype) or not is_inexact(trial.dtype):
@@ -120,9 +133,12 @@ def saturation_residue(outputs: Sequence[Tensor], values: Sequence[Tensor]) -> f
 
 def for_transforms(trial: Trial) -> tuple[ModuleFunction, list[Tensor], list[Tensor]]:
     """For forward mode and vmap: the function, the values of its variables, and its outputs."""
-    function, forward, _ = lifted(trial, second_order=True)
+    function, forward, _ = lifted(trial, under(math_attention))
     if not all(map(is_plain, function.inputs.values())):
         raise NotApplicable("an input is sparse or nested")
+    for node in custom_nodes(forward.results):
+        if function_of(node).__module__.startswith("torch._higher_order_ops"):
+            raise Unsupported(f"{node_name(node)} runs only through dynamo, which gives up under a transform")
     if not any(output.numel() for output in forward.outputs):
         raise NotApplicable("the outputs are empty")
     return function, function.values, forward.outputs

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from gradspec._backends.autograd import is_missing_derivative
+from gradspec._backends.draws import math_attention
 from gradspec._checks.gradients.helpers import declared
 from gradspec._checks.gradients.helpers.backward_contract import SameGradients
 from gradspec._checks.gradients.helpers.first_order import (
@@ -23,6 +24,7 @@ from gradspec._core.faults import Kind
 from gradspec._core.rng import generator, noise_like
 from gradspec._engine import BackwardFunction, Trial
 from gradspec._engine.proving import has_final_weights
+from gradspec._engine.variants.variant import under
 from gradspec._numerics.engine import examine
 from gradspec._numerics.point import Point
 
@@ -54,7 +56,7 @@ class SecondOrder:
         return {at: self.cotangents[at].detach().cpu().to(outputs[at].dtype) for at in chosen}
 
     def _prove_at_sample(self, trial: Trial) -> None:
-        function, forward, obstacle = lifted(trial, second_order=True)
+        function, forward, obstacle = lifted(trial, under(math_attention))
         variables, outputs = declared.undeclared(function, declared.exempt_pairs(trial, function))
         outputs = [at for at in outputs if forward.results[at].requires_grad and forward.results[at].numel()]
         if not variables or not outputs or not any(function.values[at].numel() for at in variables):

@@ -18,7 +18,7 @@ from gradspec._core.errors import CheckFailed, NothingCompared, UsageError
 from gradspec._core.rng import generator
 from gradspec._core.tensors import is_plain
 from gradspec._engine import Trial
-from gradspec._engine.observation import Key, output_parts
+from gradspec._engine.observation import OUTPUT, Key
 from gradspec._engine.variants.axes import Axis, along, guesses
 from gradspec._engine.variants.values import rescaled
 from gradspec._engine.variants.variant import NO_GRAD
@@ -52,8 +52,12 @@ def require_axis(name: str, tensor: Tensor, dim: int) -> int:
 
 
 def chosen_outputs(result: Any, selector: str | int | None) -> dict[Key, Tensor]:
-    """The tensors of a result that a law's `output` covers. A position also counts the entries of a dict."""
-    parts = {key: part for key, part in output_parts(result).items() if isinstance(part.value, Tensor)}
+    """The tensors of a result that a law's `output` covers. A position also counts the entries of a dict.
+
+    What an object in the result holds, such as a cache, is that object's own state, and counts only if it is named.
+    """
+    leaves = [leaf for leaf in trees.tensor_leaves(result, OUTPUT) if selector is not None or not leaf.is_held]
+    parts = {(OUTPUT, *leaf.path): leaf for leaf in leaves}
     chosen = {key: part.value for key, part in parts.items() if names_output(selector, key[1:], part.label)}
     firsts = list(dict.fromkeys(key[1:2] for key in parts))
     if not chosen and isinstance(selector, int) and 0 <= selector < len(firsts):
@@ -87,6 +91,10 @@ class Sequences:
         self.shapes = {key: each.shape for key, each in chosen_outputs(whole.result, output).items()}
         if not self.shapes:
             raise _no_such("output", output, whole.outputs)
+        #: The outputs that are some object's own state.
+        self.held = {
+            (OUTPUT, *leaf.path) for leaf in trees.tensor_leaves(whole.result) if leaf.is_held
+        } - self.shapes.keys()
         self.can_resize = True
         self.axis, followers = self._match(dim)
         self.length = self.axis.size

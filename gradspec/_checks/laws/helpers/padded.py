@@ -1,0 +1,110 @@
+"""The padded positions of a sample. A `Padding` law frees the outputs there, for every check."""
+
+from __future__ import annotations
+
+import contextlib
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gradspec._checks.laws.helpers.sequences import Sequences, argument_tensor, require_axis
+from gradspec._checks.shared.axes import OutputAxes, match_axis
+from gradspec._core import trees
+from gradspec._core.calls import FunctionInput, call_tensors
+from gradspec._core.dtypes import is_inexact
+from gradspec._core.errors import CheckFailed, NoVerdict, UsageError, within
+from gradspec._core.tensors import is_plain
+from gradspec._engine import Trial
+from gradspec._engine.observation import OUTPUT
+from gradspec._engine.variants.axes import Axis, along, guesses
+from gradspec._engine.variants.variant import PLAIN, Variant
+from gradspec._spec.laws import Padding, laws_of
+
+
+def _anchor(tensors: list[Tensor], mask: int, dim: int) -> int:
+    """`dim` is an axis of the first input beside the mask that has positions, or else of the mask itself."""
+    for at, tensor in enumerate(tensors):
+        has_axis = is_plain(tensor) and -tensor.dim() <= dim < tensor.dim()
+        if at != mask and has_axis and tensor.shape[dim] in tensors[mask].shape:
+            return at
+    return mask
+
+
+def spread_over(real: Tensor, like: Tensor, row_axis: int | None, position_axis: int) -> Tensor:
+    """A mask of rows by positions, laid along those axes of a tensor."""
+    if row_axis is None:
+        return along(real.any(0), position_axis, like)
+    shape = [1] * like.dim()
+    shape[row_axis], shape[position_axis] = real.shape
+    return (real if row_axis < position_axis else real.T).reshape(shape).to(like.device)
+
+
+class Padded:
+    def __init__(self, trial: Trial, law: Padding) -> None:
+        self.trial = trial
+        tensors = call_tensors(trial.call)
+        self.name, mask_at = argument_tensor(trial, law.mask)
+        anchor = _anchor(tensors, mask_at, law.dim)
+        self.sequences = Sequences(trial, anchor, require_axis(self.name, tensors[anchor], law.dim), law.output)
+        self.sequences.replacements.pop(mask_at, None)
+        self._law = law
+        self._mask_at = mask_at
+        mask = tensors[mask_at].detach()
+        position_axes = self.sequences.axis.places.get(mask_at, ())
+        row_axes = [axis for axis, size in enumerate(mask.shape) if axis not in position_axes and size > 1]
+        if len(position_axes) != 1 or len(row_axes) > 1:
+            shape = tuple(mask.shape)
+            raise UsageError(f"Padding: {self.name!r} must have one value for each row and position, not shape {shape}")
+        self.real = self._real_in(trial.call)
+        self.rows, self.output_rows = self._match_rows(mask_at, row_axes[0]) if row_axes else (Axis(1, {}), {})
+
+    def _match_rows(self, mask_at: int, dim: int) -> tuple[Axis, OutputAxes]:
+        probing = self.trial.probing
+        positions = self.sequences.axis.places
+        candidates = [
+            axis
+            for axis in guesses(call_tensors(probing.call), mask_at, dim)
+            if not any(set(axes) & set(positions.get(at, ())) for at, axes in axis.places.items())
+        ]
+        with within("with another number of rows"):
+            return match_axis(probing, candidates, (len(self.real) + 1, len(self.real) + 2))
+
+    def _real_in(self, call: FunctionInput) -> Tensor:
+        """Rows by positions."""
+        mask = call_tensors(call)[self._mask_at].detach().movedim(self.sequences.axis.places[self._mask_at][0], -1)
+        return (mask.bool() == self._law.real).reshape(-1, mask.shape[-1])
+
+    def without_free_outputs(self, result: Any, call: FunctionInput) -> Any:
+        """Zero at padded positions, and in a cache, which keeps what it computed there. Other shapes are left alone."""
+        real = self._real_in(call)
+        changed = {}
+        for leaf in trees.tensor_leaves(result):
+            key = (OUTPUT, *leaf.path)
+            output = leaf.value
+            if key in self.sequences.held and is_inexact(output.dtype):
+                output = torch.zeros_like(output)
+            row_axis = self.output_rows.get(key, (None,))[0]
+            for axis in self.sequences.output_axes.get(key, ()):
+                if output.shape[axis] == real.shape[1] and (row_axis is None or output.shape[row_axis] == len(real)):
+                    output = output.masked_fill(~spread_over(real, output, row_axis, axis), 0)
+            changed[id(leaf.value)] = output
+        return trees.map_tensors(lambda tensor: changed[id(tensor)], result)
+
+
+def free_padding(trial: Trial) -> Variant:
+    """A law that does not fit the sample frees nothing. That is for `padding` to report."""
+    found = []
+    for law in laws_of(Padding, trial.entry.laws):
+        with contextlib.suppress(CheckFailed, NoVerdict, UsageError):
+            found.append(Padded(Trial.of(trial.case), law))
+    if all(each.real.all() for each in found):
+        return PLAIN
+
+    def masks_result(result: Any, call: FunctionInput) -> Any:
+        is_like_sample = len(call_tensors(call)) == len(call_tensors(trial.call))
+        for padded in found if is_like_sample else ():
+            result = padded.without_free_outputs(result, call)
+        return result
+
+    return Variant(masks_result=masks_result)

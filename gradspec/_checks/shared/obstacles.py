@@ -1,0 +1,47 @@
+"""Causes that would fail many checks alike, and are one finding: no float64, and no backward."""
+
+from __future__ import annotations
+
+import attrs
+import torch
+
+from gradspec._core.dtypes import at_precision, is_double
+from gradspec._core.errors import CheckFailed
+from gradspec._core.faults import Kind
+from gradspec._engine import Trial
+from gradspec._engine.variants.variant import FORWARD_ONLY
+
+
+def in_single_precision(trial: Trial) -> Trial:
+    """The same case in float32, with the sample as the entry makes it in that."""
+    dtype = at_precision(trial.dtype, torch.float32)
+    sample = trial.case.samples(dtype=dtype).get(trial.case.sample_name, trial.sample)
+    return Trial.of(attrs.evolve(trial.case, dtype=dtype, sample=sample))
+
+
+def float64_obstacle(trial: Trial) -> CheckFailed | None:
+    """What a float64 case raises, if the entry has float32 too and the module runs in that."""
+    has_single = at_precision(trial.dtype, torch.float32) in trial.entry.supported_dtypes(trial.device.name)
+    if not is_double(trial.dtype) or not has_single or trial.sample.forward_input is None:
+        return None
+    try:
+        trial.probing.step()
+    except CheckFailed as failure:
+        return failure if in_single_precision(trial).probing.attempt() else None
+    return None
+
+
+def _lacks_backward(trial: Trial) -> bool:
+    try:
+        seen = trial.probing.step()
+    except CheckFailed as failure:
+        return isinstance(failure.__cause__, NotImplementedError) and trial.probing.attempt(FORWARD_ONLY) is not None
+    return bool(seen.leaves) and seen.missing == seen.leaves.keys()
+
+
+def advise_on_missing_backward(trial: Trial, failure: CheckFailed) -> None:
+    is_about_backward = (
+        failure.kind in (Kind.WRONG_GRADIENT, Kind.MISSING_GRADIENT) or "backward raised" in failure.summary
+    )
+    if is_about_backward and _lacks_backward(trial):
+        failure.advise("no gradient passes through it; if it is meant for inference only,", "differentiable=False")
