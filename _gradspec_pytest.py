@@ -63,12 +63,21 @@ def pytest_collection_modifyitems(session: pytest.Session, items: list[pytest.It
 
 
 @pytest.hookimpl(wrapper=True)
-def pytest_runtest_makereport(item: pytest.Item, call: Any) -> Generator[None, Any, Any]:
+def pytest_runtest_makereport(item: pytest.Function, call: Any) -> Generator[None, Any, Any]:
     """On the report, the results also travel from an xdist worker."""
     report = yield
     if call.when == "teardown" and hasattr(item, "gradspec_results"):
         report.gradspec_results = item.gradspec_results
+    if report.failed and _is_generated(item) and not hasattr(item, "gradspec_results"):
+        report.gradspec_lost_results = hasattr(vars(item.cls).get(item.name), "_gradspec_gives_results")
     return report
+
+
+def _environment(devices: list[str]) -> dict[str, Any]:
+    from gradspec._report.report import environment
+    from gradspec._run.settings import load_settings
+
+    return environment(load_settings().seed, list(dict.fromkeys(devices)))
 
 
 class _Results:
@@ -76,9 +85,11 @@ class _Results:
 
     def __init__(self, config: pytest.Config) -> None:
         self.results: list[dict[str, Any]] = []
+        self.has_lost_results = False
+        self.unproved: list[str] = []
         self.files = None
         paths = {form: config.getoption(f"gradspec_{form}") for form in _FORMS}
-        if any(paths.values()):
+        if any(paths.values()) and not config.option.collectonly:
             from gradspec._core.errors import UsageError
             from gradspec._report.files import ReportFiles
 
@@ -87,22 +98,51 @@ class _Results:
             except UsageError as error:
                 raise pytest.UsageError(str(error)) from None
 
+    def pytest_sessionstart(self) -> None:
+        if self.files is not None:
+            self.files.begin(_environment([]))
+
+    def pytest_collectreport(self, report: pytest.CollectReport) -> None:
+        self.has_lost_results |= report.failed
+
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
-        self.results += getattr(report, "gradspec_results", ())
+        has_crashed = report.when not in ("setup", "call", "teardown")  # That is how xdist reports a lost worker.
+        self.has_lost_results |= has_crashed or getattr(report, "gradspec_lost_results", False)
+        if results := getattr(report, "gradspec_results", ()):
+            self.results += results
+            if self.files is not None:
+                self.files.append(results)
 
     def pytest_sessionfinish(self, session: pytest.Session, exitstatus: int) -> None:
-        if self.files is None:
+        demands_proof = any(result["required"] or os.environ.get("GRADSPEC_REQUIRE") for result in self.results)
+        if self.files is None and not demands_proof:
             return
-        from gradspec._report.report import Report, environment
+        from gradspec._report.report import Report
+        from gradspec._report.results import held_to
         from gradspec._report.stored_results import from_json
         from gradspec._run.settings import load_settings
+        from gradspec._run.toml_files import check_names
 
         results = sorted(map(from_json, self.results), key=lambda result: result.entry)
-        described = environment(load_settings().seed, list(dict.fromkeys(result.device for result in results)))
         has_ended = exitstatus in (pytest.ExitCode.OK, pytest.ExitCode.TESTS_FAILED) and not session.shouldfail
-        self.files.write(Report(results, described, has_ended))
+        is_complete = has_ended and not self.has_lost_results
+        if is_complete and demands_proof:
+            required = check_names("require", load_settings().require)
+            selected = {name for result in results for name in (result.check, result.group)}
+            tried = {name for result in results if result.status != "skipped" for name in (result.check, result.group)}
+            # What only the settings require may be left out by hand.
+            demanded = required if os.environ.get("GRADSPEC_REQUIRE") else selected.intersection(required)
+            self.unproved = sorted(set(demanded) - tried)
+            is_complete = selected.issuperset(demanded)
+            results = held_to(required, results)
+        if self.unproved:
+            session.exitstatus = pytest.ExitCode.TESTS_FAILED
+        if self.files is not None:
+            self.files.write(Report(results, _environment([result.device for result in results]), is_complete))
 
     def pytest_terminal_summary(self, terminalreporter: Any) -> None:
+        for name in self.unproved:
+            terminalreporter.write_line(f"gradspec: {name} is required to prove something, but no case ran", red=True)
         counts = Counter(result["status"] for result in self.results)
         if unproved := [f"{counts[status]} {status}" for status in ("inconclusive", "unsupported") if counts[status]]:
             line = f"gradspec: the skipped cases include {' and '.join(unproved)}; -rs or --gradspec-html says why"

@@ -4,6 +4,7 @@ import shlex
 from pathlib import Path
 from xml.etree import ElementTree
 
+import attrs
 import pytest
 from commands import counts, ending
 from helpers import ROOT, cli, write
@@ -192,3 +193,61 @@ def test_the_custom_backward_example(command):
     assert counts() == {"failed": 1, "passed": 1}
     wrong = Report.load("report.json").results[0]
     assert (wrong.kind, wrong.place.submodule, wrong.place.culprit) == ("wrong_gradient", "1", "AddBiasBackward")
+
+
+SOUND = ["layers.py", "--check", "repr,grad", "--device", "cpu", "-k", "tanh or good"]
+
+
+def test_shards_divide_the_cases_alike_in_whatever_order_the_entries_come(command):
+    write("reordered.py", "from layers import listed, alone")
+    command("run", *GRAD, "--shard", "1/2", "--json", "1.json")
+    command("run", "reordered.py", *GRAD[1:], "--shard", "2/2", "--json", "2.json")
+    assert ending(command, "merge", "1.json", "2.json") == (1, {"failed": 2, "passed": 2})
+
+
+def test_shards_that_do_not_add_up_to_their_selection_are_not_green(command):
+    for shard in "12":
+        command("run", *SOUND, "--shard", f"{shard}/2", "--json", f"{shard}.json")
+    command("run", *SOUND, "-k", "tanh", "--shard", "2/2", "--json", "other.json")
+    assert command("merge", "1.json", "2.json")[0] == 0
+    assert command("merge", "1.json", "other.json")[0] == 1
+    second = Report.load("2.json")
+    attrs.evolve(second, results=second.results[1:]).save("2.json")
+    assert command("merge", "1.json", "2.json")[0] == 1
+
+
+def test_diff_does_not_accept_a_part_of_a_run(command):
+    command("run", *SOUND, "--json", "whole.json")
+    command("run", *SOUND, "--shard", "1/2", "--json", "shard.json")
+    whole = Report.load("whole.json")
+    attrs.evolve(whole, results=whole.results[:1], complete=False).save("cut.json")
+    assert [command("diff", "whole.json", f"{new}.json")[0] for new in ("whole", "cut", "shard")] == [0, 1, 1]
+
+
+@pytest.mark.parametrize("output", ["1.json", "2.json"])
+def test_merge_writes_over_no_shard(command, output):
+    for shard in "12":
+        command("run", *SOUND, "--shard", f"{shard}/2", "--json", f"{shard}.json")
+    before = Path(output).read_text()
+    assert command("merge", "--json", output, "2.json")[0] == 2
+    assert Path(output).read_text() == before
+    assert [command("merge", "1.json", "2.json", "--json", "all.json")[0] for _ in range(2)] == [0, 0]
+
+
+@pytest.mark.parametrize("form", ["--json", "--junit", "--html"])
+def test_a_report_replaces_only_a_report(command, form):
+    for typed in ('{"format": 1, "size": 64}', "<html><testsuite name='mine'/></html>"):
+        assert command("run", *SOUND, form, write("mine", typed))[0] == 2
+        assert Path("mine").read_text() == typed
+    assert [command("run", *SOUND, form, "report")[0] for _ in range(2)] == [0, 0]
+
+
+def test_a_required_check_must_run_somewhere_in_the_whole_run(command):
+    rule = 'format = 1\n[[rule]]\naction = "skip"\ncheck = "grad"\nreason = "r"\n'
+    everywhere = [*SOUND, "--require", "gradients", "--rules", write("all.toml", rule)]
+    assert ending(command, "run", *everywhere) == (1, {"inconclusive": 2, "passed": 2})
+    for rules, status in (("all.toml", 1), (write("one.toml", rule + 'entry = "Scale"'), 0)):
+        for shard in "12":
+            assert command("run", *everywhere[:-1], rules, "--shard", f"{shard}/2", "--json", f"{shard}.json")[0] == 0
+        assert command("merge", "1.json", "2.json")[0] == status
+    assert command("run", *SOUND, "-k", "repr", "--require", "grad")[0] == 2

@@ -187,3 +187,46 @@ socketserver.startserver(socketserver.bind_and_listen("127.0.0.1:{port}", socket
             assert statuses("layers.py", *GRAD, "--tx", f"socket=127.0.0.1:{port}") == {"mine": "failed"}
         finally:
             server.kill()
+
+
+MAKER = "from gradspec import ModuleInfo as Entry, randn\ndef entry_for(cls): return Entry(cls, inputs=randn(3))"
+BY_HELPER = {
+    "a name": "from kit import entry_for\nentry = entry_for(Layer)",
+    "a module": "import kit as tools\nentry = tools.entry_for(Layer)",
+    "a star": "from kit import *\nentry = entry_for(Layer)",
+    "a helper's helper": "from wrappers import (\n    make as new,\n)\nentry = new(Layer)",
+    "deep containers": "from kit import entry_for\nall = [[[[[{entry_for(Layer)}]]]]]\nall.append(all)",
+}
+
+
+@pytest.mark.parametrize("making", BY_HELPER.values(), ids=BY_HELPER)
+def test_a_folders_run_finds_entries_that_a_helper_made_and_runs_no_script(command, making):
+    tree({"kit/__init__.py": "from .making import entry_for", "kit/making.py": MAKER})
+    tree({"checks/wrappers.py": "import kit\nSIZE = 3\ndef make(cls): return kit.entry_for(cls)"})
+    tree({"checks/train.py": "from wrappers import SIZE\nopen('trained', 'w')"})
+    tree({"checks/sound.py": LAYER.format("") + ENTRY.format("sound", "sound")})
+    tree({"checks/wrong.py": LAYER.format(".detach()") + making})
+    assert ending(command, "run", "checks", *GRAD) == (1, {"passed": 1, "failed": 1})
+    assert not Path("trained").exists()
+
+
+def test_an_entry_that_a_package_exports_hides_no_other(command):
+    tree({"package/__init__.py": LAYER.format("") + ENTRY.format("package", "sound")})
+    tree({"package/wrong.py": LAYER.format(".detach()") + ENTRY.format(".wrong", "wrong")})
+    assert ending(command, "run", "package", *GRAD) == (1, {"passed": 1, "failed": 1})
+
+
+def test_a_worker_that_cannot_be_replaced_keeps_the_results_so_far(folder):
+    source = """
+    import os, torch
+    from gradspec import FunctionInfo, randn
+    assert not os.path.exists("lock")
+    def locks(x):
+        open("lock", "w")
+        os._exit(9)
+    entries = [FunctionInfo(each, inputs=randn(2)) for each in (torch.sin, locks, torch.cos, torch.tanh)]
+    """
+    done = cli("run", write("entries.py", source), *GRAD, "-n", "1", "--json", "report.json")
+    report = Report.load("report.json")
+    assert (done.returncode, report.complete) == (1, False)
+    assert [each.status for each in report.results] == ["passed", "error", "error"]

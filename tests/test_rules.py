@@ -117,3 +117,15 @@ def test_a_users_check_gets_the_same_expansion_and_rules(own_checks):
         gradspec.register_check("other")(lambda: None)
     with pytest.raises(UsageError, match="taken"):
         gradspec.register_check("grad")(is_odd)
+
+
+def test_should_skip_knows_groups_and_eager_devices():
+    entry = ModuleInfo(nn.ReLU, inputs=randn(2), skips=skip("gradients", device="eager", reason="not yet"))
+    asked = [("test_grad", "cpu"), ("test_forward", "cpu"), ("test_grad", "xla")]
+    assert [entry.should_skip("TestModule", *each, torch.float64) for each in asked] == [True, False, False]
+
+
+def test_a_required_check_that_is_skipped_everywhere_is_not_ok():
+    entry = ModuleInfo(nn.ReLU, inputs=randn(2), supports_gradgrad=False)
+    options = {"checks": ["grad", "gradgrad"], "devices": "cpu"}
+    assert [gradspec.run(entry, **options, require=name).ok for name in ("gradgrad", "gradients")] == [False, True]

@@ -95,6 +95,24 @@ def test_snapshots_are_replaced_only_when_asked(saved, command):
     assert command("snapshot", "layers.py", "-o", "saved", "--replace")[0] == 0
 
 
+def test_replacing_keeps_other_files_and_the_snapshots_that_are_not_selected(saved, command):
+    write(saved / "model.safetensors", "mine")
+    write("changed.py", LAYERS.replace("GELU", "SiLU"))
+    assert command("snapshot", "changed.py", "-o", "saved", "--replace", "--dtype", "float32")[0] == 0
+    assert (saved / "model.safetensors").read_text() == "mine"
+    assert (
+        statuses(replayed(saved, nn.SiLU, dtypes="float32"))
+        == statuses(replayed(saved, dtypes="bfloat16"))
+        == {"passed"}
+    )
+
+
+def test_snapshots_are_replayed_beside_the_checks_that_are_named(saved, command):
+    write("changed.py", LAYERS.replace("GELU", "SiLU"))
+    words = ["--check", "repr", "--device", "cpu", "--dtype", "float32", "--against", "saved"]
+    assert ending(command, "run", "changed.py", *words) == (1, {"passed": 2, "failed": 2})
+
+
 def test_a_snapshot_of_format_1_still_replays(folder):
     stored = shutil.copytree(ROOT / "tests/stored/snapshot-format-1", folder / "stored")
     assert [each.status for each in replayed(stored)] == ["passed"] * 4

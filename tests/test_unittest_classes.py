@@ -198,3 +198,43 @@ def test_the_layers_example_under_both_runners():
     for runner in (["unittest", "test_layers"], ["pytest", "-q", "-p", "no:cacheprovider", "test_layers.py"]):
         done = python("-m", *runner, cwd=ROOT / "examples", **only)
         assert done.returncode == 0, done.stdout + done.stderr
+
+
+LOSES = """
+import os, torch, gradspec
+from gradspec import FunctionInfo, randn
+
+def then_crashes(x):
+    os.abort()
+
+entries = [FunctionInfo(each, inputs=randn(3)) for each in (torch.cos, torch.sin, then_crashes)]
+gradspec.instantiate_device_type_tests(gradspec.suite(entries, "grad"), globals(), only_for="cpu")
+"""
+
+
+@pytest.mark.parametrize("workers", ["0", "1"])
+def test_a_crash_under_pytest_leaves_an_incomplete_report_with_the_results_so_far(folder, workers):
+    write("test_mine.py", LOSES)
+    assert python("-m", "pytest", "-n", workers, "--max-worker-restart=0", "--gradspec-json", "report.json").returncode
+    report = gradspec.Report.load("report.json")
+    assert not report.complete
+    assert [(each.entry, each.status) for each in report.results] == [("cos", "passed"), ("sin", "passed")]
+
+
+def pytest_in_this_process(name, source, *words):
+    status = pytest.main([write(name, source), "-k", "sin or cos", "--gradspec-json", "report.json", *words])
+    return status, gradspec.Report.load("report.json").ok
+
+
+def test_a_test_that_fails_without_results_leaves_no_green_report(folder):
+    source = LOSES + "TestModuleCPU.setUp = lambda self: self.assertIn('sin', self.id())"
+    assert pytest_in_this_process("test_set_up.py", source) == (1, False)
+
+
+@pytest.mark.parametrize(
+    ("required", "skipped", "status"), [("grad", "cos", 0), ("grad", "cos,sin", 1), ("vmap", "cos", 1)]
+)
+def test_pytest_holds_a_run_to_what_is_required(folder, required, skipped, status):
+    rules = write("rules.toml", f'format = 1\n[[rule]]\naction = "skip"\nentry = "{skipped}"\nreason = "r"')
+    words = ["--gradspec-require", required, "--gradspec-rules", rules]
+    assert pytest_in_this_process(f"test_{required}_{status}.py", LOSES, *words) == (status, not status)

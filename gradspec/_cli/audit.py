@@ -12,6 +12,7 @@ from gradspec._cli.main import INTERRUPTED
 from gradspec._cli.running import execute
 from gradspec._cli.selection import Selection, select
 from gradspec._cli.session import open_session
+from gradspec._core.errors import UsageError
 from gradspec._core.plain_text import one_line
 from gradspec._report.results import Result, Status
 from gradspec._run.cases import PlannedCase
@@ -70,9 +71,11 @@ def audit(arguments: argparse.Namespace) -> int:
         selected = select(arguments, session).cases
         opt_outs = _opt_outs(session.job, selected)
         cases = list(dict.fromkeys(case for own in opt_outs.values() for case in own))
-        report = execute(Selection(cases), session)
-    if not report.complete:
+        report, was_interrupted = execute(Selection(cases), session)
+    if was_interrupted:
         return INTERRUPTED
+    if not report.complete:
+        raise UsageError("a worker was lost, and no other could be started")
     needless = list(_needless(opt_outs, report.results))
     is_whole = not (arguments.keyword or arguments.ids or arguments.shard or session.settings.dtypes)
     idle = [title for title, _, matched in _rules_in_reach(session.job, selected) if is_whole and not matched]

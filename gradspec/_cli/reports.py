@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import argparse
+from pathlib import Path
 
 from rich.console import Console
 
+from gradspec._core.errors import UsageError
 from gradspec._core.files import emit
 from gradspec._report import diff
 from gradspec._report.files import ReportFiles
@@ -25,9 +27,19 @@ def publish(report: Report, files: ReportFiles, arguments: argparse.Namespace) -
         Console().print(rendered(report, arguments.tb), soft_wrap=True)
 
 
+def _require_replaceable(path: str, inputs: list[str], by: Report) -> None:
+    """A slip as in `merge --json a.json b.json` must not cost a shard."""
+    if any(map(Path(path).samefile, inputs)):
+        raise UsageError(f"{path} is one of the reports to merge; choose another name for the result")
+    if lost := {result.id for result in Report.load(path).results} - {result.id for result in by.results}:
+        raise UsageError(f"{path} holds {len(lost)} results that would be lost; is a file name missing before it?")
+
+
 def merge(arguments: argparse.Namespace) -> int:
     files = files_for(arguments)
     report = merged({path: Report.load(path) for path in arguments.reports})
+    if arguments.json and Path(arguments.json).is_file() and Path(arguments.json).stat().st_size:
+        _require_replaceable(arguments.json, arguments.reports, report)
     publish(report, files, arguments)
     return 0 if report.ok else 1
 
@@ -37,7 +49,7 @@ def compare(arguments: argparse.Namespace) -> int:
     new = Report.load(arguments.new)
     changes = diff.changes(old, new)
     print(diff.describe_changes(old, new, changes))
-    return 1 if changes["broke"] else 0
+    return 1 if changes["broke"] or diff.is_partial(old, new) else 0
 
 
 def draft_rules(arguments: argparse.Namespace) -> int:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import argparse
-import contextlib
 from collections.abc import Iterator
 
 from gradspec._checks.stored.snapshot_files import read_manifest
@@ -17,7 +16,7 @@ from gradspec._core.errors import UsageError
 from gradspec._core.plain_text import one_line
 from gradspec._report import wording
 from gradspec._report.report import Report
-from gradspec._report.results import Result
+from gradspec._report.results import Result, held_to
 from gradspec._run.cases import PlannedCase
 
 
@@ -34,25 +33,29 @@ def _quick_then_slow(cases: list[PlannedCase], session: Session, is_watching: bo
     yield from session.results(list(filter(is_slow, cases)))
 
 
-def execute(selection: Selection, session: Session, exit_first: bool = False, is_watching: bool = False) -> Report:
-    """The report is incomplete if the run is interrupted, terminated or stopped."""
+def execute(
+    selection: Selection, session: Session, exit_first: bool = False, is_watching: bool = False
+) -> tuple[Report, bool]:
+    """The report, which is incomplete if any case did not run, and whether the run was interrupted."""
     cases = selection.cases
-    results: dict[str, Result] = {}
-    ending = "interrupted"
-    with contextlib.suppress(KeyboardInterrupt):
+    described = session.environment(list(dict.fromkeys(case.test.device for case in cases))) | selection.whole
+    by_id: dict[str, Result] = {}
+    was_interrupted = False
+    try:
         for result in with_progress(_quick_then_slow(cases, session, is_watching), len(cases)):
-            results[result.id] = result
+            by_id[result.id] = result
             if exit_first and not result.ok:
                 break
-        ending = "stopped at a failure"
-    described = session.environment(list(dict.fromkeys(case.test.device for case in cases)))
-    if selection.shard:
-        described["shards"] = [selection.shard]
+    except KeyboardInterrupt:
+        was_interrupted = True
+    results = [by_id[case.id] for case in cases if case.id in by_id]
     is_complete = len(results) == len(cases)
     notes = [*session.job.options.notes(), *selection.notes]
     if not is_complete:
-        notes.append(f"{ending} after {len(results)} of {len(cases)} cases")
-    return Report([results[case.id] for case in cases if case.id in results], described, is_complete, notes)
+        notes.append(f"{'interrupted' if was_interrupted else 'stopped'} after {len(results)} of {len(cases)} cases")
+    elif not selection.whole:
+        results = held_to(session.job.options.require, results)
+    return Report(results, described, is_complete, notes), was_interrupted
 
 
 def run_session(arguments: argparse.Namespace, session: Session) -> int:
@@ -62,13 +65,12 @@ def run_session(arguments: argparse.Namespace, session: Session) -> int:
     if session.settings.against is not None:
         read_manifest(session.settings.against)  # A folder that is no snapshot is bad usage.
     selection = select(arguments, session, will_run=True)
-    report = execute(selection, session, arguments.exit_first, getattr(arguments, "watch", False))
+    report, was_interrupted = execute(selection, session, arguments.exit_first, getattr(arguments, "watch", False))
     cache.remember_failures(report.results)
     if arguments.durations is not None:
         print(*wording.durations(report.results, arguments.durations), "", sep="\n")
     publish(report, files, arguments)
-    has_stopped_at_failure = arguments.exit_first and not all(result.ok for result in report.results)
-    if not report.complete and not has_stopped_at_failure:
+    if was_interrupted:
         return INTERRUPTED
     return 0 if report.ok else 1
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import re
 from collections.abc import Sequence
+from typing import Any
 
 import attrs
 
@@ -14,8 +15,9 @@ from gradspec._cli.job import Job, key_of
 from gradspec._cli.session import Session
 from gradspec._core.dtypes import dtype_name
 from gradspec._core.errors import UsageError, unknown
+from gradspec._report.merging import digest_of
 from gradspec._run.cases import ALL_SAMPLES, PlannedCase
-from gradspec._run.plan import Test, plan
+from gradspec._run.plan import Test, plan, require_planned
 from gradspec._spec.entry import ModuleInfo
 from gradspec._workers.post_mortem import Crashed
 
@@ -23,7 +25,8 @@ from gradspec._workers.post_mortem import Crashed
 @attrs.frozen
 class Selection:
     cases: list[PlannedCase]
-    shard: str | None = None
+    #: For a shard, what its report says of the whole run, so that `merge` can judge that.
+    whole: dict[str, Any] = attrs.Factory(dict)
     notes: list[str] = attrs.Factory(list)
 
 
@@ -70,14 +73,17 @@ def _with_ids(cases: list[PlannedCase], ids: Sequence[str]) -> list[PlannedCase]
     return list(dict.fromkeys(chosen))
 
 
-def _shard(cases: list[PlannedCase], text: str) -> Selection:
+def _shard(cases: list[PlannedCase], text: str, required: Sequence[str]) -> Selection:
     parts = re.fullmatch(r"\s*(\d+)\s*/\s*(\d+)\s*", text)
     if parts is None or not 1 <= int(parts[1]) <= int(parts[2]):
         raise UsageError(f"--shard must be I/N with I from 1 to N, not {text!r}")
     at, count = map(int, parts.groups())
     if at > len(cases):
         raise UsageError(f"shard {at}/{count} is empty: there are only {len(cases)} cases")
-    return Selection(cases[at - 1 :: count], f"{at}/{count}")
+    ids = sorted(case.id for case in cases)  # The entries may come in another order in each process.
+    own = set(ids[at - 1 :: count])
+    whole = {"shards": [f"{at}/{count}"], "selection": digest_of(ids), "required": list(required)}
+    return Selection([case for case in cases if case.id in own], whole)
 
 
 def _last_failed(selection: Selection) -> Selection:
@@ -100,5 +106,8 @@ def select(arguments: argparse.Namespace, session: Session, will_run: bool = Fal
         cases = _with_ids(cases, ids)
     if matches is not None and not (cases := [case for case in cases if matches(case.id)]):
         raise UsageError(f"nothing is selected: no case matches -k {keyword!r}")
-    selection = _shard(cases, arguments.shard) if getattr(arguments, "shard", None) else Selection(cases)
+    if getattr(arguments, "require", None):  # What only the settings require may be left out by hand.
+        require_planned(job.options.require, [case.test for case in cases])
+    shard = getattr(arguments, "shard", None)
+    selection = _shard(cases, shard, job.options.require) if shard else Selection(cases)
     return _last_failed(selection) if getattr(arguments, "last_failed", False) else selection

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import contextlib
 import functools
 import os
 from collections.abc import Callable, Iterator, Sequence
@@ -37,6 +38,11 @@ def settings_from(arguments: argparse.Namespace) -> Settings:
 
 def is_slow(case: PlannedCase) -> bool:
     return case.test.check.slow or case.test.device != "cpu"
+
+
+def _import_compilers() -> None:
+    with contextlib.suppress(Exception):  # A case that needs them will say why it fails.
+        dynamo.preload()
 
 
 def _workers_worth_starting(cases: Sequence[PlannedCase]) -> int:
@@ -81,7 +87,7 @@ class Session:
     def import_compilers(self) -> None:
         """Once, for all workers that start from now on."""
         if ForkServer.running and not self._gateways and self._pool.slots:
-            ForkServer.running.call(dynamo.preload)
+            ForkServer.running.call(_import_compilers)
 
     def call(self, function: Callable[..., Any], *args: Any, like: PlannedCase | None = None) -> Any:
         """`function(job, *args)`, in a process that suits the case `like`. A crash is returned, not raised."""

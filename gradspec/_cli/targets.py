@@ -11,16 +11,13 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from gradspec._cli.entry_search import files_with_entries
 from gradspec._cli.import_roots import ImportRoots
 from gradspec._core.errors import UsageError, describe
 from gradspec._run.plan import as_entries
 from gradspec._spec.entry import ModuleInfo
 
-# Entries may lie this deep in lists and dicts.
-_DEPTH = 4
-_MAY_HOLD_ENTRIES = re.compile(rb"\b(ModuleInfo|FunctionInfo|from_torch|gradspec\.record|suite)\(")
 _RELATIVE_IMPORT = re.compile(rb"^from\s+(\.+)", re.MULTILINE)
-_NOT_SOURCE = {"__pycache__", "node_modules", "site-packages", "build", "dist"}
 
 
 def _root_and_packages(path: Path) -> tuple[Path, list[str]]:
@@ -61,23 +58,15 @@ def _import_under_free_name(path: Path, name: str) -> ModuleType:
     return sys.modules[name]
 
 
-def _entries_in(value: Any, depth: int = _DEPTH) -> Iterator[ModuleInfo]:
+def _entries_in(value: Any, seen: set[int]) -> Iterator[ModuleInfo]:
     if isinstance(value, ModuleInfo):
         yield value
-    elif isinstance(value, (list, tuple, dict)) and depth:
+    elif isinstance(value, (list, tuple, set, frozenset, dict)) and id(value) not in seen:
+        seen.add(id(value))
         for item in value.values() if isinstance(value, dict) else value:
-            yield from _entries_in(item, depth - 1)
+            yield from _entries_in(item, seen)
     elif isinstance(value, type) and hasattr(value, "_gradspec_suite"):
         yield from value._gradspec_suite.entries
-
-
-def _files_with_entries(folder: Path) -> Iterator[Path]:
-    for path in sorted(folder.iterdir()):
-        if path.is_dir():
-            if not path.name.startswith(".") and path.name not in _NOT_SOURCE and not (path / "pyvenv.cfg").exists():
-                yield from _files_with_entries(path)
-        elif path.suffix == ".py" and _MAY_HOLD_ENTRIES.search(path.read_bytes()):
-            yield path
 
 
 class Targets:
@@ -115,25 +104,29 @@ class Targets:
             return importlib.import_module(target) if is_name else self._import_file(path.resolve())
         except UsageError as error:
             raise UsageError(f"{target}: {error}") from None
-        except (Exception, SystemExit) as error:
+        except KeyboardInterrupt:
+            raise
+        except BaseException as error:  # Such as sys.exit(), or a skip of pytest's.
             if isinstance(error, ModuleNotFoundError) and is_name and f"{target}.".startswith(f"{error.name}."):
                 raise UsageError(f"{target}: no such file or module") from None
             raise UsageError(f"{target} failed to import: {' '.join(describe(error).splitlines())}") from None
 
     def _entries_of_module(self, target: str) -> list[ModuleInfo]:
         values = [value for name, value in vars(self.load(target)).items() if not name.startswith("__")]
-        found = list(_entries_in(values))
+        found = list(_entries_in(values, set()))
         if self._last_root is not None:
             self._root_of_entry = dict.fromkeys(found, self._last_root) | self._root_of_entry
         return found
 
     def _entries_of(self, target: str) -> list[ModuleInfo]:
-        """A package stands for the entries that it exports. If there are none, it is searched as any folder is."""
+        """An entry that a package exports stands for any of that name in its files."""
         path = Path(target)
         if not path.is_dir():
             return self._entries_of_module(target)
         exported = self._entries_of_module(target) if (path / "__init__.py").is_file() else []
-        return exported or [entry for file in _files_with_entries(path) for entry in self._entries_of_module(str(file))]
+        names = {entry.name for entry in exported}
+        found = [entry for file in files_with_entries(path) for entry in self._entries_of_module(str(file))]
+        return exported + [entry for entry in found if entry.name not in names]
 
     def entries(self, targets: Sequence[str]) -> list[ModuleInfo]:
         entries = []

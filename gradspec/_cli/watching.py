@@ -20,7 +20,7 @@ from gradspec._cli.running import run_session
 from gradspec._cli.session import open_session, settings_from
 from gradspec._core.errors import UsageError, listed
 from gradspec._core.plain_text import one_line
-from gradspec._core.user_code import users_modules
+from gradspec._core.user_code import is_own_file, users_modules
 from gradspec._workers.fork_server import ForkServer
 from gradspec._workers.serving import die_with_parent
 
@@ -36,7 +36,8 @@ def _run_once(arguments: argparse.Namespace, imported_from: Connection) -> None:
         try:
             session = open_session(arguments)
         finally:
-            imported_from.send({Path(file).parent for name, file in users_modules().items() if name not in known})
+            folders = {os.path.dirname(file) for name, file in users_modules().items() if name not in known}
+            imported_from.send({Path(each).resolve() for each in (*folders, *filter(is_own_file, sys.path))})
         with session:
             run_session(arguments, session)
     except UsageError as error:

@@ -28,11 +28,15 @@ def is_users_file(filename: str) -> bool:
     return is_installed or not filename.startswith(sysconfig.get_path("stdlib"))
 
 
+def is_own_file(filename: str) -> bool:
+    """Whether it is the user's, and not part of an installed package."""
+    return is_users_file(filename) and not any(folder in filename for folder in _INSTALLED)
+
+
 def users_modules() -> dict[str, str]:
-    """The file of each imported module that is the user's own, and not an installed one."""
+    """The file of each imported module that is the user's own."""
     files = {name: getattr(module, "__dict__", {}).get("__file__") for name, module in list(sys.modules.items())}
-    own = {name: file for name, file in files.items() if isinstance(file, str) and is_users_file(file)}
-    return {name: file for name, file in own.items() if not any(folder in file for folder in _INSTALLED)}
+    return {name: file for name, file in files.items() if isinstance(file, str) and is_own_file(file)}
 
 
 def _is_users_frame(frame: FrameType) -> bool:

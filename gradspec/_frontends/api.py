@@ -12,6 +12,7 @@ from torch import nn
 from gradspec._core.errors import CheckFailed, UsageError
 from gradspec._harness.instances import call_for, instance_entry
 from gradspec._report.report import Report, environment
+from gradspec._report.results import held_to
 from gradspec._run.cases import cases_of
 from gradspec._run.expectations import read_rules
 from gradspec._run.plan import Options, Test, plan
@@ -30,7 +31,7 @@ def _report(tests: Sequence[Test], options: Options) -> Report:
     finally:
         forget_samples()
     devices = list(dict.fromkeys(test.device for test in tests))
-    return Report(results, environment(options.seed, devices), notes=options.notes())
+    return Report(held_to(options.require, results), environment(options.seed, devices), notes=options.notes())
 
 
 def run(
@@ -56,7 +57,7 @@ def run(
         seed: Each case derives its own from this and its id.
         rules: Further rules for all entries, or the path of an expectations file.
         require: Checks or groups that must prove something: an `inconclusive` or `unsupported` case of theirs is not
-            ok.
+            ok, nor is it if all are skipped.
         against: A folder of snapshots, for the check `snapshot`.
 
     Examples:

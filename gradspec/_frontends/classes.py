@@ -74,6 +74,7 @@ def _check_method(test: Test, options: Options) -> Callable[[GeneratedTest], Non
             raise CaseError(str(error)) from None
         self.conclude(run_cases(cases_of(test, options.seed), options))
 
+    vars(method)["_gradspec_gives_results"] = True  # The pytest plugin misses them if it fails without any.
     return method
 
 

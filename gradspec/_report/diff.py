@@ -6,7 +6,7 @@ from gradspec._core.faults import Kind
 from gradspec._core.plain_text import one_line
 from gradspec._report import text, wording
 from gradspec._report.report import Report
-from gradspec._report.results import RED, Result, Status
+from gradspec._report.results import Result, Status
 
 _MOST_LISTED = 20
 _TITLES = ("broke", "fixed", "no longer proved", "otherwise changed", "new", "gone")
@@ -17,7 +17,7 @@ def _works(result: Result) -> bool:
 
 
 def _is_broken(result: Result | None) -> bool:
-    return result is not None and result.status in RED and not _works(result)
+    return result is not None and not result.ok and not _works(result)
 
 
 def _change(was: Result | None, now: Result) -> str | None:
@@ -42,6 +42,12 @@ def changes(old: Report, new: Report) -> dict[str, list[Result]]:
     return found | {"gone": list(before.values())}
 
 
+def is_partial(old: Report, new: Report) -> bool:
+    """Whether a case may have broken that the new run never came to."""
+    is_lone_shard = new.environment.get("shards") not in (None, old.environment.get("shards"))
+    return not new.complete or not new.results or is_lone_shard
+
+
 def describe_changes(old: Report, new: Report, found: dict[str, list[Result]]) -> str:
     lines = [
         one_line(f"{key}: {old.environment.get(key)} -> {value}")
@@ -58,5 +64,5 @@ def describe_changes(old: Report, new: Report, found: dict[str, list[Result]]) -
                 lines.append(f"  {one_line(each.id)}  {before[each.id]} -> {title if title == 'gone' else each.status}")
             lines += [f"  and {len(results) - _MOST_LISTED} more"] if results[_MOST_LISTED:] else []
     last = ", ".join(f"{len(results)} {title}" for title, results in found.items() if results) or "no change"
-    partial = "" if old.complete and new.complete else " (a report is incomplete)"
+    partial = "" if old.complete and not is_partial(old, new) else " (a report is incomplete)"
     return "\n".join([*lines, "", last + partial]).lstrip("\n")

@@ -2,13 +2,20 @@
 
 from __future__ import annotations
 
+import hashlib
 import itertools
+from collections.abc import Iterable, Iterator
 
 from gradspec._core.errors import UsageError
 from gradspec._report.report import Report
-from gradspec._report.results import Result
+from gradspec._report.results import Result, held_to
 
-_MISSING = "missing shards: "
+#: What a shard's environment says of the whole run: its parts, the digest of its cases, and what it requires.
+_OF_SHARDS = ("shards", "selection", "required")
+
+
+def digest_of(ids: Iterable[str]) -> str:
+    return hashlib.sha256(ascii(sorted(set(ids))).encode()).hexdigest()[:16]
 
 
 def _require_one_run(reports: dict[str, Report]) -> None:
@@ -28,27 +35,31 @@ def _distinct_results(reports: dict[str, Report]) -> list[Result]:
     return sorted(results.values(), key=lambda each: (each.entry, each.id))
 
 
-def _shards_of(report: Report) -> set[str]:
-    return set(report.environment.get("shards", ()))
-
-
-def _note_on_absent(shards: set[str]) -> list[str]:
-    counts = {int(shard.split("/")[1]) for shard in shards}
-    if len(counts) > 1:
-        raise UsageError(f"the reports are shards of different splits: {', '.join(sorted(shards))}")
-    absent = [f"{at}/{count}" for count in counts for at in range(1, count + 1) if f"{at}/{count}" not in shards]
-    return [_MISSING + ", ".join(absent)] if absent else []
+def _gaps(reports: dict[str, Report]) -> Iterator[str]:
+    """The shards of each selection must add up to all of it. Reports of 0.2 and earlier do not name theirs."""
+    by_selection: dict[str | None, dict[str, Report]] = {}
+    for name, report in reports.items():
+        by_selection.setdefault(report.environment.get("selection"), {})[name] = report
+    for selection, own in by_selection.items():
+        shards = {shard for report in own.values() for shard in report.environment.get("shards", ())}
+        counts = {int(shard.split("/")[1]) for shard in shards}
+        if len(counts) > 1:
+            raise UsageError(f"the reports are shards of different splits: {', '.join(sorted(shards))}")
+        expected = [f"{at}/{count}" for count in counts for at in range(1, count + 1)]
+        which = f" of the cases that {next(iter(own))} selected" if len(by_selection) > 1 else ""
+        if absent := [shard for shard in expected if shard not in shards]:
+            yield f"missing shards: {', '.join(absent)}{which}"
+        elif selection not in (None, digest_of(result.id for report in own.values() for result in report.results)):
+            yield f"the shards lack some results{which}"
 
 
 def merged(reports: dict[str, Report]) -> Report:
     """The reports are given by file name."""
     _require_one_run(reports)
-    shards = {shard for report in reports.values() for shard in _shards_of(report)}
-    absent = _note_on_absent(shards)
-    notes = [note for each in reports.values() for note in each.notes if note not in _note_on_absent(_shards_of(each))]
+    gaps = list(_gaps(reports))
+    complete = not gaps and all(report.complete for report in reports.values())
+    required = [name for report in reports.values() for name in report.environment.get("required", ()) if complete]
+    notes = [note for report in reports.values() for note in report.notes]
     first = next(iter(reports.values()))
-    environment = {key: value for key, value in first.environment.items() if key != "shards"}
-    if absent:
-        environment["shards"] = sorted(shards)
-    complete = not absent and all(report.complete for report in reports.values())
-    return Report(_distinct_results(reports), environment, complete, list(dict.fromkeys(notes + absent)))
+    environment = {key: value for key, value in first.environment.items() if key not in _OF_SHARDS}
+    return Report(held_to(required, _distinct_results(reports)), environment, complete, [*dict.fromkeys(notes + gaps)])

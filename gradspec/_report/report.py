@@ -23,6 +23,7 @@ from gradspec._report.results import Result
 from gradspec._report.stored_results import from_json, to_json
 
 FORMAT = 1
+JSON_ENDING = "\n]}\n"
 _FRAME_ATTRIBUTES = 'sandbox="allow-scripts" title="gradspec report" style="width:100%;height:32rem;border:0"'
 
 
@@ -103,7 +104,7 @@ class Report:
 def as_json(report: Report) -> str:
     head = {"format": FORMAT, "environment": report.environment, "complete": report.complete, "notes": report.notes}
     lines = ",\n".join(json.dumps(to_json(result)) for result in report.results)
-    return f'{json.dumps(head)[:-1]}, "results": [\n{lines}\n]}}\n'
+    return f'{json.dumps(head)[:-1]}, "results": [\n{lines}{JSON_ENDING}'
 
 
 def as_html(report: Report) -> str:

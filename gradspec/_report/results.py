@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import enum
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 import attrs
 import torch
@@ -101,3 +101,14 @@ class Result:
 def tally(results: Iterable[Result]) -> dict[Status, int]:
     counts = Counter(result.status for result in results)
     return {status: counts[status] for status in Status if counts[status]}
+
+
+def held_to(required: Iterable[str], results: Sequence[Result]) -> list[Result]:
+    """The results of a whole run. Where every case of a required check or group is skipped, they are inconclusive."""
+    idle = set(required) - {name for each in results if each.status != "skipped" for name in (each.check, each.group)}
+    return [
+        attrs.evolve(each, status=Status.INCONCLUSIVE, message=f"every case is skipped: {each.message}", required=True)
+        if each.check in idle or each.group in idle
+        else each
+        for each in results
+    ]

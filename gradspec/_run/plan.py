@@ -69,7 +69,7 @@ class Options:
     def selected_checks(self) -> list[Check]:
         """A folder of snapshots adds the checks that read one."""
         chosen = select_checks(self.checks)
-        return chosen + select_checks(STORED_GROUP) if self.checks is None and self.against else chosen
+        return list(dict.fromkeys(chosen + select_checks(STORED_GROUP))) if self.against else chosen
 
     def requires(self, check: Check) -> bool:
         return check.name in self.require or check.group in self.require
@@ -188,8 +188,12 @@ def plan(entries: Any, options: Options) -> list[Test]:
     devices = options.selected_devices()
     if not (tests := expand(entries, options, devices)):
         raise nothing_selected(entries, options, devices)
-    active = [test for test in tests if options.require and not test.check.missing_fact(test.entry)]
-    planned = {name for test in active for name in (test.check.name, test.check.group)}
-    if absent := [name for name in options.require if name not in planned]:
-        raise UsageError(f"{listed(absent)} is required to prove something, but has no case in this run")
+    require_planned(options.require, tests)
     return tests
+
+
+def require_planned(required: Sequence[str], tests: Iterable[Test]) -> None:
+    active = [test for test in tests if required and not test.check.missing_fact(test.entry)]
+    planned = {name for test in active for name in (test.check.name, test.check.group)}
+    if absent := [name for name in required if name not in planned]:
+        raise UsageError(f"{listed(absent)} is required to prove something, but has no case in this run")

@@ -4,8 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from gradspec._backends.registry import device_named
+import attrs
+import torch
+
+from gradspec._backends.registry import device_named, known_devices
+from gradspec._checks.registry import known_checks
+from gradspec._spec.entry import ModuleInfo
 from gradspec._spec.rules import Address, AllowList, ExpectedFailure, Rule, Skip, rules_of
+from gradspec._spec.torch_rules import CHECK_FOR_TEST
 
 
 def barring_allow_list(at: Address, rules: Sequence[Rule]) -> Rule | None:
@@ -21,6 +27,22 @@ def rules_for(at: Address, own: Sequence[Rule], shared: Sequence[Rule]) -> list[
     if barring := barring_allow_list(at, [*own, *shared]):
         applying.append(Skip(reason=f"not on the allow-list: {barring.reason}"))
     return applying
+
+
+def skips_whole_test(entry: ModuleInfo, test_class: str, test: str, device: str, dtype: torch.dtype) -> bool:
+    check = CHECK_FOR_TEST.get(test, test).removeprefix("test_")
+    at = Address(
+        entry=entry.name,
+        check=check,
+        group=known_checks()[check].group if check in known_checks() else "",
+        device=device,
+        dtype=dtype,
+        training=True,
+        is_eager=device not in known_devices() or not device_named(device).lazy,
+        test_class=test_class,
+    )
+    addresses = [attrs.evolve(at, training=mode) for mode in entry.modes]
+    return all(any(rule.applies(each) for rule in rules_of(Skip, entry.rules)) for each in addresses)
 
 
 def expecting(rules: Sequence[Rule], failure: BaseException) -> Rule | None:

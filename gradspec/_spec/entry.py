@@ -18,10 +18,10 @@ from gradspec._spec import declarations
 from gradspec._spec import validation as v
 from gradspec._spec.declarations import Autodiff, Backward, CustomGradient
 from gradspec._spec.laws import AnyLaw, as_laws
-from gradspec._spec.rules import Address, DtypeNames, Rule, Skip, rules_of
+from gradspec._spec.rules import DtypeNames, Rule
 from gradspec._spec.samples import ModuleInput
 from gradspec._spec.short_form import ShortForm, ranges_of
-from gradspec._spec.torch_rules import CHECK_FOR_TEST, as_rules
+from gradspec._spec.torch_rules import as_rules
 from gradspec._spec.twin import Twin, as_twin
 
 _DEVICE_DTYPES = re.compile(r"dtypesIf(\w+)")
@@ -290,12 +290,9 @@ class ModuleInfo:
 
     def should_skip(self, cls_name: str, test_name: str, device_type: str, dtype: torch.dtype) -> bool:
         """Whether a rule skips this test whole: every sample, in every mode."""
-        check = CHECK_FOR_TEST.get(test_name, test_name).removeprefix("test_")
-        addresses = [
-            Address(entry=self.name, check=check, device=device_type, dtype=dtype, training=mode, test_class=cls_name)
-            for mode in self.modes
-        ]
-        return all(any(rule.applies(at) for rule in rules_of(Skip, self.rules)) for at in addresses)
+        from gradspec._run.rule_matching import skips_whole_test  # Only there are groups and devices known.
+
+        return skips_whole_test(self, cls_name, test_name, device_type, dtype)
 
 
 CLAIMS = tuple(name for name in inspect.signature(ModuleInfo).parameters if name.startswith("supports_"))

@@ -127,7 +127,7 @@ class Pool:
                 for task in backlog.for_one_slot():
                     if not self._is_closed:
                         finished.put((task, slot.run(task)))
-            except UsageError as error:
+            except Exception as error:
                 finished.put((task, Crashed(str(error))))
             finally:
                 finished.put(None)
