@@ -103,14 +103,17 @@ def test_diff_shows_what_broke_and_what_was_fixed(command):
     assert status == 0 and "failed -> passed" in output
 
 
-def test_drafted_rules_need_reasons_and_then_hold_strictly(command):
-    command("run", *GRAD, "--json", "r.json")
-    assert command("draft", "r.json", "-o", "known.toml")[0] == 0
-    assert command("draft", "r.json", "-o", "known.toml")[0] == 2
-    assert command("run", *GRAD, "--rules", "known.toml")[0] == 2
-    write("known.toml", Path("known.toml").read_text().replace('reason = ""', 'reason = "cut on purpose"'))
-    assert ending(command, "run", *GRAD, "--rules", "known.toml", "--seed", "9") == (0, {"xfailed": 2, "passed": 2})
-    assert command("run", *GRAD, "--rules", "known.toml", "--no-rules")[0] == 1
+def test_drafted_rules_accept_the_findings_and_stay_strict(command):
+    write("broken.py", "import torch, gradspec\ne = gradspec.ModuleInfo(torch.nn.Linear, inputs=1)")
+    write("fixed.py", LAYERS.replace("x.detach() if self.cut else x", "x"))
+    write("raises.py", LAYERS.replace("x.detach()", "x[7]"))
+    command("run", "broken.py", *GRAD, "--json", "r.json")
+    assert [command("draft", "r.json", "-o", "known.toml")[0] for _ in range(2)] == [0, 2]
+    known = [*GRAD[1:], "--rules", "known.toml", "--seed", "9"]
+    assert ending(command, "run", "broken.py", "layers.py", *known) == (0, {"xfailed": 2, "passed": 2, "skipped": 1})
+    for changed in ("fixed.py", "raises.py"):
+        assert ending(command, "run", changed, *known) == (1, {"failed": 2, "passed": 2})
+    assert command("run", "layers.py", *known, "--no-rules")[0] == 1
 
 
 def test_settings_come_from_pyproject(command):

@@ -136,7 +136,7 @@ def test_drafted_rules_tell_names_apart_that_differ_only_in_case(command):
         """,
     )
     assert command("run", "layers.py", *GRAD, "--json", "report.json")[0] == 1
-    write("rules.toml", command("draft", "report.json")[1].replace('reason = ""', 'reason = "known"'))
+    write("rules.toml", command("draft", "report.json")[1])
     assert ending(command, "run", "layers.py", *GRAD, "--rules", "rules.toml") == (0, {"xfailed": 1, "passed": 1})
 
 

@@ -3,17 +3,20 @@
 from __future__ import annotations
 
 import argparse
+import sys
 from pathlib import Path
 
 from rich.console import Console
 
-from gradspec._core.errors import UsageError
+from gradspec._core.errors import UsageError, listed
 from gradspec._core.files import emit
+from gradspec._core.plain_text import one_line
 from gradspec._report import diff
 from gradspec._report.files import ReportFiles
 from gradspec._report.merging import merged
 from gradspec._report.report import Report, rendered
-from gradspec._run.drafting import draft
+from gradspec._report.results import Status
+from gradspec._run.drafting import can_be_accepted, draft
 
 
 def files_for(arguments: argparse.Namespace) -> ReportFiles:
@@ -54,5 +57,11 @@ def compare(arguments: argparse.Namespace) -> int:
 
 def draft_rules(arguments: argparse.Namespace) -> int:
     report = Report.load(arguments.report)
-    emit(draft(report.results, str(report.environment.get("torch") or "")), arguments.output)
+    emit(draft(report), arguments.output)
+    if errors := sum(result.status is Status.ERROR for result in report.results):
+        print(f"{errors} errors are skipped, since no rule can expect one; see `gradspec audit`", file=sys.stderr)
+    if left := [result.id for result in report.results if not result.ok and not can_be_accepted(result)]:
+        print(one_line(f"no rule can accept {listed(left, 3)}"), file=sys.stderr)
+    if not report.complete:
+        print("the report is incomplete, so a whole run may find more", file=sys.stderr)
     return 0

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from gradspec._core.faults import Kind
 from gradspec._core.plain_text import one_line
-from gradspec._report import text, wording
+from gradspec._report import text
+from gradspec._report.findings import findings_among
 from gradspec._report.report import Report
 from gradspec._report.results import Result, Status
 
@@ -54,8 +55,8 @@ def describe_changes(old: Report, new: Report, found: dict[str, list[Result]]) -
         for key, value in new.environment.items()
         if old.environment.get(key) != value
     ]
-    for alike in wording.by_cause(found["broke"]):
-        lines += ["", *(line.plain for line in text.failure(alike))]
+    for finding in findings_among(found["broke"]):
+        lines += ["", *(line.plain for line in text.failure(finding.results))]
     before = {result.id: result.status for result in old.results}
     for title, results in found.items():
         if results and title not in ("broke", "new"):

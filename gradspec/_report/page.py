@@ -12,6 +12,7 @@ import attrs
 from gradspec._core.dtypes import dtype_name
 from gradspec._core.plain_text import one_line
 from gradspec._report import wording
+from gradspec._report.findings import findings_among
 from gradspec._report.results import Result
 
 
@@ -24,5 +25,8 @@ def _row(result: Result) -> dict[str, Any]:
 
 def page(results: Sequence[Result], environment: dict[str, Any], complete: bool, notes: Sequence[str]) -> str:
     data = {"results": list(map(_row, results)), "environment": environment, "complete": complete, "notes": notes}
+    positions = {result.id: at for at, result in enumerate(results)}
+    findings = findings_among(result for result in results if not result.ok)
+    data["findings"] = [[positions[result.id] for result in finding.results] for finding in findings]
     template = importlib.resources.files(__package__).joinpath("page.html").read_text("utf-8")
     return template.replace("{{data}}", json.dumps(data, separators=(",", ":")).replace("<", "\\u003c"))

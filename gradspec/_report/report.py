@@ -19,6 +19,7 @@ from gradspec._backends.registry import device_named
 from gradspec._core.errors import UsageError, summarize
 from gradspec._core.files import read_text, write_atomically
 from gradspec._report import page, text, wording
+from gradspec._report.findings import Finding, findings_among
 from gradspec._report.results import Result
 from gradspec._report.stored_results import from_json, to_json
 
@@ -72,6 +73,11 @@ class Report:
     def ok(self) -> bool:
         """Whether there are results, the run ended, and each result is ok."""
         return self.complete and bool(self.results) and all(result.ok for result in self.results)
+
+    @property
+    def findings(self) -> list[Finding]:
+        """The results that are not ok, grouped by cause, the most harmful first. Each finding has its `results`."""
+        return findings_among(result for result in self.results if not result.ok)
 
     def __repr__(self) -> str:
         return rendered(self).plain

@@ -9,6 +9,7 @@ from rich.text import Text
 from gradspec._core.faults import Kind
 from gradspec._core.plain_text import one_line
 from gradspec._report import wording
+from gradspec._report.findings import findings_among
 from gradspec._report.results import Result, Status, tally
 
 _MARKS = {
@@ -84,6 +85,8 @@ def failure(alike: Sequence[Result], with_traceback: bool = False) -> list[Text]
     lines += [Text(f"  {line}") for line in wording.details(first, with_traceback)]
     if others:
         lines.append(Text(f"  the same in {len(others)} more:", "dim"))
+        leading = {(each.entry, each.check): each for each in reversed(alike)}
+        others.sort(key=lambda each: leading[each.entry, each.check] is not each)  # Show how far it reaches.
         named = [f"{one_line(each.check)}  {wording.subject(each)}" for each in others[:_MOST_LISTED]]
         lines += [Text(f"    {line}", "dim") for line in named + (["..."] if others[_MOST_LISTED:] else [])]
     return lines
@@ -101,6 +104,6 @@ def render(results: Sequence[Result], notes: Sequence[str], summary: Text, with_
     blocks = [_matrix(results), _reasons(results)]
     undecided = [result for result in results if result.kind is Kind.UNDECIDED and result.ok]
     for chosen in (undecided, [result for result in results if not result.ok]):
-        blocks += [failure(alike, with_traceback) for alike in wording.by_cause(chosen)]
+        blocks += [failure(finding.results, with_traceback) for finding in findings_among(chosen)]
     blocks.append([*(Text(one_line(note)) for note in notes), summary])
     return Text("\n\n").join(Text("\n").join(block) for block in blocks if block)

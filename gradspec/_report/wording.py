@@ -81,7 +81,8 @@ def durations(results: Sequence[Result], count: int) -> list[str]:
     return lines
 
 
-def _cause(result: Result) -> str:
+def without_numbers(result: Result) -> str:
+    """The first line of its message."""
     return _NUMBER.sub("#", result.message.partition("\n")[0])
 
 
@@ -90,7 +91,7 @@ def reasons(results: Iterable[Result]) -> list[str]:
     groups: dict[tuple[Status, str], list[Result]] = {}
     for result in results:
         if result.status in UNPROVED:
-            groups.setdefault((result.status, _QUOTED_NAME.sub("#", _cause(result))), []).append(result)
+            groups.setdefault((result.status, _QUOTED_NAME.sub("#", without_numbers(result))), []).append(result)
     lines = []
     for alike in sorted(groups.values(), key=len, reverse=True):
         checks = listed(dict.fromkeys(each.check for each in alike), 3)
@@ -98,18 +99,6 @@ def reasons(results: Iterable[Result]) -> list[str]:
         reason = alike[0].message.partition("\n")[0]
         lines.append(one_line(f"{len(alike)} {alike[0].status} in {checks} ({entries}): {reason}"))
     return lines
-
-
-def by_cause(results: Iterable[Result]) -> list[list[Result]]:
-    """Results of one entry whose first lines differ in their numbers alone."""
-    groups: dict[tuple[str, ...], list[Result]] = {}
-    for result in results:
-        cause = _cause(result)
-        # One exception is one cause, whichever check met it. Wrong numbers in two checks are two.
-        is_exception = result.status is Status.ERROR or result.kind is Kind.EXCEPTION
-        scope = (result.entry, result.device) if is_exception else (result.entry, result.device, result.check)
-        groups.setdefault((result.status, *scope, cause), []).append(result)
-    return list(groups.values())
 
 
 def summary(results: Sequence[Result], complete: bool = True) -> str:

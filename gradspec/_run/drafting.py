@@ -1,20 +1,20 @@
-"""Drafts an expectations file from the failures of a report."""
+"""Drafts an expectations file that accepts the findings of a report."""
 
 from __future__ import annotations
 
 import re
-from collections.abc import Sequence
 
 import tomli_w
 
 from gradspec._core.dtypes import dtype_name
 from gradspec._core.faults import Kind
 from gradspec._core.plain_text import one_line
-from gradspec._report.results import Result, Status
+from gradspec._report.report import Report
+from gradspec._report.results import RED, Result, Status
 from gradspec._run.expectations import FORMAT
 
 _LONGEST_PATTERN = 120
-_LONGEST_COMMENT = 200
+_LONGEST_REASON = 200
 _FIRST_NUMBER = re.compile(r"(?<= differs): |(?<= is wrong): |(?<![\w.'])-?\d|\[\d")
 
 
@@ -25,7 +25,12 @@ def _pattern_for(message: str) -> str:
     return re.sub(r"\\([ '\-])", r"\1", re.escape((stable or first)[:_LONGEST_PATTERN]))
 
 
-def _rule_for(result: Result) -> dict[str, str] | None:
+def can_be_accepted(result: Result) -> bool:
+    """No further rule helps with a rule that is out of date, or with a proof that is required."""
+    return result.status in RED and result.kind is not Kind.UNEXPECTED_PASS
+
+
+def _rule_for(result: Result) -> dict[str, str]:
     """All but the samples."""
     selectors = {
         "entry": result.entry,
@@ -34,24 +39,22 @@ def _rule_for(result: Result) -> dict[str, str] | None:
         "dtype": dtype_name(result.dtype),
         "mode": "train" if result.training else "eval",
     }
-    if result.kind in (Kind.CRASH, Kind.TIMEOUT):
+    if result.status is Status.ERROR:
         return {"action": "skip", **selectors}
-    if result.status is Status.FAILED and result.kind is not Kind.UNEXPECTED_PASS:
-        return {"action": "xfail", **selectors, "match": _pattern_for(result.message)}
-    return None
+    return {"action": "xfail", **selectors, "match": _pattern_for(result.message)}
 
 
-def draft(results: Sequence[Result], torch_version: str) -> str:
-    """A strict expected failure for each failure, and a skip for each crash, with the reasons left empty."""
-    by_rule: dict[tuple[tuple[str, str], ...], list[Result]] = {}
-    for result in results:
-        if rule := _rule_for(result):
-            by_rule.setdefault(tuple(rule.items()), []).append(result)
-    release = {"torch": ".".join(torch_version.split(".")[:2])} if torch_version else {}
-    shared = {"exact_case": True, **release}
+def draft(report: Report) -> str:
+    """A strict expected failure for each failure, and a skip for each error. Their reason is their finding."""
+    version = str(report.environment.get("torch") or "")
+    release = {"torch": ".".join(version.split(".")[:2])} if version else {}
     blocks = [f"format = {FORMAT}\n"]
-    for fields, alike in by_rule.items():
-        table = {**dict(fields), "sample": [result.sample for result in alike], **shared, "reason": ""}
-        seen = one_line(alike[0].message.partition("\n")[0])[:_LONGEST_COMMENT]
-        blocks.append(f"# {seen}\n[[rule]]\n{tomli_w.dumps(table)}")
+    for finding in report.findings:
+        samples: dict[tuple[tuple[str, str], ...], list[str]] = {}
+        for result in filter(can_be_accepted, finding.results):
+            samples.setdefault(tuple(_rule_for(result).items()), []).append(result.sample)
+        seen = one_line(finding.results[0].message.partition("\n")[0])
+        shared = {"exact_case": True, **release, "reason": f"not yet reviewed: {seen[:_LONGEST_REASON]}"}
+        for fields, names in samples.items():
+            blocks.append(f"[[rule]]\n{tomli_w.dumps({**dict(fields), 'sample': names, **shared})}")
     return "\n".join(blocks).replace("\N{NO-BREAK SPACE}", r"\u00a0")  # A bare one would be read as a space.
