@@ -19,10 +19,12 @@ from gradspec._backends.registry import device_named
 from gradspec._core.errors import UsageError, summarize
 from gradspec._core.files import read_text, write_atomically
 from gradspec._report import page, text, wording
+from gradspec._report.findings import Finding, findings_among
 from gradspec._report.results import Result
 from gradspec._report.stored_results import from_json, to_json
 
 FORMAT = 1
+JSON_ENDING = "\n]}\n"
 _FRAME_ATTRIBUTES = 'sandbox="allow-scripts" title="gradspec report" style="width:100%;height:32rem;border:0"'
 
 
@@ -72,6 +74,11 @@ class Report:
         """Whether there are results, the run ended, and each result is ok."""
         return self.complete and bool(self.results) and all(result.ok for result in self.results)
 
+    @property
+    def findings(self) -> list[Finding]:
+        """The results that are not ok, grouped by cause, the most harmful first. Each finding has its `results`."""
+        return findings_among(result for result in self.results if not result.ok)
+
     def __repr__(self) -> str:
         return rendered(self).plain
 
@@ -103,7 +110,7 @@ class Report:
 def as_json(report: Report) -> str:
     head = {"format": FORMAT, "environment": report.environment, "complete": report.complete, "notes": report.notes}
     lines = ",\n".join(json.dumps(to_json(result)) for result in report.results)
-    return f'{json.dumps(head)[:-1]}, "results": [\n{lines}\n]}}\n'
+    return f'{json.dumps(head)[:-1]}, "results": [\n{lines}{JSON_ENDING}'
 
 
 def as_html(report: Report) -> str:
