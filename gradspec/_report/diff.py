@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from gradspec._core.faults import Kind
 from gradspec._core.plain_text import one_line
-from gradspec._report import text, wording
+from gradspec._report import text
+from gradspec._report.findings import findings_among
 from gradspec._report.report import Report
-from gradspec._report.results import RED, Result, Status
+from gradspec._report.results import Result, Status
 
 _MOST_LISTED = 20
 _TITLES = ("broke", "fixed", "no longer proved", "otherwise changed", "new", "gone")
@@ -17,7 +18,7 @@ def _works(result: Result) -> bool:
 
 
 def _is_broken(result: Result | None) -> bool:
-    return result is not None and result.status in RED and not _works(result)
+    return result is not None and not result.ok and not _works(result)
 
 
 def _change(was: Result | None, now: Result) -> str | None:
@@ -42,14 +43,20 @@ def changes(old: Report, new: Report) -> dict[str, list[Result]]:
     return found | {"gone": list(before.values())}
 
 
+def is_partial(old: Report, new: Report) -> bool:
+    """Whether a case may have broken that the new run never came to."""
+    is_lone_shard = new.environment.get("shards") not in (None, old.environment.get("shards"))
+    return not new.complete or not new.results or is_lone_shard
+
+
 def describe_changes(old: Report, new: Report, found: dict[str, list[Result]]) -> str:
     lines = [
         one_line(f"{key}: {old.environment.get(key)} -> {value}")
         for key, value in new.environment.items()
         if old.environment.get(key) != value
     ]
-    for alike in wording.by_cause(found["broke"]):
-        lines += ["", *(line.plain for line in text.failure(alike))]
+    for finding in findings_among(found["broke"]):
+        lines += ["", *(line.plain for line in text.failure(finding.results))]
     before = {result.id: result.status for result in old.results}
     for title, results in found.items():
         if results and title not in ("broke", "new"):
@@ -58,5 +65,5 @@ def describe_changes(old: Report, new: Report, found: dict[str, list[Result]]) -
                 lines.append(f"  {one_line(each.id)}  {before[each.id]} -> {title if title == 'gone' else each.status}")
             lines += [f"  and {len(results) - _MOST_LISTED} more"] if results[_MOST_LISTED:] else []
     last = ", ".join(f"{len(results)} {title}" for title, results in found.items() if results) or "no change"
-    partial = "" if old.complete and new.complete else " (a report is incomplete)"
+    partial = "" if old.complete and not is_partial(old, new) else " (a report is incomplete)"
     return "\n".join([*lines, "", last + partial]).lstrip("\n")
