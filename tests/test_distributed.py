@@ -291,16 +291,21 @@ def listening_addresses():
 
 
 @on_linux
-def test_the_ranks_listen_on_loopback_alone(tmp_path):
+def test_the_ranks_listen_on_loopback_alone_and_close_their_ports(tmp_path):
     def recording(h):
         if dist.get_world_size() > 1:
             (tmp_path / str(dist.get_rank())).write_text(" ".join(listening_addresses()))
         return h
 
+    def open_files():
+        return [call_in_worker(lambda: len(os.listdir("/proc/self/fd")), variables=each) for each in launch.VARIABLES]
+
+    before = open_files()
     passes(weighted(recording), "ddp", **ROWS)
+    passes(weighted(recording), "fsdp", **ROWS)
     addresses = {address for rank in "01" for address in (tmp_path / rank).read_text().split()}
     assert addresses and addresses <= {"0100007F", "00000000000000000000000001000000"}
-    assert [call_in_worker(listening_addresses, variables=each) for each in launch.VARIABLES] == [set(), set()]
+    assert open_files() == before
     assert not dist.is_initialized()
 
 

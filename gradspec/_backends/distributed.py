@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import datetime
+import gc
 import importlib
 import os
 import re
@@ -24,6 +25,8 @@ _REFUSAL = re.compile(
     r"(Backend gloo|ProcessGroupGloo\S*) does not support"
 )
 _BROKEN_WAIT = re.compile(r"Timed out waiting|Connection (closed|reset) by peer")
+#: The groups and meshes since the last `release_groups`.
+_HELD: list[Any] = []
 
 
 def backend_for(device: str) -> str | None:
@@ -32,7 +35,16 @@ def backend_for(device: str) -> str | None:
 
 def leave_group() -> None:
     if dist.is_initialized():
+        _HELD.extend(dist.distributed_c10d._world.pg_map)
         dist.destroy_process_group()
+
+
+def release_groups() -> None:
+    """Closes their ports. They outlive the wrappers: if DDP's reducer drops one last, it can deadlock on the GIL."""
+    gc.collect()
+    for each in _HELD:
+        getattr(each, "_pg_registry", {}).clear()  # DTensor's caches keep a mesh for good.
+    _HELD.clear()
 
 
 def join_group(device: str, store: Path, rank: int, size: int, seconds: float) -> None:
@@ -66,7 +78,8 @@ def gathered(value: Any) -> list[Any]:
 
 
 def mesh_on(device: str) -> Any:
-    return dist.init_device_mesh(device, (RANKS,))
+    _HELD.append(mesh := dist.init_device_mesh(device, (RANKS,)))
+    return mesh
 
 
 def whole(tensor: Any) -> Tensor:
@@ -92,7 +105,7 @@ def with_ddp(module: nn.Module, keywords: Mapping[str, Any]) -> Callable[..., An
     return call
 
 
-def with_fsdp(module: nn.Module, units: Collection[str], device: str) -> Callable[..., Any]:
+def with_fsdp(module: nn.Module, units: Collection[str], device: str) -> nn.Module:
     """In place. The module itself is a unit too."""
     from torch.distributed.fsdp import fully_shard
 
@@ -104,9 +117,9 @@ def with_fsdp(module: nn.Module, units: Collection[str], device: str) -> Callabl
     return module
 
 
-def reshard(module: nn.Module) -> None:
+def reshard(module: Any) -> None:
     """FSDP's root keeps its parameters whole until a backward pass."""
-    if isinstance(module, getattr(getattr(dist, "fsdp", None), "FSDPModule", ())):
+    if hasattr(module, "_get_fsdp_state"):
         module.reshard()
 
 

@@ -89,7 +89,7 @@ class CheckFailed(AssertionError):
 class NoResult(Exception):
     """The case could not go on, which says nothing about the module. No check takes it for a fault or a refusal."""
 
-    def __init__(self, message: str, kind: Kind) -> None:
+    def __init__(self, message: str, kind: Kind = Kind.INTERNAL) -> None:  # Pickle needs the default.
         super().__init__(message)
         self.kind = kind
 

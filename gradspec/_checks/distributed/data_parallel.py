@@ -16,15 +16,14 @@ from gradspec._checks.distributed.rank import Rank
 from gradspec._checks.distributed.training import STEPS, LocalLayers, Step, in_eval_mode, train, whole_state
 from gradspec._checks.registry import register_check
 from gradspec._checks.shared.facts import lacks_batch_dim
-from gradspec._core.errors import CheckFailed, NotApplicable, NoVerdict, explaining, listed, within
+from gradspec._core.errors import CheckFailed, NoResult, NotApplicable, NoVerdict, explaining, listed, within
 from gradspec._core.faults import Kind
 from gradspec._core.tensors import same_values
 from gradspec._core.tolerances import exact
 from gradspec._engine import Fixed, Trial
-from gradspec._engine.observation import EXTRA, Observation, Part
+from gradspec._engine.observation import EXTRA, observed
 from gradspec._engine.variants.variant import FORWARD_ONLY, NO_GRAD, Variant
 from gradspec._modules.attributes import ties
-from gradspec._workers.post_mortem import Crashed
 
 #: Trains the wrapped module on the rank's shard. It gives the steps of both ranks.
 Training = Callable[[Trial, Rank, splits.Split], list[list[Step]]]
@@ -77,12 +76,10 @@ def _require_checkpoint(trial: Trial, rank: Rank, module: nn.Module, fresh: nn.M
     distributed.copy_through_checkpoint(module, fresh, rank.folder / "checkpoint")
     loaded = whole_state(fresh)
     stored = {*module.state_dict(), *(name for name, each in module.named_parameters() if each.requires_grad)}
-    names = [name for name in loaded if name in stored and name in saved[0]]
-    nearest = {name: saved[same_values(loaded[name], saved[1][name])][name] for name in names}
-    sides = [
-        Observation({(EXTRA, name): Part(repr(name), state[name]) for name in names}) for state in (loaded, nearest)
-    ]
-    trial.judge(sides[0], sides[1], Fixed(exact), ("loaded", "saved"))
+    for name in loaded:
+        if name in stored and name in saved[1] and not same_values(loaded[name], saved[1][name]):
+            actual, expected = (observed(repr(name), state[name], EXTRA) for state in (loaded, saved[0]))
+            trial.judge(actual, expected, Fixed(exact), ("loaded", "saved"))
 
 
 def _under_fsdp(trial: Trial, rank: Rank, split: splits.Split, saves: bool = False) -> list[list[Step]]:
@@ -122,7 +119,7 @@ def _try_each_split(trial: Trial, first: Training, later: Training) -> None:
     try:
         with within("with shards of different sizes"), contextlib.suppress(NotApplicable):
             explained(later, splits.unequally)
-    except (CheckFailed, NoVerdict, Crashed):
+    except (CheckFailed, NoVerdict, NoResult):
         if not module_has_sent:
             raise
         # Most gathers and means over ranks assume this, and a DistributedSampler sees to it.

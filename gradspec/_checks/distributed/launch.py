@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import copy
+import gc
 import os
 import tempfile
 import traceback
@@ -17,7 +19,7 @@ import torch
 from gradspec._backends import distributed
 from gradspec._backends.registry import CPU, using_device
 from gradspec._checks.distributed.rank import Abandoned, Rank, last_collectives, lay_pipes
-from gradspec._core.errors import CheckFailed, NotApplicable, NoVerdict, Unavailable, Unsupported, UsageError, describe
+from gradspec._core.errors import CheckFailed, NoResult, NotApplicable, NoVerdict, Unavailable, Unsupported, UsageError
 from gradspec._core.faults import Kind
 from gradspec._engine import Trial
 from gradspec._engine.case import Case
@@ -30,6 +32,8 @@ from gradspec._workers.post_mortem import Crashed
 PATIENCE = 10.0
 VARIABLES = [{"GRADSPEC_RANK": str(number)} for number in range(distributed.RANKS)]
 _SECONDS_BETWEEN_KILLS = 0.1
+# A step that FSDP breaks off keeps its group's sockets and threads, so the ranks are replaced now and then.
+_MOST_OPEN_FILES = 100
 
 
 class RaisedOnRank(Exception):
@@ -42,6 +46,7 @@ class _Answer(NamedTuple):
     cause: str
     weights: dict[str, Any]
     evidence: Evidence
+    is_worn: bool = False
 
     @property
     def is_hang(self) -> bool:
@@ -70,22 +75,29 @@ class _Job:
                 raise Unsupported(failure.summary) from None
             raise
 
-    def run(self, number: int) -> _Answer:
-        os.chdir(self.working_folder)
-        torch.set_num_threads(1)
+    def _answer(self, number: int) -> _Answer:
         place = {"device": CPU} if self.case.device.name == CPU.name else {"device_index": number}
         trial = Trial.of(attrs.evolve(self.case, **place), self.variant)
         value = error = None
         try:
             value = self._value(trial, number)
-        except (CheckFailed, NoVerdict, UsageError) as raised:
+        except (CheckFailed, NoVerdict, NoResult, UsageError) as raised:
             error = raised
         except Exception as raised:
-            error = UsageError(f"rank {number} ended with {describe(raised)}")
+            error = NoResult(f"on rank {number}, the check ended with {raised!r}")
             error.__cause__ = raised
         cause = "".join(traceback.format_exception(error.__cause__)) if error and error.__cause__ else ""
         weights = attrs.asdict(trial.subject.weights, recurse=False, filter=attrs.filters.exclude("device"))
-        return _Answer(value, error, cause, weights, trial.evidence)
+        # A copy has no traceback, whose frames hold the module and its group.
+        return _Answer(value, copy.copy(error), cause, weights, trial.evidence)
+
+    def run(self, number: int) -> _Answer:
+        os.chdir(self.working_folder)
+        torch.set_num_threads(1)
+        gc.freeze()  # So that a collection looks at this job's objects alone.
+        answer = self._answer(number)
+        distributed.release_groups()
+        return answer._replace(is_worn=len(os.listdir("/dev/fd")) > _MOST_OPEN_FILES)
 
 
 def _kill(calls: list[Future[_Answer]]) -> None:
@@ -110,10 +122,12 @@ def _answers(job: _Job) -> list[_Answer]:
             _kill(calls)
             if isinstance(error, Crashed):
                 lines = [f"on rank {calls.index(call)}: {error}", *last_collectives(job.folder)]
-                raise Crashed("\n".join(lines), error.kind) from None
+                raise NoResult("\n".join(lines), error.kind) from None
             if isinstance(error, UsageError):
                 raise Unavailable(f"the entry does not get to the ranks' processes: {error}") from None
             raise
+    if any(call.result().is_worn for call in calls):
+        _kill(calls)
     return [call.result() for call in calls]
 
 

@@ -7,8 +7,8 @@ from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
 
+from gradspec._backends.modes import FunctionMode
 from gradspec._checks.shared.axes import batch_axis
 from gradspec._core.calls import FunctionInput
 from gradspec._core.dtypes import is_inexact
@@ -52,7 +52,7 @@ def unequally(rows: Rows) -> Iterator[tuple[range, range]]:
         yield range(rows.half + 1), range(rows.half + 1, rows.half + 1 + fewer)
 
 
-class _Recorder(TorchFunctionMode):
+class _Recorder(FunctionMode):
     def __init__(self, functions: list[str]) -> None:
         super().__init__()
         self.functions = functions
