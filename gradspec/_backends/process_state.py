@@ -60,6 +60,8 @@ _SETTINGS = (
     _Setting(functools.partial(torch.is_autocast_enabled, "cpu"), functools.partial(torch.set_autocast_enabled, "cpu")),
     *map(_private, ("cudnn_enabled", "cudnn_benchmark", "cudnn_deterministic", "mkldnn_enabled")),
     *map(_global_hooks, ("forward_hooks", "forward_pre_hooks", "backward_hooks", "backward_pre_hooks")),
+    # A capture that fails leaves its own behind, at which every later compilation would break.
+    *(_global_hooks(f"{kind}_registration_hooks") for kind in ("buffer", "parameter", "module")),
     _Setting(os.getcwd, os.chdir),
     *(_attribute(sys, stream) for stream in ("stdin", "stdout", "stderr")),
 )

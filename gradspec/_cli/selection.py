@@ -17,6 +17,7 @@ from gradspec._core.dtypes import dtype_name
 from gradspec._core.errors import UsageError, unknown
 from gradspec._report.merging import digest_of
 from gradspec._run.cases import ALL_SAMPLES, PlannedCase
+from gradspec._run.modes import with_eval_mode
 from gradspec._run.plan import Test, plan, require_planned
 from gradspec._spec.entry import ModuleInfo
 from gradspec._workers.post_mortem import Crashed
@@ -36,6 +37,7 @@ def _tests_named_in(ids: Sequence[str], job: Job) -> list[Test]:
         dtype for entry in job.entries for each in (entry.dtypes, *entry.device_dtypes.values()) for dtype in each
     }
     names = {each.partition("[")[0] for each in ids}
+    names |= {name.replace("_eval_mode_", "_") for name in names}  # Such a case may have been found out.
     indexed = [name for name in job.options.devices or () if ":" in name]
     found = []
     for dtype in sorted(map(dtype_name, offered)):
@@ -59,7 +61,17 @@ def _cases_of_tests(tests: Sequence[Test], session: Session) -> list[PlannedCase
             session.lose(own[0].entry, names)
             names = [[ALL_SAMPLES]] * len(own)
         cases += [PlannedCase(test, name) for test, samples in zip(own, names, strict=True) for name in samples]
-    return cases
+    differing: dict[tuple[ModuleInfo, str], Any] = {}
+
+    def samples_with_two_modes(test: Test) -> list[str]:
+        """A module that crashes here crashes in its cases too."""
+        if (key := (test.entry, test.device)) not in differing:
+            differing[key] = (
+                [] if session.is_lost(test.entry) else session.call(Job.samples_with_two_modes, key_of(test))
+            )
+        return [] if isinstance(differing[key], Crashed) else differing[key]
+
+    return with_eval_mode(cases, samples_with_two_modes)
 
 
 def _with_ids(cases: list[PlannedCase], ids: Sequence[str]) -> list[PlannedCase]:

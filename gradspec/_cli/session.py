@@ -104,6 +104,9 @@ class Session:
         """Makes every case of the entry an error, without another crash for each."""
         self._lost[entry] = Outcome(Status.ERROR, f"in the sample function, {crash}", crash.kind)
 
+    def is_lost(self, entry: ModuleInfo) -> bool:
+        return entry in self._lost
+
     def result_from(self, case: PlannedCase, answer: dict[str, Any] | Crashed) -> Result:
         if isinstance(answer, Crashed):
             return result_of(case, self.job.options, Outcome.of_error(answer))

@@ -13,8 +13,8 @@ from gradspec._core.errors import CheckFailed, UsageError
 from gradspec._modules.instances import call_for, instance_entry
 from gradspec._report.report import Report, environment
 from gradspec._report.results import held_to
-from gradspec._run.cases import cases_of
 from gradspec._run.expectations import read_rules
+from gradspec._run.modes import cases_in_both_modes, forget_modes
 from gradspec._run.plan import Options, Test, plan
 from gradspec._run.runner import run_cases
 from gradspec._run.samples import forget_samples, require_sound_entry
@@ -27,9 +27,10 @@ def _report(tests: Sequence[Test], options: Options) -> Report:
     try:
         for entry in dict.fromkeys(test.entry for test in tests):
             require_sound_entry(entry, options.seed)
-        results = run_cases((case for test in tests for case in cases_of(test, options.seed)), options)
+        results = run_cases((case for test in tests for case in cases_in_both_modes(test, options)), options)
     finally:
         forget_samples()
+        forget_modes()
     devices = list(dict.fromkeys(test.device for test in tests))
     return Report(held_to(options.require, results), environment(options.seed, devices), notes=options.notes())
 

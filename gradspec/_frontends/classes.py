@@ -17,7 +17,7 @@ from gradspec._core.errors import UsageError
 from gradspec._frontends.assertions import TestCase
 from gradspec._frontends.own_tests import expand_method
 from gradspec._frontends.unittest_outcomes import CaseError, GeneratedTest
-from gradspec._run.cases import cases_of
+from gradspec._run.modes import cases_in_both_modes
 from gradspec._run.plan import NO_XLA, Options, Test, as_entries, expand, nothing_selected
 from gradspec._run.rule_validation import USERS_TESTS
 from gradspec._run.runner import run_cases
@@ -72,7 +72,7 @@ def _check_method(test: Test, options: Options) -> Callable[[GeneratedTest], Non
             require_sound_entry(test.entry, options.seed)
         except UsageError as error:
             raise CaseError(str(error)) from None
-        self.conclude(run_cases(cases_of(test, options.seed), options))
+        self.conclude(run_cases(cases_in_both_modes(test, options), options))
 
     vars(method)["_gradspec_gives_results"] = True  # The pytest plugin misses them if it fails without any.
     return method

@@ -43,12 +43,43 @@ def examine(point: Point) -> Proof:
     if point.options.exhaustive:
         jacobians.require_small(point)
     proof = Proof()
-    _Examination(point, range(len(point.values)), _MOST_MOVES, proof).run()
+    try:
+        _Examination(point, range(len(point.values)), _MOST_MOVES, proof).run()
+    except CheckFailed as failure:
+        if failure.suggestion:
+            _examine_the_rest(point, failure)
+        raise
     if point.sets_outputs_aside:
         proof.notes.append("output elements that are not finite were set aside")
     if point.options.exhaustive:
         proof.notes.append(jacobians.compare_every_entry(point))
     return proof
+
+
+def _examine_the_rest(point: Point, failure: CheckFailed) -> None:
+    """After a gradient that looks intended: finds all that do, for one declaration, and proves the others."""
+    variables = range(len(point.values))
+    intended = {at for at in variables if point.gradient_label(at) == failure.tensor}
+    for suspect in Screen(point, [at for at in variables if at not in intended]).suspects():
+        has_effect = point.size(suspect.projection, suspect.variable) > 0 or _has_effect(point, suspect)
+        if has_effect and explain.looks_intended(point, suspect.projection, suspect.variable):
+            intended.add(suspect.variable)
+    failure.suggestion = explain.declaration(point, sorted(intended))
+    if not (rest := [at for at in variables if at not in intended]):
+        return
+    try:
+        _Examination(point, rest, _MOST_MOVES, Proof()).run()
+        failure.details.append(f"every other gradient is right: {listed(point.function.variables[at] for at in rest)}")
+    except CheckFailed as other:
+        failure.details.append(f"that would not explain this: {other.summary}")
+    except Inconclusive as doubt:
+        failure.details.append(f"of the other gradients, {doubt}")
+
+
+def _has_effect(point: Point, suspect: Suspect) -> bool:
+    direction = point.random_direction(suspect.variable)
+    slopes = point.slopes(suspect.projection, suspect.variable, direction, _STEP_TO_SEE_AN_EFFECT)
+    return norm(slopes) > tolerances.OTHER_ALGORITHM_BOUND * suspect.projection.magnitude
 
 
 class _Examination:
@@ -102,11 +133,7 @@ class _Examination:
         return [f"also wrong: {', '.join(names)}"] if names else []
 
     def _is_missing(self, suspect: Suspect) -> bool:
-        if suspect.projection.gradients[suspect.variable] is not None:
-            return False
-        direction = self.point.random_direction(suspect.variable)
-        slopes = self.point.slopes(suspect.projection, suspect.variable, direction, _STEP_TO_SEE_AN_EFFECT)
-        return norm(slopes) > tolerances.OTHER_ALGORITHM_BOUND * suspect.projection.magnitude
+        return suspect.projection.gradients[suspect.variable] is None and _has_effect(self.point, suspect)
 
     def _judge_non_finite(self, variable: int, projection: Projection) -> None:
         point = self.point

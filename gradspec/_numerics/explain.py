@@ -6,7 +6,7 @@ The constants here choose the words of a failure. None of them decides a verdict
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import NamedTuple
 
 import attrs
@@ -19,12 +19,13 @@ from gradspec._core.errors import CheckFailed, number
 from gradspec._core.faults import Kind
 from gradspec._core.tensors import as_real_vector, from_real_vector, index_label, unravel
 from gradspec._numerics.point import Point, Projection
-from gradspec._numerics.slope_test import SlopeTest
+from gradspec._numerics.slope_test import Agreement, SlopeTest
 
 _MOST_ELEMENTS_TRIED = 48
 # The error map of a larger tensor has a cell for each of this many runs of elements.
 _MAP_CELLS = 12
 _PATTERN_DIRECTIONS = 3
+_STEP_TO_SEE_A_PATTERN = 1e-6
 # An output that holds this share of the gap is worth naming, without trying the others.
 _TELLING_SHARE = 0.3
 # A second step, whose estimate shows the error of the first.
@@ -52,7 +53,7 @@ class Element:
 class _Pattern(NamedTuple):
     description: str
     kind: Kind = Kind.WRONG_GRADIENT
-    #: Whether it is what a straight-through estimator or a stopped gradient looks like.
+    #: Whether it is what a straight-through estimator, a stopped gradient or a reversed one looks like.
     may_be_intended: bool = False
 
 
@@ -192,11 +193,32 @@ def _pattern(point: Point, projection: Projection, variable: int, test: SlopeTes
         return _Pattern(text, may_be_intended=True)
     factor = (slopes @ measured / (measured @ measured)).item()
     if (slopes - factor * measured).norm() <= min(allowed, _FACTOR_FIT * slopes.norm()):
-        return _Pattern(_describe_factor(factor, point))
+        return _Pattern(_describe_factor(factor, point), may_be_intended=factor < 0)
     for description, guess in _rearrangements(from_real_vector(claimed, point.values[variable])):
         if (along(as_real_vector(guess)) - measured).norm() <= allowed:
             return _Pattern(description)
     return None
+
+
+def looks_intended(point: Point, projection: Projection, variable: int) -> bool:
+    test = SlopeTest(Agreement.DIFFERS, point.random_direction(variable), _STEP_TO_SEE_A_PATTERN)
+    pattern = _pattern(point, projection, variable, test)
+    return pattern is not None and pattern.may_be_intended
+
+
+def declaration(point: Point, variables: Collection[int]) -> str:
+    """The option that declares these gradients. A wildcard stands for a submodule whose parameters all have one."""
+    names = [variable.name for variable in point.function.variables]
+    others = [name for at, name in enumerate(names) if at not in variables]
+
+    def pattern(name: str) -> str:
+        prefixes = (name[: at + 1] for at, letter in enumerate(name) if letter == ".")
+        whole = (each for each in prefixes if not any(other.startswith(each) for other in others))
+        return next((f"{each}*" for each in whole if sum(other.startswith(each) for other in names) > 1), name)
+
+    patterns = dict.fromkeys(pattern(names[at]) for at in variables)
+    records = ", ".join(f'gradspec.CustomGradient(wrt={each!r}, reason="...")' for each in patterns)
+    return f"custom_gradients={records}" if len(patterns) == 1 else f"custom_gradients=[{records}]"
 
 
 def fault(point: Point, projection: Projection, variable: int, test: SlopeTest, worst: Element) -> CheckFailed:
@@ -214,8 +236,7 @@ def fault(point: Point, projection: Projection, variable: int, test: SlopeTest, 
         failure.details.append(pattern.description)
         failure.kind = pattern.kind
         if pattern.may_be_intended:
-            name = point.function.variables[variable].name
-            failure.suggestion = f'custom_gradients=gradspec.CustomGradient(wrt={name!r}, reason="...")'
+            failure.suggestion = declaration(point, [variable])
     elif worst.gaps:
         failure.details.append(f"{len(worst.gaps)} of {test.direction.numel()} elements are wrong")
     gaps = _gaps_by_element(point, projection, variable, test, worst)

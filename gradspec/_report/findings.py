@@ -61,6 +61,8 @@ def _innermost_culprit(result: Result) -> str:
 def _cause(result: Result, culprit: str) -> Hashable:
     """`culprit` is the innermost that any check has found in this part of the entry."""
     place = result.place or Place()
+    if result.suggestion == "differentiable=False":
+        return result.suggestion, result.entry
     if result.kind in (*_WRONG_NUMBERS, *_BROKEN_PROMISES):
         return _fault(result), _innermost_culprit(result) or culprit or place.culprit or result.entry
     first_line = without_numbers(result)

@@ -17,6 +17,7 @@ from gradspec._backends.xla import Xla
 from gradspec._checks.registry import STORED_GROUP, Check, select_checks
 from gradspec._core.dtypes import Dtypes, as_dtypes, dtype_name
 from gradspec._core.errors import UsageError, listed
+from gradspec._modules.cloning import CopyOf
 from gradspec._run.rule_validation import validate_entry, validate_shared_rules
 from gradspec._spec.entry import ModuleInfo
 from gradspec._spec.rules import Address, Rule
@@ -100,7 +101,8 @@ class Test:
 
     @functools.cached_property
     def name(self) -> str:
-        mode = self.training if self.entry.train_and_eval_differ else None
+        is_found_out = self.entry.train_and_eval_differ is None and not isinstance(self.entry.module_cls, CopyOf)
+        mode = self.training if self.entry.train_and_eval_differ or (is_found_out and not self.training) else None
         return method_name(f"test_{self.check.name}", self.entry, mode, self.device, self.dtype)
 
     @property

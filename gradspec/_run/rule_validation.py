@@ -45,8 +45,8 @@ def _never_matches(rule: Rule, entry: ModuleInfo) -> str | None:
     if rule.dtype and not dtypes.intersection(rule.dtype) and not rule.is_translated:
         return f"it can match nothing: the entry's dtypes lack {', '.join(map(dtype_name, rule.dtype))}"
     is_for_checks = all(_is_built_in(name.removeprefix("test_")) for name in rule.checks)
-    if rule.mode == "eval" and not entry.train_and_eval_differ and is_for_checks:
-        return "it can match nothing: eval mode runs only with train_and_eval_differ=True"
+    if rule.mode == "eval" and entry.train_and_eval_differ is False and is_for_checks:
+        return "it can match nothing: eval mode does not run with train_and_eval_differ=False"
     if rule.entry and entry.name not in rule.entry:
         return f"it can match nothing: it is for {', '.join(rule.entry)}"
     return None

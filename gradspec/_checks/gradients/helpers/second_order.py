@@ -43,6 +43,7 @@ class SecondOrder:
         except CheckFailed as failure:
             if is_missing_derivative(failure.__cause__):
                 raise Unsupported(f"there is no second derivative: {failure.__cause__}") from failure.__cause__
+            failure.suggestion = ""  # No CustomGradient declares a second derivative.
             if failure.kind in (Kind.EXCEPTION, Kind.MISSING_GRADIENT):
                 failure.advise("if the module is not meant to be differentiated twice,", "supports_gradgrad=False")
             raise
