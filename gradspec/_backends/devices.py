@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import math
 import platform
 import re
 from collections.abc import Iterator, Mapping, Sequence
@@ -10,6 +11,7 @@ from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from typing import Any, ClassVar
 
+import psutil
 import torch
 from torch import Tensor, nn
 
@@ -114,6 +116,11 @@ class Device:
         if synchronize := self._torch_function("synchronize"):
             synchronize()
 
+    def free_memory(self) -> float:
+        """In bytes; infinite if that is not known."""
+        info = self._torch_function("mem_get_info")
+        return info()[0] if info else math.inf
+
     def matmul_precision(self, dtype: torch.dtype) -> torch.dtype:
         """The dtype whose rounding products and convolutions of `dtype` really have."""
         return dtype
@@ -153,6 +160,9 @@ class Cpu(Device):
 
     def torch_device(self, index: int = 0) -> torch.device:
         return torch.device("cpu")
+
+    def free_memory(self) -> float:
+        return psutil.virtual_memory().available
 
     def seed(self, seed: int) -> None:
         """The CPU's generator is seeded for every device."""

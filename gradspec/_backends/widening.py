@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextvars
 import os
 import sys
 from collections.abc import Callable
@@ -11,7 +12,7 @@ import torch
 from torch import Tensor
 
 from gradspec._backends.modes import FunctionMode, is_in_compiled_function
-from gradspec._core.dtypes import epsilon, widest
+from gradspec._core.dtypes import epsilon, is_half, widest
 from gradspec._core.user_code import users_line
 
 _NARROW = frozenset({torch.float32, torch.float16, torch.bfloat16, torch.complex64})
@@ -19,6 +20,7 @@ _CAST_METHODS = {"float": "double", "half": "double", "bfloat16": "double", "cfl
 _CASTS = {"to", "type", "type_as", *_CAST_METHODS}
 # These read a dtype or its bits, and would give another answer for float64.
 _LEFT_ALONE = {"view", "__get__", "__set__", "numpy", "__array__", "data_ptr", "element_size", "untyped_storage"}
+_IS_LIFTING = contextvars.ContextVar("is_lifting", default=False)
 _WITH_AUTOCAST = ("cpu", "cuda", "xpu", "mps")
 _STEERING = {"requires_grad", "grad_fn", "is_leaf", "register_hook", "grad", "backward"}
 
@@ -33,6 +35,15 @@ def _widen(value: Any) -> Any:
     if isinstance(value, torch.dtype) and value in _NARROW:
         return widest(value)
     return type(value)(map(_widen, value)) if type(value) in (list, tuple) else value
+
+
+def _lifting(func: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """A call whose result is about to be lifted, so that it narrows nothing."""
+    token = _IS_LIFTING.set(True)
+    try:
+        return func(*args, **kwargs)
+    finally:
+        _IS_LIFTING.reset(token)
 
 
 class FindNarrowing(FunctionMode):
@@ -64,7 +75,7 @@ class FindNarrowing(FunctionMode):
             name = getattr(getattr(func, "__self__", func), "__name__", None) or getattr(func, "__name__", "")
             if name in _STEERING and users_line():
                 self.steers_autograd = True
-        elif result.dtype in self._narrower:
+        elif result.dtype in self._narrower and not _IS_LIFTING.get():
             self.coarsest = max(self.coarsest, result.dtype, key=epsilon)
             if not any(map(_is_narrow, args)):
                 self.places[os.path.basename(users_line()) or "torch"] = None
@@ -74,19 +85,26 @@ class FindNarrowing(FunctionMode):
 class Widen(FunctionMode):
     """Keeps everything in float64. Rounding to float32 would drown finite differences."""
 
+    def __init__(self, keeps_half_casts: bool = False) -> None:
+        super().__init__()
+        self._keeps_half_casts = keeps_half_casts
+
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name = getattr(func, "__name__", "")
         kwargs = kwargs or {}
         if name in _LEFT_ALONE:
             return func(*args, **kwargs)
         if name in _CASTS:
-            wanted = func(*args, **kwargs)
+            wanted = _lifting(func, *args, **kwargs)
             if not _is_narrow(wanted):
                 return wanted
             # A real cast makes a copy, which the module may go on to write to.
-            return args[0].to(wanted.device, widest(wanted.dtype), copy=True)
+            source = wanted if self._keeps_half_casts and is_half(wanted.dtype) else args[0]
+            return source.to(wanted.device, widest(wanted.dtype), copy=True)
         writes = name == "__setitem__" or name.startswith("__i") or (name.endswith("_") and not name.endswith("__"))
         kept = args[:1] if writes else ()
         kwargs = {key: value if key == "out" else _widen(value) for key, value in kwargs.items()}
-        result = func(*kept, *_widen(args[len(kept) :]), **kwargs)
-        return result if writes or "out" in kwargs or not _is_narrow(result) else _widen(result)
+        if writes or "out" in kwargs:
+            return func(*kept, *_widen(args[len(kept) :]), **kwargs)
+        result = _lifting(func, *_widen(args), **kwargs)
+        return _widen(result) if _is_narrow(result) else result

@@ -6,11 +6,11 @@ _MODULES = {
     "values": ("forward", "precision", "errors"),
     "gradients": ("finite_differences", "forward_ad", "vmap"),
     "contract": ("layouts", "modes", "state", "copies", "placement", "meta", "batches", "training_loop"),
-    "kernels": ("twin", "uninitialized", "custom_ops"),
+    "kernels": ("twin", "uninitialized", "bounds", "custom_ops"),
     "laws": ("causality", "padding", "incremental", "law"),
     "jit": ("torchscript", "compilers", "export", "runtimes"),
     "device": ("parity", "compile_once", "replicas", "bounded_shapes"),
-    "thorough": ("edge_values", "training_tricks", "spmd"),
+    "thorough": ("edge_values", "training_tricks", "large_offsets", "spmd"),
     "stored": ("snapshot",),
 }
 

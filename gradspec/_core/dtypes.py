@@ -98,8 +98,14 @@ def as_dtypes(given: object) -> Dtypes:
     return tuple(dict.fromkeys(found))
 
 
+def is_float8(dtype: torch.dtype) -> bool:
+    return dtype.is_floating_point and dtype.itemsize == 1
+
+
+@functools.cache
 def is_inexact(dtype: torch.dtype) -> bool:
-    return dtype.is_floating_point or dtype.is_complex
+    """float8 does not count. Like an integer it holds quantised values, which are not cast, moved or differentiated."""
+    return (dtype.is_floating_point or dtype.is_complex) and not is_float8(dtype)
 
 
 @functools.cache

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from gradspec._core.dtypes import is_inexact, widest
+from gradspec._core.dtypes import is_float8, is_inexact, widest
 
 
 def is_plain(tensor: Tensor) -> bool:
@@ -38,13 +38,17 @@ def in_layout_of(model: Tensor, values: Tensor) -> Tensor:
     return values.new_empty_strided(model.shape, model.stride()).copy_(values)
 
 
+def span_of(tensor: Tensor) -> int:
+    """How many elements of memory lie from its first to its last."""
+    return 1 + sum(stride * (size - 1) for stride, size in zip(tensor.stride(), tensor.shape, strict=True))
+
+
 def detached_copy(tensor: Tensor, dtype: torch.dtype | None = None) -> Tensor:
     """The same values and strides, with no graph."""
     source = tensor.detach()
     dtype = dtype or tensor.dtype
     if is_plain(source) and not source.is_contiguous():
-        span = 1 + sum(stride * (size - 1) for stride, size in zip(source.stride(), source.shape, strict=True))
-        memory = source.as_strided((span,), (1,)).to(dtype, copy=True)
+        memory = source.as_strided((span_of(source),), (1,)).to(dtype, copy=True)
         return memory.as_strided(source.shape, source.stride()).detach()
     return source.clone() if dtype is source.dtype else source.to(dtype)
 
@@ -66,6 +70,11 @@ def dense(tensor: Tensor) -> Tensor:
     if tensor.is_nested:
         return torch.cat([part.reshape(-1) for part in tensor.unbind()])
     return tensor.dequantize() if tensor.is_quantized else tensor.to_dense()
+
+
+def computable(tensor: Tensor) -> Tensor:
+    """torch has next to no operation for float8, and float32 holds each of its values."""
+    return tensor.float() if is_float8(tensor.dtype) else tensor
 
 
 def as_comparable(value: Any) -> Any:
@@ -119,8 +128,8 @@ def same_values(first: Tensor, second: Tensor) -> bool:
     """Exact equality, in which NaN equals NaN."""
     if first.shape != second.shape or first.dtype != second.dtype:
         return False
-    first = dense(first)
-    second = dense(second)
+    first = computable(dense(first))
+    second = computable(dense(second)).to(first.device)
     return torch.equal(first, second) or bool(((first == second) | (first.isnan() & second.isnan())).all())
 
 
@@ -143,7 +152,7 @@ def contiguous(tensor: Tensor) -> Tensor:
 def has_information(tensor: Tensor) -> bool:
     """Whether some element is finite and not zero. Nothing else can show that two results agree."""
     if not is_inexact(tensor.dtype):
-        return bool(tensor.any())
+        return bool(computable(tensor).any())
     return bool(tensor.nan_to_num(0.0, 0.0, 0.0).any())
 
 

@@ -11,7 +11,7 @@ from torch import Tensor
 from gradspec._backends.draws import Draw, math_attention
 from gradspec._core import trees
 from gradspec._core.calls import FunctionInput
-from gradspec._core.tensors import as_comparable
+from gradspec._core.tensors import as_comparable, computable
 from gradspec._engine.variants.variant import Variant
 from gradspec._numerics.function import Variable
 
@@ -85,7 +85,7 @@ class Observation:
         return {key: part for key, part in self.parts.items() if key[0] in kinds}
 
     def tensors(self, *kinds: str) -> dict[str, Tensor]:
-        return {label: value for label, value in self.of_kind(*kinds).values() if isinstance(value, Tensor)}
+        return {label: computable(value) for label, value in self.of_kind(*kinds).values() if isinstance(value, Tensor)}
 
     def raw_outputs(self) -> list[Tensor]:
         return trees.tensors(self.result)

@@ -1,4 +1,4 @@
-"""Modules and calls at another precision. Unlike `.to(dtype)`, complex stays complex and real stays real."""
+"""Modules and calls at another precision. Unlike with `.to(dtype)`, complex, real and float8 each stay that."""
 
 from __future__ import annotations
 
@@ -8,15 +8,16 @@ import torch
 from torch import nn
 
 from gradspec._core.calls import FunctionInput, call_tensors, map_call
-from gradspec._core.dtypes import at_precision, is_inexact
+from gradspec._core.dtypes import at_precision, is_float8, is_inexact
 from gradspec._core.tensors import copy_tensor
-from gradspec._modules.attributes import is_lazy, parameters_and_buffers
+from gradspec._modules.attributes import is_lazy, parameters_and_buffers, registered_tensors
 
 CAST_METHODS = {torch.float64: "double", torch.float32: "float", torch.float16: "half", torch.bfloat16: "bfloat16"}
 
 
 def cast_module(module: nn.Module, dtype: torch.dtype) -> nn.Module:
     """In place."""
+    quantised = {name: each.data for name, each in registered_tensors(module).items() if is_float8(each.dtype)}
     if dtype == torch.bfloat16 and is_lazy(module):
         module.to(dtype)  # Lazy parameters have no .bfloat16().
     elif is_inexact(dtype):
@@ -27,6 +28,8 @@ def cast_module(module: nn.Module, dtype: torch.dtype) -> nn.Module:
         for tensor in parameters_and_buffers(module):
             if tensor.dtype.is_complex:
                 tensor.data = tensor.data.to(at_precision(tensor.dtype, dtype))
+    for name, tensor in registered_tensors(module).items() if quantised else ():
+        tensor.data = quantised.get(name, tensor.data)
     return module
 
 

@@ -5,13 +5,16 @@ from __future__ import annotations
 import copy
 import io
 import pickle
+from typing import Any
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
 from gradspec._backends.autograd import graph_leaves
 from gradspec._checks.registry import register_check
 from gradspec._checks.shared.facts import lacks_module
+from gradspec._core.dtypes import is_float8
 from gradspec._core.errors import CheckFailed, Unsupported, explaining, must_work
 from gradspec._core.tensors import is_plain
 from gradspec._engine import Trial
@@ -51,6 +54,11 @@ def _pickled_and_loaded(module: nn.Module) -> nn.Module:
                 local_classes.append(value)
                 return len(local_classes) - 1
             return None
+
+        def reducer_override(self, value: object) -> Any:
+            if type(value) is Tensor and is_float8(value.dtype):  # torch cannot load it from a plain pickle.
+                return Tensor.view, (value.view(torch.uint8), value.dtype)
+            return NotImplemented
 
     class Reader(pickle.Unpickler):
         def persistent_load(self, key: int) -> type:

@@ -89,9 +89,7 @@ def _require_expanded(trial: Trial) -> None:
         equal_rows.invariant_under(_laid_out("expanded", "inputs", Variant(input_layout=lambda tensor: tensor)))
 
 
-@register_check(
-    "noncontiguous", group="contract", devices="eager", dtypes="full_precision", weights="moved", locate=True
-)
+@register_check("noncontiguous", group="contract", devices="eager", weights="moved", locate=True)
 def check_noncontiguous(trial: Trial) -> None:
     """Strided, transposed and expanded inputs, cotangents and parameters change nothing.
 
@@ -126,9 +124,7 @@ def _require_channels_last(outputs: list[Tensor], ranks: set[int]) -> None:
             )
 
 
-@register_check(
-    "memory_format", group="contract", devices="eager", dtypes="full_precision", weights="moved", locate=True
-)
+@register_check("memory_format", group="contract", devices="eager", weights="moved", locate=True)
 def check_memory_format(trial: Trial) -> None:
     """Channels-last inputs, cotangents and weights change no value.
 

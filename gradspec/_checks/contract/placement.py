@@ -113,7 +113,11 @@ def _require_converts(module: nn.Module, convert: Callable[[nn.Module], object],
     tied = ties(module)
     with must_work("the conversion"):
         convert(module)
-    floating = {name: each for name, each in registered_tensors(module).items() if each.is_floating_point()}
+    floating = {
+        name: each
+        for name, each in registered_tensors(module).items()
+        if each.is_floating_point() and is_inexact(each.dtype)
+    }
     require_each(floating, "not every tensor followed", not_in(dtype))
     if ties(module) != tied:
         raise CheckFailed(f"{' and '.join(tied[0])} are no longer one parameter", tensor=tied[0][0])

@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from gradspec._backends.autograd import attach_to_graph
 from gradspec._checks.registry import register_check
 from gradspec._checks.shared.axes import varying_axes
+from gradspec._checks.shared.inputs import require_new_values_noticed
 from gradspec._core import trees
 from gradspec._core.calls import FunctionInput, copy_call, invoke
 from gradspec._core.errors import CheckFailed, explaining, listed, must_work, within
@@ -202,8 +203,9 @@ def check_training_loop(trial: Trial) -> None:
     """The module works over several calls and optimizer steps.
 
     Two calls before one backward equal each alone. Writing into an output gives right gradients or raises. After a
-    step, eval mode equals a fresh module with the same state_dict, and it remembers nothing of earlier samples. No
-    graph stays alive. Each parameter starts to train from the real initial weights.
+    step, eval mode equals a fresh module with the same state_dict, and it remembers nothing of earlier samples, even
+    if they were in the same tensors. No graph stays alive. Each parameter starts to train from the real initial
+    weights.
 
     Catches: a weight that is merged and cached in eval mode, and is stale after more training.
 
@@ -221,5 +223,7 @@ def check_training_loop(trial: Trial) -> None:
     _require_eval_follows_training(trial)
     if trial.entry.deterministic_eval:
         _require_no_memory_in_eval(trial.varied(EVAL_MODE))
-    _require_graphs_freed(trial)
-    _require_every_parameter_trains(trial)
+        require_new_values_noticed(trial.varied(EVAL_MODE))
+    if trial.entry.differentiable:
+        _require_graphs_freed(trial)
+        _require_every_parameter_trains(trial)

@@ -12,6 +12,7 @@ from gradspec._checks.gradients.helpers.culprit import name_function_at_fault
 from gradspec._checks.gradients.helpers.first_order import first_order
 from gradspec._checks.gradients.helpers.second_order import SecondOrder
 from gradspec._checks.registry import register_check
+from gradspec._checks.shared.facts import lacks_backward
 from gradspec._checks.shared.on_device import with_draws_of
 from gradspec._core.errors import CheckFailed, Unsupported, within
 from gradspec._engine import Trial
@@ -24,6 +25,7 @@ _register = functools.partial(
     group="gradients",
     dtypes="widest_of_each_kind",
     weights="both",
+    lacks=lacks_backward,
     locate=declared.leaves_submodules_checkable,
 )
 

@@ -16,6 +16,7 @@ from gradspec._backends.modes import uncompiled
 from gradspec._checks.gradients.helpers import declared
 from gradspec._checks.gradients.helpers.lifting import for_transforms, saturation_residue
 from gradspec._checks.registry import register_check
+from gradspec._checks.shared.facts import lacks_backward
 from gradspec._core import tolerances
 from gradspec._core.dtypes import epsilon
 from gradspec._core.errors import CheckFailed, Inconclusive, NotApplicable, Unsupported, number, within
@@ -176,6 +177,7 @@ def _require_forward_twice(trial: Trial, outer: BackwardFunction) -> None:
     dtypes="widest_of_each_kind",
     weights="moved",
     claim="supports_forward_ad",
+    lacks=lacks_backward,
     locate=declared.leaves_submodules_checkable,
 )
 def check_forward_ad(trial: Trial) -> None:

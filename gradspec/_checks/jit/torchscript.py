@@ -23,13 +23,13 @@ from gradspec._checks.jit.side_by_side import (
     register_compiler_check,
     side_by_side,
 )
-from gradspec._checks.shared.facts import lacks_module
+from gradspec._checks.shared.facts import lacks_backward, lacks_module
 from gradspec._core.calls import FunctionInput, call_tensors
 from gradspec._core.errors import CheckFailed, NotApplicable, Unsupported, must_work, within
 from gradspec._core.faults import Kind
 from gradspec._core.refusals import may_decline
 from gradspec._engine import Trial
-from gradspec._engine.observation import Observation
+from gradspec._engine.observation import OUTPUT, Observation
 from gradspec._spec.declarations import Autodiff
 
 _DRAWS_TO_FLIP_A_BRANCH = 40
@@ -77,7 +77,7 @@ class _Tracer(_Scripter):
         return FunctionInput(*call_tensors(seen.arguments))
 
     def result(self, seen: Observation) -> Any:
-        return tuple(seen.outputs.values())
+        return tuple(part.value for part in seen.of_kind(OUTPUT).values())
 
 
 def _require_reloads(trial: Trial, compiler: _Scripter, pair: SideBySide) -> None:
@@ -188,7 +188,7 @@ def _require_graphs_on_their_own(trial: Trial) -> None:
         trial.note("only parts of the graph have a symbolic derivative; compared inside the executor")
 
 
-@register_compiler_check("jit_autodiff")
+@register_compiler_check("jit_autodiff", lacks=lacks_backward)
 def check_jit_autodiff(trial: Trial) -> None:
     """TorchScript's own derivatives and fusion groups give eager's results.
 

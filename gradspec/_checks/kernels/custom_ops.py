@@ -75,7 +75,7 @@ def _require_other_strides(trial: Trial, used: OperatorCall, name: str, layout: 
         _require_sound_call(trial, used)
 
 
-@register_check("custom_ops", group="kernels", devices="eager", dtypes="one", weights="moved")
+@register_check("custom_ops", group="kernels", devices="eager", dtypes="below_64_bits", weights="moved")
 def check_custom_ops(trial: Trial) -> None:
     """Each operator outside aten that forward or backward calls keeps to its registration.
 

@@ -2,19 +2,24 @@
 
 from __future__ import annotations
 
+import itertools
+
 from torch import Tensor, nn
 
+from gradspec._backends.modes import sparing_compilations
 from gradspec._checks.registry import register_check
-from gradspec._checks.shared.axes import varying_axes
+from gradspec._checks.shared.axes import affordable_size, undeclared_axes, varying_axes
 from gradspec._checks.shared.facts import lacks_twin
+from gradspec._checks.shared.inputs import require_new_values_noticed
 from gradspec._checks.shared.twins import TwinComparison
 from gradspec._core.calls import call_tensors, with_tensors
 from gradspec._core.errors import CheckFailed, within
+from gradspec._core.faults import Kind
 from gradspec._core.tensors import as_comparable, is_plain, same_values
 from gradspec._engine import Trial
 from gradspec._engine.observation import output_parts
 from gradspec._engine.variants.axes import Axis, unrepeating
-from gradspec._engine.variants.discrete import is_discrete
+from gradspec._engine.variants.discrete import is_discrete, is_mask
 from gradspec._engine.variants.values import redrawn, rescaled
 from gradspec._engine.variants.variant import INITIAL_WEIGHTS
 from gradspec._modules.attributes import registered_tensors
@@ -31,18 +36,23 @@ _MAGNITUDES = {
 }
 #: Kernels work in blocks whose size is a power of two.
 _SIZES = sorted({2**power + offset for power in range(1, 9) for offset in (-1, 0, 1)})
+#: For an axis that is not declared. Below 4, a split of it may broadcast in the twin where it should raise.
+_FEWER_SIZES = (5, 8, 17, 31, 33, 65, 100, 129, 257)
+#: Just past the usual limits of a block.
+_LARGE_SIZES = (1025, 4097)
 # Each size costs a lazy device a compilation.
 _SIZES_IF_LAZY = (1, 33)
 
 
 def _require_magnitudes(trial: Trial, comparison: TwinComparison) -> None:
+    """Inputs that need no gradient take their own turn, since they may be tables that a kernel takes on trust."""
     tensors = call_tensors(trial.call)
-    # What needs no gradient is often a mask or a table.
-    free = [each for each in tensors if each.requires_grad] or [each for each in tensors if not is_discrete(each)]
-    for name, (factor, shift) in _MAGNITUDES.items():
-        changed = {id(each): values for each in free if (values := rescaled(each, factor, shift)) is not None}
-        if changed:
-            with within(f"with the inputs {name}"):
+    trained = [each for each in tensors if each.requires_grad]
+    others = [each for each in tensors if not each.requires_grad and not is_discrete(each)]
+    for free, (name, (factor, shift)) in itertools.product((trained, others), _MAGNITUDES.items()):
+        if changed := {id(each): values for each in free if (values := rescaled(each, factor, shift)) is not None}:
+            noun = "inputs that need no gradient" if trained and free is others else "inputs"
+            with within(f"with the {noun} {name}"):
                 comparison.require(with_tensors(trial.call, [changed.get(id(each), each) for each in tensors]))
 
 
@@ -51,46 +61,58 @@ def _axis_name(trial: Trial, axis: Axis) -> str:
     return f"axis {dim} of {list(trial.inputs())[at]!r}"
 
 
-def _first_failure(trial: Trial, comparison: TwinComparison, axis: Axis) -> tuple[int, CheckFailed] | None:
-    """The smallest size that fails, as far as bisection between the sizes tried can tell."""
+def _sizes_for(trial: Trial, comparison: TwinComparison, axis: Axis, is_declared: bool) -> list[int]:
+    if trial.device.lazy:
+        return list(_SIZES_IF_LAZY)
+    sizes = [*(_SIZES if is_declared else _FEWER_SIZES), *_LARGE_SIZES]
+    if not is_declared and any(is_discrete(each) and not is_mask(each) for each in call_tensors(trial.call)):
+        sizes = [size for size in sizes if size > axis.size]  # An index or a length may point into the axis.
+    affordable = affordable_size(comparison.as_truth, axis)
+    if costly := [size for size in sizes if size > affordable]:
+        trial.note(f"along {_axis_name(trial, axis)}, sizes from {costly[0]} on were too costly to try")
+    return [size for size in sizes if size not in costly]
+
+
+def _require_axis(trial: Trial, comparison: TwinComparison, axis: Axis, is_declared: bool) -> None:
+    """It names the smallest size that fails, as far as bisection between the sizes tried can tell."""
 
     def failure_at(size: int) -> CheckFailed | None:
         try:
             comparison.require(unrepeating(trial.case, axis, size))
         except CheckFailed as failure:
-            return failure
+            if is_declared or failure.kind is not Kind.EXCEPTION:
+                return failure
+            trial.note(f"it refuses some sizes along {_axis_name(trial, axis)}, which is not declared")
         return None
 
-    passing = 0
-    for size in _SIZES_IF_LAZY if trial.device.lazy else _SIZES:
+    sizes = _sizes_for(trial, comparison, axis, is_declared)
+    for passing, size in itertools.pairwise([0 if is_declared or not sizes else sizes[0] - 1, *sizes]):
         if (failure := failure_at(size)) is None:
-            passing = size
             continue
         while size - passing > 1:
             middle = (passing + size) // 2
             if smaller := failure_at(middle):
-                size = middle
-                failure = smaller
+                size, failure = middle, smaller
             else:
                 passing = middle
-        return size, failure
-    return None
+        failure.details.append(f"the smallest size that shows it: {size}, along {_axis_name(trial, axis)}")
+        with within(f"at size {size}"):
+            raise failure
 
 
 def _require_sizes(trial: Trial, comparison: TwinComparison) -> None:
-    # The twin shows which inputs share an axis, since the module may not run on the CPU, or not at every size.
-    for axis in varying_axes(comparison.as_truth):
-        if found := _first_failure(trial, comparison, axis):
-            size, failure = found
-            failure.details.append(f"the smallest size that shows it: {size}, along {_axis_name(trial, axis)}")
-            with within(f"at size {size}"):
-                raise failure
+    """The twin says which sizes are valid, and which inputs share an axis."""
+    declared = varying_axes(comparison.as_truth)
+    for axis in declared:
+        _require_axis(trial, comparison, axis, is_declared=True)
+    for axis in () if trial.device.lazy else undeclared_axes(comparison.as_truth, declared):
+        _require_axis(trial, comparison, axis, is_declared=False)
 
 
 def _require_results_survive(trial: Trial, module: nn.Module) -> None:
     """A kernel that returns its workspace is right until it is called again."""
     first = trial.observe(module, keep_state=True)
-    trial.observe(module, redrawn(trial.case, 1), keep_state=True)
+    trial.observe(module, redrawn(trial.case, 1, varies_all=True), keep_state=True)
     own = {each.data_ptr() for each in registered_tensors(module).values() if is_plain(each)}
     for key, (label, held_result) in output_parts(first.result).items():
         is_result = isinstance(held_result, Tensor) and is_plain(held_result) and held_result.data_ptr() not in own
@@ -100,13 +122,26 @@ def _require_results_survive(trial: Trial, module: nn.Module) -> None:
             )
 
 
+def _require_sample(trial: Trial, comparison: TwinComparison) -> None:
+    try:
+        comparison.require(trial.call, is_sample=True)
+    except CheckFailed as failure:
+        try:
+            _require_sizes(trial, comparison)
+        except CheckFailed as at_smallest_size:
+            failure.details += at_smallest_size.details[-1:]
+        raise
+
+
 @register_check("twin", group="kernels", weights="moved", lacks=lacks_twin)
 def check_twin(trial: Trial) -> None:
     """The module is as accurate as its plain twin, in every dtype and at other sizes and magnitudes.
 
-    The truth is the twin in float64, and the allowance is three times the twin's own error in the same dtype. Inputs
-    are also scaled and shifted, within their declared range. Along `batch_dim` and `dynamic_axes`, sizes around the
-    powers of two up to 257 are tried. A result must survive the next call.
+    The truth is the twin in float64, and the allowance is three times the twin's own error in the same dtype. Indices
+    and float8 results must be what the twin gives under rounding. Inputs are also scaled and shifted, within their
+    declared range. Every axis along which the twin takes other sizes is tried around the powers of two up to 257, and
+    at 1,025 and 4,097 where that is cheap. To refuse a size is a fault only along `batch_dim` and `dynamic_axes`. Each
+    call is also made without gradients. A result must survive the next call, and follow new values in the same tensors.
 
     Catches: a blocked kernel that drops what follows its first block of 16 rows.
 
@@ -119,19 +154,14 @@ def check_twin(trial: Trial) -> None:
     Fix: Correct the kernel; the pattern and the smallest size say where to look. If it is valid for some inputs only,
     give them as `rand(..., low=, high=)`.
     """
-    comparison = TwinComparison(trial)
-    try:
-        comparison.require(trial.call, is_sample=True)
-    except CheckFailed as failure:
-        try:
-            _require_sizes(trial, comparison)
-        except CheckFailed as at_smallest_size:
-            failure.details += at_smallest_size.details[-1:]
-        raise
-    if not trial.device.lazy:
-        _require_results_survive(trial, trial.build())
-    _require_magnitudes(trial, comparison)
-    _require_sizes(trial, comparison)
-    if trial.subject.weights.degenerate:
-        with within("at the initial weights"):
-            TwinComparison(trial.varied(INITIAL_WEIGHTS)).require(trial.call, is_sample=True)
+    with sparing_compilations(loads_compiler=True):
+        comparison = TwinComparison(trial)
+        _require_sample(trial, comparison)
+        if not trial.device.lazy:
+            _require_results_survive(trial, trial.build())
+            require_new_values_noticed(trial)
+        _require_magnitudes(trial, comparison)
+        _require_sizes(trial, comparison)
+        if trial.subject.weights.degenerate:
+            with within("at the initial weights"):
+                TwinComparison(trial.varied(INITIAL_WEIGHTS)).require(trial.call, is_sample=True)

@@ -19,7 +19,7 @@ from gradspec._engine.observation import OUTPUT, Observation
 from gradspec._engine.variants.variant import under
 
 # Zero times NaN is NaN, and a maximum or a comparison may ignore NaN but not a large number.
-_FILLS = {"NaN": math.nan, "garbage": 777.0}
+FILLS = {"NaN": math.nan, "garbage": 777.0}
 
 
 class _Filler:
@@ -59,7 +59,7 @@ def _require_initialized_weights(trial: Trial) -> None:
         return trial.observe(trial.move(trial.subject.constructor.prepare(module)), order=None).only(OUTPUT)
 
     if (names := trial.subject.constructor.unfilled) and difference(
-        constructed_with(_FILLS["garbage"]), constructed_with(0), Fixed()
+        constructed_with(FILLS["garbage"]), constructed_with(0), Fixed()
     ):
         raise CheckFailed(
             f"the constructor never fills {listed(map(repr, names))}, and the output depends on what that memory holds",
@@ -68,7 +68,7 @@ def _require_initialized_weights(trial: Trial) -> None:
         )
 
 
-@register_check("uninitialized", group="kernels", devices="eager", dtypes="one", weights="moved")
+@register_check("uninitialized", group="kernels", devices="eager", dtypes="below_64_bits", weights="moved")
 def check_uninitialized(trial: Trial) -> None:
     """Results do not depend on what `empty` and its kin happen to return.
 
@@ -90,7 +90,7 @@ def check_uninitialized(trial: Trial) -> None:
     _require_initialized_weights(trial)
     if not clearing.seen:
         raise NotApplicable("forward and backward allocate no memory without writing it")
-    for name, value in _FILLS.items():
+    for name, value in FILLS.items():
         try:
             with within(f"with {name} in new memory"):
                 trial.compare(_Filler(value).observe(trial), cleared, ("then", "with zeros"))

@@ -6,9 +6,11 @@ import functools
 import itertools
 from typing import Any
 
+import attrs
 import torch
 from torch import Tensor, nn
 
+from gradspec._backends.widening import Widen
 from gradspec._checks.laws.helpers.divergence import name_diverging_submodule
 from gradspec._checks.laws.helpers.sequences import Sequences, argument_tensor, as_result, require_axis
 from gradspec._checks.laws.helpers.views import steady, widened
@@ -16,11 +18,21 @@ from gradspec._checks.registry import register_check
 from gradspec._checks.shared.facts import lacks_law
 from gradspec._core import trees
 from gradspec._core.calls import FunctionInput, call_tensors, invoke
-from gradspec._core.errors import CheckFailed, Inconclusive, Unsupported, UsageError, listed, must_work, within
+from gradspec._core.dtypes import is_half
+from gradspec._core.errors import (
+    CheckFailed,
+    Inconclusive,
+    Unsupported,
+    UsageError,
+    explaining,
+    listed,
+    must_work,
+    within,
+)
 from gradspec._core.faults import Kind
 from gradspec._core.refusals import may_decline
 from gradspec._core.tolerances import same_algorithm
-from gradspec._engine import Trial, wrong_elements
+from gradspec._engine import Fixed, Trial, difference, wrong_elements
 from gradspec._engine.observation import OUTPUT, Observation
 from gradspec._engine.variants.variant import NO_GRAD, Variant
 from gradspec._spec.laws import Incremental, laws_of
@@ -122,6 +134,20 @@ class _Incremental:
                 name_diverging_submodule(failure, self.trial, self._whole, in_steps, _joined)
             raise
 
+    def _require_wide_cache(self, expected: Observation) -> None:
+        """With casts to 16 bits left as they are. Where they do not change forward, they must not change the steps."""
+        trial = self.trial
+        if is_half(trial.case.dtype) or Widen not in trial.variant.contexts:
+            return
+        contexts = tuple(functools.partial(Widen, True) if each is Widen else each for each in trial.variant.contexts)
+        rounding = attrs.evolve(trial, variant=attrs.evolve(trial.variant, contexts=contexts))
+        if not difference(rounding.step(NO_GRAD, Variant(run=self._whole)), expected, Fixed()):
+            with within("in single steps"), explaining("is the cache kept in 16 bits, unlike the rest?"):
+                actual = rounding.step(
+                    NO_GRAD, Variant(run=functools.partial(self._in_steps, [1] * self.sequences.length))
+                )
+                trial.compare(actual, expected, ("in steps", "forward"))
+
     def require(self) -> None:
         expected = self.trial.step(NO_GRAD, Variant(run=self._whole)).only(OUTPUT)
         for name, sizes in _splits(self.sequences.length).items():
@@ -131,6 +157,7 @@ class _Incremental:
                     self._require_split(sizes, expected)
             except Unsupported as refusal:
                 self.trial.note(f"not compared {name}: {refusal}")
+        self._require_wide_cache(expected)
 
 
 @register_check(
@@ -139,7 +166,8 @@ class _Incremental:
 def check_incremental(trial: Trial) -> None:
     """Decoding in steps, with a cache, gives the output of forward.
 
-    It needs an `Incremental` law. It tries single steps, a prefix and then steps, and uneven chunks.
+    It needs an `Incremental` law. It tries single steps, a prefix and then steps, and uneven chunks. A cache must not
+    be narrower than forward computes.
 
     Catches: positions that start from zero again in each step.
 

@@ -2,18 +2,21 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 from torch import Tensor
 
 from gradspec._backends.work import CountWork
+from gradspec._core import trees
 from gradspec._core.calls import call_tensors
 from gradspec._core.errors import CheckFailed, NotApplicable, UsageError, unknown, within
 from gradspec._core.tensors import is_plain
 from gradspec._engine import Trial
 from gradspec._engine.observation import OUTPUT, Key, Observation
 from gradspec._engine.variants.axes import Axis, guesses
+from gradspec._engine.variants.discrete import is_discrete, is_mask
 from gradspec._engine.variants.variant import NO_GRAD, Variant, under
 
 # Sizes that no other axis is likely to have.
@@ -90,6 +93,22 @@ def varying_axes(trial: Trial) -> list[Axis]:
         return axes
     taken = {(at, each) for axis in axes for at, places in axis.places.items() for each in places}
     return axes if any((at, places[0]) in taken for at, places in batch.places.items()) else [*axes, batch]
+
+
+def undeclared_axes(trial: Trial, known: Sequence[Axis]) -> Iterator[Axis]:
+    """The other axes of floating inputs along which the trial's step takes another size."""
+    tensors = call_tensors(trial.call)
+    taken = {(at, dim) for axis in known for at, dims in axis.places.items() for dim in dims}
+    # A size that is also given as a number or an offset cannot change alone, and one of 1 may be for broadcasting.
+    numbers = [leaf.value for leaf in trees.leaves((trial.call.args, trial.call.kwargs)) if type(leaf.value) is int]
+    fixed = {0, 1, *numbers, *(int(each.max()) for each in tensors if is_discrete(each) and not is_mask(each))}
+    for at, tensor in enumerate(tensors):
+        for dim, size in enumerate(tensor.shape if is_plain(tensor) and not is_discrete(tensor) else ()):
+            if (at, dim) not in taken and size not in fixed:
+                with contextlib.suppress(CheckFailed):
+                    axis, _ = match_axis(trial.probing, guesses(tensors, at, dim, may_repeat=True), (2 * size,))
+                    taken |= {(each, place) for each, places in axis.places.items() for place in places}
+                    yield axis
 
 
 def work_of(trial: Trial, *variants: Variant) -> float:

@@ -17,6 +17,10 @@ def lacks_module(entry: ModuleInfo) -> str | None:
     return "the entry is for a function" if isinstance(entry.module_cls, FunctionMaker) else None
 
 
+def lacks_backward(entry: ModuleInfo) -> str | None:
+    return None if entry.differentiable else "the entry has differentiable=False"
+
+
 def lacks_twin(entry: ModuleInfo) -> str | None:
     return "the entry declares no twin" if entry.twin is None else None
 

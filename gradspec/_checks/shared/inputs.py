@@ -2,13 +2,20 @@
 
 from __future__ import annotations
 
+import functools
+from typing import Any
+
+import torch
 from torch import nn
 
+from gradspec._core.calls import FunctionInput, call_tensors, invoke, map_call, sent_to
+from gradspec._core.errors import explaining, within
 from gradspec._core.rng import fingerprint, seed_globals
-from gradspec._core.tensors import same_values
+from gradspec._core.tensors import is_plain, overlaps, same_values
 from gradspec._engine import Trial
-from gradspec._engine.observation import BUFFER, Observation
-from gradspec._engine.variants.variant import FORWARD_ONLY
+from gradspec._engine.observation import BUFFER, OUTPUT, Observation
+from gradspec._engine.variants.values import redrawn
+from gradspec._engine.variants.variant import FORWARD_ONLY, NO_GRAD, Variant
 
 
 def is_inplace(trial: Trial) -> bool:
@@ -37,3 +44,26 @@ def draws_numbers(trial: Trial) -> bool:
     afterwards = fingerprint()
     seed_globals(trial.seed)
     return drew or fingerprint() != afterwards
+
+
+def require_new_values_noticed(trial: Trial) -> None:
+    """A serving loop refills the same tensors, as CUDA graphs and static buffers need."""
+    earlier = redrawn(trial.case, 1, varies_all=True)
+
+    def second_call(module: nn.Module, call: FunctionInput, refills: bool) -> Any:
+        first = sent_to(trial.case.place, earlier)
+        with torch.no_grad():
+            invoke(module, first)
+            pairs = [pair for pair in zip(call_tensors(first), call_tensors(call), strict=True) if is_plain(pair[0])]
+            reused = {
+                id(new): old.copy_(new)
+                for old, new in pairs
+                if refills and old.shape == new.shape and not overlaps(old)
+            }
+            return invoke(module, map_call(lambda tensor: reused.get(id(tensor), tensor), call))
+
+    expected = trial.attempt(NO_GRAD, Variant(run=functools.partial(second_call, refills=False)))
+    if expected and expected.outputs:
+        with within("with new values in the same tensors"), explaining("is a result cached by identity or address?"):
+            actual = trial.step(NO_GRAD, Variant(run=functools.partial(second_call, refills=True)))
+            trial.compare(actual, expected.only(OUTPUT), ("then", "in new tensors"))

@@ -13,11 +13,11 @@ from torch import Tensor, nn
 from gradspec._backends.widening import FindNarrowing, Widen
 from gradspec._core.calls import FunctionInput
 from gradspec._core.dtypes import is_inexact
-from gradspec._core.errors import CheckFailed, UsageError, entry_code, listed
+from gradspec._core.errors import CheckFailed, UsageError, entry_code, listed, within
 from gradspec._core.tensors import peak
 from gradspec._engine import Peer, Trial
-from gradspec._engine.observation import EXTRA, GRADIENT, OUTPUT, Observation, replaying
-from gradspec._engine.variants.variant import FORWARD_ONLY, IN_FLOAT64, PLAIN, RECORDING, Variant, under
+from gradspec._engine.observation import EXTRA, GRADIENT, OUTPUT, WRITTEN, Observation, replaying
+from gradspec._engine.variants.variant import FORWARD_ONLY, IN_FLOAT64, NO_GRAD, PLAIN, RECORDING, Variant, under
 from gradspec._modules.attributes import tensor_places
 from gradspec._modules.casting import cast_module
 from gradspec._modules.cloning import clone_module
@@ -59,7 +59,7 @@ def _stays_finite(truth: Observation, peer: Observation | None) -> bool:
     """Whether the twin has no NaN, and overflows in the narrow dtype nowhere."""
     for key, (_, value) in truth.parts.items():
         if isinstance(value, Tensor) and is_inexact(value.dtype):
-            narrow = value if peer is None else peer.parts[key].value.to(value.device)
+            narrow = value if peer is None or key not in peer.parts else peer.parts[key].value.to(value.device)
             if math.isfinite(peak(value) + peak(narrow)):
                 continue
             if value.isnan().any() or (value.isfinite() & ~narrow.isfinite()).any():
@@ -132,7 +132,7 @@ class TwinComparison:
         trial = self.trial
         calling = Variant(call=call)
         try:
-            truth = self.as_truth.step(calling).only(OUTPUT, GRADIENT, EXTRA)
+            truth = self.as_truth.step(calling).only(OUTPUT, GRADIENT, EXTRA, WRITTEN)
         except CheckFailed as failure:
             if not is_sample:
                 return
@@ -142,7 +142,14 @@ class TwinComparison:
         peer = self.peer.trial.attempt(self.peer.in_place, calling, replaying(truth))
         if not is_sample and not _stays_finite(truth, peer):
             return
-        actual = trial.step(self.truth.as_module, calling, replaying(truth))
+        as_module = self.truth.as_module | calling | replaying(truth)
+        self._judge(trial.step(as_module), truth, peer, is_sample)
+        if trial.entry.differentiable and not trial.device.lazy and truth.outputs:
+            with within("without gradients"):  # A kernel often runs only then.
+                self._judge(trial.step(as_module, NO_GRAD), truth.only(OUTPUT), peer, is_sample)
+
+    def _judge(self, actual: Observation, truth: Observation, peer: Observation | None, is_sample: bool) -> None:
+        trial = self.trial
         allowance = Peer(
             actual, truth, peer, trial.device.matmul_precision(trial.dtype), trial.case.tolerance, is_sample
         )

@@ -10,6 +10,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from gradspec._checks.registry import register_check
+from gradspec._checks.shared.facts import lacks_backward
 from gradspec._checks.shared.inputs import is_inplace
 from gradspec._core import tolerances
 from gradspec._core.calls import FunctionInput
@@ -22,7 +23,9 @@ from gradspec._engine.observation import GRADIENT, OUTPUT
 from gradspec._engine.variants.variant import Variant, forward_under
 
 
-@register_check("autocast", group="thorough", devices="eager", dtypes="one", weights="moved", locate=True)
+@register_check(
+    "autocast", group="thorough", devices="eager", dtypes="one", weights="moved", locate=True, lacks=lacks_backward
+)
 def check_autocast(trial: Trial) -> None:
     """Under autocast, backward runs, and no gradient is lost or not finite.
 
@@ -52,7 +55,9 @@ def check_autocast(trial: Trial) -> None:
     trial.evidence.record(noticeable > 0)
 
 
-@register_check("checkpoint", group="thorough", devices="eager", dtypes="one", weights="moved", locate=True)
+@register_check(
+    "checkpoint", group="thorough", devices="eager", dtypes="one", weights="moved", locate=True, lacks=lacks_backward
+)
 def check_checkpoint(trial: Trial) -> None:
     """Activation checkpointing changes no output and no gradient.
 

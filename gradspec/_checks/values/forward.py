@@ -12,7 +12,7 @@ from gradspec._core.calls import FunctionInput, call_tensors
 from gradspec._core.dtypes import widest
 from gradspec._core.errors import CheckFailed, NotApplicable, NothingCompared, UsageError, describe, failure_from
 from gradspec._core.faults import Kind
-from gradspec._core.tensors import dense, index_label, same_values, writable
+from gradspec._core.tensors import computable, dense, index_label, same_values, writable
 from gradspec._engine import Trial
 from gradspec._engine.observation import BUFFER, OUTPUT, Observation, replaying
 from gradspec._engine.variants.variant import FORWARD_ONLY, IN_FLOAT64, RECORDING
@@ -22,7 +22,7 @@ _SIDES = ("module", "reference")
 
 
 def _require_no_nan(call: FunctionInput, seen: Observation) -> None:
-    if not all(dense(each.detach()).isfinite().all() for each in call_tensors(call)):
+    if not all(computable(dense(each.detach())).isfinite().all() for each in call_tensors(call)):
         return
     for label, value in seen.tensors(OUTPUT, BUFFER).items():
         if (bad := value.isnan()).any():

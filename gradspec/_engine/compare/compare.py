@@ -9,11 +9,11 @@ import attrs
 import torch
 from torch import Tensor
 
-from gradspec._core.dtypes import at_precision, epsilon, is_inexact
+from gradspec._core.dtypes import at_precision, epsilon, is_float8, is_inexact
 from gradspec._core.error_map import error_map
 from gradspec._core.errors import CheckFailed, listed, number
 from gradspec._core.faults import Kind
-from gradspec._core.tensors import as_comparable, has_information, index_label, unravel
+from gradspec._core.tensors import as_comparable, computable, has_information, index_label, unravel
 from gradspec._core.tolerances import Tolerance, same_algorithm
 from gradspec._engine.compare.errors import allowance_used, allowed_errors, signed_errors, within_range, wrong_elements
 from gradspec._engine.compare.form import Sides, require_same_form
@@ -32,11 +32,20 @@ class Pair:
     label: str
     actual: Tensor
     expected: Tensor
+    #: For indices, integers and float8, which rounding moves by whole steps or not at all.
+    is_discrete: bool
     used: float = 0.0
 
     @property
     def is_gradient(self) -> bool:
         return self.key[0] in (GRADIENT, SECOND_ORDER)
+
+    def outside(self, others: Iterable[Tensor]) -> Tensor:
+        """The actual elements that lie outside the span of the expected tensor and these others."""
+        span = torch.stack([each.to(self.expected) for each in (self.expected, *map(computable, others))]).double()
+        actual = self.actual.double()
+        is_inside = (span.amin(0) <= actual) & (actual <= span.amax(0)) & (span.amin(0) < span.amax(0))
+        return wrong_elements(self.actual, self.expected, Tolerance()) & ~is_inside
 
     def failure(self, text: str, worst: int, errors: Tensor, *details: str) -> CheckFailed:
         """`errors` is zero where an element is right."""
@@ -116,13 +125,20 @@ def _telling_keys(seen: Observation) -> set[Key]:
     floating = {key: each for key, each in outputs.items() if is_inexact(each.dtype)}
     if floating and not any(each.isfinite().any() for each in floating.values()):
         return set()
-    return {*(floating or outputs or seen.of_kind(OUTPUT, BUFFER)), *seen.of_kind(GRADIENT, SECOND_ORDER, WRITTEN)}
+    quantised = [key for key, each in outputs.items() if is_float8(each.dtype)]
+    return {
+        *quantised,
+        *(floating or outputs or seen.of_kind(OUTPUT, BUFFER)),
+        *seen.of_kind(GRADIENT, SECOND_ORDER, WRITTEN),
+    }
 
 
 def _pairs(actual: Observation, expected: Observation) -> Iterator[Pair]:
     for key, (label, value) in expected.parts.items():
         if isinstance(wanted := as_comparable(value), Tensor):
-            yield Pair(key, label, *within_range(as_comparable(actual.parts[key].value).to(wanted.device), wanted))
+            got = as_comparable(actual.parts[key].value).to(wanted.device)
+            is_discrete = not is_inexact(wanted.dtype)
+            yield Pair(key, label, *within_range(computable(got), computable(wanted)), is_discrete)
 
 
 def _still_wrong(pairs: list[Pair], allowance: Allowance) -> list[Pair]:

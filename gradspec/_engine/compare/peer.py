@@ -3,19 +3,21 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import math
 import operator
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 
 import torch
 from torch import Tensor
 
 from gradspec._core import tolerances
-from gradspec._core.dtypes import dtype_name, epsilon, is_double, is_half, is_inexact
+from gradspec._core.dtypes import dtype_name, epsilon, is_double
 from gradspec._core.error_map import error_pattern
 from gradspec._core.errors import CheckFailed, listed
 from gradspec._core.faults import Kind
-from gradspec._core.tensors import index_label, peak
+from gradspec._core.tensors import has_information, index_label, peak
 from gradspec._core.tolerances import Tolerance, ill_conditioned, residue_bound, twin_floor
 from gradspec._engine.compare.compare import Allowance, Pair
 from gradspec._engine.compare.errors import ErrorSizes, allowance_used, signed_errors, within_range
@@ -81,10 +83,15 @@ class Peer(Allowance):
         self._by_rule = by_rule
         self._is_sample = is_sample
         self._yardsticks: dict[Key, _Yardstick] = {}
+        self._flips: defaultdict[Key, list[Tensor]] = defaultdict(list)
         self._notes: list[str] = []
 
     def _peers(self, pair: Pair) -> Tensor | None:
-        return None if self._peer is None else self._peer.parts[pair.key].value.to(pair.expected.device)
+        return (
+            None
+            if self._peer is None or pair.key not in self._peer.parts
+            else self._peer.parts[pair.key].value.to(pair.expected.device)
+        )
 
     def _yardstick(self, pair: Pair) -> _Yardstick:
         if pair.key not in self._yardsticks:
@@ -92,16 +99,14 @@ class Peer(Allowance):
         return self._yardsticks[pair.key]
 
     def bound(self, pair: Pair) -> Tolerance:
-        return Tolerance()
-
-    def _counts_indices(self, pair: Pair) -> bool:
-        """Only where rounding leaves them alone: the twin must give the same ones in both dtypes."""
-        peer = self._peers(pair)
-        return self._is_sample and not is_half(self._dtype) and peer is not None and torch.equal(peer, pair.expected)
+        return Tolerance().widened(self._by_rule)
 
     def share_used(self, pair: Pair) -> float:
-        if not is_inexact(pair.expected.dtype):
-            return super().share_used(pair) if self._counts_indices(pair) else 0.0
+        if pair.is_discrete:
+            # At a tie or on the edge of a step, whatever the twin gives under rounding is right.
+            flips = [*self._flips[pair.key], *([] if (peer := self._peers(pair)) is None else [peer])]
+            by_rule = allowance_used(pair.actual, pair.expected, self.bound(pair))
+            return by_rule if by_rule <= 1 or pair.outside(flips).any() else 1.0
         if not pair.expected.numel():
             return 0.0
         stick = self._yardstick(pair)
@@ -113,14 +118,22 @@ class Peer(Allowance):
         return used
 
     def is_informative(self, pair: Pair) -> bool:
-        if not is_inexact(pair.expected.dtype) or not pair.expected.numel():
-            return False
+        if pair.is_discrete or not pair.expected.numel():
+            return has_information(pair.expected)
         stick = self._yardstick(pair)
         return any(map(operator.gt, stick.size, stick.allowed))
 
     def second_looks(self) -> Iterator[Callable[[list[Pair]], None]]:
         for look in (self._allow_for_cancellation, self._allow_for_narrowing, self._measure_rounding):
             yield functools.partial(self._at_floating, look)
+        yield self._find_flips
+
+    def _find_flips(self, wrong: list[Pair]) -> None:
+        discrete = [pair for pair in wrong if pair.is_discrete]
+        size = tolerances.TWIN_KINKS.size_in_eps * epsilon(self._dtype)
+        for number, sign in itertools.product(range(tolerances.TWIN_KINKS.runs if discrete else 0), (1, -1)):
+            for key, moved in perturbed_tensors(self._truth, Perturbation(sign * size, number), discrete).items():
+                self._flips[key].append(moved)
 
     def _at_floating(self, look: Callable[[list[Pair]], None], wrong: list[Pair]) -> None:
         if floating := [pair for pair in wrong if pair.key in self._yardsticks]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import sys
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 
 import attrs
@@ -49,8 +50,7 @@ def perturbed_tensors(seen: Observation, perturbation: Perturbation, pairs: Iter
     except (CheckFailed, NoVerdict):
         return {}
     found = {pair: as_comparable(parts[pair.key].value) for pair in pairs if pair.key in parts}
-    floating = {pair: each for pair, each in found.items() if isinstance(each, Tensor) and is_inexact(each.dtype)}
-    return {pair.key: each for pair, each in floating.items() if each.shape == pair.expected.shape}
+    return {pair.key: each for pair, each in found.items() if getattr(each, "shape", None) == pair.expected.shape}
 
 
 class Rounding(Allowance):
@@ -61,6 +61,8 @@ class Rounding(Allowance):
         self._by_rule = by_rule
         #: How far rounding was seen to move a part.
         self._movement: dict[Key, ErrorSizes] = {}
+        #: The values that rounding was seen to give a discrete part.
+        self._flips: defaultdict[Key, list[Tensor]] = defaultdict(list)
 
     @functools.cached_property
     def _largest_gradient(self) -> float:
@@ -75,7 +77,7 @@ class Rounding(Allowance):
         return is_negligible and self._movement[pair.key].largest > tolerances.LOOSEST_ALLOWANCE * scale
 
     def bound(self, pair: Pair) -> Tolerance:
-        if not is_inexact(pair.expected.dtype):
+        if pair.is_discrete:
             return Tolerance().widened(self._by_rule)
         dtype = max(pair.actual.dtype, pair.expected.dtype, self._precision, key=epsilon)
         if not is_half(dtype) and self._is_all_rounding(pair):
@@ -90,6 +92,8 @@ class Rounding(Allowance):
 
     def share_used(self, pair: Pair) -> float:
         used = allowance_used(pair.actual, pair.expected, self._with_movement(pair))
+        if used > 1 and pair.key in self._flips:
+            return used if pair.outside(self._flips[pair.key]).any() else 1.0
         if pair.key not in self._movement or used > 1:
             return used
         # What one element on a kink is allowed must not be allowed to all.
@@ -111,6 +115,9 @@ class Rounding(Allowance):
         for number in range(probe.runs):
             perturbation = Perturbation(probe.size_in_eps * eps, number, tolerances.BACKWARD_ROUNDING_IN_EPS * eps)
             for key, moved in perturbed_tensors(self._expected, perturbation, wrong).items():
+                if not is_inexact(moved.dtype):
+                    self._flips[key].append(moved)
+                    continue
                 seen = ErrorSizes.of(moved, as_comparable(self._expected.parts[key].value))
                 self._movement[key] = self._movement.get(key, ErrorSizes()).at_least(seen, probe.factor)
 

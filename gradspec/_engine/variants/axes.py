@@ -12,13 +12,16 @@ import torch
 from torch import Tensor
 
 from gradspec._core.calls import FunctionInput, call_tensors, with_tensors
+from gradspec._core.dtypes import is_inexact
 from gradspec._core.rng import generator
 from gradspec._core.tensors import copy_tensor, is_plain
 from gradspec._engine.case import Case
-from gradspec._engine.variants.values import redrawn
+from gradspec._engine.variants.discrete import is_discrete
+from gradspec._engine.variants.values import is_scalable, redrawn
 
 _MOST_GUESSES = 16
 _SIZE_BETWEEN_AXES = 7
+_MOST_GROWTH = 0.5
 DRAWS = 3
 
 
@@ -72,13 +75,20 @@ def pooled(case: Case, axis: Axis) -> FunctionInput:
 
 
 def unrepeating(case: Case, axis: Axis, size: int) -> FunctionInput:
-    """The sample at another size. Each differentiable row is its own mix of two draws, so a misplaced one shows."""
-    first, second = (call_tensors(axis.resized(redrawn(case, draw), size)) for draw in (0, 1))
-    shares = torch.rand(size, generator=generator(case.seed, size))
-    for at, axes in axis.places.items():
-        if first[at].requires_grad:
-            mixed = torch.lerp(first[at], second[at], along(shares, axes[0], first[at]).to(first[at].dtype)).detach()
-            first[at] = torch.where(mixed.isfinite(), mixed, first[at].detach()).requires_grad_()
+    """The sample at another size. Each floating row is its own mix of two draws, and has its own scale.
+
+    So a misplaced row shows, and a later block may hold a larger value than all before it.
+    """
+    first, second = (call_tensors(axis.resized(redrawn(case, draw, varies_all=True), size)) for draw in (0, 1))
+    originals = call_tensors(case.call)
+    shares, scales = torch.rand(2, size, generator=generator(case.seed, size))
+    for at, (dim, *_) in axis.places.items():
+        given = first[at].detach()
+        if is_inexact(given.dtype) and not is_discrete(originals[at]):
+            mixed = torch.lerp(given, second[at].detach(), along(shares, dim, given).to(given.dtype))
+            if is_scalable(originals[at], 1 + _MOST_GROWTH):
+                mixed = mixed * along(1 + _MOST_GROWTH * scales, dim, given).to(given.dtype)
+            first[at] = torch.where(mixed.isfinite(), mixed, given).requires_grad_(first[at].requires_grad)
     return with_tensors(case.call, first)
 
 

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from gradspec._core import tolerances
 from gradspec._core.calls import FunctionInput, call_tensors, map_call
+from gradspec._core.dtypes import is_float8
 from gradspec._core.rng import generator
 from gradspec._core.tensors import is_plain, same_values
 
@@ -28,7 +29,13 @@ def _mask_levels(tensor: Tensor) -> tuple[Any, Any] | None:
 
 
 def is_discrete(tensor: Tensor) -> bool:
-    if not is_plain(tensor) or tensor.requires_grad or tensor.is_complex() or not tensor.numel():
+    if (
+        not is_plain(tensor)
+        or tensor.requires_grad
+        or tensor.is_complex()
+        or is_float8(tensor.dtype)
+        or not tensor.numel()
+    ):
         return False
     return not tensor.is_floating_point() or _mask_levels(tensor) is not None
 

@@ -74,13 +74,17 @@ def _has_other_values(first: ModuleInput, second: ModuleInput) -> bool:
     )
 
 
-def redrawn(case: Case, draw: int) -> FunctionInput:
+def redrawn(case: Case, draw: int, varies_all: bool = False) -> FunctionInput:
     """The sample drawn again if it is random. Else its differentiable tensors are mixed from their own rows."""
     with contextlib.suppress(UsageError, KeyError):
         if draw and _has_other_values(again := case.samples(draw=draw)[case.sample_name], case.sample):
             return again.forward_input
-    # Tensors that need no gradient are often masks or targets, and stay.
-    return map_call(lambda tensor: blend(tensor, draw if tensor.requires_grad else 0), case.call)
+
+    def varies(tensor: Tensor) -> bool:
+        """One that needs no gradient is often a target or a table, whose values have rules of their own."""
+        return tensor.requires_grad or (varies_all and not is_discrete(tensor))
+
+    return map_call(lambda tensor: blend(tensor, draw if varies(tensor) else 0), case.call)
 
 
 def sibling_calls(case: Case) -> list[FunctionInput]:
