@@ -37,6 +37,7 @@ def statuses(results):
 @pytest.fixture
 def saved(command):
     write("layers.py", LAYERS)
+    write("pyproject.toml", "[tool.gradspec]\nworkers = 0")
     assert command("snapshot", "layers.py", "-o", "saved")[0] == 0
     return Path("saved")
 
@@ -91,6 +92,7 @@ def test_a_manifest_that_cannot_be_read_is_bad_usage(saved, command, content, ph
 
 
 def test_snapshots_are_replaced_only_when_asked(saved, command):
+    Path("pyproject.toml").unlink()  # So that a worker takes them.
     assert command("snapshot", "layers.py", "-o", "saved")[0] == 2
     assert command("snapshot", "layers.py", "-o", "saved", "--replace")[0] == 0
 

@@ -13,13 +13,14 @@ from gradspec._authoring.source import Group, Inexpressible, Source, Writer, lab
 from gradspec._core.calls import FunctionInput, copy_call
 from gradspec._core.errors import UsageError
 from gradspec._core.plain_text import one_line
+from gradspec._core.signatures import signature_of
 from gradspec._modules.cloning import clone_module
 from gradspec._spec.entry import name_of
 
 
 def _expressible_call(use: Use, omissions: list[str]) -> FunctionInput:
     """Without the optional keyword arguments that have no source, such as a cache, if it runs without them."""
-    parameters = inspect.signature(use.module.forward).parameters
+    parameters = signature_of(use.module.forward).parameters
     kept = {}
     dropped = []
     for name, value in use.call.kwargs.items():

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import ast
 import contextlib
-import inspect
 import re
 import warnings
 from collections.abc import Callable, Sequence
@@ -19,6 +18,7 @@ from gradspec._core.calls import FunctionInput, invoke, map_call
 from gradspec._core.errors import UsageError, entry_code
 from gradspec._core.function_module import FunctionMaker
 from gradspec._core.rng import freeze_rng_state, seed_globals
+from gradspec._core.signatures import signature_of
 from gradspec._spec.entry import ModuleInfo
 from gradspec._spec.samples import ModuleInput
 from gradspec._spec.short_form import ShortForm
@@ -87,7 +87,7 @@ def _makes_module(subject: Any, init: FunctionInput) -> bool:
     if isinstance(subject, type) or init.args or init.kwargs:
         return True
     with contextlib.suppress(Exception):
-        inspect.signature(subject).bind()
+        signature_of(subject).bind()
         return isinstance(subject(), nn.Module)
     return False
 

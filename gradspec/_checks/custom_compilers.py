@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import inspect
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
@@ -26,6 +25,7 @@ from gradspec._checks.shared.side_by_side import (
 from gradspec._checks.shared.torch_compile import compiles_like_eager
 from gradspec._core.calls import FunctionInput, call_tensors, copy_call
 from gradspec._core.errors import ANY_EXCEPTION, Exceptions, NotApplicable, Unsupported, UsageError, unknown
+from gradspec._core.signatures import signature_of
 from gradspec._harness.axes import Axis, resized_apart, varying_axes
 from gradspec._harness.locate import CheckFunction
 from gradspec._harness.trial import Trial
@@ -67,7 +67,7 @@ class _Compiler:
 
     @property
     def _takes_axes(self) -> bool:
-        return "dynamic_axes" in inspect.signature(self.capture).parameters
+        return "dynamic_axes" in signature_of(self.capture).parameters
 
     def _beside_eager(self, trial: Trial, axes: Sequence[Axis]) -> SideBySide:
         capture = functools.partial(self.captured, axes=axes)

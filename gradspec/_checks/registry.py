@@ -15,6 +15,7 @@ from gradspec._backends.devices import Device
 from gradspec._core.dtypes import Dtypes, epsilon, is_double, is_half, is_inexact
 from gradspec._core.errors import CheckFailed, UsageError, entry_code, unknown
 from gradspec._core.plugins import entry_points
+from gradspec._core.signatures import signature_of
 from gradspec._harness.passes import WeightChoice
 from gradspec._harness.trial import Trial
 from gradspec._spec import validation as v
@@ -188,7 +189,7 @@ def register_check(
 
     def register(function: Function) -> Function:
         try:
-            inspect.signature(function).bind("trial")
+            signature_of(function).bind("trial")
         except TypeError:
             raise UsageError(f"check {name!r} must be a function of one argument, the trial") from None
         _require_free_names(name, group)

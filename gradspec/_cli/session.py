@@ -40,7 +40,7 @@ def is_slow(case: PlannedCase) -> bool:
     return case.test.check.slow or case.test.device != "cpu"
 
 
-def _import_compilers() -> None:
+def preload_compilers() -> None:
     with contextlib.suppress(Exception):  # A case that needs them will say why it fails.
         dynamo.preload()
 
@@ -87,7 +87,7 @@ class Session:
     def import_compilers(self) -> None:
         """Once, for all workers that start from now on."""
         if ForkServer.running and not self._gateways and self._pool.slots:
-            ForkServer.running.call(_import_compilers)
+            ForkServer.running.call(preload_compilers)
 
     def call(self, function: Callable[..., Any], *args: Any, like: PlannedCase | None = None) -> Any:
         """`function(job, *args)`, in a process that suits the case `like`. A crash is returned, not raised."""

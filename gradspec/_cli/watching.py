@@ -14,10 +14,9 @@ from typing import Any, NoReturn
 
 import watchfiles
 
-from gradspec._backends import dynamo
 from gradspec._cli.main import print_misuse
 from gradspec._cli.running import run_session
-from gradspec._cli.session import open_session, settings_from
+from gradspec._cli.session import open_session, preload_compilers, settings_from
 from gradspec._core.errors import UsageError, listed
 from gradspec._core.plain_text import one_line
 from gradspec._core.user_code import is_own_file, users_modules
@@ -71,7 +70,7 @@ def watch(arguments: argparse.Namespace) -> NoReturn:
     processes: Any = multiprocessing.get_context("fork" if sys.platform == "linux" else "spawn")
     ours, theirs = processes.Pipe(duplex=False)
     saves = _changes([path if path.is_dir() else path.parent for path in named], ours)
-    dynamo.preload()
+    preload_compilers()
     while True:
         running = processes.Process(target=_run_once, args=(arguments, theirs))
         running.start()

@@ -12,6 +12,7 @@ import attrs
 from torch import Tensor
 
 from gradspec._core import trees
+from gradspec._core.signatures import signature_of
 from gradspec._core.tensors import copy_tensor
 
 _FLAT = (Tensor, *trees.ATOMS)
@@ -84,7 +85,7 @@ def copy_call(call: FunctionInput) -> FunctionInput:
 @functools.lru_cache(maxsize=512)
 def _positional_names(function: Callable[..., Any]) -> tuple[str, ...]:
     try:
-        parameters = inspect.signature(function).parameters.values()
+        parameters = signature_of(function).parameters.values()
     except (TypeError, ValueError):
         return ()
     return tuple(each.name for each in parameters if each.kind in (each.POSITIONAL_ONLY, each.POSITIONAL_OR_KEYWORD))

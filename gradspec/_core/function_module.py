@@ -10,15 +10,17 @@ from typing import Any
 import attrs
 from torch import nn
 
+from gradspec._core.signatures import signature_of
 
-def _signature_of(function: Callable[..., Any]) -> inspect.Signature:
+
+def _signature_with_names(function: Callable[..., Any]) -> inspect.Signature:
     """An operator's argument names are in its schema."""
     overload = getattr(function, "_opoverload", None) or getattr(function, "default", function)
     if (schema := getattr(overload, "_schema", None)) is not None:
         names = [each.name for each in schema.arguments if not each.kwarg_only and not keyword.iskeyword(each.name)]
         return inspect.Signature([inspect.Parameter(name, inspect.Parameter.POSITIONAL_OR_KEYWORD) for name in names])
     try:
-        return inspect.signature(function)
+        return signature_of(function)
     except (TypeError, ValueError):
         return inspect.signature(lambda *args, **kwargs: None)
 
@@ -32,7 +34,7 @@ class FunctionModule(nn.Module):
         def forward(*args: Any, **kwargs: Any) -> Any:
             return held[0](*args, **kwargs)
 
-        vars(forward)["__signature__"] = _signature_of(function)
+        vars(forward)["__signature__"] = _signature_with_names(function)
         self.forward = forward
 
 

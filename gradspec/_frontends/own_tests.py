@@ -17,6 +17,7 @@ from gradspec._backends.registry import running_on
 from gradspec._core.dtypes import Dtypes, as_dtypes
 from gradspec._core.errors import UsageError
 from gradspec._core.rng import derive_seed, seed_globals
+from gradspec._core.signatures import signature_of
 from gradspec._frontends.compat.decorators import marks_with_torchs
 from gradspec._frontends.compat.parametrize import Parametrization, parametrizations_of
 from gradspec._run.plan import Options, as_entries, dtypes_on, method_name
@@ -88,7 +89,7 @@ def modules(
     )
 
     def decorate(method: TestMethod) -> TestMethod:
-        if "module_info" not in inspect.signature(method).parameters:
+        if "module_info" not in signature_of(method).parameters:
             raise UsageError(f"{method.__name__} must take (self, device, dtype, module_info)")
         if over.allowed_dtypes is not None and not any(
             set(over.allowed_dtypes) & set(dtypes)
@@ -148,7 +149,7 @@ def _variants(method: Method, device: Device, options: Options) -> Iterator[_Var
         dtypes = (None,) if listed_dtypes is None else dtypes_on(device, listed_dtypes, options.dtypes)
         yield from (_Variant(dtype=dtype) for dtype in dtypes)
         return
-    takes_mode = "training" in inspect.signature(method).parameters
+    takes_mode = "training" in signature_of(method).parameters
     for entry in over.entries:
         validate_entry(entry)
         offered = entry.supported_dtypes(device.name)
@@ -164,7 +165,7 @@ def _tests_with(
     method = chosen.decorated(getattr(template, name))
     own = marks_with_torchs(method)["rules"]
     validate_shared_rules(own)
-    parameters = inspect.signature(method).parameters
+    parameters = signature_of(method).parameters
     needs_dtype = "dtype" in parameters and parameters["dtype"].default is inspect.Parameter.empty
     for entry, training, dtype, names_mode in _variants(method, device, options):
         if needs_dtype and dtype is None and "dtype" not in chosen.arguments:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import inspect
 from collections.abc import Collection
 from typing import Any
 
@@ -12,6 +11,7 @@ from torch import Tensor, nn
 from gradspec._core import trees
 from gradspec._core.calls import FunctionInput, argument_names
 from gradspec._core.errors import UsageError, unknown
+from gradspec._core.signatures import signature_of
 
 
 def _back_to_cpu(names: Collection[str], module: nn.Module, args: Any, kwargs: Any) -> tuple[Any, Any]:
@@ -23,7 +23,7 @@ def _back_to_cpu(names: Collection[str], module: nn.Module, args: Any, kwargs: A
 
 
 def keep_on_cpu(module: nn.Module, names: Collection[str], call: FunctionInput) -> None:
-    known = [*inspect.signature(module.forward).parameters, *call.kwargs]
+    known = [*signature_of(module.forward).parameters, *call.kwargs]
     for name in set(names) - set(known):
         raise UsageError(f"cpu_inputs: {unknown('argument', name, known)}")
     module.register_forward_pre_hook(functools.partial(_back_to_cpu, names), with_kwargs=True, prepend=True)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import inspect
 import warnings
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
@@ -16,6 +15,7 @@ from torch import Tensor, nn
 from gradspec._core.calls import FunctionInput, as_call, call_tensors, copy_call, invoke, map_call
 from gradspec._core.dtypes import is_inexact
 from gradspec._core.rng import freeze_rng_state
+from gradspec._core.signatures import signature_of
 from gradspec._core.tensors import detached_copy
 from gradspec._core.user_code import users_line
 from gradspec._modules.casting import cast_call, own_dtype
@@ -60,7 +60,7 @@ def call_for(module: nn.Module, args: Any, kwargs: Mapping[str, Any] | None) -> 
         return call
     if not _runs(module, call) and all(isinstance(name, str) for name in args):
         with contextlib.suppress(TypeError, ValueError):
-            inspect.signature(module.forward).bind(**args)
+            signature_of(module.forward).bind(**args)
             return as_call((), args)
     advice = "pass ({...},) to say so, or (), {...} if it holds keywords"
     warnings.warn(f"the dict is taken for one positional input; {advice}", stacklevel=3)

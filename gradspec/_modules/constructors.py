@@ -11,6 +11,7 @@ from typing import Any
 from torch import nn
 
 from gradspec._backends.xla import unpatched
+from gradspec._core.signatures import signature_of
 
 _VARIADIC = {inspect.Parameter.VAR_KEYWORD, inspect.Parameter.VAR_POSITIONAL}
 
@@ -32,7 +33,7 @@ def _constructors(maker: Any) -> Iterator[Any]:
 def constructor_parameters(maker: Any) -> dict[str, inspect.Parameter]:
     for candidate in _constructors(unpatched(maker)):
         with contextlib.suppress(TypeError, ValueError):
-            parameters = inspect.signature(candidate).parameters
+            parameters = signature_of(candidate).parameters
             if not parameters or any(each.kind not in _VARIADIC for each in parameters.values()):
                 named = {name: each for name, each in parameters.items() if each.kind not in _VARIADIC}
                 if candidate is nn.RNNBase and maker is not nn.RNNBase:  # Each subclass supplies the mode.

@@ -14,6 +14,7 @@ import torch
 from gradspec._core.calls import FunctionInput
 from gradspec._core.dtypes import Dtypes, as_dtypes, floating_types, is_inexact
 from gradspec._core.errors import UsageError, unknown
+from gradspec._core.signatures import signature_of
 from gradspec._spec import declarations
 from gradspec._spec import validation as v
 from gradspec._spec.declarations import Autodiff, Backward, CustomGradient
@@ -308,7 +309,7 @@ def with_samples(entry: ModuleInfo, samples: Iterable[ModuleInput]) -> ModuleInf
 def call_sample_function(function: Callable[..., Any], entry: Any, dtype: torch.dtype, training: bool) -> Any:
     """Samples are always made on the CPU, so that every device gets the same values."""
     offered = {"device": "cpu", "dtype": dtype, "requires_grad": is_inexact(dtype), "training": training}
-    parameters = inspect.signature(function).parameters
+    parameters = signature_of(function).parameters
     if "training" not in parameters and not any(each.kind is each.VAR_KEYWORD for each in parameters.values()):
         del offered["training"]
     return function(entry, **offered)
