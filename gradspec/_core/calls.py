@@ -14,6 +14,7 @@ from torch import Tensor
 
 from gradspec._core import trees
 from gradspec._core.dtypes import at_precision
+from gradspec._core.signatures import signature_of
 from gradspec._core.tensors import copy_tensor, detached_copy
 
 _FLAT = (Tensor, *trees.ATOMS)
@@ -96,7 +97,7 @@ def sent_to(place: torch.device, call: FunctionInput, dtype: torch.dtype | None 
 @functools.lru_cache(maxsize=512)
 def _positional_names(function: Callable[..., Any]) -> tuple[str, ...]:
     try:
-        parameters = inspect.signature(function).parameters.values()
+        parameters = signature_of(function).parameters.values()
     except (TypeError, ValueError):
         return ()
     return tuple(each.name for each in parameters if each.kind in (each.POSITIONAL_ONLY, each.POSITIONAL_OR_KEYWORD))

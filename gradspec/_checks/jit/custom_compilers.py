@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import inspect
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
@@ -28,6 +27,7 @@ from gradspec._checks.shared.operator_search import Runner, name_operator
 from gradspec._core.calls import FunctionInput, call_tensors, copy_call
 from gradspec._core.errors import Exceptions, NotApplicable, Unsupported, UsageError, must_work, unknown
 from gradspec._core.refusals import ANY_EXCEPTION
+from gradspec._core.signatures import signature_of
 from gradspec._engine import Trial
 from gradspec._engine.observation import Observation
 from gradspec._engine.proving import CheckFunction
@@ -71,7 +71,7 @@ class _Compiler:
 
     @property
     def _takes_axes(self) -> bool:
-        return "dynamic_axes" in inspect.signature(self.capture).parameters
+        return "dynamic_axes" in signature_of(self.capture).parameters
 
     def _beside_eager(self, trial: Trial, axes: Sequence[Axis]) -> SideBySide:
         capture = functools.partial(self.captured, axes=axes)
