@@ -54,6 +54,24 @@ class WrongBatchRule(torch.autograd.Function):
     vmap = staticmethod(lambda info, axes, x: (x.cumsum(0), 0))
 
 
+def raw_memory(tensor, start, count):
+    """What a pointer to the tensor reaches, whatever its shape says."""
+    return tensor.detach().as_strided((count,), (1,), tensor.storage_offset() + start)
+
+
+def in_whole_blocks(x):
+    out = torch.empty(x.shape, dtype=x.dtype)
+    room = out.untyped_storage().nbytes() // out.element_size() - out.storage_offset()
+    count = min(room, -(-x.numel() // 16) * 16)
+    raw_memory(out, 0, count).copy_(F.pad(x.flatten(), (0, count - x.numel()), value=1.0))
+    return out
+
+
+def with_narrow_offsets(x):
+    offsets = torch.arange(len(x), dtype=torch.int32) * x.stride(0)
+    return torch.stack([raw_memory(x, offset, x.shape[1]) for offset in offsets.tolist()])
+
+
 class DetachedInScript(nn.Module):
     def forward(self, x):
         return x * (x.detach() if torch.jit.is_scripting() else x)
@@ -154,6 +172,8 @@ FAULTY = {
     "training_loop": entry(linear(caching_in_eval, cached=None)),
     "twin": applying(first_block_only, twin=nn.Tanh, batch_dim=0),
     "uninitialized": applying(with_unwritten_row),
+    "bounds": applying(custom(in_whole_blocks, lambda g, x: g)),
+    "large_offsets": applying(custom(with_narrow_offsets, lambda g, x: g)),
     "custom_ops": applying(double),
     "causality": applying(lambda x: x - x.mean(1, keepdim=True), laws=Causal(dim=1), **SEQUENCE),
     "padding": entry(

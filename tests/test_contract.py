@@ -101,8 +101,10 @@ def test_inplace():
 def test_train_eval():
     rarely = {"init": lambda x: x * (torch.rand(()) > 0.1)}
     fails(Apply, "train_eval", suggestion="deterministic_eval=False", **rarely)
-    passes(Apply, "train_eval", deterministic_eval=False, **rarely)
-    fails(nn.Dropout, "train_eval", suggestion="train_and_eval_differ=True", **WRONG_OUTPUT)
+    passes(Apply, "train_eval", deterministic_eval=False, train_and_eval_differ=False, **rarely)
+    fails(
+        nn.Dropout, "train_eval", train_and_eval_differ=False, suggestion="train_and_eval_differ=True", **WRONG_OUTPUT
+    )
 
     class Counts(nn.Module):
         def __init__(self):

@@ -199,3 +199,24 @@ def test_the_index_of_a_device_is_honoured_and_the_runtime_is_named(folder):
     assert cli(*words, "xla:1", CPU_NUM_DEVICES="2").returncode == 0
     assert "xla: PJRT's CPU runtime" in Report.load("r.json").environment["hardware"]
     assert cli(*words, "xla:0", CPU_NUM_DEVICES="2").returncode == 1
+
+
+def test_a_missing_kernel_fails_where_the_entry_claims_the_device(accelerator):
+    def lacks_kernel(x):
+        raise NotImplementedError("no kernel")
+
+    device = accelerator()
+    expect("unsupported", Apply, "forward", init=lacks_kernel, device=device)
+    fails(Apply, "forward", init=lacks_kernel, device=device, device_dtypes={device: "float32"}, kind="broken_claim")
+    fails(Apply, "vmap", init=lacks_kernel, device=device, supports_vmap=True, kind="broken_claim")
+
+
+@pytest.mark.parametrize(("free", "status"), [(1e9, "failed"), (10, "passed")])
+def test_with_the_memory_the_last_rows_of_a_dense_input_are_compared(accelerator, monkeypatch, free, status):
+    def counts_in_16_bits(x):
+        flat = x.contiguous().flatten()
+        return flat[torch.arange(len(flat)).short().long()].view(x.shape)
+
+    monkeypatch.setattr("gradspec._checks.thorough.large_offsets._LIMIT", 2**16)
+    device = accelerator(free_memory=lambda self: free)
+    expect(status, Apply, "large_offsets", init=counts_in_16_bits, batch_dim=0, device=device)

@@ -15,6 +15,7 @@ from helpers import (
     fails,
     line_of,
     passes,
+    results,
 )
 from torch import nn
 
@@ -134,7 +135,8 @@ def test_a_backward_that_assumes_the_initial_weight_fails():
 
 
 def test_buffers_are_compared():
-    result = fails(lambda n: nn.BatchNorm1d(n, momentum=0.2), "twin", init=5, twin=nn.BatchNorm1d, kind="wrong_value")
+    result, _ = results(lambda n: nn.BatchNorm1d(n, momentum=0.2), "twin", init=5, twin=nn.BatchNorm1d)
+    assert result.kind == "wrong_value"
     assert result.tensor in ("buffer 'running_mean'", "buffer 'running_var'")
 
 

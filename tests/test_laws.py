@@ -143,7 +143,7 @@ def test_each_law_is_a_case_of_its_own_at_moved_weights():
 
     laws = [Law("folded", in_eval_mode, folded(True)), Law("unscaled", in_eval_mode, folded(False))]
     found = results(lambda: nn.Sequential(nn.Linear(5, 4), nn.BatchNorm1d(4)), "law", laws=laws)
-    assert [(each.sample, each.status) for each in found] == [
+    assert [(each.sample, each.status) for each in found if each.training] == [
         ("default:folded", "passed"),
         ("default:unscaled", "failed"),
     ]

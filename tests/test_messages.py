@@ -129,7 +129,10 @@ CAVEATS_OF_A_PASS = {
     "not checked: the tensors inside a set in the output": ("grad", applying(lambda x: (x.sin(), {x.cos()}))),
     "jacfwd(jacfwd(f)) is wrong": ("forward_ad", entry(nn.LayerNorm, init=5)),
     "torch's own layers": ("noncontiguous", entry(nn.Sequential, init=(nn.BatchNorm1d(5),))),
-    "since they track statistics": ("batch_independence", entry(nn.BatchNorm1d, init=5, batch_dim=0)),
+    "since they track statistics": (
+        "batch_independence",
+        entry(nn.BatchNorm1d, init=5, batch_dim=0, train_and_eval_differ=False),
+    ),
     "drops the custom backward": ("export", applying(DOUBLING)),
 }
 

@@ -79,7 +79,7 @@ def test_a_tolerance_allows_just_that_much():
 )
 def test_a_rule_that_can_match_nothing_is_refused(rule, cause):
     with pytest.raises(UsageError, match=f"entry nn_ReLU: .*{re.escape(cause)}"):
-        results(nn.ReLU, "forward", skips=rule)
+        results(nn.ReLU, "forward", skips=rule, train_and_eval_differ=False)
 
 
 def test_a_rule_needs_a_reason():

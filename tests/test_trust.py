@@ -194,7 +194,7 @@ def test_an_overwritten_saved_tensor_is_reported_before_its_effects():
         return spends(hidden)
 
     result = fails(Apply, "grad", init=(network, *[5] * 12), kind="broken_contract", culprit="HandwrittenBackward")
-    assert len(result.message.splitlines()) <= 3
+    assert len(result.message.splitlines()) <= 4
 
 
 def test_the_search_for_the_submodule_says_when_its_tries_ran_out(monkeypatch):

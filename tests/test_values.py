@@ -80,7 +80,7 @@ def convolution_then_batch_norm():
 def test_the_gradient_of_a_bias_before_a_normalisation_is_only_rounding(seed):
     entry = gradspec.ModuleInfo(convolution_then_batch_norm, inputs=gradspec.randn(8, 4, 24, 24))
     report = gradspec.run(entry, checks="precision", devices="cpu", dtypes="float32", seed=seed)
-    assert [result.status for result in report.results] == ["passed"], report
+    assert [result.status for result in report.results] == ["passed", "passed"], report
 
 
 def test_a_gradient_that_should_cancel_and_does_not_fails():
@@ -94,5 +94,5 @@ def test_a_gradient_that_should_cancel_and_does_not_fails():
         return output + 0.01 * (bias - bias.detach()) * (output.dtype == torch.float32)
 
     entry = gradspec.ModuleInfo(model, inputs=gradspec.randn(8, 4, 24, 24))
-    (result,) = gradspec.run(entry, checks="precision", devices="cpu", dtypes="float32").results
+    result, _ = gradspec.run(entry, checks="precision", devices="cpu", dtypes="float32").results
     assert_facts(result, status="failed", **wrong_gradient_of("0.bias"))

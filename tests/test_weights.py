@@ -3,7 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import WRONG_OUTPUT, WRONG_X_GRADIENT, custom, expect, fails, passes, results
+from helpers import WRONG_OUTPUT, WRONG_X_GRADIENT, assert_facts, custom, expect, fails, passes, results
 from torch import nn
 
 import gradspec
@@ -69,7 +69,7 @@ def test_grad_constructs_one_module_for_each_set_of_weights():
             gates.append(self.gate.detach().clone())
             return super().forward(x)
 
-    passes(Watched, "grad")
+    passes(Watched, "grad", train_and_eval_differ=False)
     assert len(built) == 2
     assert not gates[0].any()
     assert gates[-1].abs().min() > 0.1
@@ -101,10 +101,11 @@ def test_a_reference_is_held_to_moved_weights_and_to_the_buffers_that_it_writes(
     fails(nn.LayerNorm, "forward", init=5, reference_fn=with_squared_weight, **WRONG_OUTPUT)
 
     def with_momentum(momentum):
-        return lambda m, p, x: F.batch_norm(x, m.running_mean, m.running_var, *p, True, momentum)
+        return lambda m, p, x: F.batch_norm(x, m.running_mean, m.running_var, *p, m.training, momentum)
 
     passes(nn.BatchNorm1d, "forward", init=5, reference_fn=with_momentum(0.1))
-    fails(nn.BatchNorm1d, "forward", init=5, reference_fn=with_momentum(0.2), tensor="buffer 'running_mean'")
+    training, _ = results(nn.BatchNorm1d, "forward", init=5, reference_fn=with_momentum(0.2))
+    assert_facts(training, status="failed", tensor="buffer 'running_mean'")
 
 
 class Experts(nn.Module):

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from gradspec._backends.modes import FunctionMode, is_in_compiled_function
-from gradspec._core.dtypes import epsilon, is_half, widest
+from gradspec._core.dtypes import epsilon, is_float8, is_half, is_inexact, widest
 from gradspec._core.user_code import users_line
 
 _NARROW = frozenset({torch.float32, torch.float16, torch.bfloat16, torch.complex64})
@@ -108,3 +108,18 @@ class Widen(FunctionMode):
             return func(*kept, *_widen(args[len(kept) :]), **kwargs)
         result = _lifting(func, *_widen(args), **kwargs)
         return _widen(result) if _is_narrow(result) else result
+
+
+class ChangeBeforeQuantising(FunctionMode):
+    """Applies `change` to what is about to be rounded to the nearest integer, or to float8."""
+
+    def __init__(self, change: Callable[[Tensor], Tensor]) -> None:
+        super().__init__()
+        self._change = change
+
+    def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        dtypes = [each for each in (*args, *(kwargs or {}).values()) if isinstance(each, torch.dtype)]
+        quantises = func in (torch.round, Tensor.round) or (func is Tensor.to and any(map(is_float8, dtypes)))
+        if quantises and args and is_inexact(args[0].dtype):
+            args = (self._change(args[0]), *args[1:])
+        return func(*args, **(kwargs or {}))

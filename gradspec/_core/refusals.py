@@ -13,7 +13,9 @@ from gradspec._core.user_code import is_users_file, users_frames
 ANY_EXCEPTION: Exceptions = (Exception,)
 #: The functions of torch that call a user's rule for forward mode or vmap, and check what it returns.
 _RULE_CALLERS = {"apply_jvp", "custom_function_call_vmap_helper", "wrapped_func"}
-_MALFORMED_TANGENT = re.compile(r"invalid number of forward gradients|jvp function|jvp is expected")
+_MALFORMED_TANGENT = re.compile(
+    r"invalid number of forward gradients|jvp function|jvp is expected|forward gradient that has a different size"
+)
 _TORCH_DECLINES = re.compile(
     r"Batching rule not implemented|^vmap: |does not have vmap support|must override the setup_context|"
     r"doesn't have storage|not (yet )?supported"
@@ -29,11 +31,13 @@ def is_raised_aloud(error: BaseException) -> bool:
 
 
 def _is_broken_rule(error: BaseException) -> bool:
+    if _MALFORMED_TANGENT.search(str(error)):
+        return True
     if isinstance(error, NotImplementedError) or is_raised_aloud(error) or _TORCH_DECLINES.search(str(error)):
         return False
     is_under_caller = any(frame.f_code.co_name in _RULE_CALLERS for frame, _ in traceback.walk_tb(error.__traceback__))
     is_in_rule = any(frame.name in ("jvp", "vmap") for frame in users_frames(error))
-    return is_under_caller or is_in_rule or _MALFORMED_TANGENT.search(str(error)) is not None
+    return is_under_caller or is_in_rule
 
 
 def _is_mistake(error: BaseException) -> bool:

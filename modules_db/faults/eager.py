@@ -22,6 +22,12 @@ FAULTS = [
         report="pytorch/pytorch#52241",
     ),
     fault(
+        "the epsilon under a cosine underflows in float16, so a vector of zeros gives NaN",
+        "cosine_similarity",
+        fails("edge_values", nn("CosineSimilarity"), "is nan", dtype="float16", sample="default"),
+        fails("edge_values", nn("CosineEmbeddingLoss"), "is nan", dtype="float16"),
+    ),
+    fault(
         "CrossMapLRN2d never drops the first channel from its window",
         "CrossMapLRN2d.forward",
         fails("forward", nn("CrossMapLRN2d"), "differs", sample="options", device=None),

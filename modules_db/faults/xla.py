@@ -112,6 +112,11 @@ FAULTS = [
         report="pytorch/xla#7588",
     ),
     fault(
+        "there are no sparse tensors, so an embedding with sparse gradients has no backward",
+        "_sparse_coo_tensor_with_dims_and_tensors",
+        fails("grad device_parity compile_once replicas", nn("Embedding"), "_sparse_coo_tensor", sample="sparse"),
+    ),
+    fault(
         "a slice raises if it starts further from the end than the axis is long",
         "slice",
         fails("causality incremental", ["SlidingWindowAttention"], "out of range"),

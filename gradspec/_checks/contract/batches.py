@@ -163,5 +163,7 @@ def check_batch_independence(trial: Trial) -> None:
     with within("for a batch of one"):
         for row in (0, rows.size - 1):
             _require_batch_of_one(rows, row)
+    if trial.case.tolerance is not None:
+        return trial.note("far louder rows were not tried, since they would magnify what the tolerance rule allows")
     for factor in _LOUDER:
         _require_beside_louder_rows(rows, factor)

@@ -55,6 +55,7 @@ def check_bounds(trial: Trial) -> None:
     Catches: a kernel that stores its last block of 16 without a mask.
 
     Message:
+
         it writes outside its buffers: at element 1 past the end of a tensor made at
 
     Fix: Mask the loads and stores of the last block.

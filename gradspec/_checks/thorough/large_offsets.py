@@ -83,6 +83,7 @@ def check_large_offsets(trial: Trial) -> None:
     Catches: a row's offset that is computed in 32 bits.
 
     Message:
+
         with rows far apart along axis 0: output differs: worst at [3, 1], then 0, otherwise -0.5686
 
     Fix: Cast the index to 64 bits before it is multiplied by a stride, as in `tl.program_id(0).to(tl.int64)`.

@@ -132,7 +132,8 @@ class Peer(Allowance):
         discrete = [pair for pair in wrong if pair.is_discrete]
         size = tolerances.TWIN_KINKS.size_in_eps * epsilon(self._dtype)
         for number, sign in itertools.product(range(tolerances.TWIN_KINKS.runs if discrete else 0), (1, -1)):
-            for key, moved in perturbed_tensors(self._truth, Perturbation(sign * size, number), discrete).items():
+            perturbation = Perturbation(sign * size, number, breaks_ties=True)
+            for key, moved in perturbed_tensors(self._truth, perturbation, discrete).items():
                 self._flips[key].append(moved)
 
     def _at_floating(self, look: Callable[[list[Pair]], None], wrong: list[Pair]) -> None:
@@ -165,7 +166,8 @@ class Peer(Allowance):
         size = tolerances.TWIN_KINKS.size_in_eps * eps
         for number in range(tolerances.TWIN_KINKS.runs):
             ahead, behind = (
-                perturbed_tensors(self._truth, Perturbation(each, number), wrong) for each in (size, -size)
+                perturbed_tensors(self._truth, Perturbation(each, number, breaks_ties=True), wrong)
+                for each in (size, -size)
             )
             for key in ahead.keys() & behind.keys():
                 # A second difference: a smooth response cancels, and a jump stays.

@@ -15,6 +15,7 @@ from torch import Tensor, nn
 
 from gradspec._backends import autograd
 from gradspec._backends.draws import Draw, OtherDraws, Record, Replay, math_attention
+from gradspec._backends.widening import ChangeBeforeQuantising
 from gradspec._core.calls import FunctionInput, map_call, named_tensors, sent_to
 from gradspec._core.dtypes import is_inexact
 from gradspec._core.errors import must_work
@@ -110,7 +111,11 @@ class _Step:
             for parameter in self.module.parameters():
                 parameter.data.copy_(perturb(parameter).detach())
             call = map_call(lambda tensor: values.keeping_units(tensor, perturb), self._call(torch.device("cpu")))
-            return self.varied(Variant(call=call, backward_noise=noise if perturbation.in_backward else None)).take()
+            variant = Variant(call=call, backward_noise=noise if perturbation.in_backward else None)
+            if perturbation.breaks_ties:
+                nudge = functools.partial(values.with_noise, size=perturbation.size, source=source)
+                variant |= under(lambda: ChangeBeforeQuantising(nudge))
+            return self.varied(variant).take()
 
     def _call(self, place: torch.device) -> FunctionInput:
         return sent_to(place, self.variant.call or self.case.call, self.variant.dtype)
