@@ -109,6 +109,11 @@ def test_a_buffer_drifts_unless_ddp_sends_it():
     fails(Centred, "ddp", "rank 1", "'centre'", tensor="output", ddp={"broadcast_buffers": False}, **ROWS)
 
 
+def test_two_fixed_rows_go_to_different_ranks():
+    result = fails(lambda: nn.Embedding(4, 3, max_norm=0.1), "ddp", inputs=torch.tensor([[0], [1]]), batch_dim=0)
+    assert result.message.startswith("after step 1")
+
+
 class StartsFromData(nn.Linear):
     has_started = False
 
@@ -174,6 +179,7 @@ def test_a_checkpoint_must_bring_the_state_back():
 
 def test_what_torch_refuses_is_unsupported():
     expect("unsupported", lambda: Apply(torch.mul, ()), "fsdp", **ROWS)
+    expect("unsupported", lambda: nn.Embedding(4, 3, sparse=True), "fsdp", inputs=torch.arange(4), batch_dim=0)
     expect("unsupported", nn.SyncBatchNorm, "ddp", init=5, **ROWS)
 
 

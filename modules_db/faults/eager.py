@@ -51,7 +51,9 @@ FAULTS = [
     fault(
         "the no-grad fast path of TransformerEncoderLayer reads an additive mask as a boolean one",
         "_transformer_encoder_layer_fwd",
-        fails("grad_mode vmap", nn("TransformerEncoderLayer"), "output differs", sample="additive_mask", mode="eval"),
+        fails(
+            "grad_mode vmap fsdp", nn("TransformerEncoderLayer"), "output differs", sample="additive_mask", mode="eval"
+        ),
         report="pytorch/pytorch#118628",
     ),
     fault(

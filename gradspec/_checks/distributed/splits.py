@@ -44,6 +44,8 @@ Dealer = Callable[[Rows], Iterator[tuple[Sequence[int], Sequence[int]]]]
 
 
 def in_halves(rows: Rows) -> Iterator[tuple[range, range]]:
+    if rows.axis.size == 2:  # A further draw of fixed values is the same, and would give both ranks one shard.
+        yield range(0, 4, 2), range(1, 4, 2)
     yield range(rows.half), range(rows.half, 2 * rows.half)
 
 
