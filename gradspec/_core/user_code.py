@@ -35,7 +35,7 @@ def is_own_file(filename: str) -> bool:
 
 def users_modules() -> dict[str, str]:
     """The file of each imported module that is the user's own."""
-    files = {name: getattr(module, "__dict__", {}).get("__file__") for name, module in list(sys.modules.items())}
+    files = {name: getattr(module, "__dict__", {}).get("__file__") for name, module in sys.modules.copy().items()}
     return {name: file for name, file in files.items() if isinstance(file, str) and is_own_file(file)}
 
 
