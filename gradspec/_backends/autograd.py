@@ -88,6 +88,10 @@ def is_extension(node: Any) -> bool:
     return type(node).__name__ == "CppFunction" and "CppNode" in node.name()
 
 
+def has_handwritten_backward(outputs: Iterable[Tensor]) -> bool:
+    return any(is_custom(node) or is_extension(node) for node in graph_nodes(outputs))
+
+
 def custom_nodes(outputs: Iterable[Tensor]) -> list[Any]:
     return list(filter(is_custom, graph_nodes(outputs)))
 

@@ -12,15 +12,21 @@ from gradspec._core.tensors import is_plain
 _COST_OF_A_CALL = 2000
 
 
+def _elements_in(value: Any) -> int:
+    return sum(each.numel() for each in trees.tensor_values(value) if is_plain(each))
+
+
 class CountWork(OperatorMode):
-    """`total` is in elements read and written."""
+    """`total` is in elements read and written, and `made` in those of new tensors."""
 
     def __init__(self) -> None:
         super().__init__()
         self.total = 0
+        self.made = 0
 
     def dispatch(self, func: Any, types: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         result = func(*args, **kwargs)
-        touched = [] if func.is_view else trees.tensor_values((args, result))
-        self.total += _COST_OF_A_CALL + sum(each.numel() for each in touched if is_plain(each))
+        read, made = (0, 0) if func.is_view else map(_elements_in, (args, result))
+        self.total += _COST_OF_A_CALL + read + made
+        self.made += 0 if func._schema.is_mutable else made
         return result

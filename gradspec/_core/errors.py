@@ -68,6 +68,8 @@ class CheckFailed(AssertionError):
         self.allowance_used: float | None = None
         #: Something smaller than the module that shows the fault, for a script that reproduces it.
         self.witness: Any = None
+        #: The trial of the submodule that it was found in, if not in the whole.
+        self.part: Any = None
 
     def locate(self, **fields: Any) -> None:
         """Adds to what is known of the fault's place."""

@@ -14,7 +14,7 @@ ANY_EXCEPTION: Exceptions = (Exception,)
 #: The functions of torch that call a user's rule for forward mode or vmap, and check what it returns.
 _RULE_CALLERS = {"apply_jvp", "custom_function_call_vmap_helper", "wrapped_func"}
 _MALFORMED_TANGENT = re.compile(
-    r"invalid number of forward gradients|jvp function|jvp is expected|forward gradient that has a different size"
+    r"invalid number of forward gradients|the jvp function must|jvp is expected|gradient that has a different size"
 )
 _TORCH_DECLINES = re.compile(
     r"Batching rule not implemented|^vmap: |does not have vmap support|must override the setup_context|"

@@ -16,6 +16,10 @@ from gradspec._core.tensors import from_real_vector
 
 # Cotangents are multiples of 1/128 from 0.5 to 1.5 in size, which every dtype holds exactly.
 _COTANGENT_STEPS = 128
+_COTANGENT_VALUES = np.r_[0.5 : 1.5 : 1 / _COTANGENT_STEPS, -1.5 : -0.5 : 1 / _COTANGENT_STEPS]
+_LONGEST_DRAW = 2**16
+# A prime, so that the rows of the noise line up with those of no weight.
+_ROW_LENGTH = 4099
 
 
 def derive_seed(*parts: object) -> int:
@@ -82,12 +86,20 @@ def signed_noise(count: int, source: torch.Generator) -> Tensor:
     return noise.add_(noise.sign(), alpha=0.5)
 
 
+def noise_on(device: torch.device, count: int, source: torch.Generator) -> Tensor:
+    """As `signed_noise`. A long one is a random column times a random row, which is made on the device in one pass."""
+    if count <= _LONGEST_DRAW:
+        return signed_noise(count, source).to(device)
+    rows, columns = (signed_noise(each, source).to(device) for each in (-(-count // _ROW_LENGTH), _ROW_LENGTH))
+    return torch.outer(rows, columns).view(-1)[:count]
+
+
 def noise_like(tensor: Tensor, source: torch.Generator) -> Tensor:
-    return from_real_vector(signed_noise(tensor.numel() * (1 + tensor.is_complex()), source), tensor)
+    return from_real_vector(noise_on(tensor.device, tensor.numel() * (1 + tensor.is_complex()), source), tensor)
 
 
 def cotangent_for(output: Tensor, seed: int, name: tuple[str, ...]) -> Tensor:
     """On the CPU. It depends on the name and the shape alone, and comes from NumPy, out of sight of torch's modes."""
     count = output.numel() * (1 + output.is_complex())
     steps = np.random.default_rng(derive_seed(seed, name)).integers(-_COTANGENT_STEPS, _COTANGENT_STEPS, count)
-    return from_real_vector(torch.from_numpy(steps / _COTANGENT_STEPS + np.where(steps < 0, -0.5, 0.5)), output)
+    return from_real_vector(torch.from_numpy(_COTANGENT_VALUES[steps]), output)

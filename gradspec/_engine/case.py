@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import attrs
 import torch
+from torch import Tensor
 
 from gradspec._backends.devices import Device
 from gradspec._core.calls import FunctionInput
@@ -25,6 +26,10 @@ class Case:
     dtype: torch.dtype
     training: bool
     seed: int
+    #: The same for all checks of the sample.
+    sample_seed: int = 0
+    #: If the module is a part of a larger one: what goes in front of its parameters' names there.
+    prefix: str = ""
     #: Which of several devices of one type.
     device_index: int = 0
     #: From the user's rules.
@@ -52,6 +57,19 @@ class Case:
         if self.sample.forward_input is None:
             raise NotApplicable("the sample has no forward input")
         return self.sample.forward_input
+
+    @property
+    def path(self) -> str:
+        return self.prefix.removesuffix(".")
+
+    @property
+    def computes_in_place(self) -> bool:
+        """Whether results are compared on the device. On a lazy one that would compile, and it needs float64."""
+        return not self.device.lazy and torch.float64 not in self.device.missing_dtypes
+
+    def copies_of(self, tensors: Sequence[Tensor]) -> list[Tensor]:
+        """Detached, where they can be compared."""
+        return [each.detach().clone() for each in tensors] if self.computes_in_place else self.device.fetch(tensors)
 
     @property
     def place(self) -> torch.device:

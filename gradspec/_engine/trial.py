@@ -52,7 +52,7 @@ class Trial:
 
     @classmethod
     def of(cls, case: Case, variant: Variant = PLAIN, evidence: Evidence | None = None) -> Trial:
-        return cls(case, variant, Subject(case, variant, Weights(case.device)), evidence or Evidence())
+        return cls(case, variant, Subject(case, variant, Weights(case)), evidence or Evidence())
 
     # The case
 
@@ -136,6 +136,11 @@ class Trial:
     def probing(self) -> Trial:
         """The same case where trying things out is cheap: on the CPU in place of a lazy device."""
         return self.on_cpu if self.device.lazy else self
+
+    @property
+    def where_float64_is(self) -> Trial:
+        """The same case where its truth is computed: on its own device, if that can."""
+        return self if self.case.computes_in_place else self.on_cpu
 
     def with_call(self, call: FunctionInput) -> Trial:
         """The same case with other forward arguments."""

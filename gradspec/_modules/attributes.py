@@ -55,6 +55,10 @@ def parameters_and_buffers(module: nn.Module) -> list[Tensor]:
     return [tensor for table in tables for tensor in table.values() if tensor is not None]
 
 
+def device_types(module: nn.Module) -> set[str]:
+    return {tensor.device.type for tensor in parameters_and_buffers(module)}
+
+
 def is_lazy(module: nn.Module) -> bool:
     return any(map(nn.parameter.is_lazy, parameters_and_buffers(module)))
 

@@ -92,6 +92,8 @@ class CopyOf:
 
     module: nn.Module
     dtype: torch.dtype
+    #: What one check has found out about the weights, which all copies share.
+    known: dict[Any, Any] = attrs.Factory(dict)
 
     def __call__(self) -> nn.Module:
-        return clone_module(self.module).cpu()
+        return clone_module(self.module)

@@ -11,6 +11,10 @@ from torch import Tensor
 from gradspec._core.tolerances import Tolerance
 
 
+class ClearGap(Exception):
+    """Backward's slope is far from the true one. Which gradient is wrong is not known yet."""
+
+
 class Variable(NamedTuple):
     kind: str
     name: str
@@ -29,7 +33,7 @@ class Pass(Protocol):
 
 
 class Differentiable(Protocol):
-    """A repeatable function from tensors to tensors. All tensors that it takes and gives are on the CPU."""
+    """A repeatable function from tensors to tensors. All that it takes and gives are on one device."""
 
     variables: list[Variable]
     output_names: list[str]
@@ -56,6 +60,9 @@ class DifferenceOptions:
     exempt: frozenset[tuple[int, int]] = frozenset()
     merge_outputs: bool = False
     exhaustive: bool = False
+    is_costly: bool = False
+    #: Whether to raise `ClearGap` as soon as a slope is beyond doubt wrong, and leave the reason to the caller.
+    stops_early: bool = False
     nondet_tol: float = 0.0
     #: A gap below this may be rounding that finite differences cannot see, as in a saturated backward.
     residue: float = 0.0

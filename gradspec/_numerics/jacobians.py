@@ -47,7 +47,7 @@ def analytical(point: Point) -> list[list[Tensor]]:
         count = as_real_vector(output).numel()
         row_of_blocks = [vector.new_zeros(count, vector.numel()) for vector in point.vectors]
         for row in range(count):
-            one_hot = torch.zeros(count, dtype=torch.float64)
+            one_hot = output.new_zeros(count, dtype=torch.float64)
             one_hot[row] = 1
             cotangents = [
                 from_real_vector(one_hot, output) if each == at else None for each in range(len(point.outputs))

@@ -12,7 +12,7 @@ from torch import Tensor
 from gradspec._core import tolerances
 from gradspec._core.dtypes import epsilon
 from gradspec._core.errors import CheckFailed
-from gradspec._core.rng import signed_noise
+from gradspec._core.rng import noise_on
 from gradspec._core.tensors import as_real_vector, from_real_vector
 from gradspec._numerics.function import DifferenceOptions, Differentiable, Pass
 
@@ -101,7 +101,7 @@ class Point:
     def _weigh(self, members: list[int]) -> Projection:
         """In a shared projection a small output gets a large cotangent, unless it is only rounding residue."""
         counts = [self.outputs[at].numel() * (1 + self.outputs[at].is_complex()) for at in members]
-        weights = signed_noise(sum(counts), self.source)
+        weights = noise_on(self.outputs[0].device, sum(counts), self.source)
         largest_size = max(self._output_parts[at][1] for at in members)
         usable = torch.ones_like(weights, dtype=torch.bool) if self.sets_outputs_aside else None
         start = 0
@@ -171,7 +171,7 @@ class Point:
     def random_directions(self, weights: Mapping[int, float]) -> dict[int, Tensor]:
         """For each variable, one of its own scale times its weight. One draw serves them all."""
         counts = [self.vectors[at].numel() for at in weights]
-        parts = signed_noise(sum(counts), self.source).split_with_sizes(counts)
+        parts = noise_on(self.outputs[0].device, sum(counts), self.source).split_with_sizes(counts)
         directions = dict(zip(weights, parts, strict=True))
         for at, direction in directions.items():
             direction.mul_(self.scales[at] * weights[at])

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from gradspec._core import tolerances
 from gradspec._core.tensors import as_real_vector
+from gradspec._numerics.function import ClearGap
 from gradspec._numerics.point import Point, Projection, norm
 
 # The first suits most functions; the second stays inside the kinks of a large ReLU network.
@@ -20,6 +21,8 @@ _LARGE_STEP = 0.03
 # Variables share a direction if weights of at most the first bring their slopes within the second of each other.
 _MOST_AMPLIFICATION = 30.0
 _MOST_IMBALANCE = 10.0
+# A further direction then costs more than the closer agreement that the faintest slope asks for.
+_MOST_IMBALANCE_IF_COSTLY = 300.0
 _LEAST_SLOPE_SHARE = 0.05
 # Not powers of two, which would scale the rounding exactly.
 _LINEARITY_FACTORS = (1.37, 0.61)
@@ -83,6 +86,7 @@ class Screen:
     def suspects(self) -> Iterator[Suspect]:
         for group in self._groups():
             projections = self.point.projections_for(next(iter(group)))
+            self._directions = {}  # They are as large as the module.
             self._choose_directions(group, projections)
             yield from self._bisect(group, projections)
 
@@ -105,7 +109,8 @@ class Screen:
             return None
         ratios = [a / b for a, b in pairs if b] or [1.0]
         weight = min(math.sqrt(min(ratios) * max(ratios)), _MOST_AMPLIFICATION)
-        return weight if all(1 / _MOST_IMBALANCE < ratio / weight < _MOST_IMBALANCE for ratio in ratios) else None
+        most = _MOST_IMBALANCE_IF_COSTLY if self.point.options.is_costly else _MOST_IMBALANCE
+        return weight if all(1 / most < ratio / weight < most for ratio in ratios) else None
 
     def _choose_directions(self, group: dict[int, float], projections: list[Projection]) -> None:
         self._directions = self.point.random_directions(group)
@@ -123,6 +128,8 @@ class Screen:
 
     def _bisect(self, group: dict[int, float], projections: list[Projection]) -> Iterator[Suspect]:
         doubted = self._doubted(group, projections)
+        if self.point.options.stops_early and any(doubted.values()):
+            raise ClearGap
         if len(group) == 1:
             yield from (Suspect(next(iter(group)), each, is_clear_cut) for each, is_clear_cut in doubted.items())
         elif doubted:
@@ -143,7 +150,8 @@ class Screen:
     def _clears(self, group: dict[int, float], projection: Projection, gap: float, step: float) -> bool:
         point = self.point
         slopes = [self.sizes[projection][at] * weight for at, weight in group.items()]
-        resolution = gap / math.hypot(*slopes)
+        faintest = _MOST_IMBALANCE * math.sqrt(len(slopes)) * min(slopes) if point.options.is_costly else math.inf
+        resolution = gap / min(math.hypot(*slopes), faintest)
         if not resolution <= screening_bound(point):
             rounding = tolerances.CONFIDENCE * point.eps * projection.magnitude / step
             if step <= _USUAL_STEP or not gap <= rounding:

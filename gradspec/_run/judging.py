@@ -27,6 +27,7 @@ from gradspec._core.errors import (
 )
 from gradspec._core.faults import Kind
 from gradspec._engine import Trial
+from gradspec._engine.by_parts import prove_by_parts
 from gradspec._engine.locate import PartSearch
 from gradspec._engine.proving import CheckFunction, at_latest_weights, prove
 from gradspec._report.results import Status
@@ -64,11 +65,11 @@ def locate_fault(check: Check, trial: Trial, failure: CheckFailed) -> None:
         if callable(check.locate) and not check.locate(trial):
             return
         search = PartSearch(check.function, _MOST_PARTS_IF_SLOW if check.slow or trial.device.lazy else _MOST_PARTS)
-        part = trial
+        part = failure.part or trial
         if check.locate:
-            path, part = search.first_failing_part(trial)
+            part = search.first_failing_part(part)
             failure.details += search.unfinished
-            failure.locate(submodule=path, culprit=part.entry.name if path else "")
+            failure.locate(submodule=part.case.path, culprit=part.entry.name if part.case.path else "")
         if check.diagnose is not None:
             check.diagnose(part, failure)
         if failure.place.operator and not failure.place.source:
@@ -94,12 +95,25 @@ def _internal(error: BaseException) -> NoResult:
     return NoResult(f"{text}\nat {ours[-1].filename}:{ours[-1].lineno}", Kind.INTERNAL)
 
 
+def _is_valid_for_parts(check: Check, trial: Trial) -> bool:
+    return check.locate(trial) if callable(check.locate) else check.locate
+
+
+def _prove_whole_or_parts(check: Check, trial: Trial) -> None:
+    proof = functools.partial(prove, check=check.function, choice=check.weights)
+    try:
+        return proof(trial if check.group == STORED_GROUP else trial.varied(free_padding(trial)))
+    except NoResult as stop:
+        if stop.kind is not Kind.OUT_OF_MEMORY or not check.locate or not trial.subject.is_large:
+            raise
+        refusal = NoResult(str(stop), stop.kind)  # The other one's frames hold the memory.
+    prove_by_parts(trial, proof, refusal, functools.partial(_is_valid_for_parts, check))
+
+
 def _prove(check: Check, trial: Trial) -> None:
     """Raises nothing but a verdict, unless the check is the user's own."""
     try:
-        prove(
-            trial if check.group == STORED_GROUP else trial.varied(free_padding(trial)), check.function, check.weights
-        )
+        _prove_whole_or_parts(check, trial)
     except CheckFailed as failure:
         if trial.device is CPU or not isinstance(failure.__cause__, NotImplementedError):
             raise

@@ -46,6 +46,7 @@ def trial_for(case: PlannedCase, options: Options, rules: Sequence[Rule] = ()) -
             dtype=test.dtype,
             training=test.training,
             seed=derive_seed(options.seed, case.id),
+            sample_seed=derive_seed(options.seed, test.entry.name, name),
             tolerance=widest_tolerance(rules),
             sample_name=name,
             samples=functools.partial(_samples, test, seed=options.seed),

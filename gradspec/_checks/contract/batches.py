@@ -3,15 +3,14 @@
 from __future__ import annotations
 
 import functools
-import itertools
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from gradspec._checks.registry import register_check
-from gradspec._checks.shared.axes import batch_axis
+from gradspec._checks.shared.axes import batch_axis, halves
 from gradspec._checks.shared.batch_statistics import always_joins_rows, frozen_statistics
 from gradspec._checks.shared.facts import lacks_batch_dim
 from gradspec._core import trees
@@ -108,12 +107,6 @@ def _picked(tensor: Tensor, axis: int, rows: Sequence[int]) -> Tensor:
     return tensor.index_select(axis, torch.tensor(rows, device=tensor.device))
 
 
-def _halves(size: int) -> Iterator[list[int]]:
-    """Of any two rows, each is in one of these sets without the other."""
-    for bit, value in itertools.product(range((size - 1).bit_length()), (1, 0)):
-        yield [row for row in range(size) if row >> bit & 1 == value]
-
-
 def _require_beside_louder_rows(rows: _Rows, factor: float) -> None:
     """The others grow or, where their range ends, all start quiet."""
     for own in (1.0, 1 / factor):
@@ -158,7 +151,7 @@ def check_batch_independence(trial: Trial) -> None:
         raise NotApplicable(lacking)
     rows = _Rows(trial)
     with within("when the other rows of the batch change"):
-        for half in _halves(rows.size):
+        for half in halves(range(rows.size)):
             rows.require_indifference(half, rows.batch(), rows.batch(set(range(rows.size)) - set(half)), order=1)
     with within("for a batch of one"):
         for row in (0, rows.size - 1):

@@ -83,6 +83,8 @@ def _require_expanded(trial: Trial) -> None:
         equal_rows.invariant_under(_laid_out("expanded", "cotangents", Variant(cotangent_layout=_expanded)))
     if is_inplace(trial) or not trial.entry.backward.repeatable:  # It may write to its input.
         return
+    if not any(tensor.requires_grad for tensor in call_tensors(trial.call)):
+        return
     call = map_call(lambda tensor: _expanded(tensor) if tensor.requires_grad else copy_tensor(tensor), trial.call)
     equal_rows = trial.varied(Variant(call=call))
     if not fails(equal_rows, lambda trial: trial.plain):  # Equal rows may be outside the module's domain.

@@ -167,9 +167,12 @@ def _require_cache_follows(trial: Trial, dtype: torch.dtype) -> None:
         with naming_plain_tensors(module, not_in(dtype)):
             return trial.observe(cast_module(module, dtype), call, order=0, keep_state=True)
 
-    if not fails(trial, lambda _: called_twice(True)):
+    try:
         with within(f"after a call and then .{CAST_METHODS[dtype]}()"):
             called_twice(False)
+    except CheckFailed:
+        if not fails(trial, lambda _: called_twice(True)):
+            raise
 
 
 @register_check("conversion", group="contract", devices="cpu", dtypes="one", lacks=lacks_module)

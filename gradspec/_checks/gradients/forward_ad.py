@@ -5,21 +5,28 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from typing import NamedTuple
 
-import attrs
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from gradspec._backends.autograd import backward, custom_nodes, graph_nodes, is_from_custom_operator, node_name
+from gradspec._backends.autograd import (
+    backward,
+    graph_nodes,
+    has_handwritten_backward,
+    is_from_custom_operator,
+    node_name,
+)
 from gradspec._backends.modes import uncompiled
 from gradspec._checks.gradients.helpers import declared
-from gradspec._checks.gradients.helpers.lifting import for_transforms, saturation_residue
+from gradspec._checks.gradients.helpers.lifting import prove_transform, saturation_residue
 from gradspec._checks.registry import register_check
+from gradspec._checks.shared.axes import halves
 from gradspec._checks.shared.facts import lacks_backward
 from gradspec._core import tolerances
 from gradspec._core.dtypes import epsilon
-from gradspec._core.errors import CheckFailed, Inconclusive, NotApplicable, Unsupported, number, within
+from gradspec._core.errors import CheckFailed, Inconclusive, NotApplicable, Unsupported, listed, number, within
 from gradspec._core.faults import Kind
 from gradspec._core.refusals import may_decline
 from gradspec._core.rng import generator, noise_like
@@ -28,67 +35,98 @@ from gradspec._core.tolerances import Tolerance, largest_scale, other_algorithm
 from gradspec._engine import BackwardFunction, GraphFunction, ModuleFunction, Trial
 
 _MOST_VARIABLES_ALONE = 8
+# In a shared direction, a variable with a small gradient moves up to this much further than the others.
+_MOST_AMPLIFICATION = 30.0
 Push = Callable[[dict[int, Tensor]], Sequence[Tensor | None]]
 
 
-def _products(weights: Mapping[int, Tensor], tensors: Sequence[Tensor | None]) -> Tensor:
-    """The terms of the inner product. Where a weight is zero, the other factor need not be finite."""
-    terms = [torch.zeros(1, dtype=torch.float64)]
-    for at, tensor in enumerate(tensors):
-        if at in weights and tensor is not None:
-            weight = as_real_vector(weights[at])
-            terms.append(torch.where(weight == 0, 0.0, weight * as_real_vector(tensor.cpu())))
-    return torch.cat(terms)
+class _Product(NamedTuple):
+    """An inner product, with the norm and the number of its terms."""
+
+    value: float = 0.0
+    norm: float = 0.0
+    length: int = 1
+
+    @classmethod
+    def of(cls, weights: Mapping[int, Tensor], tensors: Sequence[Tensor | None]) -> _Product:
+        """Where a weight is zero, the other factor need not be finite."""
+        total = cls()
+        for at, weight in weights.items():
+            if (tensor := tensors[at]) is not None:
+                terms = as_real_vector(weight) * as_real_vector(tensor.to(weight.device))
+                if not terms.sum().isfinite():
+                    terms.masked_fill_(as_real_vector(weight) == 0, 0.0)
+                value = total.value + terms.sum().item()
+                norm = terms.nan_to_num_(0.0, 0.0, 0.0).norm().item()
+                total = cls(value, math.hypot(total.norm, norm), total.length + len(terms))
+        return total
 
 
-def _allowed_gap(trial: Trial, terms: Sequence[Tensor], values: Sequence[Tensor], largest_result: float) -> float:
-    """For a sum of such terms. A user's `atol` holds for each term."""
-    scale = sum(each.nan_to_num(0.0, 0.0, 0.0).norm().item() for each in terms)
+def _allowed_gap(trial: Trial, sums: Sequence[_Product], values: Sequence[Tensor], largest_result: float) -> float:
+    """A user's `atol` holds for each term."""
+    scale = sum(each.norm for each in sums)
     coarsest = max((each.dtype for each in values), key=epsilon)
     asked = trial.case.tolerance or Tolerance()
-    by_rule = asked.rtol * scale + asked.atol * math.sqrt(max(map(len, terms)))
+    by_rule = asked.rtol * scale + asked.atol * math.sqrt(max(each.length for each in sums))
     return max(other_algorithm(scale, coarsest, largest_result).atol, by_rule)
 
 
-@attrs.frozen
 class _Adjoint:
     """For any direction v and cotangent u, u·(Jv) by forward mode equals (uJ)·v by reverse mode."""
 
-    trial: Trial
-    function: GraphFunction
-    values: list[Tensor]
-    push: Push
-    residue: float = 0.0
+    def __init__(
+        self, trial: Trial, function: GraphFunction, outputs: list[int], push: Push, residue: float = 0.0
+    ) -> None:
+        self.trial = trial
+        self.function = function
+        self.push = push
+        self.residue = residue
+        self.source = generator(trial.seed, "forward_ad")
+        forward = function.forward(function.values)
+        self.is_handwritten = has_handwritten_backward(forward.results)
+        self.cotangents = {
+            at: noise_like(forward.outputs[at], self.source) * forward.outputs[at].isfinite() for at in outputs
+        }
+        self.gradients = forward.pull([self.cotangents.get(at) for at in range(len(forward.outputs))])
+        self.largest_result = largest_scale([*self.gradients, *forward.outputs])
 
-    def require(self, variables: list[int], outputs: list[int]) -> None:
-        source = generator(self.trial.seed, "forward_ad")
-        forward = self.function.forward(self.values)
-        cotangents = {at: noise_like(forward.outputs[at], source) * forward.outputs[at].isfinite() for at in outputs}
-        gradients = forward.pull([cotangents.get(at) for at in range(len(forward.outputs))])
-        largest_result = largest_scale([*gradients, *forward.outputs])
-        groups = [[at] for at in variables[:_MOST_VARIABLES_ALONE]]
-        if variables[_MOST_VARIABLES_ALONE:]:
-            groups.append(variables)
+    def direction(self, group: Sequence[int]) -> dict[int, Tensor]:
+        """Each variable gets about the same share of the slope."""
+        norms = {at: each.norm().item() for at in group if (each := self.gradients[at]) is not None}
+        norms = {at: norm for at, norm in norms.items() if 0 < norm < math.inf}
+        weights = {at: min(max(norms.values()) / norm, _MOST_AMPLIFICATION) for at, norm in norms.items()}
+        return {at: noise_like(self.function.values[at], self.source).mul_(weights.get(at, 1.0)) for at in group}
+
+    def require(self, variables: list[int]) -> None:
+        """A rule may go wrong where only some of its inputs have a tangent, so a few variables each go alone."""
+        if len(variables) <= _MOST_VARIABLES_ALONE:
+            groups = [[at] for at in variables]
+        elif self.is_handwritten:
+            groups = [variables, *halves(variables)]
+        else:
+            groups = [variables]
         for group in groups:
-            tangents = {at: noise_like(self.values[at], source) for at in group}
-            name = str(self.function.variables[group[0]]) if len(group) == 1 else "all variables"
-            pushed = _products(cotangents, self.push(tangents))
-            self._require_equal_sums(name, pushed, _products(tangents, gradients), largest_result)
+            self._require_along(group)
 
-    def _require_equal_sums(self, name: str, pushed: Tensor, pulled: Tensor, largest_result: float) -> None:
-        if not pulled.isfinite().all():
+    def _require_along(self, group: list[int]) -> None:
+        tangents = self.direction(group)
+        pushed = _Product.of(self.cotangents, self.push(tangents))
+        pulled = _Product.of(tangents, self.gradients)
+        del tangents
+        if not math.isfinite(pulled.value):
             raise Inconclusive("reverse mode gives a gradient that is not finite; see what `grad` says")
-        allowed = _allowed_gap(self.trial, [pushed, pulled], self.values, largest_result) + self.residue
-        got = pushed.sum().item()
-        wanted = pulled.sum().item()
-        if not abs(got - wanted) <= allowed:
-            raise CheckFailed(
-                f"the slope along a random direction in {name} differs: "
-                f"forward mode {number(got, wanted)}, reverse mode {number(wanted, got)}",
-                kind=Kind.WRONG_GRADIENT,
-                tensor=f"tangent of {name}",
-            )
-        self.trial.evidence.record(abs(wanted) > allowed, abs(got - wanted) / allowed)
+        allowed = _allowed_gap(self.trial, [pushed, pulled], self.function.values, self.largest_result) + self.residue
+        if (gap := abs(pushed.value - pulled.value)) <= allowed:
+            return self.trial.evidence.record(abs(pulled.value) > allowed, gap / allowed)
+        for half in (group[: len(group) // 2], group[len(group) // 2 :]) if group[1:] else ():
+            self._require_along(half)
+        name = listed((self.function.variables[at] for at in group), 3)
+        raise CheckFailed(
+            f"the slope along a random direction in {name} differs: "
+            f"forward mode {number(pushed.value, pulled.value)}, reverse mode {number(pulled.value, pushed.value)}",
+            kind=Kind.WRONG_GRADIENT,
+            tensor=f"tangent of {name}",
+        )
 
 
 @contextmanager
@@ -97,7 +135,9 @@ def _duals(
 ) -> Iterator[list[Tensor]]:
     function.restart()
     with may_decline("forward mode"), function.surroundings(), uncompiled(), forward_ad.dual_level():
-        duals = [function.send(value.clone()).requires_grad_(requires_grad) for value in values]
+        # `functional` copies the inputs, and forward may be known to leave its parameters alone.
+        own = values if function.shares_parameters else map(torch.clone, values)
+        duals = [function.send(value.detach()).requires_grad_(requires_grad) for value in own]
         for at, tangent in tangents.items():
             duals[at] = forward_ad.make_dual(duals[at], function.send(tangent))
         yield duals
@@ -122,7 +162,7 @@ def _declining_custom_operators(function: ModuleFunction) -> Iterator[None]:
         ) from None
 
 
-def _require_forward_over_reverse(trial: Trial, outer: BackwardFunction, residue: float) -> None:
+def _forward_over_reverse(trial: Trial, outer: BackwardFunction, residue: float) -> _Adjoint:
     function = outer.inner
 
     def push(tangents: dict[int, Tensor]) -> list[Tensor | None]:
@@ -131,21 +171,23 @@ def _require_forward_over_reverse(trial: Trial, outer: BackwardFunction, residue
             results = function.functional(*duals)
             roots = [results[at] for at in outer.cotangents]
             cotangents = [function.send(each.clone()) for each in outer.cotangents.values()]
-            return _tangents_of(backward(roots, cotangents, [duals[at] for at in outer.wrt], create_graph=True))
+            leaves = [duals[at] for at in outer.wrt]
+            return _tangents_of(outer.condensed(backward(roots, cotangents, leaves, create_graph=True), leaves))
 
     positions = list(range(len(outer.wrt)))
     with within("forward mode over reverse mode"), may_decline("reverse mode over reverse mode"):
-        _Adjoint(trial, outer, outer.values, push, residue).require(positions, positions)
+        adjoint = _Adjoint(trial, outer, positions, push, residue)
+        adjoint.require(positions)
+    return adjoint
 
 
-def _require_forward_twice(trial: Trial, outer: BackwardFunction) -> None:
+def _require_forward_twice(trial: Trial, outer: BackwardFunction, reverse_twice: _Adjoint) -> None:
     """The second derivative along two directions, by forward mode twice and by reverse mode twice."""
     function = outer.inner
-    source = generator(trial.seed, "nested")
     start = [outer.inner_values[at] for at in outer.wrt]
-    first = [noise_like(each, source) for each in start]
-    second = [noise_like(each, source) for each in start]
-    terms = _products(dict(enumerate(second)), outer.forward(outer.values).pull(first))
+    first = outer.spread(list(reverse_twice.cotangents.values()))
+    second = reverse_twice.direction(range(len(start)))
+    terms = _Product.of(second, reverse_twice.gradients)
 
     def projected(*tensors: Tensor) -> Tensor:
         values = dict(enumerate(map(function.send, outer.inner_values))) | dict(zip(outer.wrt, tensors, strict=True))
@@ -158,8 +200,10 @@ def _require_forward_twice(trial: Trial, outer: BackwardFunction) -> None:
 
     function.restart()
     with may_decline("forward mode twice"), function.surroundings(), uncompiled():
-        got = along(along(projected, first), second)(*(function.send(each.clone()) for each in start)).item()
-    wanted = terms.sum().item()
+        got = along(along(projected, first), list(second.values()))(
+            *(function.send(each.clone()) for each in start)
+        ).item()
+    wanted = terms.value
     if abs(got - wanted) > _allowed_gap(trial, [terms], start, 0.0) + tolerances.SATURATION_RESIDUE:
         found = (
             "jacfwd(jacfwd(f)) is wrong, by a fault of one of torch's own operations: a second derivative is "
@@ -168,6 +212,33 @@ def _require_forward_twice(trial: Trial, outer: BackwardFunction) -> None:
         if trial.entry.supports_forward_ad:
             raise CheckFailed(found, kind=Kind.WRONG_GRADIENT)
         trial.note(found)  # Its author can do nothing about it, and has claimed nothing.
+
+
+def _require_forward_mode(trial: Trial, function: ModuleFunction, outputs: list[Tensor]) -> None:
+    values = function.values
+    variables, kept = declared.undeclared(function, declared.exempt_pairs(trial, function))
+    if not variables or not kept:
+        raise NotApplicable("every gradient is declared custom")
+
+    def push(tangents: dict[int, Tensor]) -> list[Tensor | None]:
+        with _duals(function, values, tangents, requires_grad=False) as duals:
+            return _tangents_of(function.functional(*duals))
+
+    with _declining_custom_operators(function):
+        first_order = _Adjoint(trial, function, kept, push)
+        first_order.require(variables)
+    is_handwritten = first_order.is_handwritten
+    del first_order  # Its gradients are as large as the module.
+    if not trial.entry.supports_gradgrad:
+        return
+    cotangents = {at: noise_like(outputs[at], generator(trial.seed, at)) * outputs[at].isfinite() for at in kept}
+    outer = BackwardFunction(function, values, cotangents, variables, gapped=False)
+    try:
+        reverse_twice = _forward_over_reverse(trial, outer, saturation_residue(outputs, values))
+        if not is_handwritten:  # torch.func refuses most such functions.
+            _require_forward_twice(trial, outer, reverse_twice)
+    except (Unsupported, Inconclusive) as reason:
+        trial.note(f"first order only; nested, {reason}")
 
 
 @register_check(
@@ -194,24 +265,4 @@ def check_forward_ad(trial: Trial) -> None:
 
     Fix: Correct `jvp`, or set `supports_forward_ad=False`.
     """
-    function, values, outputs = for_transforms(trial)
-    variables, kept = declared.undeclared(function, declared.exempt_pairs(trial, function))
-    if not variables or not kept:
-        raise NotApplicable("every gradient is declared custom")
-
-    def push(tangents: dict[int, Tensor]) -> list[Tensor | None]:
-        with _duals(function, values, tangents, requires_grad=False) as duals:
-            return _tangents_of(function.functional(*duals))
-
-    with _declining_custom_operators(function):
-        _Adjoint(trial, function, values, push).require(variables, kept)
-    if not trial.entry.supports_gradgrad:
-        return
-    cotangents = {at: noise_like(outputs[at], generator(trial.seed, at)) * outputs[at].isfinite() for at in kept}
-    outer = BackwardFunction(function, values, cotangents, variables, gapped=False)
-    try:
-        _require_forward_over_reverse(trial, outer, saturation_residue(outputs, values))
-        if not custom_nodes(function.forward(values).results):  # torch.func refuses most of them.
-            _require_forward_twice(trial, outer)
-    except (Unsupported, Inconclusive) as reason:
-        trial.note(f"first order only; nested, {reason}")
+    prove_transform(trial, _require_forward_mode)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
 
@@ -11,7 +12,7 @@ from torch import Tensor
 from gradspec._backends.draws import math_attention
 from gradspec._backends.modes import uncompiled
 from gradspec._checks.gradients.helpers import declared
-from gradspec._checks.gradients.helpers.lifting import for_transforms
+from gradspec._checks.gradients.helpers.lifting import prove_transform
 from gradspec._checks.registry import register_check
 from gradspec._core.errors import Unsupported, within
 from gradspec._core.refusals import may_decline
@@ -33,7 +34,7 @@ def _require_rows(trial: Trial, labels: Sequence[str], batched: Row, rows: Seque
         if len(given) == len(column):
             wanted = torch.stack(given)
         elif got is not None:
-            wanted = torch.zeros_like(got).cpu()
+            wanted = torch.zeros_like(got)
         else:
             continue
         got = torch.zeros_like(wanted) if got is None else got
@@ -42,68 +43,76 @@ def _require_rows(trial: Trial, labels: Sequence[str], batched: Row, rows: Seque
 
 
 class _Batch:
-    """Three points, which differ in the `mapped` variables. Those are stacked along their first or their last axis."""
+    """Three points, which differ in the `mapped` variables."""
 
-    def __init__(self, trial: Trial, function: ModuleFunction, mapped: Collection[int], axis: int = 0) -> None:
+    def __init__(self, trial: Trial, function: ModuleFunction, mapped: Collection[int]) -> None:
         self.trial = trial
         self.function = function
-        self.values = function.values
-        self.axes = tuple(axis if at in mapped else None for at in range(len(self.values)))
+        self.mapped = mapped
         self.gradient_labels = [f"the gradient of {variable}" for variable in function.variables]
 
     def _point(self, row: int) -> list[Tensor]:
-        return [each if axis is None else blend(each, row) for each, axis in zip(self.values, self.axes, strict=True)]
+        return [blend(each, row) if at in self.mapped else each for at, each in enumerate(self.function.values)]
 
-    def _mapped(self, function: Callable[..., Any]) -> Any:
+    def _vmapped(self, function: Callable[..., Any], axis: int = 0) -> Any:
         stacked = [
-            each if axis is None else torch.stack([blend(each, row) for row in range(_BATCH)], axis)
-            for each, axis in zip(self.values, self.axes, strict=True)
+            torch.stack([blend(each, row) for row in range(_BATCH)], axis) if at in self.mapped else each
+            for at, each in enumerate(self.function.values)
         ]
+        axes = tuple(axis if at in self.mapped else None for at in range(len(stacked)))
         self.function.restart()
         with self.function.surroundings(), uncompiled():
-            return torch.vmap(function, self.axes)(*map(self.function.send, stacked))
+            return torch.vmap(function, axes)(*map(self.function.send, stacked))
 
-    def _cotangents(self, outputs: list[Tensor], row: int) -> list[Tensor]:
+    @functools.cached_property
+    def _outputs(self) -> list[list[Tensor]]:
+        return [self.function.evaluate(self._point(row)) for row in range(_BATCH)]
+
+    def _cotangents(self, row: int) -> list[Tensor]:
         source = generator(self.trial.seed, "vmap", row)
-        return [noise_like(each, source) * each.isfinite() for each in outputs]
+        return [noise_like(each, source) * each.isfinite() for each in self._outputs[0]]
 
-    def require_batched_call(self) -> None:
-        rows = [self.function.evaluate(self._point(row)) for row in range(_BATCH)]
-        _require_rows(self.trial, self.function.output_names, self._mapped(self.function.functional), rows, OUTPUT)
+    def require_batched_call(self, axis: int = 0) -> None:
+        rows = self._outputs
+        _require_rows(
+            self.trial, self.function.output_names, self._vmapped(self.function.functional, axis), rows, OUTPUT
+        )
 
     def require_batched_cotangents(self) -> None:
-        forward = self.function.forward(self.values)
-        cotangents = [self._cotangents(forward.outputs, row) for row in range(_BATCH)]
+        cotangents = [self._cotangents(row) for row in range(_BATCH)]
+        forward = self.function.forward(self.function.values)
         rows = [forward.pull(each) for each in cotangents]
-        forward = self.function.forward(self.values)
-        live = [at for at, result in enumerate(forward.results) if result.requires_grad]
+        results = forward.fresh_results()
+        live = [at for at, result in enumerate(results) if result.requires_grad]
         if not live:
             return
         columns = [self.function.send(torch.stack([row[at] for row in cotangents])) for at in live]
-        roots = [forward.results[at] for at in live]
+        roots = [results[at] for at in live]
         found = torch.autograd.grad(roots, forward.leaves, columns, allow_unused=True, is_grads_batched=True)
         _require_rows(self.trial, self.gradient_labels, found, rows, GRADIENT)
 
     def require_per_sample_gradients(self) -> None:
-        cotangents = self._cotangents(self.function.evaluate(self.values), 0)
+        cotangents = self._cotangents(0)
 
         def gradients(*tensors: Tensor) -> Any:
             pull = torch.func.vjp(self.function.functional, *tensors)[1]
             return pull(tuple(map(self.function.send, cotangents)))
 
+        batched = self._vmapped(gradients)
         rows = [self.function.forward(self._point(row)).pull(cotangents) for row in range(_BATCH)]
-        _require_rows(self.trial, self.gradient_labels, self._mapped(gradients), rows, GRADIENT)
+        _require_rows(self.trial, self.gradient_labels, batched, rows, GRADIENT)
 
 
-def _other_batches(trial: Trial, function: ModuleFunction) -> Iterator[tuple[str, _Batch]]:
+def _other_batches(batch: _Batch) -> Iterator[tuple[str, Callable[[], None]]]:
     """A rule may assume that the batch leads, or that every input has it, or that no weight has."""
+    function = batch.function
     inputs = range(len(function.inputs))
     weights = range(len(inputs), len(function.values))
-    yield "a batch along the last axis", _Batch(trial, function, inputs or weights, axis=-1)
+    yield "a batch along the last axis", functools.partial(batch.require_batched_call, axis=-1)
     for at in inputs if len(inputs) > 1 else ():
-        yield f"a batch of {function.variables[at]} alone", _Batch(trial, function, [at])
+        yield f"a batch of {function.variables[at]} alone", _Batch(batch.trial, function, [at]).require_batched_call
     if inputs and weights:
-        yield "stacked weights", _Batch(trial, function, weights)
+        yield "stacked weights", _Batch(batch.trial, function, weights).require_batched_call
 
 
 def _refusal_of(name: str, part: Callable[[], None]) -> Unsupported | None:
@@ -113,6 +122,21 @@ def _refusal_of(name: str, part: Callable[[], None]) -> Unsupported | None:
     except Unsupported as refusal:
         return refusal
     return None
+
+
+def _require_batches(trial: Trial, function: ModuleFunction, _outputs: list[Tensor]) -> None:
+    """After one refusal, the other parts may still show a fault."""
+    batch = _Batch(trial, function, range(len(function.inputs) or len(function.values)))
+    parts = {"a batched call": batch.require_batched_call}
+    if trial.entry.differentiable:
+        parts["batched cotangents"] = batch.require_batched_cotangents
+        parts["per-sample gradients"] = batch.require_per_sample_gradients
+    refusals = [_refusal_of(name, part) for name, part in parts.items()]
+    for name, other in () if refusals[0] else _other_batches(batch):
+        if refusal := _refusal_of(name, other):
+            trial.note(str(refusal))
+    for refusal in filter(None, refusals):
+        raise refusal
 
 
 @register_check(
@@ -138,17 +162,4 @@ def check_vmap(trial: Trial) -> None:
 
     Fix: Correct the rule, or set `supports_vmap=False`.
     """
-    function, _, _ = for_transforms(trial)
-    batch = _Batch(trial, function, range(len(function.inputs) or len(function.values)))
-    parts = {"a batched call": batch.require_batched_call}
-    if trial.entry.differentiable:
-        parts["batched cotangents"] = batch.require_batched_cotangents
-        parts["per-sample gradients"] = batch.require_per_sample_gradients
-    refusals = [
-        _refusal_of(name, part) for name, part in parts.items()
-    ]  # After one, the others may still show a fault.
-    for name, other in () if refusals[0] else _other_batches(trial, function):
-        if refusal := _refusal_of(name, other.require_batched_call):
-            trial.note(str(refusal))
-    for refusal in filter(None, refusals):
-        raise refusal
+    prove_transform(trial, _require_batches)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from torch import nn
 
-from gradspec._backends.autograd import graph_nodes, is_custom, is_extension
+from gradspec._backends.autograd import has_handwritten_backward
 from gradspec._backends.guard_bands import FindPointers, GuardBands
 from gradspec._checks.kernels.uninitialized import FILLS
 from gradspec._checks.registry import register_check
@@ -19,7 +19,7 @@ def _may_hold_a_kernel(trial: Trial) -> bool:
     """torch's own operators never see a pointer of the user's."""
     pointers = FindPointers()
     seen = trial.step(FORWARD_ONLY, under(lambda: pointers))
-    has_own_backward = any(is_custom(node) or is_extension(node) for node in graph_nodes(seen.raw_outputs()))
+    has_own_backward = has_handwritten_backward(seen.raw_outputs())
     return pointers.has_found or has_own_backward or trial.entry.twin is not None or not trial.entry.differentiable
 
 

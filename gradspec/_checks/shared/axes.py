@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import math
 from collections.abc import Iterable, Iterator, Sequence
 
@@ -127,3 +128,9 @@ def affordable_size(trial: Trial, axis: Axis) -> float:
     slope = max(second - first - 3 * curvature, 1)
     room = max(_CHEAP_WORK - first, 0)
     return max(axis.size, unit * 2 * room / (slope + math.sqrt(slope**2 + 4 * curvature * room)))
+
+
+def halves(members: Sequence[int]) -> Iterator[list[int]]:
+    """Of any two members, each is in one of these sets without the other."""
+    for bit, value in itertools.product(range((len(members) - 1).bit_length()), (1, 0)):
+        yield [member for at, member in enumerate(members) if at >> bit & 1 == value]

@@ -27,7 +27,7 @@ from gradspec._spec.twin import StateDict, Twin
 
 def _construct(trial: Trial, declared: Twin) -> nn.Module:
     if isinstance(declared.factory, nn.Module):
-        return clone_module(declared.factory).cpu()
+        return clone_module(declared.factory)
     try:
         return attrs.evolve(trial.subject.constructor, maker=declared.factory, remarks={}, unfilled={}).build()
     except (UsageError, CheckFailed) as error:
@@ -117,7 +117,7 @@ class TwinComparison:
 
     def __init__(self, trial: Trial) -> None:
         self.trial = trial
-        self.truth = TwinOf(trial.on_cpu.varied(IN_FLOAT64))
+        self.truth = TwinOf(trial.where_float64_is.varied(IN_FLOAT64))
         self.peer = TwinOf(trial.probing)
         narrowing = FindNarrowing(torch.float64)
         seen = self.truth.trial.attempt(self.truth.in_place, FORWARD_ONLY, under(lambda: narrowing))

@@ -21,18 +21,21 @@ _COUNTS_EXCEEDED = 1.25
 
 def _wider_results(trial: Trial) -> tuple[Observation, str]:
     """The best truth that there is, and its name."""
-    try:
-        return trial.on_cpu.step(RECORDING, IN_FLOAT64), dtype_name(widest(trial.dtype))
-    except CheckFailed as failure:
-        cause = f"it does not run in float64: {failure.summary}"
+    for place in dict.fromkeys(
+        [trial.where_float64_is, trial.on_cpu]
+    ):  # A kernel may lack float64 on the device alone.
+        try:
+            return place.step(RECORDING, IN_FLOAT64), dtype_name(widest(trial.dtype))
+        except CheckFailed as failure:
+            cause = f"it does not run in float64: {failure.summary}"
     trial.step()  # A module that fails in its own dtype is at fault.
     if (reference := independent_gradients(trial.recording_draws(), torch.float64)) is not None:
         trial.note(f"compared with the reference, since {cause}")
         return reference, "the reference in float64"
-    if widened := trial.on_cpu.attempt(RECORDING, IN_FLOAT64, under(Widen)):
+    if widened := trial.where_float64_is.attempt(RECORDING, IN_FLOAT64, under(Widen)):
         trial.note(f"its own tensors were lifted to float64, since {cause}")
         return widened, dtype_name(widest(trial.dtype))
-    if is_half(trial.dtype) and (single := trial.on_cpu.attempt(RECORDING, Variant(dtype=torch.float32))):
+    if is_half(trial.dtype) and (single := trial.where_float64_is.attempt(RECORDING, Variant(dtype=torch.float32))):
         trial.note(f"compared with float32, since {cause}")
         return single, "float32"
     raise Unsupported(cause)
@@ -59,9 +62,9 @@ def _require_long_axes(trial: Trial) -> None:
         if axis.size >= size:
             continue
         expected = None
-        if size <= affordable_size(trial.on_cpu, axis):
+        if size <= affordable_size(trial.where_float64_is, axis):
             long = FORWARD_ONLY | Variant(call=unrepeating(trial.case, axis, size))
-            expected = trial.on_cpu.attempt(long, RECORDING, IN_FLOAT64)
+            expected = trial.where_float64_is.attempt(long, RECORDING, IN_FLOAT64)
         if expected is None:
             trial.note(f"not tried at size {size} of its declared axis, which is too costly or which it refuses")
             continue

@@ -13,6 +13,9 @@ from gradspec._core.dtypes import epsilon, is_inexact, widest
 from gradspec._core.tensors import as_real_vector, largest, peak
 from gradspec._core.tolerances import Tolerance, scale_of
 
+# The float64 copies of a whole embedding table would be several times the module.
+_ELEMENTS_AT_A_TIME = 2**18
+
 
 def signed_errors(actual: Tensor, expected: Tensor) -> Tensor:
     """In 64 bits. Equal infinities and NaN beside NaN give zero; NaN beside a number gives infinity."""
@@ -36,6 +39,9 @@ def allowance_used(actual: Tensor, expected: Tensor, tolerance: Tolerance) -> fl
     """The worst error as a multiple of what its element is allowed. Above 1, the two differ."""
     if not expected.numel() or (actual.dtype == expected.dtype and torch.equal(actual, expected)):
         return 0.0
+    if expected.numel() > _ELEMENTS_AT_A_TIME and actual.shape == expected.shape:
+        pieces = (side.reshape(-1).split(_ELEMENTS_AT_A_TIME) for side in (actual, expected))
+        return max(allowance_used(got, wanted, tolerance) for got, wanted in zip(*pieces, strict=True))
     shares = signed_errors(actual, expected).abs() / allowed_errors(expected, tolerance)
     return shares.nan_to_num_(0.0, torch.inf).max().item()
 

@@ -17,6 +17,7 @@ from gradspec._core.calls import FunctionInput, argument_names, map_call, named_
 from gradspec._core.dtypes import is_inexact
 from gradspec._core.errors import listed, must_work
 from gradspec._core.layouts import has_stored_values, stored_values, with_stored_values
+from gradspec._core.rng import generator, noise_like
 from gradspec._core.tensors import dense, detached_copy, is_plain, with_gaps
 from gradspec._engine.case import Case
 from gradspec._engine.evidence import Evidence
@@ -27,6 +28,7 @@ from gradspec._modules.saved_state import SavedState
 from gradspec._numerics.function import Variable
 
 Live = Collection[int] | None
+_LARGEST_WHOLE_GRADIENT = 2**16
 
 
 class GraphFunction(abc.ABC):
@@ -61,7 +63,7 @@ class GraphFunction(abc.ABC):
 
     def fetch(self, tensors: Sequence[Tensor]) -> list[Tensor]:
         with must_work("computing the results"):
-            return self.case.device.fetch(tensors)
+            return self.case.copies_of(tensors)
 
 
 class GraphPass:
@@ -94,13 +96,13 @@ class GraphPass:
         with must_work("backward"), self.function.surroundings():
             found = backward(roots, cotangents, self.leaves)
         given = [each for each in found if each is not None]
-        fetched = iter(given if self.function.case.device.name == "cpu" else self.function.fetch(given))
+        fetched = iter(given if self.function.case.computes_in_place else self.function.fetch(given))
         return [None if each is None else _own(next(fetched)) for each in found]
 
 
 def _own(gradient: Tensor) -> Tensor:
     if is_lazy_zero(gradient):
-        return torch.zeros(gradient.shape, dtype=gradient.dtype)
+        return torch.zeros(gradient.shape, dtype=gradient.dtype, device=gradient.device)
     return dense(gradient.detach() if gradient.requires_grad else gradient)
 
 
@@ -123,8 +125,10 @@ class ModuleFunction(GraphFunction):
         if left_out := [name for name in (*inputs, *parameters) if name not in {**self.inputs, **self.parameters}]:
             self._note(f"not checked, since tensors of their layout cannot be varied: {listed(left_out)}")
         self.variables = [Variable("input", name) for name in self.inputs]
-        self.variables += [Variable("parameter", name) for name in self.parameters]
+        self.variables += [Variable("parameter", case.prefix + name) for name in self.parameters]
         self.values = list(map(stored_values, self.inputs.values()))
+        if case.computes_in_place:
+            self.values = list(map(self.send, self.values))
         self.output_names = []
         self.output_paths: list[tuple[str, ...]] = []
         #: Set once forward is known to leave its parameters alone; until then it gets copies.
@@ -139,7 +143,7 @@ class ModuleFunction(GraphFunction):
     def start_from_here(self) -> None:
         """Makes the module's present state the one that each evaluation starts from."""
         weights = [each.detach() for each in self.parameters.values()]
-        self.values[len(self.inputs) :] = weights if self.case.device.name == "cpu" else self.fetch(weights)
+        self.values[len(self.inputs) :] = weights if self.case.computes_in_place else self.fetch(weights)
         if self.output_names:
             self._start = SavedState(self.module, trainable=False)
 
@@ -171,7 +175,7 @@ class ModuleFunction(GraphFunction):
 
     def trace(self, values: Sequence[Tensor], live: Live) -> tuple[list[Tensor], list[Tensor]]:
         self.restart()
-        assign = self.shares_parameters and self.case.device.name == "cpu"
+        assign = self.shares_parameters and self.case.computes_in_place
         leaves = [self.send(value.detach()) for value in values[: len(self.inputs)]]
         for parameter, value in zip(self.parameters.values(), values[len(leaves) :], strict=True):
             parameter.data = value if assign else self.send(value.clone())
@@ -184,7 +188,15 @@ class ModuleFunction(GraphFunction):
 
     def evaluate_quickly(self, values: Sequence[Tensor]) -> list[Tensor]:
         _, outputs = self.trace(values, None if self.steers_autograd else ())
-        return [output.detach() for output in outputs] if self.case.device.name == "cpu" else self.fetch(outputs)
+        found = [output.detach() for output in outputs] if self.case.computes_in_place else self.fetch(outputs)
+        self.release_values()
+        return found
+
+    def release_values(self) -> None:
+        """The parameters would keep the last values tried, which are as large as the module."""
+        for parameter, value in zip(self.parameters.values(), self.values[len(self.inputs) :], strict=True):
+            if self.shares_parameters and self.case.computes_in_place:
+                parameter.data = value
 
     def functional(self, *tensors: Tensor) -> tuple[Tensor, ...]:
         """For forward mode and `torch.func`, which wrap the tensors. Call `restart` first."""
@@ -217,9 +229,38 @@ class BackwardFunction(GraphFunction):
         self.wrt = wrt
         self.variables = [inner.variables[at] for at in wrt]
         self.variables += [Variable("cotangent of", inner.output_names[at]) for at in cotangents]
-        self.output_names = [f"gradient of {inner.variables[at]}" for at in wrt]
+        source = generator(self.case.seed, "rows")
+        #: For each large gradient, the random weights with which its rows are summed.
+        self._row_weights = {
+            at: self.send(noise_like(value.new_empty(len(value), device="cpu"), source))
+            for at in wrt
+            if (value := inner_values[at]).numel() > _LARGEST_WHOLE_GRADIENT and value.dim() > 1
+        }
+        self.output_names = [
+            f"{'summed rows of the ' * (at in self._row_weights)}gradient of {inner.variables[at]}" for at in wrt
+        ]
         self.values = [*(inner_values[at] for at in wrt), *cotangents.values()]
         self.inner_values = inner_values
+
+    def condensed(self, gradients: Sequence[Tensor | None], leaves: Sequence[Tensor]) -> list[Tensor]:
+        """A random sum of a large gradient's rows shows a wrong element as well as a random cotangent on all would."""
+        whole = (
+            torch.zeros_like(leaf) if each is None else dense(each)
+            for each, leaf in zip(gradients, leaves, strict=True)
+        )
+        weights = map(self._row_weights.get, self.wrt)
+        return [
+            each if by is None else by.to(each.device) @ each.flatten(1)
+            for each, by in zip(whole, weights, strict=True)
+        ]
+
+    def spread(self, cotangents: Sequence[Tensor]) -> list[Tensor]:
+        """What cotangents of the condensed gradients amount to for the whole ones."""
+        triples = zip(cotangents, map(self._row_weights.get, self.wrt), self.values, strict=False)
+        return [
+            each if by is None else torch.outer(by.conj(), self.send(each)).view(like.shape)
+            for each, by, like in triples
+        ]
 
     def _gradients(self, values: Sequence[Tensor], create_graph: bool) -> tuple[list[Tensor], list[Tensor]]:
         inner_values = list(self.inner_values)
@@ -233,11 +274,12 @@ class BackwardFunction(GraphFunction):
             found = backward([outputs[at] for at in self.cotangents], arranged, leaves, create_graph)
             if create_graph:
                 require_differentiable(each for each in found if each is not None)
-            pairs = zip(found, leaves, strict=True)
-            return leaves + seeds, [torch.zeros_like(leaf) if each is None else dense(each) for each, leaf in pairs]
+            return leaves + seeds, self.condensed(found, leaves)
 
     def trace(self, values: Sequence[Tensor], live: Live) -> tuple[list[Tensor], list[Tensor]]:
         return self._gradients(values, create_graph=True)
 
     def evaluate(self, values: Sequence[Tensor]) -> list[Tensor]:
-        return self.fetch(self._gradients(values, create_graph=False)[1])
+        found = self.fetch(self._gradients(values, create_graph=False)[1])
+        self.inner.release_values()
+        return found

@@ -212,16 +212,11 @@ class _Step:
         return {(WRITTEN, name): Part(f"input {name!r} afterwards", after[name]) for name in written}
 
     def _copied(self, parts: Parts) -> Parts:
-        """They stay on the device, unless comparing there would compile, or would lack float64."""
         if self.variant.stays_pending:
             return parts
-        device = self.case.device
         tensors = {key: part.value for key, part in parts.items() if isinstance(part.value, Tensor)}
         with must_work("computing the results"):
-            if device.lazy or torch.float64 in device.missing_dtypes:
-                copies = device.fetch(list(tensors.values()))
-            else:
-                copies = [each.detach().clone() for each in tensors.values()]
+            copies = self.case.copies_of(list(tensors.values()))
         return parts | {key: Part(parts[key].label, dense(copy)) for key, copy in zip(tensors, copies, strict=True)}
 
 

@@ -11,10 +11,10 @@ import torch
 from torch import nn
 
 from gradspec._backends.xla import unpatched
-from gradspec._core.calls import FunctionInput, copy_call, invoke
+from gradspec._core.calls import FunctionInput, invoke, sent_to
 from gradspec._core.errors import UsageError, entry_code, must_work
 from gradspec._core.rng import derive_seed, seed_globals
-from gradspec._modules.attributes import is_lazy
+from gradspec._modules.attributes import device_types, is_lazy
 from gradspec._modules.casting import cast_module, make_complex
 from gradspec._modules.cloning import CopyOf, copy_constructor_call
 from gradspec._modules.constructors import constructor_parameters
@@ -39,6 +39,8 @@ class Constructor:
     remarks: dict[str, None] = attrs.Factory(dict)
     #: Collects the names of the weights that it leaves as `torch.empty` made them.
     unfilled: dict[str, None] = attrs.Factory(dict)
+    #: A copy of an instance that is on such a device stays there. All else is built on the CPU.
+    may_stay_on: str = "cpu"
 
     @property
     def is_instance(self) -> bool:
@@ -62,7 +64,8 @@ class Constructor:
         module = unpatched(self.maker)(*args, **call.kwargs | overrides)
         if not isinstance(module, nn.Module):
             raise UsageError(f"the constructor returned a {type(module).__name__}, not an nn.Module")
-        return module
+        is_elsewhere = self.is_instance and device_types(module) - {self.may_stay_on}
+        return module.cpu() if is_elsewhere else module
 
     def prepare(self, module: nn.Module) -> nn.Module:
         """An instance keeps its modes, and its mix of dtypes unless another dtype is asked for."""
@@ -85,7 +88,6 @@ class Constructor:
         return module
 
     def build(self, number: int = 0, materialize: bool = True, **overrides: Any) -> nn.Module:
-        """On the CPU."""
         makes_complex = self.dtype.is_complex and self.takes("dtype")
         with entry_code("the constructor"):
             module = self._constructed_with_values(number, ({"dtype": self.dtype} if makes_complex else {}) | overrides)
@@ -103,10 +105,11 @@ class Constructor:
         """In eval mode, which leaves running statistics alone."""
         assert self.sample.forward_input is not None
         modes = [(each, each.training) for each in module.modules()]
+        place = torch.device(self.may_stay_on if self.may_stay_on in device_types(module) else "cpu")
         try:
             module.eval()
             with torch.no_grad():
-                invoke(module, copy_call(self.sample.forward_input))
+                invoke(module, sent_to(place, self.sample.forward_input))
         finally:
             for each, training in modes:
                 each.training = training

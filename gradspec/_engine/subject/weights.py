@@ -11,12 +11,12 @@ import attrs
 import torch
 from torch import Tensor, nn
 
-from gradspec._backends.devices import Device
 from gradspec._core import tolerances
 from gradspec._core.dtypes import is_inexact
 from gradspec._core.errors import CheckFailed, listed
 from gradspec._core.rng import generator, signed_noise
 from gradspec._core.tensors import as_real_vector, from_real_vector, is_plain, overlaps, same_values
+from gradspec._engine.case import Case
 from gradspec._engine.observation import Observation, gradient_key
 from gradspec._engine.subject.switches import FindSwitches
 from gradspec._engine.variants.variant import FORWARD_ONLY, Variant, under
@@ -221,8 +221,12 @@ def search_moves(module: nn.Module, names: Collection[str], probe: Probe, seed: 
 class Weights:
     """What has been learnt of a case's weights, so that each of its modules need not find it out again."""
 
-    #: The case's own, whichever device a module is built for.
-    device: Device
+    #: The one that the check began with, whatever device or call a module is built for.
+    case: Case
+    #: The elements of its weights and inputs, once a module has been built.
+    count: int | None = None
+    #: Up to how many bytes for each element it is known to fit in memory.
+    affordable_width: float = 0
     #: The names of the tensors that start at or near one value, once a module has been built.
     degenerate: list[str] | None = None
     moves: Moves | None = None

@@ -15,7 +15,7 @@ from gradspec._core.calls import FunctionInput, call_tensors, map_call
 from gradspec._core.dtypes import is_inexact, widest
 from gradspec._core.errors import UsageError
 from gradspec._core.rng import generator
-from gradspec._core.tensors import copy_tensor, in_layout_of, is_plain, overlaps, same_values
+from gradspec._core.tensors import copy_tensor, in_layout_of, is_plain, overlaps, peak, same_values
 from gradspec._engine.case import Case
 from gradspec._engine.variants.discrete import is_discrete
 from gradspec._spec.samples import ModuleInput
@@ -44,8 +44,8 @@ def blend(tensor: Tensor, draw: int) -> Tensor:
     values = tensor.detach()
     axis = next(at for at, size in enumerate(values.shape) if size > 1)
     share = _LEAST_BLEND + _BLEND_RANGE * (draw * _GOLDEN_RATIO % 1)
-    mixed = (1 - share) * values + share * values.roll(1, axis)
-    return _with_values(tensor, torch.where(mixed.isfinite(), mixed, values))
+    mixed = values.roll(1, axis).mul_(share).add_(values, alpha=1 - share)
+    return _with_values(tensor, mixed if math.isfinite(peak(mixed)) else torch.where(mixed.isfinite(), mixed, values))
 
 
 def form_of(call: FunctionInput) -> list[object]:

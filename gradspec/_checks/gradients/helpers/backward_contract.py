@@ -14,9 +14,7 @@ from torch import Tensor
 from gradspec._backends.autograd import (
     custom_nodes,
     expected_dtypes,
-    graph_nodes,
-    is_custom,
-    is_extension,
+    has_handwritten_backward,
     node_name,
     watching_backward,
     with_undefined_cotangent,
@@ -106,8 +104,7 @@ class _Contract:
                 self.cotangents[at] = projection.cotangents[at]
         self.gradients = [point.total_gradient(at) for at in range(len(point.values))]
         self.same = SameGradients.at(point, function)
-        nodes = graph_nodes(forward.results)
-        is_foreign = function.case.device.name != "cpu" or any(is_custom(node) or is_extension(node) for node in nodes)
+        is_foreign = function.case.device.name != "cpu" or has_handwritten_backward(forward.results)
         # A graph of torch's own CPU derivatives gets a shorter course, since its Python cannot break the contract.
         self.is_handwritten = is_foreign or function.steers_autograd or point.options.exhaustive
 
@@ -121,7 +118,12 @@ class _Contract:
         with watching_backward(custom, functools.partial(_watch, may_overwrite)):
             gradients = self.forward.pull_exactly(given)
         for name, before, after in zip(self.function.output_names, self.cotangents, given, strict=True):
-            if before is not None and after is not None and not may_overwrite and not torch.equal(before, after.cpu()):
+            if (
+                before is not None
+                and after is not None
+                and not may_overwrite
+                and not torch.equal(before, after.to(before.device))
+            ):
                 text = f"backward writes to the cotangent of {name}, which its caller still owns"
                 raise CheckFailed(text, suggestion=_OVERWRITES)
         return gradients

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from gradspec._core.calls import copy_call, invoke
+from gradspec._core.calls import invoke, sent_to
 from gradspec._core.errors import UsageError, entry_code, explaining, unknown
 from gradspec._core.rng import cotangent_for
 from gradspec._engine import Fixed, ModuleFunction, Trial
@@ -23,7 +23,7 @@ def _covered(declared: CustomGradient, function: ModuleFunction) -> tuple[list[i
     variables = [at for at, name in enumerate(names) if declared.covers_variable(name, function.arguments)]
     labelled = enumerate(zip(function.output_paths, function.output_names, strict=True))
     outputs = [at for at, (path, label) in labelled if declared.covers_output(path, label)]
-    known = [*function.arguments, *(name for name, _ in function.module.named_parameters())]
+    known = [*function.arguments, *(function.case.prefix + name for name, _ in function.module.named_parameters())]
     if not variables and not any(declared.covers_variable(name, function.arguments) for name in known):
         raise UsageError(f"CustomGradient: {unknown('input or parameter', declared.wrt, known)}")
     if not outputs:
@@ -53,7 +53,7 @@ def leaves_submodules_checkable(trial: Trial) -> bool:
     """A declaration for an input or an output has no counterpart in a submodule, which would take the blame."""
     if not trial.case.custom_gradients:
         return True
-    names = [name for name, _ in trial.probing.module.named_parameters()]
+    names = [trial.case.prefix + name for name, _ in trial.probing.module.named_parameters()]
     return all(
         each.wrt is not None and any(each.covers_variable(name, []) for name in names)
         for each in trial.case.custom_gradients
@@ -72,13 +72,16 @@ def require_declared_references(trial: Trial, function: ModuleFunction) -> bool:
         if declared.reference is None or not variables:
             continue
         forward = function.forward(function.values)
-        cotangents = {at: cotangent_for(forward.outputs[at], trial.seed, (str(at),)) for at in outputs}
+        cotangents = {
+            at: cotangent_for(forward.outputs[at], trial.seed, (str(at),)).to(forward.outputs[at].device)
+            for at in outputs
+        }
         found = forward.pull([cotangents.get(at) for at in range(len(forward.outputs))])
         got = [torch.zeros_like(function.values[at]) if (each := found[at]) is None else each for at in variables]
         function.restart()
         with entry_code("the reference of a CustomGradient"):
             reference = functools.partial(declared.reference, function.module, _alone(list(cotangents.values())))
-            wanted = invoke(reference, copy_call(function.call))
+            wanted = invoke(reference, sent_to(function.values[0].device, function.call))
         label = f"the gradient of {', '.join(str(function.variables[at]) for at in variables)}"
         actual, expected = (observed(label, each, GRADIENT) for each in (_alone(got), wanted))
         with explaining(f"declared: {declared.reason}"):

@@ -13,6 +13,7 @@ import torch
 from gradspec._checks.gradients.helpers import declared
 from gradspec._checks.gradients.helpers.backward_contract import breach_of_contract
 from gradspec._checks.gradients.helpers.lifting import lifted
+from gradspec._checks.gradients.helpers.parts_first import explaining_in_parts
 from gradspec._checks.gradients.helpers.saved_tensors import blaming_overwrites
 from gradspec._checks.shared.references import independent_gradients
 from gradspec._checks.shared.twins import TwinComparison
@@ -34,13 +35,15 @@ from gradspec._numerics.point import Point
 _OTHER_DRAWS = 2
 
 
-def difference_options(trial: Trial, step: float | None, **options: Any) -> DifferenceOptions:
+def difference_options(trial: Trial, step: float | None, may_stop: bool = False, **options: Any) -> DifferenceOptions:
     entry = trial.entry
     return DifferenceOptions(
         step,
         trial.case.tolerance,
         trial.case.is_tolerance_strict,
         exhaustive=entry.exhaustive,
+        is_costly=trial.subject.is_large,
+        stops_early=may_stop and trial.subject.is_large,
         nondet_tol=entry.gradcheck_nondet_tol,
         **options,
     )
@@ -90,7 +93,9 @@ def _carry_over_from_twin(trial: Trial) -> None:
     """Finite differences prove the twin's gradients, and the module's must be as close to those as the twin's are."""
     comparison = TwinComparison(trial)
     call = cast_call(trial.call, torch.float64)
-    of_twin = trial_of(trial.on_cpu, comparison.truth.loaded(), call, custom_gradients=trial.case.custom_gradients)
+    of_twin = trial_of(
+        trial.where_float64_is, comparison.truth.loaded(), call, custom_gradients=trial.case.custom_gradients
+    )
     with within("in the twin"):
         first_order(of_twin)
     trial.evidence.record(False)
@@ -141,16 +146,16 @@ def _examine_with_contract(trial: Trial, point: Point, breach: CheckFailed | Non
         trial.note("backward also agrees with the gradient of the reference")
 
 
-def _point_of(trial: Trial, function: ModuleFunction, forward: GraphPass, step: float | None) -> Point:
-    options = difference_options(trial, step, exempt=declared.exempt_pairs(trial, function))
+def _point_of(trial: Trial, function: ModuleFunction, forward: GraphPass, step: float | None, may_stop: bool) -> Point:
+    options = difference_options(trial, step, may_stop, exempt=declared.exempt_pairs(trial, function))
     if not any(output.numel() for output in forward.outputs) or not any(value.numel() for value in function.values):
         _require_zero_gradients(trial, forward)
     return Point(function, function.values, options, generator(trial.seed, "grad"), forward)
 
 
-def _prove_at_sample(trial: Trial, step: float | None) -> None:
+def _prove_at_sample(trial: Trial, may_stop: bool, step: float | None) -> None:
     function, forward, obstacle = lifted(trial)
-    point = _point_of(trial, function, forward, step)
+    point = _point_of(trial, function, forward, step, may_stop)
     with blaming_overwrites(function):
         # On a lazy device, each variation of the contract would be a compilation.
         has_contract = has_final_weights(trial) and point.projections and not trial.device.lazy
@@ -163,4 +168,5 @@ def _prove_at_sample(trial: Trial, step: float | None) -> None:
 
 
 def first_order(trial: Trial, step: float | None = None) -> None:
-    until_informative(trial, functools.partial(_prove_at_sample, step=step))
+    check, prove_at = (functools.partial(each, step=step) for each in (first_order, _prove_at_sample))
+    until_informative(trial, functools.partial(explaining_in_parts, check, prove_at))

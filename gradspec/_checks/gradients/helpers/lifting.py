@@ -3,18 +3,18 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from gradspec._backends.autograd import custom_nodes, function_of, graph_nodes, is_custom, is_extension, node_name
+from gradspec._backends.autograd import custom_nodes, function_of, has_handwritten_backward, node_name
 from gradspec._backends.draws import math_attention
 from gradspec._backends.widening import FindNarrowing, Widen
 from gradspec._core import tolerances
 from gradspec._core.dtypes import dtype_name, is_double, is_half, is_inexact
-from gradspec._core.errors import CheckFailed, NotApplicable, Unsupported, listed
+from gradspec._core.errors import CheckFailed, Inconclusive, NotApplicable, Unsupported, listed
 from gradspec._core.tensors import is_plain, same_values
 from gradspec._core.tolerances import largest_scale
 from gradspec._engine import GraphPass, ModuleFunction, Trial
@@ -42,7 +42,7 @@ def _wrote_to_parameters(function: ModuleFunction) -> bool:
     if function.case.device.lazy:  # Reading them back would cost a compilation.
         return False
     pairs = zip(function.parameters.values(), function.parameter_values.values(), strict=True)
-    return not all(same_values(parameter.detach().cpu(), value) for parameter, value in pairs)
+    return not all(same_values(parameter.detach().to(value.device), value) for parameter, value in pairs)
 
 
 def _first_pass(trial: Trial, function: ModuleFunction, variant: Variant) -> GraphPass:
@@ -99,7 +99,7 @@ def _in_dtype(trial: Trial, dtype: torch.dtype, variant: Variant) -> Lifted:
 def _with_working_backward(lifted: Lifted) -> Lifted:
     """A kernel may have a dtype in forward, and lack it in backward."""
     function, forward, _ = lifted
-    if not any(is_custom(node) or is_extension(node) for node in graph_nodes(forward.results)):
+    if not has_handwritten_backward(forward.results):
         return lifted
     forward.pull([torch.ones_like(output) for output in forward.outputs])
     return Lifted(function, function.forward(function.values))
@@ -112,8 +112,12 @@ def _narrow(trial: Trial, base: Variant, obstacle: str) -> Lifted:
     return _in_dtype(trial, trial.dtype, base)._replace(obstacle=obstacle)
 
 
-def lifted(trial: Trial, base: Variant = PLAIN) -> Lifted:
-    base |= Variant(masks_result=trial.variant.masks_result, order=int(trial.entry.differentiable))
+def _base_of(trial: Trial, variant: Variant) -> Variant:
+    return variant | Variant(masks_result=trial.variant.masks_result, order=int(trial.entry.differentiable))
+
+
+def lifted(trial: Trial, variant: Variant = PLAIN) -> Lifted:
+    base = _base_of(trial, variant)
     if torch.float64 in trial.device.missing_dtypes:
         return _narrow(trial, base, f"{trial.device.name} has no float64")
     if is_double(trial.dtype) or not is_inexact(trial.dtype):
@@ -131,9 +135,8 @@ def saturation_residue(outputs: Sequence[Tensor], values: Sequence[Tensor]) -> f
     return tolerances.SATURATION_RESIDUE * largest_scale(outputs) / max(1.0, largest_scale(values))
 
 
-def for_transforms(trial: Trial) -> tuple[ModuleFunction, list[Tensor], list[Tensor]]:
-    """For forward mode and vmap: the function, the values of its variables, and its outputs."""
-    function, forward, _ = lifted(trial, under(math_attention))
+def _transformable(lifted: Lifted) -> tuple[ModuleFunction, list[Tensor]]:
+    function, forward, _ = lifted
     if not all(map(is_plain, function.inputs.values())):
         raise NotApplicable("an input is sparse or nested")
     for node in custom_nodes(forward.results):
@@ -141,4 +144,28 @@ def for_transforms(trial: Trial) -> tuple[ModuleFunction, list[Tensor], list[Ten
             raise Unsupported(f"{node_name(node)} runs only through dynamo, which gives up under a transform")
     if not any(output.numel() for output in forward.outputs):
         raise NotApplicable("the outputs are empty")
-    return function, function.values, forward.outputs
+    return function, forward.outputs
+
+
+Transform = Callable[[Trial, ModuleFunction, list[Tensor]], None]
+
+
+def _holds_in_float32(trial: Trial, prove: Transform) -> bool:
+    with contextlib.suppress(CheckFailed, Inconclusive):
+        single = _in_dtype(trial, torch.float32, _base_of(trial, under(math_attention)))
+        if not has_handwritten_backward(single.forward.results):
+            function, outputs = _transformable(single)
+            del single  # Its graph is as large as the module.
+            prove(trial, function, outputs)
+            return True
+    return False
+
+
+def prove_transform(trial: Trial, prove: Transform) -> None:
+    """For forward mode and vmap. `prove` gets the function and its outputs.
+
+    Both sides are exact, so a large module of torch's own operations needs float64 only to confirm a difference.
+    """
+    if not is_double(trial.dtype) and trial.subject.is_large and _holds_in_float32(trial, prove):
+        return trial.note("checked in float32, since it is large and all its derivatives are torch's own")
+    return prove(trial, *_transformable(lifted(trial, under(math_attention))))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 
 import attrs
@@ -19,6 +20,7 @@ from gradspec._checks.gradients.helpers.first_order import (
     until_informative,
 )
 from gradspec._checks.gradients.helpers.lifting import lifted, saturation_residue
+from gradspec._checks.gradients.helpers.parts_first import explaining_in_parts
 from gradspec._core.errors import CheckFailed, NotApplicable, NothingCompared, Unsupported, UsageError, within
 from gradspec._core.faults import Kind
 from gradspec._core.rng import generator, noise_like
@@ -27,6 +29,13 @@ from gradspec._engine.proving import has_final_weights
 from gradspec._engine.variants.variant import under
 from gradspec._numerics.engine import examine
 from gradspec._numerics.point import Point
+
+
+def _condensed(backward: BackwardFunction, gradients: list[Tensor | None]) -> list[Tensor | None]:
+    """The gradients of the variables, with zero where they are not finite, and then those of the cotangents."""
+    count = len(backward.wrt)
+    finite = [each if each is None or each.isfinite().all() else each.nan_to_num(0.0, 0.0, 0.0) for each in gradients]
+    return [*backward.condensed(finite[:count], backward.values[:count]), *finite[count:]]
 
 
 @attrs.frozen(kw_only=True)
@@ -39,7 +48,7 @@ class SecondOrder:
 
     def __call__(self, trial: Trial) -> None:
         try:
-            until_informative(trial, self._prove_at_sample)
+            until_informative(trial, functools.partial(explaining_in_parts, self, self._prove_at_sample))
         except CheckFailed as failure:
             if is_missing_derivative(failure.__cause__):
                 raise Unsupported(f"there is no second derivative: {failure.__cause__}") from failure.__cause__
@@ -54,9 +63,9 @@ class SecondOrder:
         if [each.shape for each in self.cotangents] != [each.shape for each in outputs]:
             shapes = ", ".join(str(tuple(each.shape)) for each in outputs)
             raise UsageError(f"grad_outputs must have the shapes of the floating outputs: {shapes}")
-        return {at: self.cotangents[at].detach().cpu().to(outputs[at].dtype) for at in chosen}
+        return {at: self.cotangents[at].detach().to(outputs[at]) for at in chosen}
 
-    def _prove_at_sample(self, trial: Trial) -> None:
+    def _prove_at_sample(self, trial: Trial, may_stop: bool) -> None:
         function, forward, obstacle = lifted(trial, under(math_attention))
         variables, outputs = declared.undeclared(function, declared.exempt_pairs(trial, function))
         outputs = [at for at in outputs if forward.results[at].requires_grad and forward.results[at].numel()]
@@ -67,7 +76,9 @@ class SecondOrder:
         source = generator(trial.seed, "gradgrad")
         cotangents = self._cotangents(forward.outputs, outputs, source)
         residue = saturation_residue(forward.outputs, function.values)
-        options = difference_options(trial, self.step, merge_outputs=True, residue=residue)
+        options = difference_options(
+            trial, self.step, may_stop and self.cotangents is None, merge_outputs=True, residue=residue
+        )
         del forward  # Its graph is as large as the module.
         backward = BackwardFunction(function, function.values, cotangents, variables, bool(self.gapped))
         point = Point(backward, backward.values, options, source)
@@ -86,8 +97,8 @@ class SecondOrder:
             return
         (projection,) = point.projections
         backward.gapped = True
+        usual = _condensed(backward, [point.total_gradient(at) for at in range(len(point.values))])
+        projection.gradients.clear()  # They are as large as the module.
         with within("at second order, for a non-contiguous cotangent"):
-            found = backward.forward(point.values).pull(projection.cotangents)
-            usual = [point.total_gradient(at) for at in range(len(point.values))]
-            finite = [None if each is None else each.nan_to_num(0.0, 0.0, 0.0) for each in found]
-            same.require(finite, usual, ("strided", "contiguous"))
+            found = _condensed(backward, backward.forward(point.values).pull(projection.cotangents))
+            same.require(found, usual, ("strided", "contiguous"))

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from gradspec._backends.autograd import graph_nodes, is_custom, is_extension, leaves_among, nodes_from
+from gradspec._checks.shared.axes import halves
 from gradspec._engine import GraphFunction, GraphPass
 
 _MOST_ALONE = 24
@@ -28,9 +29,7 @@ def _around_custom_nodes(forward: GraphPass) -> Iterator[set[int]]:
 
 def _for_many(count: int, forward: GraphPass) -> Iterator[set[int]]:
     yield from _around_custom_nodes(forward)
-    for bit in range((count - 1).bit_length()):  # Of any two variables, each is on once while the other is off.
-        yield {at for at in range(count) if at >> bit & 1}
-        yield {at for at in range(count) if not at >> bit & 1}
+    yield from map(set, halves(range(count)))
     yield {count - 1}
 
 
