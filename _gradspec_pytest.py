@@ -29,6 +29,16 @@ def pytest_addoption(parser: pytest.Parser) -> None:
         group.addoption(f"--gradspec-{name}", action="append", metavar=name.upper(), help=text)
     for name, form in _FORMS.items():
         group.addoption(f"--gradspec-{name}", metavar="FILE", help=f"write gradspec's report as {form}")
+    group.addoption("--gradspec-record", metavar="FILE", help="write entries for the modules that the tests use")
+
+
+def pytest_load_initial_conftests(early_config: pytest.Config) -> None:
+    """A recording starts before conftest.py, which may import the project and build modules."""
+    if output := early_config.known_args_namespace.gradspec_record:
+        is_fresh_process = "torch" not in sys.modules
+        from gradspec._cli.pytest_recording import RecordingPlugin
+
+        early_config.pluginmanager.register(RecordingPlugin(early_config, output, is_fresh_process))
 
 
 def pytest_configure(config: pytest.Config) -> None:

@@ -1,6 +1,8 @@
 import importlib.util
 import re
+import resource
 import threading
+from collections import Counter
 from pathlib import Path
 
 import pytest
@@ -10,6 +12,7 @@ from torch import nn
 
 import gradspec
 from gradspec import FunctionInput, ModuleInfo, UsageError, between, one_of, randn
+from gradspec._authoring.construction import constructor_call
 
 EXAMPLES = ROOT / "examples"
 
@@ -59,8 +62,28 @@ def test_a_submodule_with_unknown_arguments_is_still_checked():
     assert [result.status for result in gradspec.run(entry, checks="grad", devices="cpu").results] == ["failed"]
 
 
+def test_the_search_for_arguments_gives_up_a_guess_that_grows_too_large():
+    largest = Counter()
+
+    class Tower(nn.Module):
+        def __init__(self, floors, side):
+            super().__init__()
+            self.limit, self.body = 100_000, nn.Sequential()
+            for floor in range(floors - 1):
+                largest["floors"] = max(largest["floors"], floor)
+                self.body.append(nn.Tanh())
+            table = torch.empty(side, side, dtype=torch.int8)
+            largest["bytes"] = max(largest["bytes"], 0 if table.is_meta else table.numel())
+            self.code = side + 1
+
+    limits = resource.getrlimit(resource.RLIMIT_DATA)
+    assert constructor_call(Tower(3, 40)) is None
+    assert 2 < largest["floors"] < 20 and 1600 < largest["bytes"] < 10**9
+    assert resource.getrlimit(resource.RLIMIT_DATA) == limits
+
+
 def test_the_recorded_file_runs_as_it_is(command):
-    assert command("record", str(EXAMPLES / "record_model.py"), "-o", "entries.py") == (0, "")
+    assert command("record", str(EXAMPLES / "record_model.py"), "-o", "entries.py")[0] == 0
     assert "FunctionInput(in_features=4, out_features=1, bias=False)" in Path("entries.py").read_text()
     assert command("run", "entries.py", "--check", "values,gradients,contract", "--device", "cpu")[0] == 0
     assert python("record_model.py", cwd=EXAMPLES).returncode == 0

@@ -45,20 +45,29 @@ class Coverage:
         return 100 * sum(varied) / len(varied) if varied else 100.0
 
 
+def submodule_names(package: ModuleType) -> list[str]:
+    found = pkgutil.iter_modules(getattr(package, "__path__", []))
+    return [f"{package.__name__}.{each.name}" for each in found if each.name not in _NOT_LIBRARY]
+
+
 def _modules(package: ModuleType, unreadable: list[str]) -> Iterator[ModuleType]:
     yield package
-    for found in pkgutil.iter_modules(getattr(package, "__path__", [])):
-        if found.name not in _NOT_LIBRARY:
-            try:
-                yield from _modules(importlib.import_module(f"{package.__name__}.{found.name}"), unreadable)
-            except (Exception, SystemExit) as error:
-                unreadable.append(f"{package.__name__}.{found.name}: {summarize(error)}")
+    for name in submodule_names(package):
+        try:
+            yield from _modules(importlib.import_module(name), unreadable)
+        except (Exception, SystemExit) as error:
+            unreadable.append(f"{name}: {summarize(error)}")
 
 
 def is_callable_module(value: Any) -> bool:
     """A container or a base class has no forward of its own."""
     is_module = isinstance(value, type) and issubclass(value, nn.Module)
     return is_module and value.forward is not nn.Module.forward and not inspect.isabstract(value)
+
+
+def is_public_class_of(package: str, value: Any) -> bool:
+    is_own = is_callable_module(value) and f"{value.__module__}.".startswith(f"{package}.")
+    return is_own and not value.__name__.startswith("_")
 
 
 def _is_default(value: Any, default: Any) -> bool:
@@ -104,11 +113,7 @@ def coverage(package: ModuleType, entries: Sequence[ModuleInfo]) -> Coverage:
         warnings.simplefilter("ignore")
         values = [value for module in _modules(package, unreadable) for value in list(vars(module).values())]
         varied = _varied_by_class(entries)
-    own = {
-        value
-        for value in filter(is_callable_module, values)
-        if f"{value.__module__}.".startswith(f"{package.__name__}.") and not value.__name__.startswith("_")
-    }
+    own = {value for value in values if is_public_class_of(package.__name__, value)}
     if not own:
         raise UsageError(f"{package.__name__} defines no nn.Module class with a forward")
     classes = sorted(own, key=lambda kind: (kind.__module__, kind.__name__))

@@ -1,87 +1,135 @@
-"""A recording as a file of entries."""
+"""Drafts of entries, and the file that they make."""
 
 from __future__ import annotations
 
-import contextlib
-import inspect
-from collections.abc import Sequence
+import os
+import re
+import textwrap
+from collections.abc import Collection, Iterable, Sequence
+from pathlib import Path
 
+import attrs
 import torch
 
-from gradspec._authoring.recording import Recorded, Use
-from gradspec._authoring.source import Group, Inexpressible, Source, Writer, labelled, text
-from gradspec._core.calls import FunctionInput, copy_call
-from gradspec._core.errors import UsageError
+from gradspec._authoring.portable import adopted
+from gradspec._authoring.source import Group, Source, Writer, labelled, text
 from gradspec._core.plain_text import one_line
-from gradspec._modules.cloning import clone_module
-from gradspec._spec.entry import name_of
+
+_KEYWORD = re.compile(r"\w+=|\*\*")
+_SPEC = re.compile(r"rand\w*\(")
 
 
-def _expressible_call(use: Use, omissions: list[str]) -> FunctionInput:
-    """Without the optional keyword arguments that have no source, such as a cache, if it runs without them."""
-    parameters = inspect.signature(use.module.forward).parameters
-    kept = {}
-    dropped = []
-    for name, value in use.call.kwargs.items():
-        if value is None and name in parameters and parameters[name].default is None:
-            continue
-        try:
-            Writer().value(value)
-            kept[name] = value
-        except Inexpressible as reason:
-            if name in parameters and parameters[name].default is inspect.Parameter.empty:
-                raise
-            dropped.append(f"{use.path}: the argument {name} is left out, since {reason}")
-    call = FunctionInput(*use.call.args, **kept)
-    if not dropped:
-        return call
-    with contextlib.suppress(Exception), torch.no_grad():
-        attempt = copy_call(call)
-        clone_module(use.module)(*attempt.args, **attempt.kwargs)
-        omissions += dropped
-        return call
-    return use.call
+@attrs.frozen
+class Sample:
+    """In portable source. `init` and `inputs` are each a `FunctionInput(...)`."""
+
+    init: Group
+    inputs: Group
+    options: dict[str, Source] = attrs.Factory(dict)
+    #: Other forms of the inputs, to try in turn if it does not run.
+    fallbacks: Sequence[Group] = ()
+    #: The elements of its weights and inputs, and their dtype and device, when it was seen.
+    size: int = 0
+    dtype: torch.dtype = torch.float32
+    device: str = "cpu"
 
 
-def _sample(writer: Writer, use: Use, call: FunctionInput) -> Source:
-    if use.constructor is None:
-        raise Inexpressible("its constructor arguments could not be worked out from its attributes")
-    writer.named(type(use.module))
-    parts = [
-        writer.function_input(use.constructor),
-        writer.function_input(call),
-        labelled("desc=", writer.value(use.path)),
-    ]
-    declared = [labelled("custom_gradients=", writer.value(use.custom_gradients))] if use.custom_gradients else []
-    return Group(f"{writer.own('ModuleInput')}(", [*parts, *declared])
+@attrs.frozen
+class Draft:
+    """An entry in portable source. With a `problem` it is written as a comment."""
+
+    name: str
+    #: The module that defines it.
+    home: str
+    subject: str
+    samples: Sequence[Sample]
+    options: dict[str, Source] = attrs.Factory(dict)
+    is_function: bool = False
+    problem: str = ""
+
+    @property
+    def omission(self) -> str:
+        return one_line(f"{self.home}.{self.name} is left out: {' '.join(self.problem.splitlines())}")
 
 
-def entry_file(recording: Sequence[Recorded]) -> tuple[str, list[str]]:
-    """The source, and a line for each thing that it leaves out."""
+def distinct_names(names: Iterable[str]) -> list[str]:
+    taken: list[str] = []
+    for name in names:
+        numbered = (f"{name}_{count}" if count > 1 else name for count in range(1, len(taken) + 2))
+        taken.append(next(each for each in numbered if each not in taken))
+    return taken
+
+
+def _shortest(writer: Writer, call: Group) -> Source:
+    """A tuple, or a lone spec, where an entry takes that for a call."""
+    parts = [adopted(writer, part) for part in call.parts]
+    if any(_KEYWORD.match(text(part)) for part in parts):
+        return adopted(writer, call)
+    return parts[0] if len(parts) == 1 and _SPEC.match(text(parts[0])) else Group("(", parts)
+
+
+def _keywords(writer: Writer, options: dict[str, Source]) -> list[Source]:
+    return [labelled(f"{key}=", adopted(writer, value)) for key, value in options.items()]
+
+
+def _listed(writer: Writer, sample: Sample) -> Source:
+    calls = [adopted(writer, sample.init), adopted(writer, sample.inputs)]
+    return Group(f"{writer.own('ModuleInput')}(", [*calls, *_keywords(writer, sample.options)])
+
+
+def _entry(writer: Writer, draft: Draft, name: str) -> Source:
+    parts = [adopted(writer, draft.subject)]
+    options = draft.options | ({} if name == draft.name else {"name": f'"{name}"'})
+    first, *others = draft.samples
+    if not others and "desc" not in first.options:
+        parts += [labelled("init=", _shortest(writer, first.init))] if first.init.parts else []
+        parts.append(labelled("inputs=", _shortest(writer, first.inputs)))
+        options = first.options | options
+    elif draft.is_function:
+        parts.append(Group("samples=[", [_shortest(writer, sample.inputs) for sample in draft.samples], "]"))
+    else:
+        parts.append(Group("samples=[", [_listed(writer, sample) for sample in draft.samples], "]"))
+    kind = writer.own("FunctionInfo" if draft.is_function else "ModuleInfo")
+    return Group(f"{kind}(", [*parts, *_keywords(writer, options)])
+
+
+def _commented(draft: Draft, name: str) -> str:
+    """With imports of its own, so that it works once it is mended and the marks are taken away."""
+    if not draft.samples:
+        return f"# {draft.omission}"
     writer = Writer()
-    omissions: list[str] = []
-    entries = []
-    for found in recording:
-        samples = []
-        for use in found.uses:
-            try:
-                call = _expressible_call(use, omissions)
-                _sample(Writer(), use, call)  # A failure must leave no stray import behind.
-                samples.append(_sample(writer, use, call))
-            except Inexpressible as reason:
-                omissions.append(f"{use.path or 'the model'} ({found.name}) is left out: {reason}")
-        if samples:
-            kind = type(found.uses[0].module)
-            options = found.options | ({} if found.name == name_of(kind) else {"name": found.name})
-            keywords = [labelled(f"{key}=", writer.value(value)) for key, value in options.items()]
-            entries.append(
-                Group(f"{writer.own('ModuleInfo')}(", [writer.named(kind), Group("samples=[", samples, "]"), *keywords])
-            )
-    if not entries:
-        raise UsageError(f"no submodule could be written as source: {omissions[0]}")
-    remarks = list(omissions)
-    if any("laws" in found.options for found in recording):
-        remarks.append("The laws are suggestions: they held on the recorded calls. Keep those that are meant to.")
-    comments = "".join(f"# {one_line(line)}\n" for line in remarks)
-    head = '"""Entries recorded by `gradspec record`. Add references and samples, and run them with `gradspec run`."""'
-    return f"{head}\n\n{writer.preamble()}\n\n{comments}{text(Group('entries = [', entries, ']'))}\n", omissions
+    entry = text(Group("entries.append(", [_entry(writer, draft, name)]))
+    code = f"{writer.preamble()}\n{entry}".replace("\n\n", "\n")
+    return f"# {draft.omission}\n{textwrap.indent(code, '# ')}"
+
+
+def holds_package(folder: str, home: str) -> bool:
+    top = Path(folder, home.partition(".")[0])
+    return top.is_dir() or top.with_suffix(".py").is_file()
+
+
+def _path_setup(folders: Sequence[str], homes: Collection[str], output: str) -> str:
+    """Makes the file find modules that lie neither beside it nor where Python looks anyway."""
+    beside = Path(output).resolve().parent
+    needed = [each for each in folders if Path(each) != beside and any(holds_package(each, home) for home in homes)]
+    relative = [text(Writer().value(os.path.relpath(each, beside))) for each in reversed(needed)]
+    lines = [f"sys.path.insert(0, str(pathlib.Path(__file__).resolve().parent / {each}))" for each in relative]
+    return "\n".join(["import pathlib", "import sys", "", *lines]) if lines else ""
+
+
+def entry_file(
+    drafts: Sequence[Draft], origin: str, remarks: Sequence[str] = (), folders: Sequence[str] = (), output: str = ""
+) -> str:
+    """`origin` says how the entries were made. `folders` are those that the program added to `sys.path`."""
+    writer = Writer()
+    drafts = sorted(drafts, key=lambda draft: bool(draft.problem))
+    named = list(zip(drafts, distinct_names(draft.name for draft in drafts), strict=True))
+    entries = Group("entries = [", [_entry(writer, draft, name) for draft, name in named if not draft.problem], "]")
+    blocks = [
+        f'"""Entries {origin}. Add references and samples, and run them with `gradspec run`."""',
+        _path_setup(folders, writer.imports, output),
+        writer.preamble(),
+        "".join(f"# {one_line(line)}\n" for line in remarks) + text(entries),
+        *(_commented(draft, name) for draft, name in named if draft.problem),
+    ]
+    return "\n\n".join(filter(None, blocks)) + "\n"

@@ -1,4 +1,4 @@
-"""Finds the facts that hold for a module on one call: its batch axis, and laws to suggest."""
+"""Finds the facts that hold for a module on one call: its batch axis, gradients to declare, and laws to suggest."""
 
 from __future__ import annotations
 
@@ -17,9 +17,10 @@ from gradspec._report.results import Status
 from gradspec._run.cases import cases_of
 from gradspec._run.plan import Options, plan
 from gradspec._run.runner import run_cases
+from gradspec._spec.declarations import CustomGradient
 from gradspec._spec.laws import AnyLaw, Causal, Padding
 
-_BATCH_DIMS = (0, 1)
+_SEQUENCE_AXES = 3
 
 
 def _holds(check: str, module: nn.Module, call: FunctionInput, **options: Any) -> bool:
@@ -33,10 +34,20 @@ def _holds(check: str, module: nn.Module, call: FunctionInput, **options: Any) -
 
 def batch_dim_of(uses: Sequence[tuple[nn.Module, FunctionInput]]) -> int | None:
     """The first axis along which, in every use, rows know nothing of each other."""
-    for dim in _BATCH_DIMS:
+    # Only a sequence has its batch second. The channels of an image may be as independent, and are no batch.
+    is_sequence = all(each.dim() <= _SEQUENCE_AXES for _, call in uses for each in call_tensors(call)[:1])
+    for dim in (0, 1) if is_sequence else (0,):
         if all(_holds("batch_independence", module, call, batch_dim=dim) for module, call in uses):
             return dim
     return None
+
+
+def padding_rows(module: nn.Module) -> list[CustomGradient]:
+    return [
+        CustomGradient(wrt=f"{name}.weight".lstrip("."), reason="the row padding_idx gets no gradient")
+        for name, each in module.named_modules()
+        if isinstance(each, nn.Embedding) and each.padding_idx is not None
+    ]
 
 
 def _candidates(module: nn.Module, call: FunctionInput, dim: int) -> Iterator[AnyLaw]:

@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from gradspec._authoring.facts import padding_rows
 from gradspec._authoring.recording import Recorded, Use
 from gradspec._authoring.source import Group, Inexpressible, Source, Writer, labelled, text
 from gradspec._core.calls import FunctionInput, invoke, map_call
@@ -79,7 +80,7 @@ def _facts(maker: Any, init: FunctionInput, inputs: FunctionInput) -> dict[str, 
         with entry_code("with these --input arguments, forward"):
             invoke(module, map_call(torch.clone, sample.forward_input))
         use = Use("", module, init, sample.forward_input)
-        declared = {"custom_gradients": use.custom_gradients} if use.custom_gradients else {}
+        declared = {"custom_gradients": rows} if (rows := padding_rows(module)) else {}
         return Recorded("", [use]).options | declared
 
 

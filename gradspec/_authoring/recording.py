@@ -5,8 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import warnings
-from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import attrs
@@ -14,7 +13,8 @@ import torch
 from torch import Tensor, nn
 
 from gradspec._authoring.construction import configuration, constructor_call
-from gradspec._authoring.facts import batch_dim_of, laws_that_hold
+from gradspec._authoring.entry_file import distinct_names
+from gradspec._authoring.facts import batch_dim_of, laws_that_hold, padding_rows
 from gradspec._core import trees
 from gradspec._core.calls import FunctionInput, copy_call, invoke, map_call
 from gradspec._core.differences import differences
@@ -25,7 +25,6 @@ from gradspec._harness.variation import form_of
 from gradspec._modules.casting import cast_module, own_dtype
 from gradspec._modules.cloning import clone_module, copy_constructor_call
 from gradspec._modules.uninitialized_weights import fill_garbage
-from gradspec._spec.declarations import CustomGradient
 from gradspec._spec.entry import ModuleInfo, name_of
 from gradspec._spec.samples import ModuleInput
 
@@ -38,18 +37,6 @@ class Use:
     module: nn.Module
     constructor: FunctionInput | None
     call: FunctionInput
-
-    @property
-    def custom_gradients(self) -> list[CustomGradient]:
-        padded = [
-            name
-            for name, each in self.module.named_modules()
-            if isinstance(each, nn.Embedding) and each.padding_idx is not None
-        ]
-        return [
-            CustomGradient(wrt=f"{name}.weight".lstrip("."), reason="the row padding_idx gets no gradient")
-            for name in padded
-        ]
 
 
 @attrs.frozen(eq=False)
@@ -111,7 +98,13 @@ def _verified_constructor(module: nn.Module, ancestors: list[nn.Module], call: F
     return None
 
 
-def recorded(model: nn.Module, args: Any, kwargs: Mapping[str, Any] | None = None) -> list[Recorded]:
+def recorded(
+    model: nn.Module,
+    args: Any,
+    kwargs: Mapping[str, Any] | None = None,
+    track: Callable[[Sequence[Any]], Iterable[Any]] = iter,
+) -> list[Recorded]:
+    """`track` shows the progress through the calls."""
     if not isinstance(model, nn.Module):
         raise UsageError(f"record takes an nn.Module instance, not {model!r:.80}")
     by_class: dict[type, list[Use]] = {}
@@ -124,7 +117,7 @@ def recorded(model: nn.Module, args: Any, kwargs: Mapping[str, Any] | None = Non
         with recording_calls_of(dict(running.named_modules())) as calls, entry_code("the model"):
             invoke(running, map_call(torch.clone, copy_call(call)))
         seen: list[object] = []
-        for path, received, _ in [*calls[1:], *calls[:1]]:  # The model itself comes last.
+        for path, received, _ in track([*calls[1:], *calls[:1]]):  # The model itself comes last.
             module = pristine.get_submodule(path)
             steps = path.split(".") if path else []
             if (key := (configuration(module), form_of(received))) not in seen:
@@ -134,12 +127,8 @@ def recorded(model: nn.Module, args: Any, kwargs: Mapping[str, Any] | None = Non
                 by_class.setdefault(type(module), []).append(Use(path, module, constructor, differentiable(received)))
     if not by_class:
         raise UsageError("the model takes no hooks, as a scripted one does not, so its calls cannot be recorded")
-    names: Counter[str] = Counter()
-    found = []
-    for kind, uses in by_class.items():
-        names[name := name_of(kind)] += 1
-        found.append(Recorded(name if names[name] == 1 else f"{name}_{names[name]}", uses))
-    return found
+    names = distinct_names(map(name_of, by_class))
+    return [Recorded(name, uses) for name, uses in zip(names, by_class.values(), strict=True)]
 
 
 def _entry(found: Recorded) -> ModuleInfo:
@@ -150,7 +139,7 @@ def _entry(found: Recorded) -> ModuleInfo:
             use.constructor if is_known and use.constructor else FunctionInput(use.module),
             use.call,
             use.path,
-            custom_gradients=use.custom_gradients,
+            custom_gradients=padding_rows(use.module),
         )
         for use in found.uses
     ]

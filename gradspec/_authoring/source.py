@@ -5,8 +5,10 @@ from __future__ import annotations
 import dataclasses
 import enum
 import functools
+import itertools
 import math
 import sys
+import textwrap
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -16,7 +18,7 @@ import torch
 from torch import Tensor, nn
 
 from gradspec._authoring.construction import constructor_call
-from gradspec._core import tolerances
+from gradspec._authoring.stand_ins import looks_continuous, looks_like_mask, spec_like
 from gradspec._core.calls import FunctionInput
 from gradspec._core.dtypes import is_inexact
 from gradspec._core.tensors import is_plain
@@ -26,22 +28,12 @@ from gradspec._spec.tensor_specs import TensorSpec
 
 _WIDTH = 110
 _INDENT = "    "
-_MOST_LITERAL = 64
 _MOST_LITERAL_MASK = 4096
-# A tensor with more distinct values than this is an activation, not a table of labels.
-_MOST_LEVELS = 8
-_TAKEN = (
-    "entries",
-    "torch",
-    "gradspec",
-    "nn",
-    "ModuleInfo",
-    "ModuleInput",
-    "FunctionInput",
-    "randn",
-    "rand",
-    "randint",
-)
+# So few values that take no gradient may mean something together, as the corners of a box do.
+_MOST_GIVEN = 20
+# More parts than this fill their lines, if each is one word.
+_MOST_LINES_OF_WORDS = 8
+_TAKEN = ("entries", "torch", "gradspec", "sys", "pathlib")
 
 
 class Inexpressible(ValueError):
@@ -55,6 +47,8 @@ class Group:
     opening: str
     parts: Sequence[Source]
     closing: str = ")"
+    #: In portable source, the stem and number of the variable that is to hold the only part.
+    variable: tuple[str, int] | None = None
 
     def flat(self) -> str:
         inner = ", ".join(part if isinstance(part, str) else part.flat() for part in self.parts)
@@ -72,9 +66,10 @@ def text(source: Source, indent: str = "") -> str:
     if isinstance(source, str) or len(indent + source.flat()) <= _WIDTH:
         return source if isinstance(source, str) else source.flat()
     inner = indent + _INDENT
-    return "".join(
-        [source.opening, "\n", *(f"{inner}{text(part, inner)},\n" for part in source.parts), indent, source.closing]
-    )
+    lines = [f"{text(part, inner)}," for part in source.parts]
+    if len(lines) > _MOST_LINES_OF_WORDS and not any(" " in line for line in lines):
+        lines = textwrap.wrap(" ".join(lines), _WIDTH - len(inner), break_long_words=False, break_on_hyphens=False)
+    return "".join([source.opening, "\n", *(f"{inner}{line}\n" for line in lines), indent, source.closing])
 
 
 def labelled(label: str, source: Source) -> Source:
@@ -84,41 +79,47 @@ def labelled(label: str, source: Source) -> Source:
 class Writer:
     """Collects the imports and the shared values that the expressions need."""
 
+    #: More indices than this become random ones.
+    most_indices = 64
+    #: Whether activations are written out too.
+    keeps_values = False
+
     def __init__(self) -> None:
         self.imports: dict[str, set[str]] = {}
-        self.variables: dict[int, tuple[str, Source, Any]] = {}
+        self.variables: dict[object, tuple[Source, Source, Any]] = {}
         self.repeated: set[int] = set()
-        self._names: dict[str, Any] = dict.fromkeys(_TAKEN)
+        self._names: dict[str, object] = dict.fromkeys(_TAKEN)
+
+    def imported(self, home: str, name: str = "") -> str:
+        """What the name is called in the file. With no name, the module itself is imported."""
+        alias = name
+        while name and self._names.setdefault(alias, (home, name)) != (home, name):
+            alias += "_"
+        self.imports.setdefault(home, set()).add(name if alias == name else f"{name} as {alias}")
+        return alias
 
     def own(self, name: str) -> str:
-        self.imports.setdefault("gradspec", set()).add(name)
-        return name
+        return self.imported("gradspec", name)
 
     def _torch(self, rest: str) -> str:
-        self.imports.setdefault("torch", set()).add("")
-        return f"torch.{rest}"
+        return f"{self.imported('torch')}torch.{rest}"
+
+    def _home_of(self, thing: Any) -> str:
+        return getattr(thing, "__module__", None) or ""
 
     def named(self, thing: Any) -> str:
         """A class or function, by import."""
         name = getattr(thing, "__name__", "")
-        home = getattr(thing, "__module__", None) or ""
-        for prefix, owner in (("nn", nn), ("nn.functional", nn.functional)):
+        for prefix, owner in (("", nn), (".functional", nn.functional)):
             if getattr(owner, name, None) is thing:
-                self.imports.setdefault("torch", set()).add("nn")
-                return f"{prefix}.{name}"
+                return f"{self.imported('torch', 'nn')}{prefix}.{name}"
         if getattr(torch, name, None) is thing:
             return self._torch(name)
-        if (
-            home == "__main__"
-            or not all(part.isidentifier() for part in home.split("."))
-            or getattr(sys.modules.get(home), name, None) is not thing
-        ):
+        is_at_top = getattr(sys.modules.get(getattr(thing, "__module__", "")), name, None) is thing
+        home = self._home_of(thing) if is_at_top else ""
+        if home == "__main__" or not all(part.isidentifier() for part in home.split(".")):
             raise Inexpressible(f"{getattr(thing, '__qualname__', type(thing).__name__)} cannot be imported")
-        alias = next(
-            each for each in (name + "_" * count for count in range(99)) if self._names.setdefault(each, thing) is thing
-        )
-        self.imports.setdefault(home, set()).add(name if alias == name else f"{name} as {alias}")
-        return alias
+        return self.imported(home, name)
 
     def call(self, function: str, args: Iterable[Any] = (), kwargs: dict[str, Any] | None = None) -> Group:
         keywords = [
@@ -133,20 +134,21 @@ class Writer:
         self.repeated = {key for key, count in counts.items() if count > 1}
         return self.call(self.own("FunctionInput"), call.args, call.kwargs)
 
-    def _shared(self, stem: str, value: Any, source: Source) -> str:
-        name = next(
-            each
-            for each in (f"{stem}_{count}" if count > 1 else stem for count in range(1, 9999))
-            if each not in self._names
-        )
-        self._names[name] = value
-        self.variables[id(value)] = (name, source, value)
-        return name
+    def variable(self, stem: str, key: object, source: Source, value: Any = None) -> Source:
+        """A name for the source, the same for the same key. `value` is kept, so that its id stays its own."""
+        if key not in self.variables:
+            names = (f"{stem}_{count}" if count > 1 else stem for count in itertools.count(1))
+            name = next(each for each in names if each not in self._names)
+            self._names[name] = None
+            self.variables[key] = (name, source, value)
+        return self.variables[key][0]
 
     def _spec(self, spec: TensorSpec) -> Group:
         options: dict[str, Any] = {}
         if spec.kind == "mask":
             options["p"] = spec.share
+        elif spec.kind == "integer" and not spec.low:
+            options["high"] = spec.high
         elif spec.kind != "normal":
             options |= {"low": spec.low, "high": spec.high}
         if spec.kind in ("normal", "uniform") and not spec.requires_grad:
@@ -160,44 +162,35 @@ class Writer:
             raise Inexpressible(f"a tensor with layout {tensor.layout}")
         values = tensor.detach()
         shape = tuple(tensor.shape)
-        is_mask = tensor.dtype == torch.bool or (
-            tensor.is_floating_point() and bool((values < -tolerances.MASK_MAGNITUDE).any())
-        )
-        if is_inexact(tensor.dtype) and not is_mask and (tensor.requires_grad or _looks_continuous(values)):
-            if tensor.is_complex() or not tensor.numel() or values.min() < 0 < values.max():
-                return self._spec(TensorSpec("normal", shape, requires_grad=tensor.requires_grad))
-            low, high = (float(f"{each:.3g}") for each in (values.min(), values.max()))
-            return self._spec(TensorSpec("uniform", shape, low, high, requires_grad=tensor.requires_grad))
-        dtype = (
-            {}
-            if tensor.dtype in (torch.int64, torch.bool, torch.float32) and tensor.numel()
-            else {"dtype": tensor.dtype}
-        )
+        is_activation = is_inexact(tensor.dtype) and not looks_like_mask(values) and not self.keeps_values
+        if is_activation and (tensor.requires_grad or (values.numel() > _MOST_GIVEN and looks_continuous(values))):
+            return self._spec(spec_like(tensor))
+        is_implied = tensor.dtype in (torch.int64, torch.bool, torch.float32) and tensor.numel()
+        options: dict[str, Any] = {} if is_implied else {"dtype": tensor.dtype}
+        if self.keeps_values and tensor.requires_grad:
+            options["requires_grad"] = True
         if tensor.numel() > 4 and (values == values.flatten()[0]).all():
-            return self.call(self._torch("full"), (shape, values.flatten()[0].item()), dtype)
-        if tensor.numel() <= (_MOST_LITERAL if tensor.dtype == torch.int64 else _MOST_LITERAL_MASK):
-            return self.call(self._torch("tensor"), [_rounded(values.tolist())], dtype)
+            return self.call(self._torch("full"), (shape, values.flatten()[0].item()), options)
+        if tensor.numel() <= (self.most_indices if tensor.dtype == torch.int64 else _MOST_LITERAL_MASK):
+            return self.call(self._torch("tensor"), [_rounded(values.tolist())], options)
         if tensor.dtype != torch.int64:
             raise Inexpressible(f"a {tensor.dtype} tensor of shape {shape} is too large to write out")
-        return self._spec(TensorSpec("integer", shape, int(values.min()), int(values.max()) + 1))
+        return self._spec(spec_like(tensor))
 
     def _object(self, value: Any) -> Source:
         if isinstance(value, nn.Module):
             if (arguments := constructor_call(value)) is None:
                 raise Inexpressible(f"the constructor arguments of a {type(value).__name__} are not known")
             return self.call(self.named(type(value)), arguments.args, arguments.kwargs)
-        if hasattr(value, "to_diff_dict"):  # A configuration of transformers.
+        if hasattr(type(value), "to_diff_dict"):  # A configuration of transformers.
             fields = {
                 key: each
                 for key, each in value.to_diff_dict().items()
                 if key not in ("transformers_version", "model_type")
             }
             kernel = getattr(value, "_attn_implementation", None)
-            return self._shared(
-                "config",
-                value,
-                self.call(self.named(type(value)), (), fields | ({"attn_implementation": kernel} if kernel else {})),
-            )
+            fields |= {"attn_implementation": kernel} if kernel else {}
+            return self.variable("config", id(value), self.call(self.named(type(value)), (), fields), value)
         if dataclasses.is_dataclass(value):
             fields = {field.name: getattr(value, field.name) for field in dataclasses.fields(value) if field.init}
             return self.call(self.named(type(value)), (), fields)
@@ -220,7 +213,7 @@ class Writer:
             return self.variables[id(value)][0]
         if isinstance(value, (Tensor, TensorSpec)):
             source = self._tensor(value) if isinstance(value, Tensor) else self._spec(value)
-            return self._shared("shared", value, source) if id(value) in self.repeated else source
+            return self.variable("shared", id(value), source, value) if id(value) in self.repeated else source
         if isinstance(value, enum.Enum):
             return f"{self.named(type(value))}.{value.name}"
         if isinstance(value, (torch.dtype, torch.device)):
@@ -257,7 +250,3 @@ def _rounded(values: Any) -> Any:
     if isinstance(values, list):
         return list(map(_rounded, values))
     return float(f"{values:.5g}") if isinstance(values, float) else values
-
-
-def _looks_continuous(values: Tensor) -> bool:
-    return values.is_complex() or values.unique().numel() > _MOST_LEVELS

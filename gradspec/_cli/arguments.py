@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import contextlib
+import sys
 from collections.abc import Callable, Sequence
 from typing import NamedTuple, NoReturn
 
@@ -153,7 +154,12 @@ def _draft(parser: Parser) -> None:
 
 def _record(parser: Parser) -> None:
     meaning = "NAME (default: example) is (model, args[, kwargs]), or returns it"
-    parser.add_argument("target", metavar="FILE_OR_MODULE[:NAME]", help=meaning)
+    parser.add_argument("target", nargs="?", metavar="FILE_OR_MODULE[:NAME]", help=meaning)
+    parser.epilog = "To record a program as it runs: gradspec record -o FILE -- SCRIPT [ARG ...]"
+
+
+def _scan(parser: Parser) -> None:
+    parser.add_argument("package", metavar="PACKAGE", help="a name to import, such as mylib.layers")
 
 
 def _coverage(parser: Parser) -> None:
@@ -193,7 +199,10 @@ _COMMANDS = {
         "draft an expectations file from a report's failures", "reports.draft_rules", (_draft, _new_file)
     ),
     "audit": _Command("find rules and opt-outs that are not needed", "audit.audit", (*_SELECTION, _execution)),
-    "record": _Command("write entries for a model and its submodules", "authoring.record", (_record, _new_file)),
+    "record": _Command(
+        "write entries for a model, or for what a script uses", "recording.record", (_record, _new_file)
+    ),
+    "scan": _Command("write entries for a package's modules, by guessing", "recording.scan", (_scan, _new_file)),
     "coverage": _Command(
         "list a package's classes and options that no entry covers", "authoring.coverage", (_coverage,)
     ),
@@ -223,7 +232,10 @@ def _parser() -> Parser:
 
 
 def parse(words: Sequence[str] | None) -> argparse.Namespace:
-    arguments, rest = _parser().parse_known_args(words)
+    words = list(sys.argv[1:] if words is None else words)
+    end = words.index("--") if words[:1] == ["record"] and "--" in words else len(words)
+    arguments, rest = _parser().parse_known_args(words[:end])
+    arguments.script = words[end + 1 :]
     # argparse takes no target after an option.
     if rest and (not hasattr(arguments, "targets") or any(word.startswith("-") for word in rest)):
         raise UsageError(f"unrecognized arguments: {' '.join(rest)}; see `gradspec --help`")

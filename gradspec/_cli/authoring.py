@@ -1,21 +1,17 @@
-"""`gradspec record`, `coverage`, `explore` and `repro`."""
+"""`gradspec coverage`, `explore` and `repro`."""
 
 from __future__ import annotations
 
 import argparse
 import functools
-import sys
 import textwrap
 from typing import Any
 
 import attrs
-from torch import nn
 
 from gradspec._authoring import coverage as measure
 from gradspec._authoring import exploration
-from gradspec._authoring.entry_file import entry_file
 from gradspec._authoring.exploration import Choice, case_at, ranged_samples
-from gradspec._authoring.recording import recorded
 from gradspec._authoring.repro.scripts import Script, candidate_scripts, first_that_shows_fault
 from gradspec._authoring.source import Group, Inexpressible, Writer, labelled, text
 from gradspec._cli import keywords
@@ -23,7 +19,7 @@ from gradspec._cli.job import Job, TestKey, key_of
 from gradspec._cli.selection import select
 from gradspec._cli.session import open_session, settings_from
 from gradspec._cli.targets import Targets
-from gradspec._core.errors import UsageError, entry_code
+from gradspec._core.errors import UsageError
 from gradspec._core.files import emit, require_new
 from gradspec._core.plain_text import one_line, printable
 from gradspec._report.results import Result
@@ -32,29 +28,8 @@ from gradspec._report.text import failure
 from gradspec._run.cases import PlannedCase, cases_named
 from gradspec._run.plan import plan
 from gradspec._run.runner import run_case
-from gradspec._run.settings import load_settings
 from gradspec._spec.samples import ModuleInput
 from gradspec._workers.post_mortem import Crashed
-
-
-def record(arguments: argparse.Namespace) -> int:
-    require_new(arguments.output)
-    target, colon, name = arguments.target.rpartition(":")
-    target, name = (target, name) if colon and name.isidentifier() else (arguments.target, "example")
-    form = "(model, args) or (model, args, kwargs)"
-    if not hasattr(module := Targets(load_settings().pythonpath).load(target), name):
-        raise UsageError(f"{target} has no {name!r}; it must be {form}, or a function that returns one")
-    example = getattr(module, name)
-    if callable(example) and not isinstance(example, nn.Module):
-        with entry_code(f"{name}()"):
-            example = example()
-    if not (isinstance(example, (tuple, list)) and len(example) in (2, 3)):
-        raise UsageError(f"{name} must be {form}, not a {type(example).__name__}")
-    source, omissions = entry_file(recorded(*example))
-    emit(source, arguments.output)
-    for line in omissions:
-        print(one_line(line), file=sys.stderr)
-    return 0
 
 
 def coverage(arguments: argparse.Namespace) -> int:

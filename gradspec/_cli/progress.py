@@ -5,12 +5,14 @@ from __future__ import annotations
 import sys
 import time
 from collections.abc import Iterable, Iterator
+from typing import TypeVar
 
 from rich.text import Text
 
 from gradspec._report import wording
 from gradspec._report.results import Result
 
+Item = TypeVar("Item")
 _SECONDS_BETWEEN_LINES = 15
 
 
@@ -44,3 +46,19 @@ def _with_lines(results: Iterable[Result], total: int) -> Iterator[Result]:
 
 def with_progress(results: Iterable[Result], total: int) -> Iterator[Result]:
     return _with_bar(results, total) if sys.stderr.isatty() else _with_lines(results, total)
+
+
+def counted(items: Iterable[Item], total: int, noun: str) -> Iterator[Item]:
+    """For other work than cases."""
+    if sys.stderr.isatty():
+        from rich.console import Console
+        from rich.progress import track
+
+        yield from track(items, noun, total, console=Console(file=sys.stderr), transient=True)
+        return
+    last = time.monotonic()
+    for count, item in enumerate(items, start=1):
+        yield item
+        if time.monotonic() - last > _SECONDS_BETWEEN_LINES:
+            last = time.monotonic()
+            print(f"{count} of {total} {noun}", file=sys.stderr, flush=True)

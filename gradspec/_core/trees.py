@@ -187,7 +187,9 @@ def map_leaves(change: Callable[[Any], Any], tree: Any) -> Any:
                 done[id(node)] = node, _rebuild(node, {key: visit(child) for key, child in children.items()})
         return done[id(node)][1]
 
-    return visit(tree)
+    changed = visit(tree)
+    done.clear()  # `visit` refers to itself, so the old leaves would live until the next collection.
+    return changed
 
 
 def map_tensors(change: Callable[[Tensor], Any], tree: Any) -> Any:

@@ -1,0 +1,1 @@
+"""Records the modules and functions that a running program uses."""

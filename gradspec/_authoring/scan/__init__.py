@@ -1,0 +1,1 @@
+"""Guesses entries for the modules of a package."""

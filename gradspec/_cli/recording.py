@@ -1,0 +1,184 @@
+"""`gradspec record` and `gradspec scan`, and the recording that pytest shares with them."""
+
+from __future__ import annotations
+
+import argparse
+import os
+import runpy
+import sys
+import sysconfig
+import traceback
+from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
+from shlex import quote
+
+import attrs
+from torch import nn
+
+from gradspec._authoring.entry_file import Draft, entry_file, holds_package
+from gradspec._authoring.live.recorder import Recorder
+from gradspec._authoring.model_file import model_file
+from gradspec._authoring.recording import recorded
+from gradspec._authoring.rehearsal import rehearsed
+from gradspec._authoring.sandbox import Sandbox
+from gradspec._authoring.scan.scanning import classes_in, guessed
+from gradspec._backends.interception import listening
+from gradspec._cli.main import INTERRUPTED, print_misuse
+from gradspec._cli.progress import counted
+from gradspec._cli.targets import Targets
+from gradspec._core.errors import UsageError, entry_code
+from gradspec._core.files import emit, require_new
+from gradspec._core.plain_text import one_line
+from gradspec._run.settings import load_settings
+from gradspec._workers.fork_server import ForkServer
+from gradspec._workers.post_mortem import Crashed
+
+_SECONDS_FOR_A_GUESS = 30
+# These include the import of the project.
+_SECONDS_FOR_A_REHEARSAL = 120
+
+
+def fork_server(is_fresh_process: bool) -> ForkServer | None:
+    return ForkServer() if is_fresh_process and sys.platform == "linux" else None
+
+
+def _next_command(output: str | None) -> str:
+    return f"next: gradspec run {quote(output or 'FILE')} --check values,gradients,contract"
+
+
+def _summary(drafts: Sequence[Draft], output: str | None) -> list[str]:
+    omissions = [draft.omission for draft in drafts if draft.problem]
+    written = len(drafts) - len(omissions)
+    count = f"{written} of {len(drafts)} have an entry; the file names the rest" if omissions else f"{written} entries"
+    return [*omissions, count, *([_next_command(output)] if written else [])]
+
+
+def _tell(lines: Iterable[str]) -> None:
+    print(*map(one_line, lines), sep="\n", file=sys.stderr)
+
+
+def _finished(sandbox: Sandbox, finish: Callable[[Draft], Draft], drafts: Sequence[Draft]) -> list[Draft]:
+    waiting = [draft for draft in drafts if not draft.problem]
+    done = [draft for draft in drafts if draft.problem]
+    for draft, answer in counted(sandbox.answers(finish, waiting), len(waiting), "entries"):
+        is_lost = isinstance(answer, Crashed)
+        done.append(attrs.evolve(draft, samples=draft.samples[:1], problem=str(answer)) if is_lost else answer)
+    return sorted(done, key=lambda draft: (draft.home, draft.name))
+
+
+@attrs.define
+class Recording:
+    """What the processes of one program have used. Make it before the program runs."""
+
+    output: str
+    server: ForkServer | None
+    _drafts: dict[tuple[str, str], Draft] = attrs.Factory(dict)
+    _paths: dict[str, None] = attrs.Factory(dict)
+    _folder: Path = attrs.Factory(Path.cwd)
+    _usual_paths: set[str] = attrs.Factory(lambda: set(map(os.path.abspath, sys.path)))
+
+    def add(self, drafts: Iterable[Draft], paths: Iterable[str]) -> None:
+        self._paths |= dict.fromkeys(os.path.normpath(self._folder / path) for path in paths)
+        for draft in drafts:
+            known = self._drafts.setdefault((draft.home, draft.name), draft)
+            if known is not draft and not draft.problem:
+                merged = attrs.evolve(draft, samples=[*known.samples, *draft.samples])
+                self._drafts[draft.home, draft.name] = merged
+
+    def _is_own(self, draft: Draft) -> bool:
+        """Whether its package lies in the project, also if the copy that ran is an installed one."""
+        installed = (sysconfig.get_path("stdlib"), sysconfig.get_path("purelib"))
+        folders = [each for each in self._paths if not each.startswith(installed) and "-packages" not in each]
+        folders += [str(self._folder), str(self._folder / "src")]
+        return draft.home == "__main__" or any(holds_package(folder, draft.home) for folder in folders)
+
+    def write(self) -> list[str]:
+        """The project's own classes and functions, or if there are none, those of its libraries. Returns a summary."""
+        if not (drafts := list(self._drafts.values())):
+            raise UsageError("nothing was recorded: only torch's own modules were called, or only compiled code")
+        with Sandbox(self.server, list(self._paths), _SECONDS_FOR_A_REHEARSAL) as sandbox:
+            drafts = _finished(sandbox, rehearsed, list(filter(self._is_own, drafts)) or drafts)
+        added = [path for path in self._paths if path not in self._usual_paths]
+        output = str(self._folder / self.output)
+        emit(entry_file(drafts, "recorded from a running program", folders=added, output=output), output)
+        return _summary(drafts, self.output)
+
+
+def _exit_status(script: str) -> int:
+    """Runs it as Python would."""
+    try:
+        runpy.run_path(script, run_name="__main__")
+    except SystemExit as request:
+        if not isinstance(request.code, int | None):
+            print(request.code, file=sys.stderr)
+        return request.code if isinstance(request.code, int) else int(request.code is not None)
+    except KeyboardInterrupt:
+        return INTERRUPTED
+    except Exception:
+        traceback.print_exc()
+        return 1
+    return 0
+
+
+def _record_script(arguments: argparse.Namespace) -> int:
+    script = arguments.script[0]
+    if not Path(script).is_file():
+        raise UsageError(f"{script}: no such file; after -- comes a Python script, and then its arguments")
+    if arguments.output is None:
+        raise UsageError("the script has standard output to itself, so give -o FILE")
+    recording = Recording(arguments.output, fork_server(arguments.is_fresh_process))
+    process = os.getpid()
+    sys.argv = list(arguments.script)
+    sys.path.insert(0, str(Path(script).resolve().parent))
+    with listening(recorder := Recorder()):
+        status = _exit_status(script)
+    if os.getpid() != process:  # A child that the script has forked also ends here.
+        return status
+    recording.add(recorder.drafts(), sys.path)
+    try:
+        _tell(recording.write())
+    except UsageError as error:
+        print_misuse(error)
+        return status or 2
+    return status
+
+
+def _record_example(arguments: argparse.Namespace) -> int:
+    target, colon, name = arguments.target.rpartition(":")
+    target, name = (target, name) if colon and name.isidentifier() else (arguments.target, "example")
+    form = "(model, args) or (model, args, kwargs)"
+    if not hasattr(module := Targets(load_settings().pythonpath).load(target), name):
+        raise UsageError(f"{target} has no {name!r}; it must be {form}, or a function that returns one")
+    example = getattr(module, name)
+    if callable(example) and not isinstance(example, nn.Module):
+        with entry_code(f"{name}()"):
+            example = example()
+    if not (isinstance(example, (tuple, list)) and len(example) in (2, 3)):
+        raise UsageError(f"{name} must be {form}, not a {type(example).__name__}")
+    model, args, kwargs = (*example, None)[:3]
+    found = recorded(model, args, kwargs, track=lambda calls: counted(calls, len(calls), "calls"))
+    source, omissions = model_file(counted(found, len(found), "entries"))
+    emit(source, arguments.output)
+    _tell([*omissions, _next_command(arguments.output)])
+    return 0
+
+
+def record(arguments: argparse.Namespace) -> int:
+    if bool(arguments.target) == bool(arguments.script):
+        raise UsageError("record takes either a file with an example, or -- and a script; see `gradspec record --help`")
+    require_new(arguments.output)
+    return _record_script(arguments) if arguments.script else _record_example(arguments)
+
+
+def scan(arguments: argparse.Namespace) -> int:
+    require_new(arguments.output)
+    package = arguments.package.rstrip("/").removesuffix(".py")
+    if not all(map(str.isidentifier, package.split("."))):
+        raise UsageError(f"{arguments.package!r} is no name to import, such as mylib.layers")
+    paths = [*load_settings().pythonpath, *sys.path, os.getcwd()]
+    with Sandbox(fork_server(arguments.is_fresh_process), paths, _SECONDS_FOR_A_GUESS, package) as sandbox:
+        drafts, unreadable = classes_in(package, sandbox)
+        drafts = _finished(sandbox, guessed, drafts)
+    emit(entry_file(drafts, f"guessed by `gradspec scan {package}`", unreadable), arguments.output)
+    _tell([*unreadable, *_summary(drafts, arguments.output)])
+    return 0

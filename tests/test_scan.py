@@ -1,0 +1,130 @@
+import runpy
+import select
+import socket
+import sys
+
+import pytest
+from helpers import python, write
+
+import gradspec
+
+LAYERS = '''
+import os, time, urllib.request
+import torch
+from torch import nn
+
+class Attention(nn.Module):
+    def __init__(self, dim: int, num_heads: int = 12, hidden_dim: int = 3072):
+        super().__init__()
+        self.attend, self.head = nn.MultiheadAttention(dim, num_heads, batch_first=True), nn.Linear(dim, hidden_dim)
+
+    def forward(self, x):
+        return self.head(self.attend(x, x, x)[0])
+
+class Logarithm(nn.Module):
+    def forward(self, x):
+        return x.log() - x.mean(0)
+
+class Loss(nn.Module):
+    def forward(self, logits, target):
+        return nn.functional.nll_loss(logits.log_softmax(1), target)
+
+class Picky(nn.Module):
+    def __init__(self, mode: str):
+        super().__init__()
+        if mode != "rows":
+            raise ValueError("mode must be 'rows'")
+
+    def forward(self, x):
+        assert x.shape[-1] == 17, f"expected 17 features, got {x.shape[-1]}"
+        return x.sin()
+
+class Documented(nn.Module):
+    """
+    >>> layer = Documented("secret")
+    >>> layer(torch.rand(1, 3, 5, 5) + 100)
+    """
+
+    def __init__(self, key):
+        super().__init__()
+        assert key == "secret"
+
+    def forward(self, x):
+        open("log.txt", "w").close()
+        return (x - 99).log()
+
+class NeverFinite(nn.Module):
+    def forward(self, x):
+        return x / 0
+
+class Aborts(nn.Module):
+    def forward(self, x):
+        os.abort()
+
+class Hangs(nn.Module):
+    def forward(self, x):
+        time.sleep(1000)
+
+class Greedy(nn.Module):
+    def forward(self, x):
+        return x + len(torch.empty(2**33, dtype=torch.int8))
+
+class Downloads(nn.Tanh):
+    def __init__(self):
+        super().__init__()
+        assert os.environ["HF_HUB_OFFLINE"] == "1"
+        urllib.request.build_opener(urllib.request.ProxyHandler({})).open("http://127.0.0.1:" + os.environ["PORT"])
+'''
+SCAN_IN_HASTE = """
+import sys
+from gradspec._cli import recording
+from gradspec._cli.arguments import parse
+
+recording._SECONDS_FOR_A_GUESS = 6
+arguments = parse(["scan", "scanned", "-o", "entries.py"])
+arguments.is_fresh_process = True
+sys.exit(recording.scan(arguments))
+"""
+
+
+@pytest.fixture(scope="module")
+def scan(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("scan")
+    (folder / "scanned").mkdir()
+    write(folder / "scanned/__init__.py", "")
+    write(folder / "scanned/layers.py", LAYERS)
+    write(folder / "scanned/fatal.py", "import os; os.abort()")
+    write(folder / "log.txt", "mine")
+    with socket.create_server(("127.0.0.1", 0)) as server, pytest.MonkeyPatch.context() as patch:
+        done = python("-c", SCAN_IN_HASTE, cwd=folder, PORT=str(server.getsockname()[1]))
+        assert done.returncode == 0, done.stderr
+        patch.setattr(sys, "path", [str(folder), *sys.path])
+        entries = {entry.name: entry for entry in runpy.run_path(str(folder / "entries.py"))["entries"]}
+        yield folder, done.stderr, server, entries
+
+
+def test_guesses_come_from_names_examples_and_errors(scan):
+    entries = scan[-1]
+    assert sorted(entries) == ["Attention", "Documented", "Logarithm", "Loss", "Picky"]
+    assert max(entries["Attention"].init.kwargs.values()) < 20
+    assert entries["Documented"].inputs.args[0].low >= 100 and entries["Logarithm"].inputs.args[0].low > 0
+    assert (entries["Attention"].batch_dim, entries["Logarithm"].batch_dim) == (0, None)
+    assert all(len(set(spec.shape)) == len(spec.shape) for entry in entries.values() for spec in entry.inputs.args)
+    results = gradspec.run(list(entries.values()), checks="grad", devices="cpu").results
+    assert {result.status for result in results} == {"passed"}
+
+
+def test_the_classes_run_offline_and_in_a_folder_of_their_own(scan):
+    folder, told, server, _ = scan
+    assert (folder / "log.txt").read_text() == "mine"
+    assert "downloads off" in told and not select.select([server], [], [], 0)[0]
+
+
+def test_what_is_left_out_is_named_and_can_be_finished(scan):
+    folder, told, _, _ = scan
+    left_out = ["Aborts", "Downloads", "Greedy", "Hangs", "NeverFinite"]
+    assert all(name in told for name in [*left_out, "scanned.fatal"])
+    lines = (folder / "entries.py").read_text().splitlines()
+    names = {}
+    exec("\n".join(line.removeprefix("# ") for line in lines if not line.startswith("# scanned.")), names)
+    assert [entry.name for entry in names["entries"][5:]] == left_out
