@@ -116,7 +116,7 @@ class _Search:
     deadline: float
 
     def mismatches(self, kwargs: dict[str, Any]) -> float:
-        if time.process_time() > self.deadline:
+        if time.thread_time() > self.deadline:
             return math.inf
         layers = sum(key.endswith(":") for key in self.wanted)
         try:
@@ -173,7 +173,7 @@ def constructor_call(module: nn.Module, ancestors: Sequence[nn.Module] = ()) -> 
     # The meta device keeps a wrong guess from allocating gigabytes, but not every constructor runs on it.
     weights = weight_count(module)
     for place in ("meta", "cpu") if weights < _SMALL_MODULE else ("meta",):
-        search = _Search(module, wanted, place, weights, time.process_time() + _MOST_SECONDS)
+        search = _Search(module, wanted, place, weights, time.thread_time() + _MOST_SECONDS)
         with contextlib.suppress(IndexError), memory_limit(_MOST_BYTES + _BYTES_OF_COPIES * weights):
             if (found := search.descend(guesses, required)) is not None:
                 return FunctionInput(

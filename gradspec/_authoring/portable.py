@@ -41,7 +41,8 @@ class PortableWriter(Writer):
         return f"\0{home}:{name}\0"
 
     def variable(self, stem: str, key: object, source: Source, value: Any = None) -> Source:
-        group = Group("", [source], "", variable=(stem, len(self.variables)))
+        """Equal configurations become one variable. Equal specs of one call must stay two tensors."""
+        group = Group("", [source], "", variable=(stem, 0 if stem == "config" else len(self.variables)))
         return self.variables.setdefault(key, (group, source, value))[0]
 
     def _home_of(self, thing: Any) -> str:

@@ -10,12 +10,13 @@ import attrs
 import torch
 from torch import Tensor, nn
 
+from gradspec._authoring.construction import weight_count
 from gradspec._authoring.entry_file import Draft, Sample
 from gradspec._authoring.facts import batch_dim_of, padding_rows
 from gradspec._authoring.portable import PortableWriter, evaluated
 from gradspec._authoring.source import Source
 from gradspec._core import trees
-from gradspec._core.calls import FunctionInput, invoke, map_call
+from gradspec._core.calls import FunctionInput, call_tensors, invoke, map_call
 from gradspec._core.errors import summarize
 from gradspec._core.function_module import FunctionMaker
 from gradspec._core.rng import seed_globals
@@ -31,8 +32,10 @@ Maker = Callable[..., nn.Module]
 # One draw may miss the values at which the output is not finite.
 _DRAWS = 3
 _MOST_SAMPLES = 3
-# Beside its smallest sample, an entry keeps only those of up to this many elements.
-_SMALL = 100_000
+# In elements of weights and inputs. A larger sample is kept only if there is no other, and is run as little as can be.
+_SMALL = 200_000
+# In characters. A sample with a longer mask is likewise kept only if there is no other.
+_SHORT = 600
 _NO_BACKWARD = re.compile(
     r"no autograd formula|derivative for .* is not implemented|must implement either the backward"
 )
@@ -59,13 +62,18 @@ def finite_outputs(module: nn.Module, call: FunctionInput) -> list[Tensor]:
     return outputs
 
 
+def _is_small(module: nn.Module, call: FunctionInput) -> bool:
+    return weight_count(module) + sum(each.numel() for each in call_tensors(call)) <= _SMALL
+
+
 def working_use(
     maker: Maker, init: FunctionInput, inputs: FunctionInput, dtype: torch.dtype
 ) -> tuple[nn.Module, FunctionInput]:
     """The module and a call. It raises unless the outputs are finite in both modes, on several draws."""
     seed_globals(0)
     module = built(maker, drawn(maker, init, inputs, dtype)[0], dtype)
-    for training in (False, True) * _DRAWS:
+    call = drawn(maker, init, inputs, dtype)[1]
+    for training in (False, True) * (_DRAWS if _is_small(module, call) else 1):
         module.train(training)
         finite_outputs(module, call := drawn(maker, init, inputs, dtype)[1])
     return module, call
@@ -101,29 +109,34 @@ def _facts(uses: list[tuple[nn.Module, FunctionInput]], dtype: torch.dtype) -> d
     facts: dict[str, Any] = {} if dtype == torch.float32 else {"dtypes": dtype}
     if all(_has_no_backward(*use) for use in uses):
         facts["differentiable"] = False
-    elif (batch_dim := batch_dim_of(uses)) is not None:
+    elif _is_small(*uses[0]) and (batch_dim := batch_dim_of(uses)) is not None:
         facts["batch_dim"] = batch_dim
     return {name: PortableWriter().value(value) for name, value in facts.items()}
+
+
+def _is_long(sample: Sample) -> bool:
+    return len(sample.inputs.flat()) > _SHORT
 
 
 def rehearsed(draft: Draft) -> Draft:
     """With a few of its smallest samples that work, or else with the problem of the smallest."""
     subject = evaluated(draft.subject)
     maker = FunctionMaker(subject) if draft.is_function else subject
-    ordered = sorted(draft.samples, key=lambda sample: sample.size)
+    ordered = sorted(draft.samples, key=lambda sample: (_is_long(sample), sample.size))
     kept: list[Sample] = []
     uses = []
     problem = ""
     for sample in ordered:
-        if len(kept) == _MOST_SAMPLES or (kept and sample.size > _SMALL):
+        if len(kept) == _MOST_SAMPLES or (kept and (sample.size > _SMALL or _is_long(sample))):
             break
         try:
-            working, use = _working_form(maker, sample)
+            # The other forms may be much larger.
+            working, use = _working_form(maker, attrs.evolve(sample, fallbacks=()) if kept else sample)
         except Exception as error:
             problem = problem or summarize(error)
             continue
         is_new = all((each.init, each.inputs) != (working.init, working.inputs) for each in kept)
-        if is_new and all(each.dtype == working.dtype for each in kept):
+        if not kept or (is_new and _is_small(*use) and working.dtype == kept[0].dtype):
             kept.append(working)
             uses.append(use)
     if kept:

@@ -162,7 +162,7 @@ class Writer:
             raise Inexpressible(f"a tensor with layout {tensor.layout}")
         values = tensor.detach()
         shape = tuple(tensor.shape)
-        is_activation = is_inexact(tensor.dtype) and not looks_like_mask(values) and not self.keeps_values
+        is_activation = is_inexact(tensor.dtype) and not looks_like_mask(tensor) and not self.keeps_values
         if is_activation and (tensor.requires_grad or (values.numel() > _MOST_GIVEN and looks_continuous(values))):
             return self._spec(spec_like(tensor))
         is_implied = tensor.dtype in (torch.int64, torch.bool, torch.float32) and tensor.numel()

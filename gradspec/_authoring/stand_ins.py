@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 import re
 
-import torch
 from torch import Tensor
 
 from gradspec._core import tolerances
@@ -21,8 +20,9 @@ _NORMAL_REACH = 6
 
 
 def looks_like_mask(values: Tensor) -> bool:
-    is_additive = values.is_floating_point() and bool((values < -tolerances.MASK_MAGNITUDE).any())
-    return is_additive or values.dtype == torch.bool
+    """Like an additive one. Masked scores are not."""
+    is_masked = values.is_floating_point() and bool((values < -tolerances.MASK_MAGNITUDE).any())
+    return is_masked and not (values.requires_grad and looks_continuous(values.detach()))
 
 
 def looks_continuous(values: Tensor) -> bool:
@@ -50,6 +50,7 @@ def spec_like(tensor: Tensor) -> TensorSpec:
     low, high = (each.item() for each in tensor.detach().aminmax())
     if not tensor.is_floating_point():
         return TensorSpec("integer", shape, low, high + 1)
-    if -_NORMAL_REACH < low < -1 < 1 < high < _NORMAL_REACH or low == high == 0 or not math.isfinite(high - low):
+    is_masked = low < -tolerances.MASK_MAGNITUDE or not math.isfinite(high - low)
+    if is_masked or -_NORMAL_REACH < low < -1 < 1 < high < _NORMAL_REACH or low == high == 0:
         return normal
     return TensorSpec("uniform", shape, *_round_range(low, high), requires_grad=tensor.requires_grad)

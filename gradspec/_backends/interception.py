@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import inspect
 import sys
 from collections.abc import Callable, Iterator
-from types import SimpleNamespace
+from types import MethodType, SimpleNamespace
 from typing import Any, Protocol
 
 import torch
@@ -72,6 +73,13 @@ def _announcing(listeners: list[Listener], original: Callable[..., Any]) -> Call
     return call
 
 
+class _SignatureOfInit:
+    """Before Python 3.11.5, `inspect.signature` prefers an inherited `__new__` to a nearer inherited `__init__`."""
+
+    def __get__(self, instance: object, kind: Any) -> inspect.Signature | None:
+        return inspect.signature(MethodType(kind.__init__, kind)) if instance is None else None
+
+
 @functools.cache
 def _listeners() -> list[Listener]:
     """Installs the wrappers for good, since CPython cannot take a `__new__` back. Without a listener they pass on."""
@@ -105,6 +113,8 @@ def _listeners() -> list[Listener]:
         (nn.Module, "__reduce_ex__", reduce),
         (torch.autograd.Function, "apply", classmethod(_announcing(listeners, applied))),
     ]
+    if sys.version_info < (3, 11, 5):
+        wrappers.append((nn.Module, "__signature__", _SignatureOfInit()))
     for owner in (nn.Module, torch._ops.OpOverload, torch._ops.OpOverloadPacket):
         wrappers.append((owner, "__call__", _announcing(listeners, owner.__call__)))
     for kind, name, wrapper in wrappers:

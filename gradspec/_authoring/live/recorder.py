@@ -21,6 +21,7 @@ from gradspec._authoring.portable import importable_name
 from gradspec._authoring.source import Group, Inexpressible
 from gradspec._authoring.stand_ins import GIVEN_DATA, looks_continuous
 from gradspec._backends.interception import is_transformed, operator_home, operator_name
+from gradspec._core import trees
 from gradspec._core.calls import FunctionInput, call_tensors, named_tensors
 from gradspec._core.dtypes import is_inexact
 from gradspec._core.tensors import is_plain
@@ -93,6 +94,8 @@ class Recorder:
         form = (*map(_form, args), *kwargs, *map(_form, kwargs.values()))
         if form in uses.forms.get(subject, ()) or is_transformed():
             return None
+        if not isinstance(subject, nn.Module) and not trees.tensors((args, kwargs)):
+            return None
         try:
             init = self._constructions.source_of(subject)
             known = uses.kept.get((init.flat(), form))
@@ -152,10 +155,9 @@ class Recorder:
             raise Inexpressible("a sparse, nested or quantized tensor has no source")
         defaults = {name: each.default for name, each in inspect.signature(module.forward).parameters.items()}
         call = FunctionInput(*call.args, **without_defaults(call.kwargs, defaults))
-        fixed = {size for each in module.parameters() if not nn.parameter.is_lazy(each) for size in each.shape}
         takes_gradients = torch.is_grad_enabled() and any(each.requires_grad for each in tensors)
         with torch.inference_mode(False), torch.no_grad():
-            copies = list(copies_to_try(call, fixed, keeps_small=not self._is_example))
+            copies = list(copies_to_try(call, module, keeps_small=not self._is_example))
             if not copies:
                 raise Inexpressible("its inputs are too large")
             for copy in () if takes_gradients else copies:

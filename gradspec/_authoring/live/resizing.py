@@ -7,7 +7,7 @@ import math
 from collections.abc import Iterator, Sequence
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from gradspec._core.calls import FunctionInput, call_tensors, map_arguments
 
@@ -56,11 +56,18 @@ def _call_at(call: FunctionInput, shapes: Sequence[Shape]) -> FunctionInput:
     return map_arguments(lambda leaf: copies.get(id(leaf), leaf), call)
 
 
-def copies_to_try(call: FunctionInput, fixed: set[int], keeps_small: bool) -> Iterator[FunctionInput]:
-    """On the CPU, the best first. `fixed` holds the sizes of the weights, which the inputs must go on matching."""
+def _sizes_to_match(module: nn.Module) -> set[int]:
+    """The first axis of a matrix counts outputs, or the rows of a table, which no input need match."""
+    shapes = [each.shape for each in module.parameters() if not nn.parameter.is_lazy(each)]
+    return {size for shape in shapes for size in shape[1:] or shape}
+
+
+def copies_to_try(call: FunctionInput, module: nn.Module, keeps_small: bool) -> Iterator[FunctionInput]:
+    """On the CPU, the best first."""
     shapes = [tuple(each.shape) for each in call_tensors(call)]
     choices = [shapes]
     if shapes:
+        fixed = _sizes_to_match(module)
         every_size = {size for shape in shapes for size in shape}
         smaller = [_smaller(shapes, fixed, True), _smaller(shapes, fixed, False), _smaller(shapes, every_size, False)]
         is_kept = keeps_small and sum(map(math.prod, shapes)) <= _SMALL_CALL
