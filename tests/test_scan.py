@@ -4,9 +4,13 @@ import socket
 import sys
 
 import pytest
+import torch
 from helpers import python, write
+from torch import nn
 
 import gradspec
+from gradspec._authoring.scan import scanning
+from gradspec._cli import recording
 
 LAYERS = '''
 import os, time, urllib.request
@@ -128,3 +132,30 @@ def test_what_is_left_out_is_named_and_can_be_finished(scan):
     names = {}
     exec("\n".join(line.removeprefix("# ") for line in lines if not line.startswith("# scanned.")), names)
     assert [entry.name for entry in names["entries"][5:]] == left_out
+
+
+class Zeta(nn.Module):
+    def forward(self, x):
+        return torch.special.zeta(x.abs() + 2, 1)
+
+
+class Detaches(nn.Module):
+    def forward(self, x):
+        return x.detach()
+
+
+def test_only_what_torch_cannot_differentiate_is_declared_so():
+    declared = [
+        scanning.guessed(scanning._first_draft(kind)).options.get("differentiable") for kind in (Zeta, Detaches)
+    ]
+    assert declared == ["False", None]
+
+
+def test_an_interrupt_keeps_what_is_done():
+    class Interrupted:
+        def answers(self, finish, drafts):
+            yield drafts[0], drafts[0]
+            raise KeyboardInterrupt
+
+    drafts = recording._finished(Interrupted(), None, list(map(scanning._first_draft, (Zeta, Detaches))))
+    assert [(draft.name, bool(draft.problem)) for draft in drafts] == [("Detaches", True), ("Zeta", False)]

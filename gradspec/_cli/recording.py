@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import argparse
+import contextlib
 import os
-import runpy
 import sys
 import sysconfig
 import traceback
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from shlex import quote
+from types import ModuleType
 
 import attrs
 from torch import nn
@@ -33,6 +34,7 @@ from gradspec._run.settings import load_settings
 from gradspec._workers.fork_server import ForkServer
 from gradspec._workers.post_mortem import Crashed
 
+_NOT_TRIED = "an interrupt came before it was tried"
 _SECONDS_FOR_A_GUESS = 30
 # These include the import of the project.
 _SECONDS_FOR_A_REHEARSAL = 120
@@ -58,11 +60,18 @@ def _tell(lines: Iterable[str]) -> None:
 
 
 def _finished(sandbox: Sandbox, finish: Callable[[Draft], Draft], drafts: Sequence[Draft]) -> list[Draft]:
+    """An interrupt keeps what is done, and leaves the rest as comments."""
     waiting = [draft for draft in drafts if not draft.problem]
+    answers: dict[int, Draft | Crashed] = {}
+    with contextlib.suppress(KeyboardInterrupt):
+        for draft, answer in counted(sandbox.answers(finish, waiting), len(waiting), "entries"):
+            answers[id(draft)] = answer
     done = [draft for draft in drafts if draft.problem]
-    for draft, answer in counted(sandbox.answers(finish, waiting), len(waiting), "entries"):
-        is_lost = isinstance(answer, Crashed)
-        done.append(attrs.evolve(draft, samples=draft.samples[:1], problem=str(answer)) if is_lost else answer)
+    for draft in waiting:
+        answer = answers.get(id(draft), Crashed(_NOT_TRIED))
+        if isinstance(answer, Crashed):
+            answer = attrs.evolve(draft, samples=draft.samples[:1], problem=str(answer))
+        done.append(answer)
     return sorted(done, key=lambda draft: (draft.home, draft.name))
 
 
@@ -106,8 +115,10 @@ class Recording:
 
 def _exit_status(script: str) -> int:
     """Runs it as Python would."""
+    main = sys.modules["__main__"] = ModuleType("__main__")
+    main.__file__ = os.path.abspath(script)
     try:
-        runpy.run_path(script, run_name="__main__")
+        exec(compile(Path(script).read_bytes(), main.__file__, "exec", dont_inherit=True), vars(main))
     except SystemExit as request:
         if not isinstance(request.code, int | None):
             print(request.code, file=sys.stderr)
@@ -155,8 +166,8 @@ def _record_example(arguments: argparse.Namespace) -> int:
             example = example()
     if not (isinstance(example, (tuple, list)) and len(example) in (2, 3)):
         raise UsageError(f"{name} must be {form}, not a {type(example).__name__}")
-    model, args, kwargs = (*example, None)[:3]
-    found = recorded(model, args, kwargs, track=lambda calls: counted(calls, len(calls), "calls"))
+    kwargs = example[2] if example[2:] else None
+    found = recorded(example[0], example[1], kwargs, track=lambda calls: counted(calls, len(calls), "calls"))
     source, omissions = model_file(counted(found, len(found), "entries"))
     emit(source, arguments.output)
     _tell([*omissions, _next_command(arguments.output)])
@@ -181,4 +192,4 @@ def scan(arguments: argparse.Namespace) -> int:
         drafts = _finished(sandbox, guessed, drafts)
     emit(entry_file(drafts, f"guessed by `gradspec scan {package}`", unreadable), arguments.output)
     _tell([*unreadable, *_summary(drafts, arguments.output)])
-    return 0
+    return INTERRUPTED if any(draft.problem == _NOT_TRIED for draft in drafts) else 0
