@@ -35,11 +35,7 @@ def test_record_gives_one_sample_for_each_configuration_and_signature():
     assert root.name == "nn_Sequential"
     assert all(torch.equal(each, state[name]) for name, each in model.state_dict().items())
     assert not any(each._forward_pre_hooks for each in model.modules())
-    assert [(entry.module_cls, entry.train_and_eval_differ) for entry in entries] == [
-        (Block, False),
-        (nn.Linear, False),
-        (nn.BatchNorm1d, True),
-    ]
+    assert [entry.module_cls for entry in entries] == [Block, nn.Linear, nn.BatchNorm1d]
     samples = entries[0].module_inputs_func(entries[0], "cpu", torch.float32, True, True)
     assert [sample.constructor_input.kwargs for sample in samples] == [
         {"width": 3, "hidden": 5},

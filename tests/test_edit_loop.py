@@ -116,7 +116,7 @@ def test_check_gives_a_verdict_and_an_entry_that_runs(command):
     assert status == 1
     assert "d(output)/d(input 'x') is wrong" in output
     assert 'init=FunctionInput(4, activation="sin", dropout=0.5)' in output
-    assert "train_and_eval_differ=True" in Path("kept.py").read_text()
+    assert "train_and_eval_differ" not in Path("kept.py").read_text()
     assert command("run", "kept.py", "--check", "train_eval,batch_independence", "--device", "cpu")[0] == 0
 
 

@@ -27,12 +27,12 @@ class Settings:
 class Cube(torch.autograd.Function):
     @staticmethod
     def forward(ctx, x):
-        ctx.save_for_backward(x)
+        ctx.slope = x.detach() ** 2
         return x**3
 
     @staticmethod
     def backward(ctx, grad):
-        return grad * ctx.saved_tensors[0] ** 2
+        return grad * ctx.slope
 
 cube = Cube.apply
 

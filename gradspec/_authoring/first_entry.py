@@ -105,8 +105,6 @@ def first_entry(subject: Any, init: FunctionInput, inputs: FunctionInput, twin: 
         raise UsageError(f"{subject!r:.80} is no class or function; for an instance, use `gradspec record`")
     is_module = _makes_module(subject, init)
     options = _facts(subject if is_module else FunctionMaker(subject), init, inputs)
-    if not is_module:
-        options.pop("train_and_eval_differ", None)
     writer = Writer()
     try:
         parts: list[Source] = [writer.named(subject)]

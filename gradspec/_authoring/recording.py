@@ -19,7 +19,7 @@ from gradspec._core import trees
 from gradspec._core.calls import FunctionInput, copy_call, invoke, map_call
 from gradspec._core.differences import differences
 from gradspec._core.errors import UsageError, entry_code
-from gradspec._core.rng import fingerprint, freeze_rng_state, seed_globals
+from gradspec._core.rng import freeze_rng_state, seed_globals
 from gradspec._harness.instances import call_for, differentiable, recording_calls_of
 from gradspec._harness.variation import form_of
 from gradspec._modules.casting import cast_module, own_dtype
@@ -49,8 +49,6 @@ class Recorded:
     @functools.cached_property
     def options(self) -> dict[str, Any]:
         options: dict[str, Any] = {"dtypes": tuple(dict.fromkeys(own_dtype(use.module, use.call) for use in self.uses))}
-        if any(map(_modes_differ, self.uses)):
-            options["train_and_eval_differ"] = True
         calls = [(use.module, use.call) for use in self.uses]
         if (batch_dim := batch_dim_of(calls)) is not None:
             options["batch_dim"] = batch_dim
@@ -59,27 +57,16 @@ class Recorded:
         return options
 
 
-def _run(module: nn.Module, call: FunctionInput, training: bool) -> tuple[list[Tensor], bool]:
-    """The tensors of the result, and whether it drew random numbers."""
+def _run(module: nn.Module, call: FunctionInput, training: bool) -> list[Tensor]:
     module = clone_module(module)
     module.train(training)
     seed_globals(0)
-    before = fingerprint()
     with torch.no_grad():
-        return trees.tensors(invoke(module, copy_call(call))), fingerprint() != before
+        return trees.tensors(invoke(module, copy_call(call)))
 
 
 def _alike(first: list[Tensor], second: list[Tensor]) -> bool:
     return next(differences(first, second, ""), None) is None
-
-
-def _modes_differ(use: Use) -> bool:
-    try:
-        with freeze_rng_state():
-            (trained, drew), (evaluated, _) = (_run(use.module, use.call, training) for training in (True, False))
-    except Exception:
-        return True
-    return drew or not _alike(trained, evaluated)
 
 
 def _verified_constructor(module: nn.Module, ancestors: list[nn.Module], call: FunctionInput) -> FunctionInput | None:
@@ -91,8 +78,7 @@ def _verified_constructor(module: nn.Module, ancestors: list[nn.Module], call: F
         twin = cast_module(type(module)(*arguments.args, **arguments.kwargs), own_dtype(module, call))
         twin.load_state_dict(dict(zip(twin.state_dict(), module.state_dict().values(), strict=True)))
         if all(
-            _alike(_run(twin, call, training)[0], _run(module, call, training)[0])
-            for training in {False, module.training}
+            _alike(_run(twin, call, training), _run(module, call, training)) for training in {False, module.training}
         ):
             return found
     return None
