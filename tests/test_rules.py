@@ -25,7 +25,7 @@ def test_a_skip_gives_its_reason():
 def test_an_expected_failure_is_strict():
     rule = xfail("grad", reason="it is detached")
     expect("xfailed", Apply, "grad", "it is detached", init=detached, skips=rule)
-    fails(Apply, "grad", "expected to fail, but passed", init=torch.sin, skips=rule)
+    assert fails(Apply, "grad", init=torch.sin, skips=rule).kind == "unexpected_pass"
 
 
 @pytest.mark.parametrize(
@@ -111,9 +111,21 @@ def test_a_users_check_gets_the_same_expansion_and_rules(own_checks):
         trial.compare(mirrored, trial.observe(module), ("mirrored", "plain"))
 
     assert passes(nn.Tanh, "odd").id == "test_odd_nn_Tanh_cpu_float32[default]"
-    fails(nn.ReLU, "custom", "output differs", "mirrored")
+    assert fails(nn.ReLU, "custom").kind == "wrong_value"
     expect("xfailed", nn.ReLU, "odd", skips=xfail("odd", reason="it is not"))
     with pytest.raises(UsageError, match="one argument"):
         gradspec.register_check("other")(lambda: None)
     with pytest.raises(UsageError, match="taken"):
         gradspec.register_check("grad")(is_odd)
+
+
+def test_should_skip_knows_groups_and_eager_devices():
+    entry = ModuleInfo(nn.ReLU, inputs=randn(2), skips=skip("gradients", device="eager", reason="not yet"))
+    asked = [("test_grad", "cpu"), ("test_forward", "cpu"), ("test_grad", "xla")]
+    assert [entry.should_skip("TestModule", *each, torch.float64) for each in asked] == [True, False, False]
+
+
+def test_a_required_check_that_is_skipped_everywhere_is_not_ok():
+    entry = ModuleInfo(nn.ReLU, inputs=randn(2), supports_gradgrad=False)
+    options = {"checks": ["grad", "gradgrad"], "devices": "cpu"}
+    assert [gradspec.run(entry, **options, require=name).ok for name in ("gradgrad", "gradients")] == [False, True]

@@ -83,11 +83,11 @@ SCAN_IN_HASTE = """
 import sys
 from gradspec._cli import recording
 from gradspec._cli.arguments import parse
+from gradspec._workers.fork_server import ForkServer
 
 recording._SECONDS_FOR_A_GUESS = 6
-arguments = parse(["scan", "scanned", "-o", "entries.py"])
-arguments.is_fresh_process = True
-sys.exit(recording.scan(arguments))
+ForkServer.start()
+sys.exit(recording.scan(parse(["scan", "scanned", "-o", "entries.py"])))
 """
 
 

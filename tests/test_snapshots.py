@@ -4,6 +4,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from commands import ending
 from helpers import ROOT, write
 from torch import nn
 
@@ -36,6 +37,7 @@ def statuses(results):
 @pytest.fixture
 def saved(command):
     write("layers.py", LAYERS)
+    write("pyproject.toml", "[tool.gradspec]\nworkers = 0")
     assert command("snapshot", "layers.py", "-o", "saved")[0] == 0
     return Path("saved")
 
@@ -56,17 +58,16 @@ def test_a_refactoring_that_keeps_the_numbers_passes_under_another_seed(saved):
 
 
 @pytest.mark.parametrize(
-    ("change", "phrase"),
+    ("change", "kind", "tensor"),
     [
-        ({"last": lambda: nn.GELU("tanh")}, "output differs"),
-        ({"last": WithoutGradient}, "gradient of"),
-        ({"momentum": 0.2}, "running_"),
+        ({"last": lambda: nn.GELU("tanh")}, "wrong_value", "output"),
+        ({"last": WithoutGradient}, "wrong_gradient", "gradient"),
+        ({"momentum": 0.2}, "wrong_value", "running_"),
     ],
 )
-def test_changed_outputs_gradients_and_buffers_fail(saved, change, phrase):
+def test_changed_outputs_gradients_and_buffers_fail(saved, change, kind, tensor):
     result = replayed(saved, **change)[0]
-    assert result.status == "failed"
-    assert phrase in result.message
+    assert (result.status, result.kind) == ("failed", kind) and tensor in result.tensor
 
 
 def test_a_damaged_file_is_named(saved):
@@ -91,10 +92,27 @@ def test_a_manifest_that_cannot_be_read_is_bad_usage(saved, command, content, ph
 
 
 def test_snapshots_are_replaced_only_when_asked(saved, command):
-    status, output = command("snapshot", "layers.py", "-o", "saved")
-    assert status == 2
-    assert "--replace" in output
+    Path("pyproject.toml").unlink()  # So that a worker takes them.
+    assert command("snapshot", "layers.py", "-o", "saved")[0] == 2
     assert command("snapshot", "layers.py", "-o", "saved", "--replace")[0] == 0
+
+
+def test_replacing_keeps_other_files_and_the_snapshots_that_are_not_selected(saved, command):
+    write(saved / "model.safetensors", "mine")
+    write("changed.py", LAYERS.replace("GELU", "SiLU"))
+    assert command("snapshot", "changed.py", "-o", "saved", "--replace", "--dtype", "float32")[0] == 0
+    assert (saved / "model.safetensors").read_text() == "mine"
+    assert (
+        statuses(replayed(saved, nn.SiLU, dtypes="float32"))
+        == statuses(replayed(saved, dtypes="bfloat16"))
+        == {"passed"}
+    )
+
+
+def test_snapshots_are_replayed_beside_the_checks_that_are_named(saved, command):
+    write("changed.py", LAYERS.replace("GELU", "SiLU"))
+    words = ["--check", "repr", "--device", "cpu", "--dtype", "float32", "--against", "saved"]
+    assert ending(command, "run", "changed.py", *words) == (1, {"passed": 2, "failed": 2})
 
 
 def test_a_snapshot_of_format_1_still_replays(folder):
@@ -108,5 +126,4 @@ def test_a_snapshot_of_the_cpu_replays_on_a_device(command):
     write("layers.py", LAYERS.replace("nn.BatchNorm1d(4), ", ""))
     assert command("snapshot", "layers.py", "-o", "saved", "--dtype", "float32")[0] == 0
     words = ["--check", "snapshot", "--against", "saved", "--device", "xla", "--dtype", "float32"]
-    status, output = command("run", "layers.py", *words)
-    assert (status, output.splitlines()[-1]) == (0, "2 passed")
+    assert ending(command, "run", "layers.py", *words) == (0, {"passed": 2})

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import inspect
 from collections.abc import Iterable
 
 import torch
@@ -15,13 +14,14 @@ from gradspec._authoring.recording import Recorded, Use
 from gradspec._authoring.source import Inexpressible
 from gradspec._core.calls import FunctionInput, copy_call, invoke
 from gradspec._core.errors import UsageError
+from gradspec._core.signatures import signature_of
 from gradspec._modules.cloning import clone_module
 from gradspec._spec.entry import name_of
 
 
 def _expressible_call(use: Use, omissions: list[str]) -> FunctionInput:
     """Without the optional keyword arguments that have no source, such as a cache, if it runs without them."""
-    unset = {name for name, each in inspect.signature(use.module.forward).parameters.items() if each.default is None}
+    unset = {name for name, each in signature_of(use.module.forward).parameters.items() if each.default is None}
     given = {name: value for name, value in use.call.kwargs.items() if value is not None or name not in unset}
     left_out: dict[str, str] = {}
     call = FunctionInput(*use.call.args, **PortableWriter().keywords_with_source(given, left_out))

@@ -19,6 +19,7 @@ import numpy as np
 from gradspec._authoring.construction import is_simple
 from gradspec._authoring.source import Group, Inexpressible, Source, Writer, labelled, text
 from gradspec._core.calls import FunctionInput
+from gradspec._core.signatures import signature_of
 from gradspec._core.trees import own_attributes
 
 # No literal holds this character, since `repr` escapes it.
@@ -81,7 +82,7 @@ def _settings_call(value: Any) -> tuple[type, dict[str, Any]] | None:
     if not all(map(is_simple, held.values())) or type(value).__module__.partition(".")[0] in sys.stdlib_module_names:
         return None
     with contextlib.suppress(TypeError, ValueError):
-        names = inspect.signature(type(value)).parameters
+        names = signature_of(type(value)).parameters
         if names.keys() <= held.keys() and (names or not held):
             return type(value), {name: held[name] for name in names}
     defaults = {name: each for name, each in inspect.getmembers(type(value), is_simple) if not name.startswith("_")}

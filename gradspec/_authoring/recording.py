@@ -17,13 +17,14 @@ from gradspec._authoring.entry_file import distinct_names
 from gradspec._authoring.facts import batch_dim_of, laws_that_hold, padding_rows
 from gradspec._core import trees
 from gradspec._core.calls import FunctionInput, copy_call, invoke, map_call
-from gradspec._core.differences import differences
 from gradspec._core.errors import UsageError, entry_code
 from gradspec._core.rng import freeze_rng_state, seed_globals
-from gradspec._harness.instances import call_for, differentiable, recording_calls_of
-from gradspec._harness.variation import form_of
+from gradspec._engine import Fixed, difference
+from gradspec._engine.observation import observed
+from gradspec._engine.variants.values import form_of
 from gradspec._modules.casting import cast_module, own_dtype
 from gradspec._modules.cloning import clone_module, copy_constructor_call
+from gradspec._modules.instances import call_for, differentiable, recording_calls_of
 from gradspec._modules.uninitialized_weights import fill_garbage
 from gradspec._spec.entry import ModuleInfo, name_of
 from gradspec._spec.samples import ModuleInput
@@ -66,7 +67,7 @@ def _run(module: nn.Module, call: FunctionInput, training: bool) -> list[Tensor]
 
 
 def _alike(first: list[Tensor], second: list[Tensor]) -> bool:
-    return next(differences(first, second, ""), None) is None
+    return not difference(observed("", first), observed("", second), Fixed())
 
 
 def _verified_constructor(module: nn.Module, ancestors: list[nn.Module], call: FunctionInput) -> FunctionInput | None:

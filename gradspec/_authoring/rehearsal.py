@@ -49,7 +49,7 @@ def drawn(maker: Maker, init: FunctionInput, inputs: FunctionInput, dtype: torch
 
 
 def built(maker: Maker, init: FunctionInput, dtype: torch.dtype) -> nn.Module:
-    module, _ = constructed_with_values(lambda: invoke(maker, copy_constructor_call(init)), seed=0)
+    module, *_ = constructed_with_values(lambda: invoke(maker, copy_constructor_call(init)), seed=0)
     return cast_module(module, dtype)
 
 

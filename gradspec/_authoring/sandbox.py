@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import importlib
 import os
 import sys
@@ -17,10 +16,8 @@ import torch
 from gradspec._authoring.memory import memory_limit
 from gradspec._backends.process_state import restoring_process_state
 from gradspec._core.errors import summarize
-from gradspec._workers.fork_server import ForkServer
-from gradspec._workers.pool import Pool, Task
+from gradspec._workers.pool import Pool, Slot, Task
 from gradspec._workers.post_mortem import Crashed
-from gradspec._workers.worker import LocalWorker
 
 _MOST_BYTES = 2 * 2**30
 _MOST_WORKERS = 4
@@ -63,16 +60,16 @@ def _confined(function: Callable[[Any], Any], item: Any) -> Any:
 class Sandbox(contextlib.ExitStack):
     """Its workers import from `paths`. They import `package` first, outside the limits."""
 
-    def __init__(self, server: ForkServer | None, paths: Sequence[str], seconds: float, package: str = "torch") -> None:
+    def __init__(self, paths: Sequence[str], seconds: float, package: str = "torch") -> None:
         super().__init__()
         folder = self.enter_context(tempfile.TemporaryDirectory(ignore_cleanup_errors=True))
-        self._starter = functools.partial(LocalWorker, server=server)
-        self._pool = Pool([self._starter], Task(_enter, (folder, list(map(os.path.abspath, paths)), package)), seconds)
-        self.callback(self._pool.close)
+        setup = Task(_enter, (folder, list(map(os.path.abspath, paths)), package))
+        self._slots = [Slot(setup=setup) for _ in range(min(os.cpu_count() or 1, _MOST_WORKERS))]
+        self._seconds = seconds
 
     def answers(self, function: Callable[[Any], Any], items: Sequence[Any]) -> Iterator[tuple[Any, Any]]:
         """Each item with `function(item)`, as they finish. An exception, a crash or a hang gives a Crashed."""
-        wanted = min(os.cpu_count() or 1, _MOST_WORKERS, 1 + len(items) // _TASKS_WORTH_A_WORKER)
-        self._pool.grow([self._starter] * (wanted - len(self._pool)))
-        for task, answer in self._pool.answers([Task(_confined, (function, item)) for item in items]):
+        pool = Pool(self._slots[: 1 + len(items) // _TASKS_WORTH_A_WORKER])
+        self.callback(pool.close)
+        for task, answer in pool.answers([Task(_confined, (function, item), timeout=self._seconds) for item in items]):
             yield task.args[1], answer

@@ -12,9 +12,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from gradspec._backends.telemetry import without_telemetry
+from gradspec._backends.modes import sparing_compilations
 from gradspec._core.errors import Exceptions, Unavailable, summarize
-from gradspec._core.tensors import is_plain
 
 #: What torch otherwise imports at the first dispatch mode, meta tensor, compilation or export. That takes seconds.
 LOADED_LATE = (
@@ -38,7 +37,7 @@ def quiet() -> Iterator[None]:
     before = logging.root.manager.disable
     logging.disable(logging.CRITICAL)
     try:
-        with contextlib.redirect_stderr(io.StringIO()), without_telemetry():
+        with contextlib.redirect_stderr(io.StringIO()):
             yield
     finally:
         logging.disable(before)
@@ -48,7 +47,6 @@ def quiet() -> Iterator[None]:
 def fresh_compiler(backend: Backend) -> Iterator[None]:
     """No graph of another case is reused, and settings that torch_xla's import changes are as torch ships them."""
     import torch._dynamo
-    import torch._functorch.config
 
     with contextlib.ExitStack() as stack:
         stack.enter_context(quiet())
@@ -60,8 +58,7 @@ def fresh_compiler(backend: Backend) -> Iterator[None]:
                 run_gc_after_compile=False,
             )
         )
-        # Donated buffers forbid retain_graph, which every backward here asks for.
-        stack.enter_context(torch._functorch.config.patch(donated_buffer=False))
+        stack.enter_context(sparing_compilations())
         if backend == "inductor":
             import torch._inductor.config
 
@@ -112,25 +109,6 @@ class Counting:
         return run
 
 
-class OncePerGraph:
-    """`aot_eager`, which does not compile again what dynamo captures again unchanged, as it does without gradients."""
-
-    def __init__(self) -> None:
-        self._compiled: dict[object, Callable[..., Any]] = {}
-
-    def __call__(self, graph: Any, example_inputs: Any) -> Callable[..., Any]:
-        from torch._dynamo.backends.registry import lookup_backend
-
-        # Its code says all only if it refers to no subgraph or constant, and takes nothing symbolic.
-        is_whole = all(node.op not in ("get_attr", "call_module") for node in graph.graph.nodes)
-        if not is_whole or not all(isinstance(each, Tensor) and is_plain(each) for each in example_inputs):
-            return lookup_backend("aot_eager")(graph, example_inputs)
-        key = graph.code, *((each.shape, each.stride(), each.dtype) for each in example_inputs)
-        if key not in self._compiled or torch.is_grad_enabled():
-            self._compiled[key] = lookup_backend("aot_eager")(graph, example_inputs)
-        return self._compiled[key]
-
-
 def mark_dynamic(tensor: Tensor, axis: int) -> None:
     """A hint: a module that fixes the size is compiled for each, and does not raise."""
     torch._dynamo.maybe_mark_dynamic(tensor, axis)
@@ -149,9 +127,12 @@ def graph_breaks() -> list[str]:
     return [": ".join(line.strip().removeprefix("Explanation: ") for line in each)[:_LONGEST_REASON] for each in lines]
 
 
-def separate_graphs(module: nn.Module, made: list[str]) -> Callable[..., Any]:
-    """Runs AOTAutograd's forward and backward graphs as they are. Appends the name of each to `made`."""
-    from torch._functorch.aot_autograd import aot_module, make_boxed_func
+def separate_graphs(module: nn.Module, places: dict[str, Tensor], made: list[str]) -> Callable[..., Any]:
+    """Runs AOTAutograd's forward and backward graphs as they are. Appends the name of each to `made`.
+
+    `places` holds the module's parameters and buffers.
+    """
+    from torch._functorch.aot_autograd import aot_function, make_boxed_func
 
     def compiler(name: str) -> Any:
         def keep(graph: Any, _inputs: Any) -> Any:
@@ -160,8 +141,15 @@ def separate_graphs(module: nn.Module, made: list[str]) -> Callable[..., Any]:
 
         return keep
 
-    by_grad_mode = {mode: aot_module(module, compiler("forward"), compiler("backward")) for mode in (True, False)}
-    return lambda *tensors: by_grad_mode[torch.is_grad_enabled()](*tensors)
+    weights = list({id(each): each for each in places.values()}.values())  # A tied one is one input of the graphs.
+    positions = {name: [id(each) for each in weights].index(id(tensor)) for name, tensor in places.items()}
+
+    def function(weights: list[Tensor], tensors: tuple[Tensor, ...]) -> Any:
+        named = {name: weights[at] for name, at in positions.items()}
+        return torch.func.functional_call(module, named, tensors, tie_weights=False)
+
+    by_grad_mode = {mode: aot_function(function, compiler("forward"), compiler("backward")) for mode in (True, False)}
+    return lambda *tensors: by_grad_mode[torch.is_grad_enabled()](weights, tensors)
 
 
 def export(module: nn.Module, tensors: Sequence[Tensor]) -> Any:

@@ -16,6 +16,7 @@ from torch._C._dynamo import eval_frame
 from torch._library.custom_ops import OPDEFS
 
 from gradspec._backends.operators import is_custom_operator
+from gradspec._core.signatures import signature_of
 
 
 class Listener(Protocol):
@@ -77,7 +78,7 @@ class _SignatureOfInit:
     """Before Python 3.11.5, `inspect.signature` prefers an inherited `__new__` to a nearer inherited `__init__`."""
 
     def __get__(self, instance: object, kind: Any) -> inspect.Signature | None:
-        return inspect.signature(MethodType(kind.__init__, kind)) if instance is None else None
+        return signature_of(MethodType(kind.__init__, kind)) if instance is None else None
 
 
 @functools.cache

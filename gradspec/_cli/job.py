@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import gc
 import math
 import os
 from collections.abc import Callable
@@ -18,6 +17,7 @@ from gradspec._core.dtypes import as_dtypes, dtype_name
 from gradspec._report.report import environment
 from gradspec._report.stored_results import to_json
 from gradspec._run.cases import PlannedCase, cases_of
+from gradspec._run.modes import samples_with_two_modes
 from gradspec._run.plan import Test
 from gradspec._run.runner import run_case
 from gradspec._run.samples import require_sound_entry
@@ -26,7 +26,6 @@ from gradspec._workers.pool import Retiring
 
 #: Names a test in plain values: entry, check, device, dtype and mode.
 TestKey = tuple[str, str, str, str, bool]
-_CASES_BETWEEN_LOOKS = 50
 # A worker is replaced once it holds this many bytes, and this many times what it held at the start.
 _LARGEST_WORKER = 1.7e9
 _LARGEST_GROWTH = 1.5
@@ -38,9 +37,7 @@ def key_of(test: Test) -> TestKey:
 
 class Job:
     def __init__(self, settings: Settings) -> None:
-        self._targets = Targets(settings.pythonpath)
-        for plugin in settings.plugins:
-            self._targets.load(plugin)
+        self._targets = Targets(settings.pythonpath, settings.plugins)
         self.entries = self._targets.entries(settings.targets)
         self.options = settings.options()
         self._by_name = {entry.name: entry for entry in self.entries}
@@ -56,6 +53,9 @@ class Job:
         require_sound_entry(self.test(keys[0]).entry, self.options.seed)
         return [[case.sample for case in cases_of(self.test(key), self.options.seed)] for key in keys]
 
+    def samples_with_two_modes(self, key: TestKey) -> list[str]:
+        return samples_with_two_modes(self.test(key), self.options)
+
     def environment(self, devices: list[str]) -> dict[str, Any]:
         return environment(self.options.seed, devices)
 
@@ -67,22 +67,16 @@ class _Resident:
     """The job of this worker."""
 
     job: Job
-    calls = 0
-    first_size = math.inf
+    least_size = math.inf
 
     @classmethod
     def is_worn(cls) -> bool:
         """Compilers keep what they made for good, so a long run needs new processes now and then."""
-        cls.calls += 1
-        if cls.calls % _CASES_BETWEEN_LOOKS:
-            return False
-        gc.collect()
-        gc.freeze()  # Walking torch's million objects again and again costs a seventh of each compilation.
         if not (status := Path("/proc/self/statm")).exists():
             return False
         size = int(status.read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
-        cls.first_size = min(cls.first_size, size)
-        return size > max(_LARGEST_WORKER, _LARGEST_GROWTH * cls.first_size)
+        cls.least_size = min(cls.least_size, size)
+        return size > max(_LARGEST_WORKER, _LARGEST_GROWTH * cls.least_size)
 
 
 def load_in_worker(settings: Settings) -> None:
@@ -91,7 +85,7 @@ def load_in_worker(settings: Settings) -> None:
     _Resident.job.is_in_worker = True
 
 
-def call_in_worker(function: Callable[..., Any], *args: Any) -> Any:
+def call_on_job(function: Callable[..., Any], *args: Any) -> Any:
     """`function(job, *args)`."""
     answer = function(_Resident.job, *args)
     return Retiring(answer) if SPOILED or _Resident.is_worn() else answer

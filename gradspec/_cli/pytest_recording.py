@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import os
 import pickle
 import sys
 from typing import Any
@@ -12,7 +11,7 @@ import pytest
 
 from gradspec._authoring.live.recorder import Recorder
 from gradspec._backends.interception import listening
-from gradspec._cli.recording import Recording, fork_server
+from gradspec._cli.recording import Recording
 from gradspec._core.errors import UsageError
 from gradspec._core.files import require_new
 
@@ -20,12 +19,12 @@ from gradspec._core.files import require_new
 class RecordingPlugin:
     """Each xdist worker has one too, and sends what it has seen to the controller's."""
 
-    def __init__(self, config: pytest.Config, output: str, is_fresh_process: bool) -> None:
+    def __init__(self, config: pytest.Config, output: str) -> None:
         try:
             require_new(output)
         except UsageError as error:
             raise pytest.UsageError(str(error)) from None
-        self._recording = Recording(output, fork_server(is_fresh_process and "PYTEST_XDIST_WORKER" not in os.environ))
+        self._recording = Recording(output)
         self._recorder = Recorder()
         self._lines: list[str] = []
         stack = contextlib.ExitStack()

@@ -31,17 +31,12 @@ from gradspec._core.errors import UsageError, entry_code
 from gradspec._core.files import emit, require_new
 from gradspec._core.plain_text import one_line
 from gradspec._run.settings import load_settings
-from gradspec._workers.fork_server import ForkServer
 from gradspec._workers.post_mortem import Crashed
 
 _NOT_TRIED = "an interrupt came before it was tried"
 _SECONDS_FOR_A_GUESS = 30
 # These include the import of the project.
 _SECONDS_FOR_A_REHEARSAL = 120
-
-
-def fork_server(is_fresh_process: bool) -> ForkServer | None:
-    return ForkServer() if is_fresh_process and sys.platform == "linux" else None
 
 
 def _next_command(output: str | None) -> str:
@@ -80,7 +75,6 @@ class Recording:
     """What the processes of one program have used. Make it before the program runs."""
 
     output: str
-    server: ForkServer | None
     _drafts: dict[tuple[str, str], Draft] = attrs.Factory(dict)
     _paths: dict[str, None] = attrs.Factory(dict)
     _folder: Path = attrs.Factory(Path.cwd)
@@ -105,7 +99,7 @@ class Recording:
         """The project's own classes and functions, or if there are none, those of its libraries. Returns a summary."""
         if not (drafts := list(self._drafts.values())):
             raise UsageError("nothing was recorded: only torch's own modules were called, or only compiled code")
-        with Sandbox(self.server, list(self._paths), _SECONDS_FOR_A_REHEARSAL) as sandbox:
+        with Sandbox(list(self._paths), _SECONDS_FOR_A_REHEARSAL) as sandbox:
             drafts = _finished(sandbox, rehearsed, list(filter(self._is_own, drafts)) or drafts)
         added = [path for path in self._paths if path not in self._usual_paths]
         output = str(self._folder / self.output)
@@ -137,7 +131,7 @@ def _record_script(arguments: argparse.Namespace) -> int:
         raise UsageError(f"{script}: no such file; after -- comes a Python script, and then its arguments")
     if arguments.output is None:
         raise UsageError("the script has standard output to itself, so give -o FILE")
-    recording = Recording(arguments.output, fork_server(arguments.is_fresh_process))
+    recording = Recording(arguments.output)
     process = os.getpid()
     sys.argv = list(arguments.script)
     sys.path.insert(0, str(Path(script).resolve().parent))
@@ -187,7 +181,7 @@ def scan(arguments: argparse.Namespace) -> int:
     if not all(map(str.isidentifier, package.split("."))):
         raise UsageError(f"{arguments.package!r} is no name to import, such as mylib.layers")
     paths = [*load_settings().pythonpath, *sys.path, os.getcwd()]
-    with Sandbox(fork_server(arguments.is_fresh_process), paths, _SECONDS_FOR_A_GUESS, package) as sandbox:
+    with Sandbox(paths, _SECONDS_FOR_A_GUESS, package) as sandbox:
         drafts, unreadable = classes_in(package, sandbox)
         drafts = _finished(sandbox, guessed, drafts)
     emit(entry_file(drafts, f"guessed by `gradspec scan {package}`", unreadable), arguments.output)

@@ -4,40 +4,45 @@ from __future__ import annotations
 
 import argparse
 import sys
+from pathlib import Path
 
-from rich.text import Text
+from rich.console import Console
 
+from gradspec._core.errors import UsageError, listed
 from gradspec._core.files import emit
-from gradspec._report import diff, text
+from gradspec._core.plain_text import one_line
+from gradspec._report import diff
 from gradspec._report.files import ReportFiles
 from gradspec._report.merging import merged
-from gradspec._report.report import Report
-from gradspec._run.drafting import draft
+from gradspec._report.report import Report, rendered
+from gradspec._report.results import Status
+from gradspec._run.drafting import can_be_accepted, draft
 
 
 def files_for(arguments: argparse.Namespace) -> ReportFiles:
     return ReportFiles(json=arguments.json, junit=arguments.junit, html=arguments.html)
 
 
-def show(shown: Text) -> None:
-    if sys.stdout.isatty():
-        from rich.console import Console
-
-        Console().print(shown, soft_wrap=True)
-    else:
-        print(shown.plain, flush=True)
-
-
 def publish(report: Report, files: ReportFiles, arguments: argparse.Namespace) -> None:
     try:
         files.write(report)
     finally:
-        show(text.render(report, arguments.tb))
+        Console().print(rendered(report, arguments.tb), soft_wrap=True)
+
+
+def _require_replaceable(path: str, inputs: list[str], by: Report) -> None:
+    """A slip as in `merge --json a.json b.json` must not cost a shard."""
+    if any(map(Path(path).samefile, inputs)):
+        raise UsageError(f"{path} is one of the reports to merge; choose another name for the result")
+    if lost := {result.id for result in Report.load(path).results} - {result.id for result in by.results}:
+        raise UsageError(f"{path} holds {len(lost)} results that would be lost; is a file name missing before it?")
 
 
 def merge(arguments: argparse.Namespace) -> int:
     files = files_for(arguments)
     report = merged({path: Report.load(path) for path in arguments.reports})
+    if arguments.json and Path(arguments.json).is_file() and Path(arguments.json).stat().st_size:
+        _require_replaceable(arguments.json, arguments.reports, report)
     publish(report, files, arguments)
     return 0 if report.ok else 1
 
@@ -47,10 +52,16 @@ def compare(arguments: argparse.Namespace) -> int:
     new = Report.load(arguments.new)
     changes = diff.changes(old, new)
     print(diff.describe_changes(old, new, changes))
-    return 1 if changes.broke else 0
+    return 1 if changes["broke"] or diff.is_partial(old, new) else 0
 
 
 def draft_rules(arguments: argparse.Namespace) -> int:
     report = Report.load(arguments.report)
-    emit(draft(report.results, str(report.environment.get("torch") or "")), arguments.output)
+    emit(draft(report), arguments.output)
+    if errors := sum(result.status is Status.ERROR for result in report.results):
+        print(f"{errors} errors are skipped, since no rule can expect one; see `gradspec audit`", file=sys.stderr)
+    if left := [result.id for result in report.results if not result.ok and not can_be_accepted(result)]:
+        print(one_line(f"no rule can accept {listed(left, 3)}"), file=sys.stderr)
+    if not report.complete:
+        print("the report is incomplete, so a whole run may find more", file=sys.stderr)
     return 0

@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import re
 from collections.abc import Sequence
+from typing import Any
 
 import attrs
 
@@ -14,8 +15,10 @@ from gradspec._cli.job import Job, key_of
 from gradspec._cli.session import Session
 from gradspec._core.dtypes import dtype_name
 from gradspec._core.errors import UsageError, unknown
+from gradspec._report.merging import digest_of
 from gradspec._run.cases import ALL_SAMPLES, PlannedCase
-from gradspec._run.plan import Test, plan
+from gradspec._run.modes import with_eval_mode
+from gradspec._run.plan import Test, plan, require_planned
 from gradspec._spec.entry import ModuleInfo
 from gradspec._workers.post_mortem import Crashed
 
@@ -23,7 +26,8 @@ from gradspec._workers.post_mortem import Crashed
 @attrs.frozen
 class Selection:
     cases: list[PlannedCase]
-    shard: str | None = None
+    #: For a shard, what its report says of the whole run, so that `merge` can judge that.
+    whole: dict[str, Any] = attrs.Factory(dict)
     notes: list[str] = attrs.Factory(list)
 
 
@@ -33,6 +37,7 @@ def _tests_named_in(ids: Sequence[str], job: Job) -> list[Test]:
         dtype for entry in job.entries for each in (entry.dtypes, *entry.device_dtypes.values()) for dtype in each
     }
     names = {each.partition("[")[0] for each in ids}
+    names |= {name.replace("_eval_mode_", "_") for name in names}  # Such a case may have been found out.
     indexed = [name for name in job.options.devices or () if ":" in name]
     found = []
     for dtype in sorted(map(dtype_name, offered)):
@@ -56,7 +61,17 @@ def _cases_of_tests(tests: Sequence[Test], session: Session) -> list[PlannedCase
             session.lose(own[0].entry, names)
             names = [[ALL_SAMPLES]] * len(own)
         cases += [PlannedCase(test, name) for test, samples in zip(own, names, strict=True) for name in samples]
-    return cases
+    differing: dict[tuple[ModuleInfo, str], Any] = {}
+
+    def samples_with_two_modes(test: Test) -> list[str]:
+        """A module that crashes here crashes in its cases too."""
+        if (key := (test.entry, test.device)) not in differing:
+            differing[key] = (
+                [] if session.is_lost(test.entry) else session.call(Job.samples_with_two_modes, key_of(test))
+            )
+        return [] if isinstance(differing[key], Crashed) else differing[key]
+
+    return with_eval_mode(cases, samples_with_two_modes)
 
 
 def _with_ids(cases: list[PlannedCase], ids: Sequence[str]) -> list[PlannedCase]:
@@ -70,14 +85,17 @@ def _with_ids(cases: list[PlannedCase], ids: Sequence[str]) -> list[PlannedCase]
     return list(dict.fromkeys(chosen))
 
 
-def _shard(cases: list[PlannedCase], text: str) -> Selection:
+def _shard(cases: list[PlannedCase], text: str, required: Sequence[str]) -> Selection:
     parts = re.fullmatch(r"\s*(\d+)\s*/\s*(\d+)\s*", text)
     if parts is None or not 1 <= int(parts[1]) <= int(parts[2]):
         raise UsageError(f"--shard must be I/N with I from 1 to N, not {text!r}")
     at, count = map(int, parts.groups())
     if at > len(cases):
         raise UsageError(f"shard {at}/{count} is empty: there are only {len(cases)} cases")
-    return Selection(cases[at - 1 :: count], f"{at}/{count}")
+    ids = sorted(case.id for case in cases)  # The entries may come in another order in each process.
+    own = set(ids[at - 1 :: count])
+    whole = {"shards": [f"{at}/{count}"], "selection": digest_of(ids), "required": list(required)}
+    return Selection([case for case in cases if case.id in own], whole)
 
 
 def _last_failed(selection: Selection) -> Selection:
@@ -87,20 +105,21 @@ def _last_failed(selection: Selection) -> Selection:
     return attrs.evolve(selection, notes=["none of these cases failed last time, so all ran"])
 
 
-def select(arguments: argparse.Namespace, session: Session, prepares: bool = False) -> Selection:
-    """With `prepares`, the session gets ready to run the cases while their names are found."""
+def select(arguments: argparse.Namespace, session: Session, will_run: bool = False) -> Selection:
     job = session.job
     ids = getattr(arguments, "ids", None)
     keyword = getattr(arguments, "keyword", None)
     matches = keywords.matcher(keyword) if keyword else None
     tests = _tests_named_in(ids, job) if ids else plan(job.entries, job.options)
-    only_last_failed = getattr(arguments, "last_failed", False)
-    if prepares and not only_last_failed:
-        session.prepare_for(test for test in tests if matches is None or matches(test.name))
+    if will_run and any(test.check.slow for test in tests if matches is None or matches(test.name)):
+        session.import_compilers()
     cases = _cases_of_tests(tests, session)
     if ids:
         cases = _with_ids(cases, ids)
     if matches is not None and not (cases := [case for case in cases if matches(case.id)]):
         raise UsageError(f"nothing is selected: no case matches -k {keyword!r}")
-    selection = _shard(cases, arguments.shard) if getattr(arguments, "shard", None) else Selection(cases)
-    return _last_failed(selection) if only_last_failed else selection
+    if getattr(arguments, "require", None):  # What only the settings require may be left out by hand.
+        require_planned(job.options.require, [case.test for case in cases])
+    shard = getattr(arguments, "shard", None)
+    selection = _shard(cases, shard, job.options.require) if shard else Selection(cases)
+    return _last_failed(selection) if getattr(arguments, "last_failed", False) else selection

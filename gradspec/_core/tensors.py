@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import math
+from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from gradspec._core.dtypes import is_inexact, widest
+from gradspec._core.dtypes import is_float8, is_inexact, widest
 
 
 def is_plain(tensor: Tensor) -> bool:
@@ -36,13 +38,17 @@ def in_layout_of(model: Tensor, values: Tensor) -> Tensor:
     return values.new_empty_strided(model.shape, model.stride()).copy_(values)
 
 
+def span_of(tensor: Tensor) -> int:
+    """How many elements of memory lie from its first to its last."""
+    return 1 + sum(stride * (size - 1) for stride, size in zip(tensor.stride(), tensor.shape, strict=True))
+
+
 def detached_copy(tensor: Tensor, dtype: torch.dtype | None = None) -> Tensor:
     """The same values and strides, with no graph."""
     source = tensor.detach()
     dtype = dtype or tensor.dtype
     if is_plain(source) and not source.is_contiguous():
-        span = 1 + sum(stride * (size - 1) for stride, size in zip(source.stride(), source.shape, strict=True))
-        memory = source.as_strided((span,), (1,)).to(dtype, copy=True)
+        memory = source.as_strided((span_of(source),), (1,)).to(dtype, copy=True)
         return memory.as_strided(source.shape, source.stride()).detach()
     return source.clone() if dtype is source.dtype else source.to(dtype)
 
@@ -64,6 +70,24 @@ def dense(tensor: Tensor) -> Tensor:
     if tensor.is_nested:
         return torch.cat([part.reshape(-1) for part in tensor.unbind()])
     return tensor.dequantize() if tensor.is_quantized else tensor.to_dense()
+
+
+def computable(tensor: Tensor) -> Tensor:
+    """torch has next to no operation for float8, and float32 holds each of its values."""
+    return tensor.float() if is_float8(tensor.dtype) else tensor
+
+
+def as_comparable(value: Any) -> Any:
+    """Numbers and arrays as dense tensors; anything else as it is."""
+    if isinstance(value, Tensor):
+        return dense(value.detach() if value.requires_grad else value)
+    if isinstance(value, (np.ndarray, np.generic)) and value.dtype.kind in "biufc":
+        return torch.from_numpy(np.array(value))
+    if isinstance(value, (float, complex)):
+        return torch.tensor(value, dtype=torch.complex128 if isinstance(value, complex) else torch.float64)
+    if type(value) in (int, bool) and abs(value) < 2**63:
+        return torch.tensor(value)
+    return value
 
 
 def as_real_vector(tensor: Tensor) -> Tensor:
@@ -104,8 +128,8 @@ def same_values(first: Tensor, second: Tensor) -> bool:
     """Exact equality, in which NaN equals NaN."""
     if first.shape != second.shape or first.dtype != second.dtype:
         return False
-    first = dense(first)
-    second = dense(second)
+    first = computable(dense(first))
+    second = computable(dense(second)).to(first.device)
     return torch.equal(first, second) or bool(((first == second) | (first.isnan() & second.isnan())).all())
 
 
@@ -128,7 +152,7 @@ def contiguous(tensor: Tensor) -> Tensor:
 def has_information(tensor: Tensor) -> bool:
     """Whether some element is finite and not zero. Nothing else can show that two results agree."""
     if not is_inexact(tensor.dtype):
-        return bool(tensor.any())
+        return bool(computable(tensor).any())
     return bool(tensor.nan_to_num(0.0, 0.0, 0.0).any())
 
 

@@ -28,6 +28,17 @@ def is_users_file(filename: str) -> bool:
     return is_installed or not filename.startswith(sysconfig.get_path("stdlib"))
 
 
+def is_own_file(filename: str) -> bool:
+    """Whether it is the user's, and not part of an installed package."""
+    return is_users_file(filename) and not any(folder in filename for folder in _INSTALLED)
+
+
+def users_modules() -> dict[str, str]:
+    """The file of each imported module that is the user's own."""
+    files = {name: getattr(module, "__dict__", {}).get("__file__") for name, module in list(sys.modules.items())}
+    return {name: file for name, file in files.items() if isinstance(file, str) and is_own_file(file)}
+
+
 def _is_users_frame(frame: FrameType) -> bool:
     # The code that Inductor generates lies in a folder of the user's choice, under a module name of torch's.
     is_generated = frame.f_globals.get("__name__", "").startswith("torch._inductor.")
@@ -44,7 +55,7 @@ def users_line(skipped_frames: int = 0) -> str:
     """`file:number` of the module's own code that is running now. Empty if only torch's code is."""
     frame: FrameType | None = sys._getframe(1 + skipped_frames)
     while frame is not None:
-        if frame.f_globals.get("__name__", "").startswith("gradspec._harness."):
+        if frame.f_globals.get("__name__", "").startswith("gradspec._engine."):
             break  # What lies above is the check and its caller.
         if _is_users_frame(frame):
             return f"{frame.f_code.co_filename}:{frame.f_lineno}"

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import html
 import importlib.resources
 import json
 from collections.abc import Sequence
@@ -13,6 +12,7 @@ import attrs
 from gradspec._core.dtypes import dtype_name
 from gradspec._core.plain_text import one_line
 from gradspec._report import wording
+from gradspec._report.findings import findings_among
 from gradspec._report.results import Result
 
 
@@ -25,13 +25,8 @@ def _row(result: Result) -> dict[str, Any]:
 
 def page(results: Sequence[Result], environment: dict[str, Any], complete: bool, notes: Sequence[str]) -> str:
     data = {"results": list(map(_row, results)), "environment": environment, "complete": complete, "notes": notes}
+    positions = {result.id: at for at, result in enumerate(results)}
+    findings = findings_among(result for result in results if not result.ok)
+    data["findings"] = [[positions[result.id] for result in finding.results] for finding in findings]
     template = importlib.resources.files(__package__).joinpath("page.html").read_text("utf-8")
     return template.replace("{{data}}", json.dumps(data, separators=(",", ":")).replace("<", "\\u003c"))
-
-
-def embedded(results: Sequence[Result], environment: dict[str, Any], complete: bool, notes: Sequence[str]) -> str:
-    """For a notebook: the summary, and the page in a frame of its own."""
-    content = html.escape(page(results, environment, complete, notes))
-    style = "width:100%;height:32rem;border:0"
-    frame = f'<iframe sandbox="allow-scripts" title="gradspec report" style="{style}" srcdoc="{content}"></iframe>'
-    return f"<p>{html.escape(wording.summary(results, complete))}</p>{frame}"

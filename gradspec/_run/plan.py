@@ -17,6 +17,7 @@ from gradspec._backends.xla import Xla
 from gradspec._checks.registry import STORED_GROUP, Check, select_checks
 from gradspec._core.dtypes import Dtypes, as_dtypes, dtype_name
 from gradspec._core.errors import UsageError, listed
+from gradspec._modules.cloning import CopyOf
 from gradspec._run.rule_validation import validate_entry, validate_shared_rules
 from gradspec._spec.entry import ModuleInfo
 from gradspec._spec.rules import Address, Rule
@@ -69,7 +70,7 @@ class Options:
     def selected_checks(self) -> list[Check]:
         """A folder of snapshots adds the checks that read one."""
         chosen = select_checks(self.checks)
-        return chosen + select_checks(STORED_GROUP) if self.checks is None and self.against else chosen
+        return list(dict.fromkeys(chosen + select_checks(STORED_GROUP))) if self.against else chosen
 
     def requires(self, check: Check) -> bool:
         return check.name in self.require or check.group in self.require
@@ -100,7 +101,8 @@ class Test:
 
     @functools.cached_property
     def name(self) -> str:
-        mode = self.training if self.entry.train_and_eval_differ else None
+        is_found_out = self.entry.train_and_eval_differ is None and not isinstance(self.entry.module_cls, CopyOf)
+        mode = self.training if self.entry.train_and_eval_differ or (is_found_out and not self.training) else None
         return method_name(f"test_{self.check.name}", self.entry, mode, self.device, self.dtype)
 
     @property
@@ -188,8 +190,12 @@ def plan(entries: Any, options: Options) -> list[Test]:
     devices = options.selected_devices()
     if not (tests := expand(entries, options, devices)):
         raise nothing_selected(entries, options, devices)
-    active = [test for test in tests if options.require and not test.check.missing_fact(test.entry)]
-    planned = {name for test in active for name in (test.check.name, test.check.group)}
-    if absent := [name for name in options.require if name not in planned]:
-        raise UsageError(f"{listed(absent)} is required to prove something, but has no case in this run")
+    require_planned(options.require, tests)
     return tests
+
+
+def require_planned(required: Sequence[str], tests: Iterable[Test]) -> None:
+    active = [test for test in tests if required and not test.check.missing_fact(test.entry)]
+    planned = {name for test in active for name in (test.check.name, test.check.group)}
+    if absent := [name for name in required if name not in planned]:
+        raise UsageError(f"{listed(absent)} is required to prove something, but has no case in this run")

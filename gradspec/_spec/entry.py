@@ -14,14 +14,15 @@ import torch
 from gradspec._core.calls import FunctionInput
 from gradspec._core.dtypes import Dtypes, as_dtypes, floating_types, is_inexact
 from gradspec._core.errors import UsageError, unknown
+from gradspec._core.signatures import signature_of
 from gradspec._spec import declarations
 from gradspec._spec import validation as v
 from gradspec._spec.declarations import Autodiff, Backward, CustomGradient
 from gradspec._spec.laws import AnyLaw, as_laws
-from gradspec._spec.rules import Address, DtypeNames, Rule, Skip, rules_of
+from gradspec._spec.rules import DtypeNames, Rule
 from gradspec._spec.samples import ModuleInput
 from gradspec._spec.short_form import ShortForm, ranges_of
-from gradspec._spec.torch_rules import CHECK_FOR_TEST, as_rules
+from gradspec._spec.torch_rules import as_rules
 from gradspec._spec.twin import Twin, as_twin
 
 _DEVICE_DTYPES = re.compile(r"dtypesIf(\w+)")
@@ -143,12 +144,14 @@ class ModuleInfo:
         laws: `Causal`, `Padding`, `Incremental` and `Law` records.
         skips: Rules from `skip`, `xfail` and `tolerance`.
         decorators: More rules, or test decorators.
-        train_and_eval_differ: Whether to run eval mode as well as train mode.
+        train_and_eval_differ: Whether to run eval mode as well as train mode. Left out, it runs where the two differ.
+            False claims that they agree.
         deterministic_eval: Whether eval mode repeats, and changes no state.
         inplace: Whether forward may write to its input. A submodule's `inplace` attribute says so too.
         module_memformat_affects_out: Whether channels-last inputs and weights must give a channels-last output.
         batch_dim: The batch axis of the first input. Other inputs and the outputs are matched by trying other sizes.
         dynamic_axes: Further axes whose size may vary, as in `{"x": (1,)}`. Axes of equal size vary together.
+        differentiable: False for a kernel with no backward. Every check then compares what forward gives.
         gradcheck_nondet_tol: How far two backward passes may differ.
         exhaustive: Whether `grad` and `gradgrad` also compare the full Jacobians.
         custom_gradients: `CustomGradient` records, for gradients that are not the derivative on purpose.
@@ -195,7 +198,7 @@ class ModuleInfo:
     laws: tuple[AnyLaw, ...] = attrs.field(default=(), converter=as_laws)
     skips: tuple[Rule, ...] = attrs.field(default=(), converter=as_rules)
     decorators: tuple[Rule, ...] = attrs.field(default=(), converter=as_rules)
-    train_and_eval_differ: bool = attrs.field(default=False, validator=v.boolean)
+    train_and_eval_differ: bool | None = attrs.field(default=None, validator=v.optional_boolean)
     deterministic_eval: bool = attrs.field(default=True, validator=v.boolean)
     inplace: bool = attrs.field(default=False, validator=v.boolean)
     module_memformat_affects_out: bool = attrs.field(default=False, validator=v.boolean)
@@ -203,6 +206,7 @@ class ModuleInfo:
         default=None, validator=v.must_be("an axis, 0 or more", lambda at: at is None or (v.is_int(at) and at >= 0))
     )
     dynamic_axes: dict[str, tuple[int, ...]] = attrs.field(factory=dict, converter=_axes_by_argument)
+    differentiable: bool = attrs.field(default=True, validator=v.boolean)
     gradcheck_nondet_tol: float = attrs.field(default=0.0, validator=v.non_negative)
     exhaustive: bool = attrs.field(default=False, validator=v.boolean)
     custom_gradients: tuple[CustomGradient, ...] = attrs.field(
@@ -283,19 +287,17 @@ class ModuleInfo:
         """What the entry says in so many words for a `supports_*` option, or None."""
         if option != "supports_gradgrad":
             return getattr(self, option)
-        return self._supports_gradgrad if self.backward.repeatable else False  # Second order runs backward again.
+        # Second order runs backward again.
+        return self._supports_gradgrad if self.backward.repeatable and self.differentiable else False
 
     def supported_dtypes(self, device_type: str) -> Dtypes:
         return self.device_dtypes.get(device_type, self.dtypes)
 
     def should_skip(self, cls_name: str, test_name: str, device_type: str, dtype: torch.dtype) -> bool:
         """Whether a rule skips this test whole: every sample, in every mode."""
-        check = CHECK_FOR_TEST.get(test_name, test_name).removeprefix("test_")
-        addresses = [
-            Address(entry=self.name, check=check, device=device_type, dtype=dtype, training=mode, test_class=cls_name)
-            for mode in self.modes
-        ]
-        return all(any(rule.applies(at) for rule in rules_of(Skip, self.rules)) for at in addresses)
+        from gradspec._run.rule_matching import skips_whole_test  # Only there are groups and devices known.
+
+        return skips_whole_test(self, cls_name, test_name, device_type, dtype)
 
 
 CLAIMS = tuple(name for name in inspect.signature(ModuleInfo).parameters if name.startswith("supports_"))
@@ -311,7 +313,7 @@ def with_samples(entry: ModuleInfo, samples: Iterable[ModuleInput]) -> ModuleInf
 def call_sample_function(function: Callable[..., Any], entry: Any, dtype: torch.dtype, training: bool) -> Any:
     """Samples are always made on the CPU, so that every device gets the same values."""
     offered = {"device": "cpu", "dtype": dtype, "requires_grad": is_inexact(dtype), "training": training}
-    parameters = inspect.signature(function).parameters
+    parameters = signature_of(function).parameters
     if "training" not in parameters and not any(each.kind is each.VAR_KEYWORD for each in parameters.values()):
         del offered["training"]
     return function(entry, **offered)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -24,6 +23,7 @@ from gradspec._backends.interception import is_transformed, operator_home, opera
 from gradspec._core import trees
 from gradspec._core.calls import FunctionInput, call_tensors, named_tensors
 from gradspec._core.dtypes import is_inexact
+from gradspec._core.signatures import signature_of
 from gradspec._core.tensors import is_plain
 from gradspec._modules.casting import own_dtype
 
@@ -153,7 +153,7 @@ class Recorder:
         tensors = call_tensors(call)
         if not all(map(is_plain, tensors)):
             raise Inexpressible("a sparse, nested or quantized tensor has no source")
-        defaults = {name: each.default for name, each in inspect.signature(module.forward).parameters.items()}
+        defaults = {name: each.default for name, each in signature_of(module.forward).parameters.items()}
         call = FunctionInput(*call.args, **without_defaults(call.kwargs, defaults))
         takes_gradients = torch.is_grad_enabled() and any(each.requires_grad for each in tensors)
         with torch.inference_mode(False), torch.no_grad():

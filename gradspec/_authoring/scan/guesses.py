@@ -15,6 +15,7 @@ import torch
 from torch import nn
 
 from gradspec._authoring.stand_ins import GIVEN_DATA
+from gradspec._core.signatures import signature_of
 from gradspec._spec.tensor_specs import rand, randint, randmask, randn
 
 Shape = tuple[int, ...]
@@ -28,7 +29,7 @@ _VARIADIC = (inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD)
 
 def parameters_of(function: Any) -> dict[str, inspect.Parameter]:
     """The named ones, with annotations that were text evaluated where they can be."""
-    signature = inspect.signature(function)
+    signature = signature_of(function)
     with contextlib.suppress(Exception):
         signature = inspect.signature(function, eval_str=True)
     return {name: each for name, each in signature.parameters.items() if each.kind not in _VARIADIC}

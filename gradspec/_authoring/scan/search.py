@@ -23,6 +23,7 @@ from gradspec._authoring.scan import guesses
 from gradspec._authoring.scan.guesses import WIDTH, Shape
 from gradspec._core.calls import FunctionInput, map_arguments
 from gradspec._core.errors import summarize
+from gradspec._core.signatures import signature_of
 from gradspec._core.user_code import is_users_file
 from gradspec._modules.constructors import constructor_parameters
 from gradspec._spec.tensor_specs import TensorSpec
@@ -84,7 +85,7 @@ class Search:
         self._kind = kind
         self._init = constructor_parameters(kind) | dict(list(guesses.parameters_of(kind.__init__).items())[1:])
         self._forward = dict(list(guesses.parameters_of(kind.forward).items())[1:])
-        if not self._forward and len(inspect.signature(kind.forward).parameters) > 1:  # It takes `*args`.
+        if not self._forward and len(signature_of(kind.forward).parameters) > 1:  # It takes `*args`.
             self._forward = {"x": inspect.Parameter("x", _ANY)}
         self._required = [name for name, each in self._forward.items() if each.default is each.empty]
 

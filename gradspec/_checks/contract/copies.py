@@ -5,17 +5,20 @@ from __future__ import annotations
 import copy
 import io
 import pickle
+from typing import Any
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
 from gradspec._backends.autograd import graph_leaves
 from gradspec._checks.registry import register_check
 from gradspec._checks.shared.facts import lacks_module
+from gradspec._core.dtypes import is_float8
 from gradspec._core.errors import CheckFailed, Unsupported, explaining, must_work
 from gradspec._core.tensors import is_plain
-from gradspec._harness import variation
-from gradspec._harness.trial import Trial
+from gradspec._engine import Trial
+from gradspec._engine.variants.values import retrain
 from gradspec._modules.attributes import hook_tables, plain_tensors, registered_tensors
 
 
@@ -32,7 +35,7 @@ def _require_independent_copy(trial: Trial, original: nn.Module, copied: nn.Modu
         if address in theirs:
             raise CheckFailed(f"the copy shares {name!r} with the original", tensor=name)
     expected = trial.observe(original)
-    variation.retrain(original, trial.seed)  # The copy must not notice.
+    retrain(original, trial.seed)  # The copy must not notice.
     actual = trial.observe(copied)
     names = {id(each): name for name, each in original.named_parameters()}
     used = [names[id(leaf)] for leaf in graph_leaves(actual.raw_outputs()) if id(leaf) in names]
@@ -51,6 +54,11 @@ def _pickled_and_loaded(module: nn.Module) -> nn.Module:
                 local_classes.append(value)
                 return len(local_classes) - 1
             return None
+
+        def reducer_override(self, value: object) -> Any:
+            if type(value) is Tensor and is_float8(value.dtype):  # torch cannot load it from a plain pickle.
+                return Tensor.view, (value.view(torch.uint8), value.dtype)
+            return NotImplemented
 
     class Reader(pickle.Unpickler):
         def persistent_load(self, key: int) -> type:

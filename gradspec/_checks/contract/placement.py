@@ -1,4 +1,4 @@
-"""`factory_kwargs`, `conversion` and `meta_init`: a dtype or a device must reach every tensor."""
+"""`factory_kwargs` and `conversion`: a dtype or a device must reach every tensor."""
 
 from __future__ import annotations
 
@@ -11,28 +11,25 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from gradspec._checks.registry import register_check
-from gradspec._checks.shared.facts import lacks_module
-from gradspec._checks.shared.reach import (
+from gradspec._checks.contract.reach import (
     converted_arguments,
-    made_on_meta,
     meta_arguments,
     naming_plain_tensors,
     not_in,
     not_on_meta,
     require_each,
-    require_works_from_meta,
 )
+from gradspec._checks.registry import register_check
+from gradspec._checks.shared.facts import lacks_module
 from gradspec._core.calls import invoke, map_call
 from gradspec._core.dtypes import at_precision, dtype_name, epsilon, is_double, is_inexact
 from gradspec._core.errors import CheckFailed, NotApplicable, must_work, within
 from gradspec._core.faults import Kind
-from gradspec._harness.locate import fails
-from gradspec._harness.observation import OUTPUT, Observation
-from gradspec._harness.trial import Trial
+from gradspec._engine import Trial
+from gradspec._engine.locate import fails
+from gradspec._engine.observation import OUTPUT, Observation
 from gradspec._modules.attributes import held, plain_tensors, registered_tensors, ties
 from gradspec._modules.casting import CAST_METHODS, cast_call, cast_module
-from gradspec._modules.cloning import clone_module
 
 
 def _made_with_dtype(trial: Trial) -> dict[str, Tensor]:
@@ -44,14 +41,14 @@ def _made_with_dtype(trial: Trial) -> dict[str, Tensor]:
 
     call = converted_arguments(trial, cast)
     with must_work(f"the constructor with dtype={dtype}"):
-        tensors = registered_tensors(trial.builder.construct(0, call, dtype=dtype))
+        tensors = registered_tensors(trial.subject.constructor.construct(0, call, dtype=dtype))
     require_each(tensors, f"with dtype={dtype}", not_in(dtype))
     return tensors
 
 
 def _made_with_device(trial: Trial) -> dict[str, Tensor]:
     with must_work("the constructor with device='meta'"):
-        tensors = registered_tensors(trial.builder.construct(0, meta_arguments(trial), device="meta"))
+        tensors = registered_tensors(trial.subject.constructor.construct(0, meta_arguments(trial), device="meta"))
     require_each(tensors, "with device='meta'", not_on_meta)
     return tensors
 
@@ -69,7 +66,7 @@ def check_factory_kwargs(trial: Trial) -> None:
     Fix: Pass both to every tensor that the constructor makes.
     """
     ways = {"dtype": _made_with_dtype, "device": _made_with_device}
-    made = [make(trial) for option, make in ways.items() if trial.builder.takes(option)]
+    made = [make(trial) for option, make in ways.items() if trial.subject.constructor.takes(option)]
     if not made:
         raise NotApplicable("the constructor takes neither device= nor dtype=")
     if not any(made):
@@ -116,7 +113,11 @@ def _require_converts(module: nn.Module, convert: Callable[[nn.Module], object],
     tied = ties(module)
     with must_work("the conversion"):
         convert(module)
-    floating = {name: each for name, each in registered_tensors(module).items() if each.is_floating_point()}
+    floating = {
+        name: each
+        for name, each in registered_tensors(module).items()
+        if each.is_floating_point() and is_inexact(each.dtype)
+    }
     require_each(floating, "not every tensor followed", not_in(dtype))
     if ties(module) != tied:
         raise CheckFailed(f"{' and '.join(tied[0])} are no longer one parameter", tensor=tied[0][0])
@@ -149,20 +150,33 @@ def _require_runs_in(trial: Trial, module: nn.Module, dtype: torch.dtype, expect
         with naming_plain_tensors(module, not_in(dtype)):
             actual = trial.observe(cast_module(module, dtype), cast_call(trial.call, dtype), order=None)
     except CheckFailed:
-        if at_precision(trial.dtype, dtype) in trial.entry.dtypes or _runs_with_plain_tensors_cast(
-            trial, module, dtype
-        ):
+        if _runs_with_plain_tensors_cast(trial, module, dtype):
             raise
-        trial.note(f"converted, but not run: it refuses {dtype_name(dtype)}, which is not among the entry's dtypes")
+        trial.note(f"converted, but not run: it refuses {dtype_name(dtype)}")  # That is for `forward` to report.
     else:
         _require_same_shapes(actual, expected)
+
+
+def _require_cache_follows(trial: Trial, dtype: torch.dtype) -> None:
+    """A module that has been called and then converted must run, wherever one that was converted first does."""
+    call = cast_call(trial.call, dtype)
+
+    def called_twice(is_converted_first: bool) -> Observation:
+        module = cast_module(trial.build(), dtype) if is_converted_first else trial.build()
+        trial.observe(module, call if is_converted_first else None, order=0, keep_state=True)
+        with naming_plain_tensors(module, not_in(dtype)):
+            return trial.observe(cast_module(module, dtype), call, order=0, keep_state=True)
+
+    if not fails(trial, lambda _: called_twice(True)):
+        with within(f"after a call and then .{CAST_METHODS[dtype]}()"):
+            called_twice(False)
 
 
 @register_check("conversion", group="contract", devices="cpu", dtypes="one", lacks=lacks_module)
 def check_conversion(trial: Trial) -> None:
     """`.to()` and `.double()` reach every tensor that forward needs, and keep shared parameters shared.
 
-    It converts only to dtypes that the entry has, with and without swapped parameters.
+    It converts only to dtypes that the entry has, with and without swapped parameters, and also after a call.
 
     Catches: a constant matrix in a plain attribute.
 
@@ -171,42 +185,19 @@ def check_conversion(trial: Trial) -> None:
         after .double(): forward raised RuntimeError: expected m1 and m2 to have the same dtype, but got: double !=
         float
 
-    Fix: Use `register_buffer`, with `persistent=False` if it should not be saved.
+    Fix: Use `register_buffer`, with `persistent=False` if it should not be saved. A buffer follows `.bfloat16()` too,
+    so compute in forward what must stay in float32, such as rotary frequencies.
     """
-    original = trial.build()
-    if not _holds_tensors(original):
-        raise NotApplicable("the module holds no tensor")
+    used = trial.build()
+    expected = trial.observe(used, order=None, keep_state=True)
     dtype = _target_dtype(trial)
-    expected = trial.observe(original, order=None)
-    for swap, (name, convert) in itertools.product((False, True), _conversions(original, dtype)):
-        module = clone_module(original)
+    for swap, (name, convert) in itertools.product((False, True), _conversions(used, dtype)):
+        module = trial.build()
         with within(f"after {name}{' with swapped parameters' if swap else ''}"), _swapping(swap):
             _require_converts(module, convert, dtype)
             _require_runs_in(trial, module, dtype, expected)
-    _require_device_follows(trial, original)
+    _require_cache_follows(trial, dtype)
+    if not _holds_tensors(used):
+        raise NotApplicable("the module holds no tensor")
+    _require_device_follows(trial, trial.build())
     trial.proved()
-
-
-@register_check("meta_init", group="contract", devices="cpu", dtypes="one", weights="moved", lacks=lacks_module)
-def check_meta_init(trial: Trial) -> None:
-    """A module made on the meta device works once `to_empty` has given it memory and it has values.
-
-    Catches: a tensor in a plain attribute, which stays on the meta device.
-
-    Message:
-
-        made on the meta device, then given memory and values: forward raised RuntimeError: Tensor on device meta is not
-        on the expected device cpu!
-
-    Fix: Use `register_buffer`, and name no device in the constructor.
-    """
-    module, ordinary = made_on_meta(trial)
-    values = registered_tensors(ordinary)
-    for name, tensor in registered_tensors(module).items():
-        if name not in values or values[name].shape != tensor.shape:
-            raise CheckFailed(
-                f"made on the meta device, {name!r} has shape {tuple(tensor.shape)}, unlike otherwise", tensor=name
-            )
-        tensor.data = values[name].detach().clone()
-    with within("made on the meta device, then given memory and values"):
-        require_works_from_meta(trial, module, ordinary)

@@ -9,34 +9,30 @@ from torch import nn
 
 from gradspec._backends import dynamo
 from gradspec._backends.flat_module import Flat
-from gradspec._checks.registry import register_check
-from gradspec._checks.shared.operator_search import compiled_with, name_operator
-from gradspec._checks.shared.side_by_side import USUAL_STEPS, Captured, Step, side_by_side
-from gradspec._checks.shared.torch_compile import compiled_beside_eager, compiles_like_eager, require_graph_ran
+from gradspec._checks.jit.side_by_side import USUAL_STEPS, Captured, Step, register_compiler_check, side_by_side
+from gradspec._checks.jit.torch_compile import (
+    compiled_beside_eager,
+    compiled_with,
+    compiles_like_eager,
+    require_graph_ran,
+)
+from gradspec._checks.shared.axes import varying_axes
+from gradspec._checks.shared.operator_search import name_operator
 from gradspec._core.calls import FunctionInput
 from gradspec._core.errors import CheckFailed, NotApplicable, Unsupported
 from gradspec._core.faults import Kind
-from gradspec._harness.axes import Axis, resized_apart, varying_axes
-from gradspec._harness.trial import Trial
-from gradspec._modules.attributes import plain_values, put_plain_values
+from gradspec._engine import Trial
+from gradspec._engine.variants.axes import Axis, resized_apart
+from gradspec._modules.attributes import plain_values, put_plain_values, tensor_places
 from gradspec._modules.saved_state import SavedState
 
 # Sizes that no other axis is likely to have, since dynamo ties equal sizes together.
 _WARM_UP_SIZES = (7, 11)
 _LATER_SIZES = (2, 10, 13)
+_register = functools.partial(register_compiler_check, claim="supports_compile")
 
 
-@register_check(
-    "compile",
-    group="jit",
-    devices="eager",
-    dtypes="one_of_each_kind",
-    weights="moved",
-    claim="supports_compile",
-    locate=True,
-    diagnose=functools.partial(name_operator, compiled_with("aot_eager")),
-    slow=True,
-)
+@_register("compile", diagnose=functools.partial(name_operator, compiled_with("aot_eager")))
 def check_compile(trial: Trial) -> None:
     """`torch.compile` with `aot_eager` gives eager's outputs, gradients and buffers.
 
@@ -52,19 +48,10 @@ def check_compile(trial: Trial) -> None:
     Fix: Make the branches agree. If the message names an operator, `gradspec repro` writes the bug report.
     `supports_compile=False` opts out.
     """
-    compiles_like_eager(trial, dynamo.OncePerGraph())
+    compiles_like_eager(trial, "aot_eager")
 
 
-@register_check(
-    "aot_autograd",
-    group="jit",
-    devices="eager",
-    dtypes="one_of_each_kind",
-    weights="moved",
-    claim="supports_compile",
-    locate=True,
-    slow=True,
-)
+@_register("aot_autograd")
 def check_aot_autograd(trial: Trial) -> None:
     """The forward and backward graphs of AOTAutograd, each run on its own, give eager's results.
 
@@ -91,7 +78,9 @@ def check_aot_autograd(trial: Trial) -> None:
 
         # It runs forward more than once to capture it, and a counter must not notice.
         flat.register_forward_pre_hook(restart)
-        return Captured(run=flat.in_place_of(dynamo.separate_graphs(flat, graphs)), owner=module, frozen=True)
+        return Captured(
+            run=flat.in_place_of(dynamo.separate_graphs(flat, tensor_places(flat), graphs)), owner=module, frozen=True
+        )
 
     with dynamo.quiet():
         side_by_side(trial, "AOTAutograd", capture).steps(*USUAL_STEPS)
@@ -126,9 +115,7 @@ def _require_one_graph(trial: Trial, axes: Sequence[Axis], starts_symbolic: bool
                 )
 
 
-@register_check(
-    "dynamic_shapes", group="jit", devices="eager", dtypes="one", weights="moved", claim="supports_compile", slow=True
-)
+@_register("dynamic_shapes", dtypes="one", locate=False)
 def check_dynamic_shapes(trial: Trial) -> None:
     """Compiled for symbolic sizes, the module is right at five sizes and is not compiled again.
 
@@ -145,7 +132,7 @@ def check_dynamic_shapes(trial: Trial) -> None:
     """
     if trial.entry.batch_dim is None and not trial.entry.dynamic_axes:
         raise NotApplicable("the entry declares neither batch_dim nor dynamic_axes")
-    if not (axes := varying_axes(trial, trial.on_cpu.build())):
+    if not (axes := varying_axes(trial)):
         raise NotApplicable("the sample has no batch axis")
     try:
         _require_one_graph(trial, axes, starts_symbolic=True)
@@ -154,3 +141,30 @@ def check_dynamic_shapes(trial: Trial) -> None:
             raise
         # If dynamo takes the module at a fixed size, then raising for a symbolic one is a fault and no refusal.
         _require_one_graph(trial, axes, starts_symbolic=False)
+
+
+@_register(
+    "inductor", group="thorough", dtypes="one", diagnose=functools.partial(name_operator, compiled_with("inductor"))
+)
+def check_inductor(trial: Trial) -> None:
+    """`torch.compile` with its real code generator gives eager's results.
+
+    It is `compile` with Inductor and the sample's strides, and needs a C++ compiler. What `compile` declines is
+    `unsupported`; any other exception of Inductor or its code fails.
+
+    Catches: a clamp that is left out while `torch.compiler.is_compiling()`, or wrong generated code.
+
+    Message:
+
+        output differs: worst at [2, 0], compiled -1.405, eager 0 (allowed 1.2e-05; 6 of 20 elements)
+
+    Fix: If the message names an operator, report it with `gradspec repro`, and expect the failure.
+    """
+    try:
+        compiles_like_eager(trial, "inductor")
+    except Unsupported as refusal:
+        if refusal.__cause__ is None:
+            raise
+        dynamo.require_working_inductor(trial.case.place)
+        compiles_like_eager(trial, "aot_eager")
+        compiles_like_eager(trial, "inductor", refusals=())

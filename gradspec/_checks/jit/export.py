@@ -9,24 +9,26 @@ from torch import nn
 from gradspec._backends import dynamo
 from gradspec._backends.autograd import graph_nodes, is_custom, node_name
 from gradspec._backends.flat_module import Flat, example_tensors, inner_of
-from gradspec._checks.registry import register_check
-from gradspec._checks.shared.side_by_side import (
+from gradspec._checks.jit.side_by_side import (
     FIRST_CALL,
     NEW_VALUES,
     SECOND_CALL,
     SECOND_DERIVATIVES,
     WITHOUT_GRADIENTS,
     Captured,
+    register_compiler_check,
     side_by_side,
 )
 from gradspec._core.calls import FunctionInput
-from gradspec._core.errors import Unsupported, may_decline, within
-from gradspec._harness.trial import Trial
+from gradspec._core.errors import Unsupported, within
+from gradspec._core.refusals import may_decline
+from gradspec._engine import Trial
+from gradspec._engine.variants.variant import FORWARD_ONLY
 from gradspec._modules.attributes import retie, ties
 
 
 def _highest_order(trial: Trial) -> int:
-    nodes = graph_nodes(trial.observe(trial.build(), order=None).raw_outputs())
+    nodes = graph_nodes(trial.step(FORWARD_ONLY).raw_outputs())
     if dropped := next(filter(is_custom, nodes), None):
         trial.note(f"export drops the custom backward {node_name(dropped)}; compared outputs and buffers")
         return 0
@@ -42,7 +44,7 @@ class _Exporter:
 
     def __call__(self, module: nn.Module, call: FunctionInput) -> Captured:
         self.flat = Flat(module, call)
-        self.program = dynamo.export(self.flat, example_tensors(call, self.trial.place))
+        self.program = dynamo.export(self.flat, example_tensors(call, self.trial.case.place))
         return self._captured(self.program)
 
     def reloaded(self) -> Captured | Unsupported:
@@ -59,16 +61,7 @@ class _Exporter:
         return Captured(run=self.flat.in_place_of(module), owner=inner_of(module), order=self.order, frozen=True)
 
 
-@register_check(
-    "export",
-    group="jit",
-    devices="eager",
-    dtypes="one_of_each_kind",
-    weights="moved",
-    claim="supports_export",
-    locate=True,
-    slow=True,
-)
+@register_compiler_check("export", claim="supports_export")
 def check_export(trial: Trial) -> None:
     """`torch.export` gives eager's results, also after saving and loading.
 

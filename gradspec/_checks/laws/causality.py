@@ -11,25 +11,27 @@ from torch import Tensor, nn
 
 from gradspec._checks.laws.helpers.divergence import name_diverging_submodule
 from gradspec._checks.laws.helpers.sequences import Sequences, argument_tensor, as_result, require_axis
-from gradspec._checks.laws.helpers.subject import Run, Subject
+from gradspec._checks.laws.helpers.views import require_same, steady, widened
 from gradspec._checks.registry import register_check
+from gradspec._checks.shared.axes import work_of
 from gradspec._checks.shared.facts import lacks_law
 from gradspec._core.calls import FunctionInput, call_tensors, invoke
-from gradspec._core.differences import allowed_errors, signed_errors
 from gradspec._core.error_map import error_map
-from gradspec._core.errors import CheckFailed, UsageError, within
+from gradspec._core.errors import CheckFailed, UsageError, listed, within
 from gradspec._core.faults import Kind
 from gradspec._core.tolerances import same_algorithm
-from gradspec._harness.locate import fails
-from gradspec._harness.observation import Observation
-from gradspec._harness.trial import Trial
+from gradspec._engine import Trial, wrong_elements
+from gradspec._engine.observation import Observation, Part, Parts, derived, replaying
+from gradspec._engine.variants.variant import FORWARD_ONLY, NO_GRAD, Variant
 from gradspec._spec.laws import Causal, laws_of
 
-_MOST_POSITIONS = 16
-_MOST_POSITIONS_IF_LAZY = 2
+# The work, in elements, that all cuts together may take: a few seconds of one core.
+_MOST_WORK = 2e9
+_CUTS_WITH_GRADIENTS = 16
 _MOST_POSITIONS_DRAWN = 48
 # In the picture, a dependence on the past is this faint beside a leak.
 _SHADE_OF_THE_PAST = 0.1
+Change = Callable[[FunctionInput], FunctionInput]
 
 
 def _spread(count: int, most: int) -> list[int]:
@@ -39,16 +41,22 @@ def _spread(count: int, most: int) -> list[int]:
     return sorted({round((count - 1) * step / (most - 1)) for step in range(most)} | {1, count - 2})
 
 
+def _block_edges(length: int) -> list[int]:
+    """Kernels work in blocks of a power of two, or of three times that. A leak that repeats shows at its first edge."""
+    edges = {factor * 2**power for factor in (1, 3) for power in range(length.bit_length())}
+    return sorted(edge for edge in edges | {length - 1} if edge < length)
+
+
 def _prefix(tensor: Tensor, axes: Iterable[int], length: int) -> Tensor:
     return functools.reduce(lambda each, axis: each.narrow(axis, 0, length), axes, tensor)
 
 
 class _Causality:
-    def __init__(self, subject: Subject, law: Causal) -> None:
-        self.subject = subject
-        self.name, anchor = argument_tensor(subject, law.input)
-        dim = require_axis(self.name, call_tensors(subject.trial.call)[anchor], law.dim)
-        self.sequences = Sequences(subject, anchor, dim, law.output)
+    def __init__(self, trial: Trial, law: Causal) -> None:
+        self.trial = trial
+        self.name, anchor = argument_tensor(trial, law.input)
+        dim = require_axis(self.name, call_tensors(trial.call)[anchor], law.dim)
+        self.sequences = Sequences(trial, anchor, dim, law.output)
         self.length = self.sequences.length
         self.output_axes = {key: axes for key, axes in self.sequences.output_axes.items() if axes}
         if not self.output_axes:
@@ -57,20 +65,24 @@ class _Causality:
                 f"Causal: no output has the {self.length} positions of {self.name!r}; the shapes are {shapes}"
             )
 
-    def _past(self, module: nn.Module, kept: int, change: Callable[[FunctionInput], FunctionInput]) -> Run:
-        """The first `kept` positions of the outputs, for a changed call."""
+    def _past(self, kept: int, result: Any, call: FunctionInput) -> Any:
+        """The first `kept` positions of the outputs."""
+        masks_result = self.trial.variant.masks_result
+        outputs = self.sequences.outputs(result if masks_result is None else masks_result(result, call))
+        return as_result({key: _prefix(outputs[key], axes, kept) for key, axes in self.output_axes.items()})
 
-        def run(*args: Any, **kwargs: Any) -> Any:
-            outputs = self.sequences.outputs(invoke(module, change(FunctionInput(*args, **kwargs))))
-            return as_result({key: _prefix(outputs[key], axes, kept) for key, axes in self.output_axes.items()})
+    def _past_of(self, kept: int, seen: Observation) -> Parts:
+        parts = {key: seen.parts[key] for key in self.output_axes}
+        return {key: Part(label, _prefix(value, self.output_axes[key], kept)) for key, (label, value) in parts.items()}
 
-        return run
+    def _require_indifferent(self, trial: Trial, kept: int, change: Change) -> None:
+        """For values alone, one plain forward serves all cuts."""
 
-    def _require_indifferent(
-        self, module: nn.Module, kept: int, change: Callable[[FunctionInput], FunctionInput]
-    ) -> None:
-        whole = self._past(module, kept, lambda call: call)
-        changed = self._past(module, kept, change)
+        def whole(module: nn.Module, call: FunctionInput) -> Any:
+            return self._past(kept, invoke(module, call), call)
+
+        def changed(module: nn.Module, call: FunctionInput) -> Any:
+            return whole(module, change(call))
 
         def align(tensor: Tensor, others: list[Tensor]) -> tuple[Tensor, Tensor] | None:
             sizes = enumerate(zip(tensor.shape, others[0].shape, strict=False))
@@ -79,33 +91,38 @@ class _Causality:
             return pair if axes and pair[0].shape == pair[1].shape else None
 
         try:
-            self.subject.require_same(module, changed, whole, ("then", "otherwise"))
+            if trial.variant.order:
+                require_same(trial, changed, whole)
+            else:
+                actual = trial.step(Variant(run=changed, records_draws=False), replaying(trial.plain))
+                trial.compare(
+                    actual, derived(functools.partial(self._past_of, kept), trial.plain), ("then", "otherwise")
+                )
         except CheckFailed as failure:
             if failure.kind is not Kind.EXCEPTION:
                 self._describe_dependence(failure)
-                name_diverging_submodule(failure, self.subject.trial, module, whole, changed, align)
+                name_diverging_submodule(failure, trial, whole, changed, align)
             raise
+
+    def _outputs_for(self, call: FunctionInput) -> Observation:
+        return self.trial.probing.step(
+            NO_GRAD, Variant(call=call, masks_result=functools.partial(self._past, self.length))
+        )
 
     def _affected_by(self, position: int, usual: Observation) -> Tensor:
         """Which output positions change with this input position."""
         changed = torch.arange(self.length) == position
-        run = self._past(
-            self.subject.probe, self.length, lambda call: self.sequences.with_other_positions(call, changed)
-        )
-        seen = self.subject.trial.probing.observe(self.subject.probe, run=run, order=0)
+        seen = self._outputs_for(self.sequences.with_other_positions(self.trial.call, changed))
         affected = torch.zeros(self.length, dtype=torch.bool)
         for axes, got, wanted in zip(
             self.output_axes.values(), seen.outputs.values(), usual.outputs.values(), strict=True
         ):
-            differs = signed_errors(got, wanted).abs() > allowed_errors(wanted, same_algorithm(wanted))
+            differs = wrong_elements(got, wanted, same_algorithm(wanted)).cpu()
             affected |= differs.movedim(axes[0], 0).reshape(self.length, -1).any(1)
         return affected
 
     def _describe_dependence(self, failure: CheckFailed) -> None:
-        probe = self.subject.probe
-        usual = self.subject.trial.probing.observe(
-            probe, run=self._past(probe, self.length, lambda call: call), order=0
-        )
+        usual = self._outputs_for(self.trial.call)
         sources = torch.tensor(_spread(self.length, _MOST_POSITIONS_DRAWN))
         depends = torch.stack([self._affected_by(int(source), usual) for source in sources], 1)
         leaks = depends & (torch.arange(self.length)[:, None] < sources)
@@ -117,38 +134,56 @@ class _Causality:
         caption = "Who depends on whom: output positions down, input positions across. Dark cells see the future."
         failure.error_map = error_map("dependence", torch.where(leaks, 1.0, _SHADE_OF_THE_PAST * depends), caption)
 
-    def _can_cut(self, module: nn.Module, kept: int) -> bool:
-        """A convolution or a top-k may need a longer sequence."""
-        call = self.sequences.axis.select(self.subject.trial.call, range(kept))
-        return not fails(self.subject.trial.probing, lambda trial: trial.observe(module, call, order=0))
+    def _cuts(self) -> tuple[list[int], list[int]]:
+        """Where to cut, and where gradients are compared too."""
+        every = list(range(1, self.length))
+        if self.trial.device.lazy:  # Each cut is a compilation.
+            cuts = sorted({1, max(self.length - 2, 1)})
+            with_gradients = cuts
+        elif work_of(self.trial) * len(every) <= _MOST_WORK:
+            cuts = every
+            with_gradients = [every[at] for at in _spread(len(every), _CUTS_WITH_GRADIENTS)]
+        else:
+            cuts = _block_edges(self.length)
+            with_gradients = cuts[-3:-2]
+        if cuts != every:
+            self.trial.note(f"of {self.length} positions, only these began the future: {listed(cuts, len(cuts))}")
+        if with_gradients != cuts:
+            self.trial.note(f"gradients were compared at {len(with_gradients)} of the {len(cuts)} cuts")
+        return cuts, with_gradients
 
     def require(self) -> None:
-        subject = self.subject
-        most = _MOST_POSITIONS_IF_LAZY if subject.trial.device.lazy else _MOST_POSITIONS
-        cuts = [position + 1 for position in _spread(self.length - 1, most)][:: 2 if subject.trial.device.lazy else 1]
+        trial = self.trial
+        cuts, with_gradients = self._cuts()
         if not self.sequences.replacements:
-            subject.trial.note(f"{self.name!r} holds one value only, so the future was cut off but not changed")
+            trial.note(f"{self.name!r} holds one value only, so the future was cut off but not changed")
+        forward = trial.varied(FORWARD_ONLY)
         for kept in cuts if self.sequences.replacements else ():
             future = torch.arange(self.length) >= kept
             change = functools.partial(self.sequences.with_other_positions, changed=future)
             with within(f"when positions {kept} and later of {self.name!r} change"):
-                self._require_indifferent(subject.module, kept, change)
-        if not self.sequences.can_resize or subject.steady is None or subject.steady_probe is None:
+                self._require_indifferent(trial if kept in with_gradients else forward, kept, change)
+        if not self.sequences.can_resize or (undrawn := steady(trial)) is None:
             return
+        forward = forward if undrawn is trial else undrawn.varied(FORWARD_ONLY)
         for kept in cuts:
-            if self._can_cut(subject.steady_probe, kept):
+            cut_off = functools.partial(self.sequences.axis.sliced, start=0, stop=kept)
+            try:
                 with within(f"when positions {kept} and later are cut off"):
-                    self._require_indifferent(
-                        subject.steady, kept, functools.partial(self.sequences.axis.sliced, start=0, stop=kept)
-                    )
+                    self._require_indifferent(undrawn if kept in with_gradients else forward, kept, cut_off)
+            except CheckFailed:
+                # A convolution or a top-k may need a longer sequence.
+                if undrawn.probing.attempt(NO_GRAD, Variant(call=cut_off(trial.call))):
+                    raise
 
 
 @register_check("causality", group="laws", dtypes="widest_of_each_kind", weights="moved", lacks=lacks_law(Causal))
 def check_causality(trial: Trial) -> None:
     """No position of the output depends on a later position of the input.
 
-    It needs a `Causal` law. The future is changed and cut off, at every position of a short sample and at a spread of a
-    long one. Values are compared as well as gradients, since a detached scale or a top-k leaks without one.
+    It needs a `Causal` law. The future is changed and cut off at every position or, where that would be costly, at the
+    edges of blocks, which the message then lists. Values are compared as well as gradients, since a detached scale or
+    a top-k leaks without one.
 
     Catches: subtracting the mean over all positions.
 
@@ -160,6 +195,6 @@ def check_causality(trial: Trial) -> None:
 
     Fix: Mask with `-inf`, pad convolutions on the left, and use running statistics.
     """
-    subject = Subject(trial)
+    trial = widened(trial)
     for law in laws_of(Causal, trial.entry.laws):
-        _Causality(subject, law).require()
+        _Causality(trial, law).require()

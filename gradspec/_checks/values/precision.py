@@ -2,43 +2,71 @@
 
 from __future__ import annotations
 
-import contextlib
-
 import torch
-from torch import nn
 
+from gradspec._backends.widening import FindNarrowing, Widen
 from gradspec._checks.registry import register_check
+from gradspec._checks.shared.axes import affordable_size, declared_axes
 from gradspec._checks.shared.references import independent_gradients
 from gradspec._checks.shared.twins import TwinComparison
-from gradspec._core.dtypes import dtype_name, is_double, is_half, is_inexact, widest
-from gradspec._core.errors import CheckFailed, NotApplicable, Unsupported
-from gradspec._harness.observation import Observation
-from gradspec._harness.trial import Trial
-from gradspec._modules.casting import cast_call, cast_module
-from gradspec._modules.cloning import clone_module
+from gradspec._core.dtypes import dtype_name, epsilon, is_double, is_half, is_inexact, widest
+from gradspec._core.errors import CheckFailed, NotApplicable, Unsupported, within
+from gradspec._engine import Trial
+from gradspec._engine.observation import OUTPUT, Observation, replaying
+from gradspec._engine.variants.axes import unrepeating
+from gradspec._engine.variants.variant import FORWARD_ONLY, IN_FLOAT64, RECORDING, Variant, under
+
+_COUNTS_EXCEEDED = 1.25
 
 
-def _in_dtype(trial: Trial, module: nn.Module, dtype: torch.dtype) -> Observation:
-    wide = cast_module(clone_module(module), dtype)
-    return trial.on_cpu.recording_draws().observe(wide, cast_call(trial.call, dtype))
-
-
-def _wider_results(trial: Trial, module: nn.Module) -> tuple[Observation, str]:
+def _wider_results(trial: Trial) -> tuple[Observation, str]:
     """The best truth that there is, and its name."""
     try:
-        return _in_dtype(trial, module, torch.float64), dtype_name(widest(trial.dtype))
+        return trial.on_cpu.step(RECORDING, IN_FLOAT64), dtype_name(widest(trial.dtype))
     except CheckFailed as failure:
         cause = f"it does not run in float64: {failure.summary}"
-    trial.observe(trial.move(clone_module(module)))  # A module that fails in its own dtype is at fault.
+    trial.step()  # A module that fails in its own dtype is at fault.
     if (reference := independent_gradients(trial.recording_draws(), torch.float64)) is not None:
         trial.note(f"compared with the reference, since {cause}")
         return reference, "the reference in float64"
-    if is_half(trial.dtype):
-        with contextlib.suppress(CheckFailed):
-            single = _in_dtype(trial, module, torch.float32)
-            trial.note(f"compared with float32, since {cause}")
-            return single, "float32"
+    if widened := trial.on_cpu.attempt(RECORDING, IN_FLOAT64, under(Widen)):
+        trial.note(f"its own tensors were lifted to float64, since {cause}")
+        return widened, dtype_name(widest(trial.dtype))
+    if is_half(trial.dtype) and (single := trial.on_cpu.attempt(RECORDING, Variant(dtype=torch.float32))):
+        trial.note(f"compared with float32, since {cause}")
+        return single, "float32"
     raise Unsupported(cause)
+
+
+def _require_close(trial: Trial, expected: Observation, truth: str) -> None:
+    actual = trial.step(replaying(expected))
+    sides = dtype_name(trial.dtype), truth
+    try:
+        trial.compare(actual, expected, sides, exact_dtype=False)
+    except CheckFailed:
+        narrowing = FindNarrowing(trial.dtype)
+        trial.attempt(FORWARD_ONLY, under(lambda: narrowing))
+        if narrowing.autocast_dtype == trial.dtype:
+            raise
+        trial.compare(actual, expected, sides, precision=narrowing.autocast_dtype, exact_dtype=False)
+        trial.note(f"the module turns on autocast, and was held to {dtype_name(narrowing.autocast_dtype)}")
+
+
+def _require_long_axes(trial: Trial) -> None:
+    """A half dtype counts exactly up to 2 / eps. Past that, positions collide."""
+    size = int(_COUNTS_EXCEEDED * 2 / epsilon(trial.dtype))
+    for axis in declared_axes(trial):
+        if axis.size >= size:
+            continue
+        expected = None
+        if size <= affordable_size(trial.on_cpu, axis):
+            long = FORWARD_ONLY | Variant(call=unrepeating(trial.case, axis, size))
+            expected = trial.on_cpu.attempt(long, RECORDING, IN_FLOAT64)
+        if expected is None:
+            trial.note(f"not tried at size {size} of its declared axis, which is too costly or which it refuses")
+            continue
+        with within(f"at size {size}"):
+            _require_close(trial.varied(long), expected.only(OUTPUT), "float64")
 
 
 @register_check("precision", group="values", devices="eager", dtypes="below_64_bits", weights="both", locate=True)
@@ -46,7 +74,8 @@ def check_precision(trial: Trial) -> None:
     """A narrow dtype is as close to float64 as its rounding and the conditioning allow.
 
     Outputs, gradients and buffers are compared on the same rounded inputs and draws. If the module has no float64, the
-    truth is the reference, float32 or the twin. It cannot see an overflow that the sample does not reach.
+    truth is the reference, float32 or the twin. In 16 bits, `dynamic_axes` are also tried at a size that the dtype
+    cannot count to. It cannot see an overflow that the sample does not reach.
 
     Catches: a variance computed as the mean of squares less the squared mean, in bfloat16.
 
@@ -59,14 +88,14 @@ def check_precision(trial: Trial) -> None:
     """
     if is_double(trial.dtype) or not is_inexact(trial.dtype):
         raise NotApplicable(f"there is nothing wider than {dtype_name(trial.dtype)} to compare with")
-    module = trial.on_cpu.build()
     try:
-        expected, truth = _wider_results(trial, module)
+        expected, truth = _wider_results(trial)
     except Unsupported as refusal:
         if trial.entry.twin is None:
             raise
-        TwinComparison(trial, module).require(trial.call, is_sample=True)
+        TwinComparison(trial).require(trial.call, is_sample=True)
         trial.note(f"compared with the twin, since {refusal}")
         return
-    actual = trial.replaying(expected).observe(trial.move(module))
-    trial.compare(actual, expected, (dtype_name(trial.dtype), truth), exact_dtype=False)
+    _require_close(trial, expected, truth)
+    if is_half(trial.dtype):
+        _require_long_axes(trial)

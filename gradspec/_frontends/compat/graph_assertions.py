@@ -18,6 +18,7 @@ from gradspec._core.function_module import FunctionModule
 from gradspec._core.rng import freeze_rng_state
 from gradspec._core.tolerances import Tolerance
 from gradspec._frontends.function_trials import function_trial
+from gradspec._modules.attributes import tensor_places
 from gradspec._spec.declarations import Autodiff
 
 __unittest = True  # Keeps these frames out of tracebacks.
@@ -101,7 +102,7 @@ class GraphAssertions(unittest.TestCase):
         highest_order = 0 if no_grad else 2 - no_gradgrad
         orders = [0, *[min(highest_order, 1)] * _CALLS_UNTIL_OPTIMISED, *([2] if highest_order == 2 else [])]
         trial = function_trial(FunctionModule(reference_func), as_call(args, kwargs), bounds=self._tolerance)
-        with running_on(trial.device, trial.conditions.replica):
+        with running_on(trial.device, trial.case.device_index):
             reference = trial.build()
             for number, order in enumerate(orders, start=1):
                 with within(f"on call {number}"):
@@ -138,9 +139,11 @@ class GraphAssertions(unittest.TestCase):
         """Traced into a forward and a backward graph, which run on the device, it gives what it does on the CPU."""
         __tracebackhide__ = True
         trial = function_trial(func, as_call(args, kwargs), device, self._tolerance)
-        with running_on(trial.device, trial.conditions.replica), dynamo.quiet():
+        with running_on(trial.device, trial.case.device_index), dynamo.quiet():
             expected = trial.on_cpu.observe(trial.on_cpu.build())
             module = trial.build()
             flat = Flat(module, trial.call)
-            actual = trial.observe(module, run=flat.in_place_of(dynamo.separate_graphs(flat, [])), keep_state=True)
+            actual = trial.observe(
+                module, run=flat.in_place_of(dynamo.separate_graphs(flat, tensor_places(flat), [])), keep_state=True
+            )
             trial.compare(actual, expected, (f"traced on {trial.device.name}", "cpu"))

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from gradspec._backends.autograd import is_missing_derivative
+from gradspec._backends.draws import math_attention
 from gradspec._checks.gradients.helpers import declared
 from gradspec._checks.gradients.helpers.backward_contract import SameGradients
 from gradspec._checks.gradients.helpers.first_order import (
@@ -21,8 +22,9 @@ from gradspec._checks.gradients.helpers.lifting import lifted, saturation_residu
 from gradspec._core.errors import CheckFailed, NotApplicable, NothingCompared, Unsupported, UsageError, within
 from gradspec._core.faults import Kind
 from gradspec._core.rng import generator, noise_like
-from gradspec._harness.module_function import BackwardFunction
-from gradspec._harness.trial import Trial
+from gradspec._engine import BackwardFunction, Trial
+from gradspec._engine.proving import has_final_weights
+from gradspec._engine.variants.variant import under
 from gradspec._numerics.engine import examine
 from gradspec._numerics.point import Point
 
@@ -41,6 +43,7 @@ class SecondOrder:
         except CheckFailed as failure:
             if is_missing_derivative(failure.__cause__):
                 raise Unsupported(f"there is no second derivative: {failure.__cause__}") from failure.__cause__
+            failure.suggestion = ""  # No CustomGradient declares a second derivative.
             if failure.kind in (Kind.EXCEPTION, Kind.MISSING_GRADIENT):
                 failure.advise("if the module is not meant to be differentiated twice,", "supports_gradgrad=False")
             raise
@@ -54,7 +57,7 @@ class SecondOrder:
         return {at: self.cotangents[at].detach().cpu().to(outputs[at].dtype) for at in chosen}
 
     def _prove_at_sample(self, trial: Trial) -> None:
-        function, forward, obstacle = lifted(trial, second_order=True)
+        function, forward, obstacle = lifted(trial, under(math_attention))
         variables, outputs = declared.undeclared(function, declared.exempt_pairs(trial, function))
         outputs = [at for at in outputs if forward.results[at].requires_grad and forward.results[at].numel()]
         if not variables or not outputs or not any(function.values[at].numel() for at in variables):
@@ -70,7 +73,7 @@ class SecondOrder:
         point = Point(backward, backward.values, options, source)
         with naming_obstacle(obstacle):
             proof = examine(point)
-        if trial.weights.is_last_pass and not trial.device.lazy:
+        if has_final_weights(trial) and not trial.device.lazy:
             self._require_one_backward(point, backward)
         record_proof(trial, point, proof, obstacle)
 

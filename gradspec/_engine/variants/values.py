@@ -1,0 +1,157 @@
+"""Other values for a call or a module that stay valid for it."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+from collections.abc import Callable
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from gradspec._core import trees
+from gradspec._core.calls import FunctionInput, call_tensors, map_call
+from gradspec._core.dtypes import is_inexact, widest
+from gradspec._core.errors import UsageError
+from gradspec._core.rng import generator
+from gradspec._core.tensors import copy_tensor, in_layout_of, is_plain, overlaps, same_values
+from gradspec._engine.case import Case
+from gradspec._engine.variants.discrete import is_discrete
+from gradspec._spec.samples import ModuleInput
+from gradspec._spec.tensor_specs import declared_range
+
+# A blend takes a tenth to four tenths from the neighbour. Multiples of the golden ratio spread evenly over that.
+_LEAST_BLEND = 0.1
+_BLEND_RANGE = 0.3
+_GOLDEN_RATIO = 0.618
+# How far training moves a weight, as a share of its size.
+_TRAINING_STEP = (0.05, 0.25)
+
+
+def _is_movable(tensor: Tensor) -> bool:
+    return is_inexact(tensor.dtype) and is_plain(tensor) and not overlaps(tensor)
+
+
+def _with_values(tensor: Tensor, values: Tensor) -> Tensor:
+    return in_layout_of(tensor, values.to(tensor.dtype)).requires_grad_(tensor.requires_grad)
+
+
+def blend(tensor: Tensor, draw: int) -> Tensor:
+    """Each row mixed with its neighbour, which keeps ranges, signs and sums along rows."""
+    if not _is_movable(tensor) or tensor.numel() < 2 or draw == 0:
+        return copy_tensor(tensor)
+    values = tensor.detach()
+    axis = next(at for at, size in enumerate(values.shape) if size > 1)
+    share = _LEAST_BLEND + _BLEND_RANGE * (draw * _GOLDEN_RATIO % 1)
+    mixed = (1 - share) * values + share * values.roll(1, axis)
+    return _with_values(tensor, torch.where(mixed.isfinite(), mixed, values))
+
+
+def form_of(call: FunctionInput) -> list[object]:
+    """All about a call but the values of its tensors."""
+    described: list[object] = []
+    for path, _, value, _ in trees.leaves((call.args, call.kwargs)):
+        if isinstance(value, Tensor):
+            described.append((path, value.dtype, value.shape if is_plain(value) else value.layout))
+        else:
+            described.append((path, value if isinstance(value, trees.ATOMS) else type(value)))
+    return [*described, len(call_tensors(call))]
+
+
+def same_form(first: FunctionInput, second: FunctionInput) -> bool:
+    return form_of(first) == form_of(second)
+
+
+def _has_other_values(first: ModuleInput, second: ModuleInput) -> bool:
+    """Whether two samples differ in the values of their input tensors, and in nothing else."""
+    if first.forward_input is None or second.forward_input is None:
+        return False
+    return (
+        same_form(first.constructor_input, second.constructor_input)
+        and same_form(first.forward_input, second.forward_input)
+        and not all(map(same_values, call_tensors(first.forward_input), call_tensors(second.forward_input)))
+    )
+
+
+def redrawn(case: Case, draw: int, varies_all: bool = False) -> FunctionInput:
+    """The sample drawn again if it is random. Else its differentiable tensors are mixed from their own rows."""
+    with contextlib.suppress(UsageError, KeyError):
+        if draw and _has_other_values(again := case.samples(draw=draw)[case.sample_name], case.sample):
+            return again.forward_input
+
+    def varies(tensor: Tensor) -> bool:
+        """One that needs no gradient is often a target or a table, whose values have rules of their own."""
+        return tensor.requires_grad or (varies_all and not is_discrete(tensor))
+
+    return map_call(lambda tensor: blend(tensor, draw if varies(tensor) else 0), case.call)
+
+
+def sibling_calls(case: Case) -> list[FunctionInput]:
+    """The calls of the entry's other samples that construct the same kind of module."""
+    others = [sample for name, sample in case.samples().items() if name != case.sample_name]
+    alike = [each for each in others if same_form(each.constructor_input, case.sample.constructor_input)]
+    return [each.forward_input for each in alike if each.forward_input]
+
+
+def valid_range(tensor: Tensor) -> tuple[float, float]:
+    """The declared one. Without that, values of one sign keep it, and those from 0 to 1 may be probabilities."""
+    if declared := declared_range(tensor):
+        return declared
+    low = tensor.detach().real.min().item()
+    high = tensor.detach().real.max().item()
+    if low >= 0:
+        return 0.0, 1.0 if high <= 1 else math.inf
+    return -math.inf, 0.0 if high <= 0 else math.inf
+
+
+def rescaled(tensor: Tensor, factor: float, shift: float = 0.0) -> Tensor | None:
+    """`tensor * factor + shift` as a new leaf, or None if that leaves its range."""
+    if not is_plain(tensor) or not is_inexact(tensor.dtype) or not tensor.numel():
+        return None
+    low, high = valid_range(tensor)
+    values = tensor.detach() * factor + shift
+    if not (low <= values.real.min().item() and values.real.max().item() <= high):
+        return None
+    return values.requires_grad_(tensor.requires_grad)
+
+
+def is_scalable(tensor: Tensor, factor: float) -> bool:
+    """Whether it is no mask, and stays finite and inside its range."""
+    scaled = None if is_discrete(tensor) else rescaled(tensor, factor)
+    return scaled is not None and bool(scaled.isfinite().all())
+
+
+def perturbed(tensor: Tensor, size: float, source: np.random.Generator) -> Tensor:
+    """Each element moved by up to this share of itself, as rounding would move it."""
+    if not _is_movable(tensor) or not size:
+        return copy_tensor(tensor)
+    # From NumPy, out of sight of what replays torch's draws.
+    noise = torch.from_numpy(np.asarray(size * source.uniform(-1, 1, tuple(tensor.shape))))
+    moved = (tensor.detach().cpu().to(widest(tensor.dtype)) * (1 + noise)).to(tensor.device, tensor.dtype)
+    return _with_values(tensor, torch.where(moved.isfinite(), moved, tensor.detach()))
+
+
+def with_noise(tensor: Tensor, size: float, source: np.random.Generator) -> Tensor:
+    """As `perturbed`, but differentiable."""
+    if not is_plain(tensor):
+        return tensor
+    factors = torch.from_numpy(np.asarray(1 + size * source.uniform(-1, 1, tuple(tensor.shape))))
+    return (tensor.to(widest(tensor.dtype)) * factors.to(tensor.device)).to(tensor.dtype)
+
+
+def keeping_units(tensor: Tensor, change: Callable[[Tensor], Tensor]) -> Tensor:
+    """1 and -1 are exact in any dtype, and often labels that a module compares with."""
+    if not _is_movable(tensor):
+        return copy_tensor(tensor)
+    return _with_values(tensor, torch.where(tensor.abs() == 1, tensor, change(tensor)).detach())
+
+
+def retrain(module: nn.Module, seed: int) -> None:
+    """Moves the trainable parameters in place, as training would."""
+    source = generator(seed, "retrain")
+    with torch.no_grad():
+        for parameter in module.parameters():
+            if parameter.requires_grad and _is_movable(parameter):
+                noise = torch.empty(parameter.shape).uniform_(*_TRAINING_STEP, generator=source).to(parameter.device)
+                parameter.add_(noise * torch.where(parameter == 0, 1, parameter))
