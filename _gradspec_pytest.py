@@ -35,11 +35,11 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 def pytest_load_initial_conftests(early_config: pytest.Config) -> None:
     """A recording starts before conftest.py, which may import the project and build modules."""
     if output := early_config.known_args_namespace.gradspec_record:
-        has_torch = "torch" in sys.modules
+        needs_server = "torch" not in sys.modules and "PYTEST_XDIST_WORKER" not in os.environ
         from gradspec._cli.pytest_recording import RecordingPlugin
         from gradspec._workers.fork_server import ForkServer
 
-        if not has_torch:
+        if needs_server:
             ForkServer.start()
         early_config.pluginmanager.register(RecordingPlugin(early_config, output))
 

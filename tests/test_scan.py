@@ -3,6 +3,7 @@ import select
 import socket
 import sys
 
+import attrs
 import pytest
 import torch
 from helpers import python, write
@@ -13,7 +14,7 @@ from gradspec._authoring.scan import scanning
 from gradspec._cli import recording
 
 LAYERS = '''
-import os, time, urllib.request
+import os, urllib.request
 import torch
 from torch import nn
 
@@ -65,10 +66,6 @@ class Aborts(nn.Module):
     def forward(self, x):
         os.abort()
 
-class Hangs(nn.Module):
-    def forward(self, x):
-        time.sleep(1000)
-
 class Greedy(nn.Module):
     def forward(self, x):
         return x + len(torch.empty(2**33, dtype=torch.int8))
@@ -79,15 +76,17 @@ class Downloads(nn.Tanh):
         assert os.environ["HF_HUB_OFFLINE"] == "1"
         urllib.request.build_opener(urllib.request.ProxyHandler({})).open("http://127.0.0.1:" + os.environ["PORT"])
 '''
-SCAN_IN_HASTE = """
-import sys
-from gradspec._cli import recording
-from gradspec._cli.arguments import parse
-from gradspec._workers.fork_server import ForkServer
+# The second part stands for a class that hangs, which the scan itself would wait long for.
+SCAN_AND_HANG = """
+import sys, time
+from gradspec._cli.main import main
 
-recording._SECONDS_FOR_A_GUESS = 6
-ForkServer.start()
-sys.exit(recording.scan(parse(["scan", "scanned", "-o", "entries.py"])))
+status = main(["scan", "scanned", "-o", "entries.py"])
+from gradspec._authoring.sandbox import Sandbox
+
+with Sandbox(sys.path, seconds=0.2) as sandbox:
+    print(*(answer.kind.value for _, answer in sandbox.answers(time.sleep, [1000])))
+sys.exit(status)
 """
 
 
@@ -100,11 +99,11 @@ def scan(tmp_path_factory):
     write(folder / "scanned/fatal.py", "import os; os.abort()")
     write(folder / "log.txt", "mine")
     with socket.create_server(("127.0.0.1", 0)) as server, pytest.MonkeyPatch.context() as patch:
-        done = python("-c", SCAN_IN_HASTE, cwd=folder, PORT=str(server.getsockname()[1]))
+        done = python("-c", SCAN_AND_HANG, cwd=folder, PORT=str(server.getsockname()[1]))
         assert done.returncode == 0, done.stderr
         patch.setattr(sys, "path", [str(folder), *sys.path])
         entries = {entry.name: entry for entry in runpy.run_path(str(folder / "entries.py"))["entries"]}
-        yield folder, done.stderr, server, entries
+        yield folder, done, server, entries
 
 
 def test_guesses_come_from_names_examples_and_errors(scan):
@@ -119,15 +118,16 @@ def test_guesses_come_from_names_examples_and_errors(scan):
 
 
 def test_the_classes_run_offline_and_in_a_folder_of_their_own(scan):
-    folder, told, server, _ = scan
+    folder, done, server, _ = scan
     assert (folder / "log.txt").read_text() == "mine"
-    assert "downloads off" in told and not select.select([server], [], [], 0)[0]
+    assert "downloads off" in done.stderr and not select.select([server], [], [], 0)[0]
 
 
 def test_what_is_left_out_is_named_and_can_be_finished(scan):
-    folder, told, _, _ = scan
-    left_out = ["Aborts", "Downloads", "Greedy", "Hangs", "NeverFinite"]
-    assert all(name in told for name in [*left_out, "scanned.fatal"])
+    folder, done, _, _ = scan
+    left_out = ["Aborts", "Downloads", "Greedy", "NeverFinite"]
+    assert all(name in done.stderr for name in [*left_out, "scanned.fatal"])
+    assert done.stdout.split() == ["timeout"]
     lines = (folder / "entries.py").read_text().splitlines()
     names = {}
     exec("\n".join(line.removeprefix("# ") for line in lines if not line.startswith("# scanned.")), names)
@@ -148,13 +148,13 @@ def test_only_what_torch_cannot_differentiate_is_declared_so():
     declared = [
         scanning.guessed(scanning._first_draft(kind)).options.get("differentiable") for kind in (Zeta, Detaches)
     ]
-    assert declared == ["False", None]
+    assert declared == [False, None]
 
 
 def test_an_interrupt_keeps_what_is_done():
     class Interrupted:
         def answers(self, finish, drafts):
-            yield drafts[0], drafts[0]
+            yield drafts[0], attrs.evolve(drafts[0], problem="")
             raise KeyboardInterrupt
 
     drafts = recording._finished(Interrupted(), None, list(map(scanning._first_draft, (Zeta, Detaches))))

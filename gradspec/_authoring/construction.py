@@ -3,17 +3,18 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import inspect
 import itertools
 import math
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import attrs
 import torch
 from torch import Tensor, nn
-from torch.nn.modules import module as hooks
+from torch.utils.hooks import RemovableHandle
 
 from gradspec._authoring.memory import memory_limit
 from gradspec._core.calls import FunctionInput
@@ -22,6 +23,8 @@ from gradspec._modules.attributes import registered_tensors
 from gradspec._modules.cloning import copy_constructor_call
 from gradspec._modules.constructors import constructor_parameters
 
+#: Each case chooses them.
+PLACEMENT = ("device", "dtype")
 _EMPTY = inspect.Parameter.empty
 _MOST_STARTS = 150
 _MOST_GUESSES = 12
@@ -87,74 +90,58 @@ def _guesses(
     return distinct[:_MOST_GUESSES]
 
 
-@contextlib.contextmanager
-def _given_up_beyond(layers: int, weights: int) -> Iterator[None]:
+def _given_up_beyond(layers: int) -> RemovableHandle:
     """Stops a constructor as soon as a wrong guess shows, which may be of a thousand layers."""
-    left = {"layers": _MOST_GROWTH * layers, "weights": _MOST_GROWTH * weights + _SMALL_MODULE}
+    added = itertools.count()
 
-    def count(_owner: nn.Module, _name: str, part: Any) -> None:
-        if isinstance(part, nn.Module):
-            left["layers"] -= 1
-        elif part is not None and not nn.parameter.is_lazy(part):
-            left["weights"] -= part.numel()
-        if min(left.values()) < 0:
+    def count(*_: Any) -> None:
+        if next(added) >= _MOST_GROWTH * layers:
             raise MemoryError
 
-    with (
-        hooks.register_module_module_registration_hook(count),
-        hooks.register_module_parameter_registration_hook(count),
-    ):
-        yield
+    return nn.modules.module.register_module_module_registration_hook(count)
 
 
-@attrs.define
-class _Search:
-    module: nn.Module
-    wanted: dict[str, Any]
-    place: str
-    weights: int
-    deadline: float
-
-    def mismatches(self, kwargs: dict[str, Any]) -> float:
-        if time.thread_time() > self.deadline:
-            return math.inf
-        layers = sum(key.endswith(":") for key in self.wanted)
-        try:
-            call = copy_constructor_call(FunctionInput(**kwargs))
-            with torch.device(self.place), _given_up_beyond(layers, self.weights):
-                found = configuration(type(self.module)(**call.kwargs))
-        except Exception:
-            return math.inf
-        structural = [key for key in self.wanted.keys() - found.keys() if not key.partition(":")[2]]
-        return len(structural) + sum(self.wanted.get(key, _EMPTY) != value for key, value in found.items())
-
-    def descend(self, guesses: dict[str, list[Any]], required: list[str]) -> dict[str, Any] | None:
-        first = {name: listed[0] for name, listed in guesses.items()}
-        choices = sorted(
-            itertools.islice(itertools.product(*(range(len(guesses[name])) for name in required)), 5000), key=sum
-        )
-        starts = (
-            {**first, **{name: guesses[name][at] for name, at in zip(required, choice, strict=True)}}
-            for choice in choices[:_MOST_STARTS]
-        )
-        best = first
-        least = math.inf
-        for start in starts:
-            if (count := self.mismatches(start)) < least:
-                best = start
-                least = count
-            if least == 0:
-                break
-        for _, name in itertools.product(range(_ROUNDS), guesses):
-            for guess in guesses[name] if least else ():
-                if guess is not best[name] and (count := self.mismatches(best | {name: guess})) < least:
-                    best = best | {name: guess}
-                    least = count
-        return best if least == 0 else None
+def _mismatches(kind: type, wanted: dict[str, Any], place: str, deadline: float, kwargs: dict[str, Any]) -> float:
+    if time.thread_time() > deadline:
+        return math.inf
+    layers = sum(key.endswith(":") for key in wanted)
+    try:
+        call = copy_constructor_call(FunctionInput(**kwargs))
+        with torch.device(place), _given_up_beyond(layers):
+            found = configuration(kind(**call.kwargs))
+    except Exception:
+        return math.inf
+    structural = [key for key in wanted.keys() - found.keys() if not key.partition(":")[2]]
+    return len(structural) + sum(wanted.get(key, _EMPTY) != value for key, value in found.items())
 
 
-def differs(value: Any, default: Any) -> bool:
-    return value is not default and not (is_simple(value) and is_simple(default) and value == default)
+def _descend(
+    mismatches: Callable[[dict[str, Any]], float], guesses: dict[str, list[Any]], required: list[str]
+) -> dict[str, Any] | None:
+    """Tries the likeliest combinations of the required arguments, and then improves one argument at a time."""
+    best = first = {name: listed[0] for name, listed in guesses.items()}
+    least = math.inf
+    choices = itertools.islice(itertools.product(*(range(len(guesses[name])) for name in required)), 5000)
+    for choice in sorted(choices, key=sum)[:_MOST_STARTS]:
+        start = first | {name: guesses[name][at] for name, at in zip(required, choice, strict=True)}
+        if least and (count := mismatches(start)) < least:
+            best, least = start, count
+    for _, name in itertools.product(range(_ROUNDS), guesses):
+        for guess in guesses[name]:
+            if least and guess is not best[name] and (count := mismatches(best | {name: guess})) < least:
+                best, least = best | {name: guess}, count
+    return best if least == 0 else None
+
+
+def stated(kwargs: Mapping[str, Any], parameters: Mapping[str, inspect.Parameter]) -> dict[str, Any]:
+    """The keywords that an entry has to give."""
+
+    def is_implied(name: str, value: Any) -> bool:
+        default = parameters[name].default if name in parameters else attrs.NOTHING
+        is_default = value is default or (is_simple(value) and is_simple(default) and value == default)
+        return is_default or (name in PLACEMENT and default is not _EMPTY)
+
+    return {name: value for name, value in kwargs.items() if not is_implied(name, value)}
 
 
 def constructor_call(module: nn.Module, ancestors: Sequence[nn.Module] = ()) -> FunctionInput | None:
@@ -164,7 +151,7 @@ def constructor_call(module: nn.Module, ancestors: Sequence[nn.Module] = ()) -> 
     parameters = constructor_parameters(type(module))
     if isinstance(module, nn.RNNBase) and not module.proj_size:  # Only LSTM accepts it, even at its default.
         parameters.pop("proj_size", None)
-    parameters = {name: each for name, each in parameters.items() if name not in ("device", "dtype")}
+    parameters = {name: each for name, each in parameters.items() if name not in PLACEMENT}
     wanted = configuration(module)
     guesses = {
         name: _guesses(name, each, module, ancestors, list(wanted.values())) for name, each in parameters.items()
@@ -173,10 +160,8 @@ def constructor_call(module: nn.Module, ancestors: Sequence[nn.Module] = ()) -> 
     # The meta device keeps a wrong guess from allocating gigabytes, but not every constructor runs on it.
     weights = weight_count(module)
     for place in ("meta", "cpu") if weights < _SMALL_MODULE else ("meta",):
-        search = _Search(module, wanted, place, weights, time.thread_time() + _MOST_SECONDS)
+        mismatches = functools.partial(_mismatches, type(module), wanted, place, time.thread_time() + _MOST_SECONDS)
         with contextlib.suppress(IndexError), memory_limit(_MOST_BYTES + _BYTES_OF_COPIES * weights):
-            if (found := search.descend(guesses, required)) is not None:
-                return FunctionInput(
-                    **{name: value for name, value in found.items() if differs(value, parameters[name].default)}
-                )
+            if (found := _descend(mismatches, guesses, required)) is not None:
+                return FunctionInput(**stated(found, parameters))
     return None

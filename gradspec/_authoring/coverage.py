@@ -14,6 +14,7 @@ from typing import Any
 import attrs
 from torch import nn
 
+from gradspec._authoring.construction import PLACEMENT
 from gradspec._core.calls import FunctionInput
 from gradspec._core.errors import UsageError, summarize
 from gradspec._core.rng import freeze_rng_state
@@ -22,8 +23,6 @@ from gradspec._modules.constructors import constructor_parameters
 from gradspec._run.samples import samples_of
 from gradspec._spec.entry import ModuleInfo
 
-# `factory_kwargs` varies them.
-_NOT_OPTIONS = ("device", "dtype")
 _NOT_LIBRARY = ("__main__", "setup", "conftest", "tests", "test")
 
 
@@ -78,9 +77,7 @@ def _is_default(value: Any, default: Any) -> bool:
 
 def _options(kind: type) -> dict[str, Any]:
     parameters = constructor_parameters(kind).items()
-    return {
-        name: each.default for name, each in parameters if each.default is not each.empty and name not in _NOT_OPTIONS
-    }
+    return {name: each.default for name, each in parameters if each.default is not each.empty and name not in PLACEMENT}
 
 
 def _varied(kind: type, call: FunctionInput) -> set[str]:

@@ -7,25 +7,27 @@ import re
 import textwrap
 from collections.abc import Collection, Iterable, Sequence
 from pathlib import Path
+from typing import Any
 
 import attrs
 import torch
 
-from gradspec._authoring.portable import adopted
+from gradspec._authoring.portable import PortableWriter, adopted, with_imports
 from gradspec._authoring.source import Group, Source, Writer, labelled, text
 from gradspec._core.plain_text import one_line
 
+NOT_TRIED = "an interrupt came before it was tried"
 _KEYWORD = re.compile(r"\w+=|\*\*")
 _SPEC = re.compile(r"rand\w*\(")
 
 
 @attrs.frozen
 class Sample:
-    """In portable source. `init` and `inputs` are each a `FunctionInput(...)`."""
+    """`init` and `inputs` are each a `FunctionInput(...)` in portable source."""
 
     init: Group
     inputs: Group
-    options: dict[str, Source] = attrs.Factory(dict)
+    options: dict[str, Any] = attrs.Factory(dict)
     #: Other forms of the inputs, to try in turn if it does not run.
     fallbacks: Sequence[Group] = ()
     #: The elements of its weights and inputs, and their dtype and device, when it was seen.
@@ -36,16 +38,17 @@ class Sample:
 
 @attrs.frozen
 class Draft:
-    """An entry in portable source. With a `problem` it is written as a comment."""
+    """An entry that is written as a comment for as long as it has a `problem`."""
 
-    name: str
     #: The module that defines it.
     home: str
-    subject: str
-    samples: Sequence[Sample]
-    options: dict[str, Source] = attrs.Factory(dict)
+    name: str
+    #: In portable source.
+    subject: str = ""
+    samples: Sequence[Sample] = ()
+    options: dict[str, Any] = attrs.Factory(dict)
     is_function: bool = False
-    problem: str = ""
+    problem: str = NOT_TRIED
 
     @property
     def omission(self) -> str:
@@ -60,46 +63,38 @@ def distinct_names(names: Iterable[str]) -> list[str]:
     return taken
 
 
-def _shortest(writer: Writer, call: Group) -> Source:
+def _shortest(call: Group) -> Source:
     """A tuple, or a lone spec, where an entry takes that for a call."""
-    parts = [adopted(writer, part) for part in call.parts]
-    if any(_KEYWORD.match(text(part)) for part in parts):
-        return adopted(writer, call)
-    return parts[0] if len(parts) == 1 and _SPEC.match(text(parts[0])) else Group("(", parts)
+    parts = [text(adopted(Writer(), part)) for part in call.parts]
+    if any(map(_KEYWORD.match, parts)):
+        return call
+    return call.parts[0] if len(parts) == 1 and _SPEC.match(parts[0]) else Group("(", call.parts)
 
 
-def _keywords(writer: Writer, options: dict[str, Source]) -> list[Source]:
-    return [labelled(f"{key}=", adopted(writer, value)) for key, value in options.items()]
-
-
-def _listed(writer: Writer, sample: Sample) -> Source:
-    calls = [adopted(writer, sample.init), adopted(writer, sample.inputs)]
-    return Group(f"{writer.own('ModuleInput')}(", [*calls, *_keywords(writer, sample.options)])
-
-
-def _entry(writer: Writer, draft: Draft, name: str) -> Source:
-    parts = [adopted(writer, draft.subject)]
-    options = draft.options | ({} if name == draft.name else {"name": f'"{name}"'})
+def entry_source(draft: Draft, name: str) -> Group:
+    """In portable source."""
+    writer = PortableWriter()
+    options = draft.options | ({} if name == draft.name else {"name": name})
     first, *others = draft.samples
     if not others and "desc" not in first.options:
-        parts += [labelled("init=", _shortest(writer, first.init))] if first.init.parts else []
-        parts.append(labelled("inputs=", _shortest(writer, first.inputs)))
+        parts = [labelled("init=", _shortest(first.init))] if first.init.parts else []
+        parts.append(labelled("inputs=", _shortest(first.inputs)))
         options = first.options | options
     elif draft.is_function:
-        parts.append(Group("samples=[", [_shortest(writer, sample.inputs) for sample in draft.samples], "]"))
+        parts = [Group("samples=[", [_shortest(sample.inputs) for sample in draft.samples], "]")]
     else:
-        parts.append(Group("samples=[", [_listed(writer, sample) for sample in draft.samples], "]"))
+        record = writer.own("ModuleInput")
+        parts = [Group("samples=[", [writer.call(record, (s.init, s.inputs), s.options) for s in draft.samples], "]")]
     kind = writer.own("FunctionInfo" if draft.is_function else "ModuleInfo")
-    return Group(f"{kind}(", [*parts, *_keywords(writer, options)])
+    return Group(f"{kind}(", [draft.subject, *parts, *writer.keywords(options)])
 
 
 def _commented(draft: Draft, name: str) -> str:
     """With imports of its own, so that it works once it is mended and the marks are taken away."""
     if not draft.samples:
         return f"# {draft.omission}"
-    writer = Writer()
-    entry = text(Group("entries.append(", [_entry(writer, draft, name)]))
-    code = f"{writer.preamble()}\n{entry}".replace("\n\n", "\n")
+    entry = entry_source(attrs.evolve(draft, samples=draft.samples[:1]), name)
+    code = with_imports(Group("entries.append(", [entry])).replace("\n\n", "\n")
     return f"# {draft.omission}\n{textwrap.indent(code, '# ')}"
 
 
@@ -112,8 +107,8 @@ def _path_setup(folders: Sequence[str], homes: Collection[str], output: str) -> 
     """Makes the file find modules that lie neither beside it nor where Python looks anyway."""
     beside = Path(output).resolve().parent
     needed = [each for each in folders if Path(each) != beside and any(holds_package(each, home) for home in homes)]
-    relative = [text(Writer().value(os.path.relpath(each, beside))) for each in reversed(needed)]
-    lines = [f"sys.path.insert(0, str(pathlib.Path(__file__).resolve().parent / {each}))" for each in relative]
+    relative = [os.path.relpath(each, beside) for each in reversed(needed)]
+    lines = [f"sys.path.insert(0, str(pathlib.Path(__file__).resolve().parent / {each!r}))" for each in relative]
     return "\n".join(["import pathlib", "import sys", "", *lines]) if lines else ""
 
 
@@ -124,12 +119,12 @@ def entry_file(
     writer = Writer()
     drafts = sorted(drafts, key=lambda draft: bool(draft.problem))
     named = list(zip(drafts, distinct_names(draft.name for draft in drafts), strict=True))
-    entries = Group("entries = [", [_entry(writer, draft, name) for draft, name in named if not draft.problem], "]")
+    entries = [adopted(writer, entry_source(draft, name)) for draft, name in named if not draft.problem]
     blocks = [
         f'"""Entries {origin}. Add references and samples, and run them with `gradspec run`."""',
         _path_setup(folders, writer.imports, output),
         writer.preamble(),
-        "".join(f"# {one_line(line)}\n" for line in remarks) + text(entries),
+        "".join(f"# {one_line(line)}\n" for line in remarks) + text(Group("entries = [", entries, "]")),
         *(_commented(draft, name) for draft, name in named if draft.problem),
     ]
     return "\n\n".join(filter(None, blocks)) + "\n"

@@ -2,16 +2,22 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import attrs
+import torch
 from torch import nn
 
-from gradspec._core.calls import FunctionInput, argument_names, call_tensors, named_tensors
+from gradspec._core import trees
+from gradspec._core.calls import FunctionInput, argument_names, call_tensors, copy_call, invoke, map_call, named_tensors
 from gradspec._core.dtypes import is_inexact
+from gradspec._core.rng import freeze_rng_state
 from gradspec._core.tensors import is_plain
 from gradspec._engine.variants.discrete import is_mask
+from gradspec._modules.casting import own_dtype
+from gradspec._modules.cloning import clone_module
 from gradspec._modules.instances import instance_entry
 from gradspec._report.results import Status
 from gradspec._run.cases import cases_of
@@ -20,7 +26,10 @@ from gradspec._run.runner import run_cases
 from gradspec._spec.declarations import CustomGradient
 from gradspec._spec.laws import AnyLaw, Causal, Padding
 
+#: A module, and one call of it.
+Use = tuple[nn.Module, FunctionInput]
 _SEQUENCE_AXES = 3
+_NO_BACKWARD = re.compile(r"no autograd formula|derivative for .* not implemented|must implement either the backward")
 
 
 def _holds(check: str, module: nn.Module, call: FunctionInput, **options: Any) -> bool:
@@ -32,7 +41,7 @@ def _holds(check: str, module: nn.Module, call: FunctionInput, **options: Any) -
     return all(result.status is Status.PASSED for result in run_cases(cases_of(test, 0), options_))
 
 
-def batch_dim_of(uses: Sequence[tuple[nn.Module, FunctionInput]]) -> int | None:
+def _batch_dim_of(uses: Sequence[Use]) -> int | None:
     """The first axis along which, in every use, rows know nothing of each other."""
     # Only a sequence has its batch second. The channels of an image may be as independent, and are no batch.
     is_sequence = all(each.dim() <= _SEQUENCE_AXES for _, call in uses for each in call_tensors(call)[:1])
@@ -42,12 +51,33 @@ def batch_dim_of(uses: Sequence[tuple[nn.Module, FunctionInput]]) -> int | None:
     return None
 
 
-def padding_rows(module: nn.Module) -> list[CustomGradient]:
-    return [
+def _has_no_backward(module: nn.Module, call: FunctionInput) -> bool:
+    """Only where torch says so. An output that is merely detached may be a fault."""
+    try:
+        with freeze_rng_state(), torch.enable_grad():
+            outputs = trees.tensors(invoke(clone_module(module), map_call(torch.clone, copy_call(call))))
+            torch.autograd.backward([each.abs().sum() for each in outputs if each.requires_grad])
+    except Exception as error:
+        return isinstance(error, NotImplementedError) or bool(_NO_BACKWARD.search(str(error)))
+    return False
+
+
+def facts_of(uses: Sequence[Use], seeks_batch: bool = True) -> dict[str, Any]:
+    """As options of an entry."""
+    if all(_has_no_backward(*use) for use in uses):
+        return {"differentiable": False}
+    batch_dim = _batch_dim_of(uses) if seeks_batch else None
+    return {} if batch_dim is None else {"batch_dim": batch_dim}
+
+
+def declarations_of(module: nn.Module) -> dict[str, Any]:
+    """As options of a sample."""
+    rows = [
         CustomGradient(wrt=f"{name}.weight".lstrip("."), reason="the row padding_idx gets no gradient")
         for name, each in module.named_modules()
         if isinstance(each, nn.Embedding) and each.padding_idx is not None
     ]
+    return {"custom_gradients": rows} if rows else {}
 
 
 def _candidates(module: nn.Module, call: FunctionInput, dim: int) -> Iterator[AnyLaw]:
@@ -63,10 +93,17 @@ def _candidates(module: nn.Module, call: FunctionInput, dim: int) -> Iterator[An
             yield from (Padding(name, dim=dim, real=real) for real in (True, False))
 
 
-def laws_that_hold(uses: Sequence[tuple[nn.Module, FunctionInput]], batch_dim: int | None) -> list[AnyLaw]:
+def _laws_that_hold(uses: Sequence[Use], batch_dim: int | None) -> list[AnyLaw]:
     checks = {Causal: "causality", Padding: "padding"}
     module, call = uses[0]
     if not call_tensors(call):
         return []
     candidates = _candidates(module, call, dim=0 if batch_dim == 1 else 1)
     return [law for law in candidates if all(_holds(checks[type(law)], *use, laws=law) for use in uses)]
+
+
+def suggestions_for(uses: Sequence[Use]) -> dict[str, Any]:
+    """The facts, with the dtypes that were seen and the laws that held."""
+    options: dict[str, Any] = {"dtypes": tuple(dict.fromkeys(own_dtype(*use) for use in uses))} | facts_of(uses)
+    laws = _laws_that_hold(uses, options.get("batch_dim"))
+    return options | ({"laws": laws} if laws else {})

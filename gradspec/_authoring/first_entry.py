@@ -12,17 +12,16 @@ from typing import Any
 import torch
 from torch import nn
 
-from gradspec._authoring.facts import padding_rows
-from gradspec._authoring.recording import Recorded, Use
-from gradspec._authoring.source import Group, Inexpressible, Source, Writer, labelled, text
+from gradspec._authoring.entry_file import Draft, Sample, entry_source
+from gradspec._authoring.facts import declarations_of, suggestions_for
+from gradspec._authoring.portable import PortableWriter, with_imports
+from gradspec._authoring.source import Inexpressible, labelled
 from gradspec._core.calls import FunctionInput, invoke, map_call
 from gradspec._core.errors import UsageError, entry_code
 from gradspec._core.function_module import FunctionMaker
 from gradspec._core.rng import freeze_rng_state, seed_globals
 from gradspec._core.signatures import signature_of
-from gradspec._spec.entry import ModuleInfo
-from gradspec._spec.samples import ModuleInput
-from gradspec._spec.short_form import ShortForm
+from gradspec._spec.short_form import materialize
 from gradspec._spec.tensor_specs import TensorSpec, rand, randint, randmask, randn
 
 _SHAPE = re.compile(r"\s*(?:(\w+)\s*=)?\s*(\d+(?:\s*[,x]\s*\d+)*)\s*,?\s*")
@@ -69,19 +68,15 @@ def with_shapes_as_specs(words: Sequence[str]) -> list[str]:
 
 def _facts(maker: Any, init: FunctionInput, inputs: FunctionInput) -> dict[str, Any]:
     """What `record` would find out about it."""
-    short_form = ShortForm((ModuleInput(init, inputs),))
     with freeze_rng_state(), warnings.catch_warnings():
         warnings.simplefilter("ignore")
         seed_globals(0)
-        (sample,) = short_form(ModuleInfo(maker, inputs=inputs), "cpu", torch.float32, requires_grad=True)
-        assert sample.forward_input is not None
+        call = materialize(inputs, "cpu", torch.float32, requires_grad=True)
         with entry_code("with these --init arguments, the constructor"):
-            module = invoke(maker, sample.constructor_input)
+            module = invoke(maker, materialize(init, "cpu", torch.float32, requires_grad=False))
         with entry_code("with these --input arguments, forward"):
-            invoke(module, map_call(torch.clone, sample.forward_input))
-        use = Use("", module, init, sample.forward_input)
-        declared = {"custom_gradients": rows} if (rows := padding_rows(module)) else {}
-        return Recorded("", [use]).options | declared
+            invoke(module, map_call(torch.clone, call))
+        return suggestions_for([(module, call)]) | declarations_of(module)
 
 
 def _makes_module(subject: Any, init: FunctionInput) -> bool:
@@ -93,26 +88,17 @@ def _makes_module(subject: Any, init: FunctionInput) -> bool:
     return False
 
 
-def _call_source(writer: Writer, call: FunctionInput) -> Source:
-    if call.args and call.kwargs:
-        return writer.function_input(call)
-    return writer.value(call.kwargs or tuple(call.args))
-
-
 def first_entry(subject: Any, init: FunctionInput, inputs: FunctionInput, twin: Any = None) -> str:
     """The source of a file with one entry, for a class, a factory or a function."""
     if isinstance(subject, nn.Module) or not callable(subject):
         raise UsageError(f"{subject!r:.80} is no class or function; for an instance, use `gradspec record`")
     is_module = _makes_module(subject, init)
     options = _facts(subject if is_module else FunctionMaker(subject), init, inputs)
-    writer = Writer()
+    writer = PortableWriter()
     try:
-        parts: list[Source] = [writer.named(subject)]
-        parts += [labelled("init=", _call_source(writer, init))] if init.args or init.kwargs else []
-        parts.append(labelled("inputs=", _call_source(writer, inputs)))
-        parts += [labelled(f"{key}=", writer.value(value)) for key, value in options.items()]
-        parts += [f"twin={writer.named(twin)}"] if twin else []
+        sample = Sample(writer.function_input(init), writer.function_input(inputs))
+        options |= {"twin": twin} if twin else {}
+        draft = Draft("", "", writer.named(subject), [sample], options, is_function=not is_module)
+        return with_imports(labelled("entry = ", entry_source(draft, ""))) + "\n"
     except Inexpressible as reason:
         raise UsageError(f"no entry can be written: {reason}") from None
-    entry = Group(f"entry = {writer.own('ModuleInfo' if is_module else 'FunctionInfo')}(", parts)
-    return f"{writer.preamble()}\n\n{text(entry)}\n"

@@ -3,28 +3,26 @@
 from __future__ import annotations
 
 import os
-import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path
+
+import psutil
 
 # The stacks of threads count too, and OpenMP ends the process if it cannot start one.
-_BYTES_FOR_A_THREAD = 2**24
+_BYTES_FOR_THREADS = (os.cpu_count() or 1) * 2**24
 
 
 @contextmanager
 def memory_limit(more_bytes: int) -> Iterator[None]:
     """On Linux, an allocation raises if it takes the process this far beyond what it holds now."""
-    if sys.platform != "linux":
+    if not psutil.LINUX:
         yield
         return
-    import resource
-
-    held = int(Path("/proc/self/statm").read_text().split()[5]) * resource.getpagesize()
-    wanted = held + more_bytes + (os.cpu_count() or 1) * _BYTES_FOR_A_THREAD
-    soft, hard = resource.getrlimit(resource.RLIMIT_DATA)
-    resource.setrlimit(resource.RLIMIT_DATA, (wanted if soft == resource.RLIM_INFINITY else min(soft, wanted), hard))
+    process = psutil.Process()
+    wanted = process.memory_info().data + more_bytes + _BYTES_FOR_THREADS
+    soft, hard = process.rlimit(psutil.RLIMIT_DATA)
+    process.rlimit(psutil.RLIMIT_DATA, (wanted if soft == psutil.RLIM_INFINITY else min(soft, wanted), hard))
     try:
         yield
     finally:
-        resource.setrlimit(resource.RLIMIT_DATA, (soft, hard))
+        process.rlimit(psutil.RLIMIT_DATA, (soft, hard))

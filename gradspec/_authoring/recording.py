@@ -3,18 +3,16 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import warnings
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, NamedTuple
 
-import attrs
 import torch
 from torch import Tensor, nn
 
 from gradspec._authoring.construction import configuration, constructor_call
 from gradspec._authoring.entry_file import distinct_names
-from gradspec._authoring.facts import batch_dim_of, laws_that_hold, padding_rows
+from gradspec._authoring.facts import declarations_of, suggestions_for
 from gradspec._core import trees
 from gradspec._core.calls import FunctionInput, copy_call, invoke, map_call
 from gradspec._core.errors import UsageError, entry_code
@@ -30,32 +28,13 @@ from gradspec._spec.entry import ModuleInfo, name_of
 from gradspec._spec.samples import ModuleInput
 
 
-@attrs.frozen(eq=False)
-class Use:
+class Seen(NamedTuple):
     """One submodule and one call of it. `constructor` is None if its arguments could not be worked out."""
 
     path: str
     module: nn.Module
     constructor: FunctionInput | None
     call: FunctionInput
-
-
-@attrs.frozen(eq=False)
-class Recorded:
-    """The uses of one class."""
-
-    name: str
-    uses: list[Use]
-
-    @functools.cached_property
-    def options(self) -> dict[str, Any]:
-        options: dict[str, Any] = {"dtypes": tuple(dict.fromkeys(own_dtype(use.module, use.call) for use in self.uses))}
-        calls = [(use.module, use.call) for use in self.uses]
-        if (batch_dim := batch_dim_of(calls)) is not None:
-            options["batch_dim"] = batch_dim
-        if laws := laws_that_hold(calls, batch_dim):
-            options["laws"] = laws
-        return options
 
 
 def _run(module: nn.Module, call: FunctionInput, training: bool) -> list[Tensor]:
@@ -86,15 +65,12 @@ def _verified_constructor(module: nn.Module, ancestors: list[nn.Module], call: F
 
 
 def recorded(
-    model: nn.Module,
-    args: Any,
-    kwargs: Mapping[str, Any] | None = None,
-    track: Callable[[Sequence[Any]], Iterable[Any]] = iter,
-) -> list[Recorded]:
-    """`track` shows the progress through the calls."""
+    model: nn.Module, args: Any, kwargs: Mapping[str, Any] | None = None, track: Callable[..., Iterable[Any]] = iter
+) -> dict[type, list[Seen]]:
+    """By class. `track` shows the progress through the calls."""
     if not isinstance(model, nn.Module):
         raise UsageError(f"record takes an nn.Module instance, not {model!r:.80}")
-    by_class: dict[type, list[Use]] = {}
+    by_class: dict[type, list[Seen]] = {}
     with freeze_rng_state(), warnings.catch_warnings(), torch.enable_grad():
         warnings.simplefilter("ignore")
         running = clone_module(model).cpu()
@@ -111,28 +87,21 @@ def recorded(
                 seen.append(key)
                 ancestors = [pristine.get_submodule(".".join(steps[:at])) for at in reversed(range(len(steps)))]
                 constructor = _verified_constructor(module, ancestors, received)
-                by_class.setdefault(type(module), []).append(Use(path, module, constructor, differentiable(received)))
+                by_class.setdefault(type(module), []).append(Seen(path, module, constructor, differentiable(received)))
     if not by_class:
         raise UsageError("the model takes no hooks, as a scripted one does not, so its calls cannot be recorded")
-    names = distinct_names(map(name_of, by_class))
-    return [Recorded(name, uses) for name, uses in zip(names, by_class.values(), strict=True)]
+    return by_class
 
 
-def _entry(found: Recorded) -> ModuleInfo:
+def _entry(name: str, uses: list[Seen]) -> ModuleInfo:
     """Where a constructor's arguments are not known, the entry's samples are copies of the submodules."""
-    is_known = all(use.constructor is not None for use in found.uses)
-    samples = [
-        ModuleInput(
-            use.constructor if is_known and use.constructor else FunctionInput(use.module),
-            use.call,
-            use.path,
-            custom_gradients=padding_rows(use.module),
-        )
-        for use in found.uses
-    ]
-    return ModuleInfo(
-        type(found.uses[0].module) if is_known else clone_module, name=found.name, samples=samples, **found.options
-    )
+    is_known = all(use.constructor is not None for use in uses)
+    samples = []
+    for path, module, constructor, call in uses:
+        init = constructor if is_known and constructor else FunctionInput(module)
+        samples.append(ModuleInput(init, call, path, **declarations_of(module)))
+    options = suggestions_for([(use.module, use.call) for use in uses])
+    return ModuleInfo(type(uses[0].module) if is_known else clone_module, name=name, samples=samples, **options)
 
 
 def record(model: nn.Module, args: Any, kwargs: Mapping[str, Any] | None = None) -> list[ModuleInfo]:
@@ -150,4 +119,5 @@ def record(model: nn.Module, args: Any, kwargs: Mapping[str, Any] | None = None)
         >>> record(nn.Sequential(nn.Linear(4, 8), nn.GELU()), torch.randn(3, 4))
         [ModuleInfo(nn_Linear), ModuleInfo(nn_GELU), ModuleInfo(nn_Sequential)]
     """
-    return [_entry(found) for found in recorded(model, args, kwargs)]
+    by_class = recorded(model, args, kwargs)
+    return list(map(_entry, distinct_names(map(name_of, by_class)), by_class.values()))

@@ -2,19 +2,16 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Callable
-from typing import Any
 
 import attrs
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from gradspec._authoring.construction import weight_count
 from gradspec._authoring.entry_file import Draft, Sample
-from gradspec._authoring.facts import batch_dim_of, padding_rows
-from gradspec._authoring.portable import PortableWriter, evaluated
-from gradspec._authoring.source import Source
+from gradspec._authoring.facts import Use, declarations_of, facts_of
+from gradspec._authoring.portable import evaluated
 from gradspec._core import trees
 from gradspec._core.calls import FunctionInput, call_tensors, invoke, map_call
 from gradspec._core.errors import summarize
@@ -24,9 +21,7 @@ from gradspec._core.tensors import dense
 from gradspec._modules.casting import cast_module
 from gradspec._modules.cloning import copy_constructor_call
 from gradspec._modules.uninitialized_weights import constructed_with_values
-from gradspec._spec.entry import ModuleInfo
-from gradspec._spec.samples import ModuleInput
-from gradspec._spec.short_form import ShortForm
+from gradspec._spec.short_form import materialize
 
 Maker = Callable[..., nn.Module]
 # One draw may miss the values at which the output is not finite.
@@ -34,115 +29,66 @@ _DRAWS = 3
 _MOST_SAMPLES = 3
 # In elements of weights and inputs. A larger sample is kept only if there is no other, and is run as little as can be.
 _SMALL = 200_000
-# In characters. A sample with a longer mask is likewise kept only if there is no other.
-_SHORT = 600
-_NO_BACKWARD = re.compile(
-    r"no autograd formula|derivative for .* is not implemented|must implement either the backward"
-)
-
-
-def drawn(maker: Maker, init: FunctionInput, inputs: FunctionInput, dtype: torch.dtype) -> tuple[FunctionInput, ...]:
-    """The two calls, with tensors for their specs."""
-    (sample,) = ShortForm((ModuleInput(init, inputs),))(ModuleInfo(maker, inputs=inputs), "cpu", dtype, True)
-    assert sample.forward_input is not None
-    return sample.constructor_input, sample.forward_input
 
 
 def built(maker: Maker, init: FunctionInput, dtype: torch.dtype) -> nn.Module:
-    module, *_ = constructed_with_values(lambda: invoke(maker, copy_constructor_call(init)), seed=0)
+    arguments = materialize(init, "cpu", dtype, requires_grad=False)
+    module, _, _ = constructed_with_values(lambda: invoke(maker, copy_constructor_call(arguments)), seed=0)
     return cast_module(module, dtype)
-
-
-def finite_outputs(module: nn.Module, call: FunctionInput) -> list[Tensor]:
-    outputs = trees.tensors(invoke(module, map_call(torch.clone, call)))
-    if not any(each.numel() for each in outputs):
-        raise ValueError("the output holds no tensor, or only empty ones")
-    if not all(dense(each).isfinite().all() for each in outputs):
-        raise ValueError("the output is not finite")
-    return outputs
 
 
 def _is_small(module: nn.Module, call: FunctionInput) -> bool:
     return weight_count(module) + sum(each.numel() for each in call_tensors(call)) <= _SMALL
 
 
-def working_use(
-    maker: Maker, init: FunctionInput, inputs: FunctionInput, dtype: torch.dtype
-) -> tuple[nn.Module, FunctionInput]:
-    """The module and a call. It raises unless the outputs are finite in both modes, on several draws."""
+def working_use(maker: Maker, init: FunctionInput, inputs: FunctionInput, dtype: torch.dtype) -> Use:
+    """It raises unless the outputs are finite in both modes, on several draws."""
     seed_globals(0)
-    module = built(maker, drawn(maker, init, inputs, dtype)[0], dtype)
-    call = drawn(maker, init, inputs, dtype)[1]
+    module = built(maker, init, dtype)
+    call = materialize(inputs, "cpu", dtype, requires_grad=True)
     for training in (False, True) * (_DRAWS if _is_small(module, call) else 1):
         module.train(training)
-        finite_outputs(module, call := drawn(maker, init, inputs, dtype)[1])
+        outputs = trees.tensors(invoke(module, map_call(torch.clone, materialize(inputs, "cpu", dtype, True))))
+        if not any(each.numel() for each in outputs):
+            raise ValueError("the output holds no tensor, or only empty ones")
+        if not all(dense(each).isfinite().all() for each in outputs):
+            raise ValueError("the output is not finite")
     return module, call
 
 
-def _has_no_backward(module: nn.Module, call: FunctionInput) -> bool:
-    """Only where torch says so. An output that is merely detached may be a fault."""
-    try:
-        outputs = [each for each in finite_outputs(module, call) if each.requires_grad]
-        torch.autograd.backward(outputs, list(map(torch.ones_like, outputs)))
-    except Exception as error:
-        return isinstance(error, NotImplementedError) or bool(_NO_BACKWARD.search(str(error)))
-    return False
-
-
-def _working_form(maker: Maker, sample: Sample) -> tuple[Sample, tuple[nn.Module, FunctionInput]]:
-    """The sample in the first form and dtype that work."""
-    dtypes = dict.fromkeys([sample.dtype] if sample.dtype.is_complex else [torch.float32, sample.dtype])
-    errors = []
-    for dtype in dtypes:
-        for inputs in (sample.inputs, *sample.fallbacks):
+def _working(maker: Maker, draft: Draft, dtype: torch.dtype) -> Draft:
+    """With a few distinct samples, each in the first form that works; or else with the first problem."""
+    kept: dict[tuple[str, str], Sample] = {}
+    uses = []
+    problem = ""
+    for sample in draft.samples:
+        if len(kept) == _MOST_SAMPLES or (kept and sample.size > _SMALL):
+            break
+        for inputs in (sample.inputs, *(() if kept else sample.fallbacks)):  # The others may be much larger.
             try:
-                use = working_use(maker, evaluated(sample.init), evaluated(inputs), dtype)
+                uses.append(working_use(maker, evaluated(sample.init), evaluated(inputs), dtype))
+                kept[sample.init.flat(), inputs.flat()] = Sample(sample.init, inputs, declarations_of(uses[-1][0]))
+                break
             except Exception as error:
-                errors.append(error.with_traceback(None))
-                continue
-            declared = {"custom_gradients": PortableWriter().value(rows)} if (rows := padding_rows(use[0])) else {}
-            return attrs.evolve(sample, inputs=inputs, dtype=dtype, options=declared), use
-    raise errors[-1]
-
-
-def _facts(uses: list[tuple[nn.Module, FunctionInput]], dtype: torch.dtype) -> dict[str, Source]:
-    facts: dict[str, Any] = {} if dtype == torch.float32 else {"dtypes": dtype}
-    if all(_has_no_backward(*use) for use in uses):
-        facts["differentiable"] = False
-    elif _is_small(*uses[0]) and (batch_dim := batch_dim_of(uses)) is not None:
-        facts["batch_dim"] = batch_dim
-    return {name: PortableWriter().value(value) for name, value in facts.items()}
-
-
-def _is_long(sample: Sample) -> bool:
-    return len(sample.inputs.flat()) > _SHORT
+                problem = problem or summarize(error)
+    if not kept:
+        return attrs.evolve(draft, problem=problem)
+    options = {} if dtype == torch.float32 else {"dtypes": dtype}
+    facts = facts_of(uses, seeks_batch=_is_small(*uses[0]))
+    return attrs.evolve(draft, samples=list(kept.values()), options=options | facts, problem="")
 
 
 def rehearsed(draft: Draft) -> Draft:
-    """With a few of its smallest samples that work, or else with the problem of the smallest."""
+    """In float32, or else in the dtype that was seen. The smallest samples come first."""
     subject = evaluated(draft.subject)
     maker = FunctionMaker(subject) if draft.is_function else subject
-    ordered = sorted(draft.samples, key=lambda sample: (_is_long(sample), sample.size))
-    kept: list[Sample] = []
-    uses = []
-    problem = ""
-    for sample in ordered:
-        if len(kept) == _MOST_SAMPLES or (kept and (sample.size > _SMALL or _is_long(sample))):
-            break
-        try:
-            # The other forms may be much larger.
-            working, use = _working_form(maker, attrs.evolve(sample, fallbacks=()) if kept else sample)
-        except Exception as error:
-            problem = problem or summarize(error)
-            continue
-        is_new = all((each.init, each.inputs) != (working.init, working.inputs) for each in kept)
-        if not kept or (is_new and _is_small(*use) and working.dtype == kept[0].dtype):
-            kept.append(working)
-            uses.append(use)
-    if kept:
-        return attrs.evolve(draft, samples=kept, options=_facts(uses, kept[0].dtype))
-    if (first := ordered[0]).device != "cpu":  # A kernel may run nowhere else, so it stays as it was seen.
-        as_seen = attrs.evolve(first, inputs=[first.inputs, *first.fallbacks][-1])
-        options = {"dtypes": PortableWriter().value(first.dtype)}
-        return attrs.evolve(draft, samples=[as_seen], options=options)
-    return attrs.evolve(draft, samples=[first], problem=problem)
+    draft = attrs.evolve(draft, samples=sorted(draft.samples, key=lambda sample: sample.size))
+    seen = draft.samples[0]
+    for dtype in dict.fromkeys([seen.dtype if seen.dtype.is_complex else torch.float32, seen.dtype]):
+        if not (draft := _working(maker, draft, dtype)).problem:
+            return draft
+    if seen.device == "cpu":
+        return draft
+    # A kernel may run nowhere else, so it stays as it was seen.
+    as_seen = Sample(seen.init, [seen.inputs, *seen.fallbacks][-1])
+    return attrs.evolve(draft, samples=[as_seen], options={"dtypes": seen.dtype}, problem="")

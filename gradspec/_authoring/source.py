@@ -28,6 +28,7 @@ from gradspec._spec.tensor_specs import TensorSpec
 
 _WIDTH = 110
 _INDENT = "    "
+_MOST_LITERAL = 64
 _MOST_LITERAL_MASK = 4096
 # So few values that take no gradient may mean something together, as the corners of a box do.
 _MOST_GIVEN = 20
@@ -79,11 +80,6 @@ def labelled(label: str, source: Source) -> Source:
 class Writer:
     """Collects the imports and the shared values that the expressions need."""
 
-    #: More indices than this become random ones.
-    most_indices = 64
-    #: Whether activations are written out too.
-    keeps_values = False
-
     def __init__(self) -> None:
         self.imports: dict[str, set[str]] = {}
         self.variables: dict[object, tuple[Source, Source, Any]] = {}
@@ -92,6 +88,8 @@ class Writer:
 
     def imported(self, home: str, name: str = "") -> str:
         """What the name is called in the file. With no name, the module itself is imported."""
+        if home == "__main__" or not all(map(str.isidentifier, home.split("."))):
+            raise Inexpressible(f"{name or home} cannot be imported")
         alias = name
         while name and self._names.setdefault(alias, (home, name)) != (home, name):
             alias += "_"
@@ -105,7 +103,7 @@ class Writer:
         return f"{self.imported('torch')}torch.{rest}"
 
     def _home_of(self, thing: Any) -> str:
-        return getattr(thing, "__module__", None) or ""
+        return thing.__module__
 
     def named(self, thing: Any) -> str:
         """A class or function, by import."""
@@ -115,18 +113,18 @@ class Writer:
                 return f"{self.imported('torch', 'nn')}{prefix}.{name}"
         if getattr(torch, name, None) is thing:
             return self._torch(name)
-        is_at_top = getattr(sys.modules.get(getattr(thing, "__module__", "")), name, None) is thing
-        home = self._home_of(thing) if is_at_top else ""
-        if home == "__main__" or not all(part.isidentifier() for part in home.split(".")):
+        if getattr(sys.modules.get(getattr(thing, "__module__", "")), name, None) is not thing:
             raise Inexpressible(f"{getattr(thing, '__qualname__', type(thing).__name__)} cannot be imported")
-        return self.imported(home, name)
+        return self.imported(self._home_of(thing), name)
+
+    def keywords(self, kwargs: dict[str, Any]) -> list[Source]:
+        return [
+            labelled(f"{key}=", self.value(each)) if key.isidentifier() else labelled("**", self.value({key: each}))
+            for key, each in kwargs.items()
+        ]
 
     def call(self, function: str, args: Iterable[Any] = (), kwargs: dict[str, Any] | None = None) -> Group:
-        keywords = [
-            labelled(f"{key}=", self.value(each)) if key.isidentifier() else labelled("**", self.value({key: each}))
-            for key, each in (kwargs or {}).items()
-        ]
-        return Group(f"{function}(", [*map(self.value, args), *keywords])
+        return Group(f"{function}(", [*map(self.value, args), *self.keywords(kwargs or {})])
 
     def function_input(self, call: FunctionInput) -> Group:
         given = [*call.args, *call.kwargs.values()]
@@ -162,16 +160,14 @@ class Writer:
             raise Inexpressible(f"a tensor with layout {tensor.layout}")
         values = tensor.detach()
         shape = tuple(tensor.shape)
-        is_activation = is_inexact(tensor.dtype) and not looks_like_mask(tensor) and not self.keeps_values
+        is_activation = is_inexact(tensor.dtype) and not looks_like_mask(tensor)
         if is_activation and (tensor.requires_grad or (values.numel() > _MOST_GIVEN and looks_continuous(values))):
             return self._spec(spec_like(tensor))
         is_implied = tensor.dtype in (torch.int64, torch.bool, torch.float32) and tensor.numel()
-        options: dict[str, Any] = {} if is_implied else {"dtype": tensor.dtype}
-        if self.keeps_values and tensor.requires_grad:
-            options["requires_grad"] = True
+        options = {} if is_implied else {"dtype": tensor.dtype}
         if tensor.numel() > 4 and (values == values.flatten()[0]).all():
             return self.call(self._torch("full"), (shape, values.flatten()[0].item()), options)
-        if tensor.numel() <= (self.most_indices if tensor.dtype == torch.int64 else _MOST_LITERAL_MASK):
+        if tensor.numel() <= (_MOST_LITERAL if tensor.dtype == torch.int64 else _MOST_LITERAL_MASK):
             return self.call(self._torch("tensor"), [_rounded(values.tolist())], options)
         if tensor.dtype != torch.int64:
             raise Inexpressible(f"a {tensor.dtype} tensor of shape {shape} is too large to write out")
@@ -194,14 +190,9 @@ class Writer:
         if dataclasses.is_dataclass(value):
             fields = {field.name: getattr(value, field.name) for field in dataclasses.fields(value) if field.init}
             return self.call(self.named(type(value)), (), fields)
-        if isinstance(value, CustomGradient):
-            return self.call(self.own("CustomGradient"), (), {"wrt": value.wrt, "reason": value.reason})
-        if isinstance(value, (Causal, Padding)):
-            fields = {each.name: getattr(value, each.name) for each in attrs.fields(type(value))}
-            stated = {
-                name: each for name, each in fields.items() if each is not attrs.fields_dict(type(value))[name].default
-            }
-            return self.call(self.own(type(value).__name__), (), stated)
+        if isinstance(value, (Causal, Padding, CustomGradient)):
+            fields = attrs.asdict(value, recurse=False, filter=lambda field, each: each != field.default)
+            return self.call(self.own(type(value).__name__), (), fields)
         if isinstance(value, functools.partial):
             return self.call(self.named(functools.partial), (value.func, *value.args), value.keywords)
         if isinstance(value, tuple) and hasattr(value, "_fields"):
@@ -209,6 +200,8 @@ class Writer:
         raise Inexpressible(f"a {type(value).__name__} has no source")
 
     def value(self, value: Any) -> Source:
+        if isinstance(value, Group):
+            return value
         if id(value) in self.variables:
             return self.variables[id(value)][0]
         if isinstance(value, (Tensor, TensorSpec)):

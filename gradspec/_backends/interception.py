@@ -41,8 +41,9 @@ def operator_name(subject: Any) -> str | None:
     return name if is_custom_operator(SimpleNamespace(namespace=name.partition(".")[0])) else None
 
 
+@functools.cache
 def operator_home(name: str) -> str:
-    """The module that defines the operator, or else the one that is calling it, which must have registered it."""
+    """The module that defines the operator, or else the one that calls it first, which must have registered it."""
     if definition := OPDEFS.get(name.replace(".", "::", 1)):
         return definition._init_fn.__module__
     frame = sys._getframe()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 import sys
 import time
 from collections.abc import Iterable, Iterator
@@ -40,14 +41,14 @@ def with_progress(results: Iterable[Result], total: int) -> Iterator[Result]:
             yield result
 
 
-def counted(items: Iterable[Item], total: int, noun: str) -> Iterator[Item]:
+def counted(items: Iterable[Item], noun: str, total: int | None = None) -> Iterator[Item]:
     """For other work than cases."""
-    if sys.stderr.isatty():
-        yield from track(items, noun, total, console=Console(file=sys.stderr), transient=True)
-        return
-    last = time.monotonic()
-    for count, item in enumerate(items, start=1):
+    total = total or operator.length_hint(items)
+    has_bar = sys.stderr.isatty()
+    last_line = time.monotonic()
+    shown = track(items, noun, total, console=Console(file=sys.stderr), transient=True) if has_bar else items
+    for count, item in enumerate(shown, start=1):
         yield item
-        if time.monotonic() - last > _SECONDS_BETWEEN_LINES:
-            last = time.monotonic()
+        if not has_bar and time.monotonic() - last_line > _SECONDS_BETWEEN_LINES:
+            last_line = time.monotonic()
             print(f"{count} of {total} {noun}", file=sys.stderr, flush=True)

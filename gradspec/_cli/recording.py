@@ -6,7 +6,6 @@ import argparse
 import contextlib
 import os
 import sys
-import sysconfig
 import traceback
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
@@ -16,7 +15,7 @@ from types import ModuleType
 import attrs
 from torch import nn
 
-from gradspec._authoring.entry_file import Draft, entry_file, holds_package
+from gradspec._authoring.entry_file import NOT_TRIED, Draft, entry_file, holds_package
 from gradspec._authoring.live.recorder import Recorder
 from gradspec._authoring.model_file import model_file
 from gradspec._authoring.recording import recorded
@@ -30,10 +29,10 @@ from gradspec._cli.targets import Targets
 from gradspec._core.errors import UsageError, entry_code
 from gradspec._core.files import emit, require_new
 from gradspec._core.plain_text import one_line
+from gradspec._core.user_code import is_own_file
 from gradspec._run.settings import load_settings
 from gradspec._workers.post_mortem import Crashed
 
-_NOT_TRIED = "an interrupt came before it was tried"
 _SECONDS_FOR_A_GUESS = 30
 # These include the import of the project.
 _SECONDS_FOR_A_REHEARSAL = 120
@@ -56,18 +55,13 @@ def _tell(lines: Iterable[str]) -> None:
 
 def _finished(sandbox: Sandbox, finish: Callable[[Draft], Draft], drafts: Sequence[Draft]) -> list[Draft]:
     """An interrupt keeps what is done, and leaves the rest as comments."""
-    waiting = [draft for draft in drafts if not draft.problem]
-    answers: dict[int, Draft | Crashed] = {}
+    waiting = [draft for draft in drafts if draft.samples]
+    done = {(draft.home, draft.name): draft for draft in drafts}
     with contextlib.suppress(KeyboardInterrupt):
-        for draft, answer in counted(sandbox.answers(finish, waiting), len(waiting), "entries"):
-            answers[id(draft)] = answer
-    done = [draft for draft in drafts if draft.problem]
-    for draft in waiting:
-        answer = answers.get(id(draft), Crashed(_NOT_TRIED))
-        if isinstance(answer, Crashed):
-            answer = attrs.evolve(draft, samples=draft.samples[:1], problem=str(answer))
-        done.append(answer)
-    return sorted(done, key=lambda draft: (draft.home, draft.name))
+        for draft, answer in counted(sandbox.answers(finish, waiting), "entries", len(waiting)):
+            has_crashed = isinstance(answer, Crashed)
+            done[draft.home, draft.name] = attrs.evolve(draft, problem=str(answer)) if has_crashed else answer
+    return [done[key] for key in sorted(done)]
 
 
 @attrs.define
@@ -84,15 +78,12 @@ class Recording:
         self._paths |= dict.fromkeys(os.path.normpath(self._folder / path) for path in paths)
         for draft in drafts:
             known = self._drafts.setdefault((draft.home, draft.name), draft)
-            if known is not draft and not draft.problem:
-                merged = attrs.evolve(draft, samples=[*known.samples, *draft.samples])
-                self._drafts[draft.home, draft.name] = merged
+            if known is not draft and draft.samples:
+                self._drafts[draft.home, draft.name] = attrs.evolve(draft, samples=[*known.samples, *draft.samples])
 
     def _is_own(self, draft: Draft) -> bool:
         """Whether its package lies in the project, also if the copy that ran is an installed one."""
-        installed = (sysconfig.get_path("stdlib"), sysconfig.get_path("purelib"))
-        folders = [each for each in self._paths if not each.startswith(installed) and "-packages" not in each]
-        folders += [str(self._folder), str(self._folder / "src")]
+        folders = [*filter(is_own_file, self._paths), str(self._folder), str(self._folder / "src")]
         return draft.home == "__main__" or any(holds_package(folder, draft.home) for folder in folders)
 
     def write(self) -> list[str]:
@@ -161,8 +152,8 @@ def _record_example(arguments: argparse.Namespace) -> int:
     if not (isinstance(example, (tuple, list)) and len(example) in (2, 3)):
         raise UsageError(f"{name} must be {form}, not a {type(example).__name__}")
     kwargs = example[2] if example[2:] else None
-    found = recorded(example[0], example[1], kwargs, track=lambda calls: counted(calls, len(calls), "calls"))
-    source, omissions = model_file(counted(found, len(found), "entries"))
+    found = recorded(example[0], example[1], kwargs, track=lambda calls: counted(calls, "calls"))
+    source, omissions = model_file(counted(found.items(), "entries"))
     emit(source, arguments.output)
     _tell([*omissions, _next_command(arguments.output)])
     return 0
@@ -186,4 +177,4 @@ def scan(arguments: argparse.Namespace) -> int:
         drafts = _finished(sandbox, guessed, drafts)
     emit(entry_file(drafts, f"guessed by `gradspec scan {package}`", unreadable), arguments.output)
     _tell([*unreadable, *_summary(drafts, arguments.output)])
-    return INTERRUPTED if any(draft.problem == _NOT_TRIED for draft in drafts) else 0
+    return INTERRUPTED if any(draft.problem == NOT_TRIED for draft in drafts) else 0

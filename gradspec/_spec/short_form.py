@@ -57,7 +57,7 @@ def _adopt(tensor: Tensor, dtype: torch.dtype, requires_grad: bool) -> Tensor:
     return twin.requires_grad_(requires_grad and is_inexact(twin.dtype))
 
 
-def _materialize(call: FunctionInput, device: Any, dtype: torch.dtype, requires_grad: bool) -> FunctionInput:
+def materialize(call: FunctionInput, device: Any, dtype: torch.dtype, requires_grad: bool) -> FunctionInput:
     """Specs are drawn. Given tensors are cast; if none asks for a gradient, all floating ones get one."""
     has_specs = any(isinstance(leaf, TensorSpec) for leaf in _leaves(call))
     chosen = has_specs or any(tensor.requires_grad for tensor in call_tensors(call))
@@ -68,8 +68,8 @@ def _materialize(call: FunctionInput, device: Any, dtype: torch.dtype, requires_
 
 
 def _made(sample: ModuleInput, device: Any, dtype: torch.dtype, requires_grad: bool) -> ModuleInput:
-    constructor = _materialize(sample.constructor_input, device, dtype, False)
-    forward = sample.forward_input and _materialize(sample.forward_input, device, dtype, requires_grad)
+    constructor = materialize(sample.constructor_input, device, dtype, False)
+    forward = sample.forward_input and materialize(sample.forward_input, device, dtype, requires_grad)
     return attrs.evolve(sample, constructor_input=constructor, forward_input=forward)
 
 

@@ -2,41 +2,24 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
-import inspect
 from collections import Counter
 from typing import Any
 
 from torch import nn
 from torch.utils.weak import WeakIdKeyDictionary
 
-from gradspec._authoring.construction import configuration, differs, is_simple
+from gradspec._authoring.construction import configuration, is_simple, stated
 from gradspec._authoring.portable import PortableWriter
 from gradspec._authoring.source import Group, Inexpressible, Source
 from gradspec._core.calls import FunctionInput
-from gradspec._core.errors import summarize
 from gradspec._modules.constructors import constructor_parameters
 
-# Each case chooses them.
-_PLACEMENT = ("device", "dtype")
 # For one class. A configuration takes longer to write than its module to build.
 _MOST_WRITTEN = 100
 _MOST_COPIED = 1000
-
-
-@functools.lru_cache(maxsize=1024)
-def _defaults(kind: type) -> dict[str, Any]:
-    return {name: each.default for name, each in constructor_parameters(kind).items()}
-
-
-def without_defaults(kwargs: dict[str, Any], defaults: dict[str, Any]) -> dict[str, Any]:
-    return {
-        name: value for name, value in kwargs.items() if differs(value, defaults.get(name, inspect.Parameter.empty))
-    }
-
-
-def _fingerprint(module: nn.Module) -> int:
-    return hash(repr(configuration(module)))
+_parameters_of = functools.lru_cache(maxsize=1024)(constructor_parameters)
 
 
 class Constructions:
@@ -47,34 +30,31 @@ class Constructions:
         self._originals: dict[int, Any] = {}
         self._written: Counter[str] = Counter()
 
-    def add(self, module: nn.Module, args: Any, kwargs: dict[str, Any]) -> None:
+    def built(self, module: nn.Module, args: Any, kwargs: dict[str, Any]) -> None:
         """Before the constructor runs, since it may change its arguments."""
         kind = type(module)
         if not (args or kwargs) or kind in (nn.Sequential, nn.ModuleList, nn.ModuleDict):
             return
-        call = FunctionInput(*args, **kwargs)
-        given = (*args, *kwargs.values())
-        if all(is_simple(each) and not isinstance(each, list) for each in given):
-            self._known[module] = call
+        if all(is_simple(each) and not isinstance(each, list) for each in (*args, *kwargs.values())):
+            self._known[module] = FunctionInput(*args, **kwargs)
             return
         self._written[kind.__qualname__] += 1
         try:
             if self._written[kind.__qualname__] > _MOST_WRITTEN:
                 raise Inexpressible(f"only the first {_MOST_WRITTEN} instances of {kind.__name__} are recorded")
-            self._known[module] = self._source(kind, call)
+            self._known[module] = self._source(kind, FunctionInput(*args, **kwargs))
         except Exception as error:
-            self._known[module] = reason_of(error)
+            self._known[module] = str(error)
 
-    def add_original(self, module: nn.Module) -> None:
+    def copied(self, module: nn.Module) -> None:
         """A copy or an unpickled module is built with no arguments, and is known by being like its original."""
         if module in self._known and module not in self._copied and len(self._originals) < _MOST_COPIED:
             self._copied[module] = True
-            self._originals[_fingerprint(module)] = self._known[module]
+            with contextlib.suppress(Exception):  # It may be only half built.
+                self._originals[_fingerprint(module)] = self._known[module]
 
     def _source(self, kind: type, call: FunctionInput) -> Group:
-        kwargs = without_defaults(call.kwargs, _defaults(kind))
-        kept = {name: each for name, each in kwargs.items() if name not in _PLACEMENT or _is_required(kind, name)}
-        return LiveWriter(self).function_input(FunctionInput(*call.args, **kept))
+        return LiveWriter(self).function_input(FunctionInput(*call.args, **stated(call.kwargs, _parameters_of(kind))))
 
     def source_of(self, module: Any) -> Group:
         """A `FunctionInput(...)`. It is empty for a function, and for a module that was not seen being built."""
@@ -82,7 +62,7 @@ class Constructions:
         if kind is nn.Sequential:
             known = FunctionInput(*module)
         elif kind in (nn.ModuleList, nn.ModuleDict):
-            known = FunctionInput(list(module.children()) if kind is nn.ModuleList else dict(module.named_children()))
+            known = FunctionInput(list(module) if kind is nn.ModuleList else dict(module.items()))
         elif module not in self._known and self._originals and isinstance(module, nn.Module):
             known = self._originals.get(_fingerprint(module), FunctionInput())
         else:
@@ -92,12 +72,8 @@ class Constructions:
         return known if isinstance(known, Group) else self._source(kind, known)
 
 
-def _is_required(kind: type, name: str) -> bool:
-    return _defaults(kind).get(name) is inspect.Parameter.empty
-
-
-def reason_of(error: Exception) -> str:
-    return str(error) if isinstance(error, Inexpressible) else summarize(error)
+def _fingerprint(module: nn.Module) -> int:
+    return hash(repr(configuration(module)))
 
 
 class LiveWriter(PortableWriter):

@@ -16,7 +16,6 @@ _LONGEST_AXIS = 12
 _BATCH_SIZES = (2, 3, 4, 5)
 # Even ones come first, for strides and pairs.
 _OTHER_SIZES = (6, 10, 4, 8, 12, 7, 5, 9, 11)
-_SMALL_CALL = 512
 _LARGEST_CALL = 2_000_000
 
 
@@ -56,22 +55,14 @@ def _call_at(call: FunctionInput, shapes: Sequence[Shape]) -> FunctionInput:
     return map_arguments(lambda leaf: copies.get(id(leaf), leaf), call)
 
 
-def _sizes_to_match(module: nn.Module) -> set[int]:
-    """The first axis of a matrix counts outputs, or the rows of a table, which no input need match."""
-    shapes = [each.shape for each in module.parameters() if not nn.parameter.is_lazy(each)]
-    return {size for shape in shapes for size in shape[1:] or shape}
-
-
-def copies_to_try(call: FunctionInput, module: nn.Module, keeps_small: bool) -> Iterator[FunctionInput]:
-    """On the CPU, the best first."""
+def copies_to_try(call: FunctionInput, module: nn.Module) -> Iterator[FunctionInput]:
+    """On the CPU. Each keeps more of the sizes than the one before."""
     shapes = [tuple(each.shape) for each in call_tensors(call)]
-    choices = [shapes]
-    if shapes:
-        fixed = _sizes_to_match(module)
-        every_size = {size for shape in shapes for size in shape}
-        smaller = [_smaller(shapes, fixed, True), _smaller(shapes, fixed, False), _smaller(shapes, every_size, False)]
-        is_kept = keeps_small and sum(map(math.prod, shapes)) <= _SMALL_CALL
-        choices = [shapes, smaller[-1]] if is_kept else [*smaller, shapes]
-    for choice in dict.fromkeys(map(tuple, choices)):
+    weights = [each.shape for each in module.parameters() if not nn.parameter.is_lazy(each)]
+    # The first axis of a matrix counts outputs, or the rows of a table, which an input seldom has to match.
+    widths = {size for shape in weights for size in shape[1:] or shape}
+    plans = [(widths, True), (widths, False), (set().union(*weights), False), (set().union(*shapes), False)]
+    choices = [_smaller(shapes, *plan) for plan in plans if shapes]
+    for choice in dict.fromkeys(map(tuple, [*choices, shapes])):
         if sum(map(math.prod, choice)) <= _LARGEST_CALL:
             yield _call_at(call, choice)

@@ -27,12 +27,12 @@ SHRINKABLE = re.compile(rf"{_SIZE}|heads?$|groups$|depth|layers$|classes")
 _VARIADIC = (inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD)
 
 
-def parameters_of(function: Any) -> dict[str, inspect.Parameter]:
-    """The named ones, with annotations that were text evaluated where they can be."""
-    signature = signature_of(function)
+def parameters_of(method: Any) -> dict[str, inspect.Parameter]:
+    """The named ones after `self`, with annotations that were text evaluated where they can be."""
+    signature = signature_of(method)
     with contextlib.suppress(Exception):
-        signature = inspect.signature(function, eval_str=True)
-    return {name: each for name, each in signature.parameters.items() if each.kind not in _VARIADIC}
+        signature = inspect.signature(method, eval_str=True)
+    return {name: each for name, each in list(signature.parameters.items())[1:] if each.kind not in _VARIADIC}
 
 
 def shapes(width: int) -> list[Shape]:
@@ -99,7 +99,7 @@ def arguments(parameter: inspect.Parameter, width: int, out: int) -> list[Any]:
         return list(kind)
     if dataclasses.is_dataclass(kind) or hasattr(kind, "to_diff_dict"):
         with contextlib.suppress(Exception):
-            return [kind(**first_arguments(parameters_of(kind), width, out, shrinks=True))]
+            return [kind(**first_arguments(parameters_of(kind.__init__), width, out, shrinks=True))]
     if kind is nn.Module:
         return _layers(width)
     values = _by_name(parameter.name, width, out)

@@ -7,7 +7,6 @@ import doctest
 import importlib
 import inspect
 import sys
-from collections.abc import Iterator
 from typing import Any
 
 import attrs
@@ -17,11 +16,10 @@ from torch import nn
 from gradspec._authoring.coverage import is_public_class_of, submodule_names
 from gradspec._authoring.entry_file import Draft, Sample
 from gradspec._authoring.live.recorder import Recorder
-from gradspec._authoring.portable import PortableWriter, evaluated, portable_call
+from gradspec._authoring.portable import PortableWriter, evaluated
 from gradspec._authoring.rehearsal import rehearsed
 from gradspec._authoring.sandbox import Sandbox
-from gradspec._authoring.scan.search import Guess, Search
-from gradspec._authoring.source import Inexpressible
+from gradspec._authoring.scan.search import Search
 from gradspec._backends.interception import listening
 from gradspec._core.errors import UsageError
 from gradspec._core.rng import seed_globals
@@ -31,19 +29,13 @@ _SMALLEST_EXAMPLE = 16
 _LARGEST_EXAMPLE = 100_000
 
 
-def _sample(search: Search, guess: Guess) -> Sample:
-    init, inputs = map(portable_call, search.calls(guess))
-    return Sample(init, inputs)
-
-
 def _first_draft(kind: type[nn.Module]) -> Draft:
     """What is left to finish if the class ends its worker."""
-    draft = Draft(kind.__name__, kind.__module__, "", [])
     try:
         search = Search(kind)
-        return attrs.evolve(draft, subject=PortableWriter().named(kind), samples=[_sample(search, search.start())])
-    except (Inexpressible, TypeError, ValueError) as reason:
-        return attrs.evolve(draft, problem=str(reason))
+        return Draft(kind.__module__, kind.__name__, PortableWriter().named(kind), [search.sample(search.start())])
+    except (TypeError, ValueError) as reason:
+        return Draft(kind.__module__, kind.__name__, problem=str(reason))
 
 
 def _contents(names: tuple[str, str]) -> tuple[list[Draft], list[str]]:
@@ -73,42 +65,25 @@ def classes_in(package: str, sandbox: Sandbox) -> tuple[list[Draft], list[str]]:
     return list(drafts.values()), unreadable
 
 
-def _examples(kind: type[nn.Module]) -> Iterator[Sample]:
-    """The calls that its docstring makes."""
+def _examples(kind: type[nn.Module]) -> list[Sample]:
+    """The calls that its docstring makes, less those of only a few numbers."""
     top = kind.__module__.partition(".")[0]
     names: dict[str, Any] = {"torch": torch, "nn": nn, top: sys.modules[top], **vars(sys.modules[kind.__module__])}
-    statements = []
-    with contextlib.suppress(ValueError):  # It is indented unevenly.
-        statements = doctest.DocTestParser().get_examples(inspect.cleandoc(kind.__doc__ or ""))
-    if not statements:
-        return
     seed_globals(0)
-    with listening(recorder := Recorder(is_example=True)):
-        for statement in statements:
+    with listening(recorder := Recorder()), contextlib.suppress(ValueError):  # It may be indented unevenly.
+        for statement in doctest.DocTestParser().get_examples(inspect.cleandoc(kind.__doc__ or "")):
             with contextlib.suppress(Exception, SystemExit):
                 exec(statement.source, names)
-    for draft in recorder.drafts():
-        if (draft.home, draft.name) == (kind.__module__, kind.__name__):
-            yield from (sample for sample in draft.samples if sample.size <= _LARGEST_EXAMPLE)
-
-
-def _attempts(draft: Draft) -> Iterator[Draft]:
-    """An example comes first, since its author knew the valid ranges; unless it is of a few numbers only."""
-    kind = evaluated(draft.subject)
-    examples = list(_examples(kind))
-    if rich := [sample for sample in examples if sample.size >= _SMALLEST_EXAMPLE]:
-        yield rehearsed(attrs.evolve(draft, samples=rich))
-    search = Search(kind)
-    seed_globals(0)
-    guess, problem = search.best()
-    found = attrs.evolve(draft, samples=[_sample(search, guess)], problem=problem)
-    yield found if problem else rehearsed(found)
-    if examples and not rich:
-        yield rehearsed(attrs.evolve(draft, samples=examples))
+    own = [draft for draft in recorder.drafts() if (draft.home, draft.name) == (kind.__module__, kind.__name__)]
+    return [sample for draft in own for sample in draft.samples if _SMALLEST_EXAMPLE <= sample.size <= _LARGEST_EXAMPLE]
 
 
 def guessed(draft: Draft) -> Draft:
-    for attempt in _attempts(draft):
-        if not attempt.problem:
-            break
-    return attempt
+    """An example comes first, since its author knew the valid ranges."""
+    kind = evaluated(draft.subject)
+    if (examples := _examples(kind)) and not (documented := rehearsed(attrs.evolve(draft, samples=examples))).problem:
+        return documented
+    search = Search(kind)
+    guess, problem = search.best()
+    found = attrs.evolve(draft, samples=[search.sample(guess)], problem=problem)
+    return found if problem else rehearsed(found)

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
-import heapq
 import inspect
 import itertools
 import re
@@ -17,11 +15,14 @@ import attrs
 import torch
 from torch import nn
 
-from gradspec._authoring.construction import weight_count
-from gradspec._authoring.rehearsal import built, drawn, finite_outputs, working_use
+from gradspec._authoring.construction import PLACEMENT, weight_count
+from gradspec._authoring.entry_file import Sample
+from gradspec._authoring.portable import PortableWriter
+from gradspec._authoring.rehearsal import working_use
 from gradspec._authoring.scan import guesses
 from gradspec._authoring.scan.guesses import WIDTH, Shape
-from gradspec._core.calls import FunctionInput, map_arguments
+from gradspec._core import trees
+from gradspec._core.calls import FunctionInput
 from gradspec._core.errors import summarize
 from gradspec._core.signatures import signature_of
 from gradspec._core.user_code import is_users_file
@@ -34,7 +35,6 @@ _MOST_WEIGHTS = 2_000_000
 _LARGEST_SIZE = 1024
 # The width of inputs and of outputs, and whether large defaults are replaced.
 _PLANS = [(WIDTH, 12, True), (WIDTH, WIDTH, True), (32, 48, True), (64, 64, True), (WIDTH, 12, False), (64, 64, False)]
-_ANY = inspect.Parameter.POSITIONAL_OR_KEYWORD
 
 
 @attrs.frozen
@@ -46,53 +46,57 @@ class Guess:
     shape: Shape
 
 
-@attrs.define
+@attrs.define(eq=False)
 class _Attempt:
     """`steps` counts the lines of the class's own code that forward got through; -1 if it was not built."""
 
+    kind: type[nn.Module]
     guess: Guess
     steps: int = -1
     error: str = ""
 
-    def count(self, frame: FrameType, _event: str, _value: Any) -> Any:
+    def build(self, /, **kwargs: Any) -> nn.Module:
+        module = self.kind(**kwargs)
+        if (weights := weight_count(module)) > _MOST_WEIGHTS:
+            raise ValueError(f"it has {weights:,} weights")
+        if any(not nn.parameter.is_lazy(each) and not each.numel() for each in module.parameters()):
+            raise ValueError("a weight has no elements")
+        self.steps = 0
+        sys.settrace(self._count)
+        return module
+
+    def _count(self, frame: FrameType, _event: str, _value: Any) -> Any:
         is_counted = frame.f_code.co_name == "forward" or is_users_file(frame.f_code.co_filename)
         self.steps += is_counted
-        return self.count if is_counted else None
+        return self._count if is_counted else None
 
 
-@contextlib.contextmanager
-def _counting_steps(attempt: _Attempt) -> Iterator[None]:
-    before = sys.gettrace()
-    attempt.steps = 0
-    sys.settrace(attempt.count)
-    try:
-        yield
-    finally:
-        sys.settrace(before)
-
-
-def _resized(value: Any, old: int, new: int) -> Any:
+def _resized(inputs: dict[str, Any], old: int, new: int) -> dict[str, Any]:
     def change(leaf: Any) -> Any:
         if not isinstance(leaf, TensorSpec) or new in leaf.shape:
             return leaf
         return attrs.evolve(leaf, shape=tuple(new if size == old else size for size in leaf.shape))
 
-    return map_arguments(change, FunctionInput(value)).args[0]
+    return trees.map_leaves(change, inputs)
 
 
 class Search:
     def __init__(self, kind: type[nn.Module]) -> None:
         self._kind = kind
-        self._init = constructor_parameters(kind) | dict(list(guesses.parameters_of(kind.__init__).items())[1:])
-        self._forward = dict(list(guesses.parameters_of(kind.forward).items())[1:])
+        self._init = constructor_parameters(kind) | guesses.parameters_of(kind.__init__)
+        self._forward = guesses.parameters_of(kind.forward)
         if not self._forward and len(signature_of(kind.forward).parameters) > 1:  # It takes `*args`.
-            self._forward = {"x": inspect.Parameter("x", _ANY)}
+            self._forward = {"x": inspect.Parameter("x", inspect.Parameter.POSITIONAL_ONLY)}
         self._required = [name for name, each in self._forward.items() if each.default is each.empty]
 
-    def calls(self, guess: Guess) -> tuple[FunctionInput, FunctionInput]:
+    def _calls(self, guess: Guess) -> tuple[FunctionInput, FunctionInput]:
         by_place = [name for name in self._required if self._forward[name].kind is not inspect.Parameter.KEYWORD_ONLY]
         keywords = {name: value for name, value in guess.inputs.items() if name not in by_place}
         return FunctionInput(**guess.init), FunctionInput(*(guess.inputs[name] for name in by_place), **keywords)
+
+    def sample(self, guess: Guess) -> Sample:
+        init, inputs = map(PortableWriter().function_input, self._calls(guess))
+        return Sample(init, inputs)
 
     def _with_shape(self, guess: Guess, shape: Shape) -> Guess:
         inputs = {name: guesses.inputs(self._forward[name], shape, guess.width)[0] for name in guess.inputs}
@@ -104,19 +108,13 @@ class Search:
         return self._with_shape(Guess(init, dict.fromkeys(names), width, ()), guesses.shapes(width)[shape_at])
 
     def _attempt(self, guess: Guess) -> _Attempt:
-        attempt = _Attempt(guess)
+        attempt = _Attempt(self._kind, guess)
+        tracer = sys.gettrace()
         try:
-            init, call = drawn(self._kind, *self.calls(guess), torch.float32)
-            module = built(self._kind, init, torch.float32)
-            if (weights := weight_count(module)) > _MOST_WEIGHTS:
-                raise ValueError(f"it has {weights:,} weights")
-            if any(not nn.parameter.is_lazy(each) and not each.numel() for each in module.parameters()):
-                raise ValueError("a weight has no elements")
-            with _counting_steps(attempt):
-                finite_outputs(module, call)
-            working_use(self._kind, *self.calls(guess), torch.float32)
+            working_use(attempt.build, *self._calls(guess), torch.float32)
         except (Exception, SystemExit) as error:
             attempt.error = summarize(error)
+        sys.settrace(tracer)
         return attempt
 
     def _other_inputs(self, guess: Guess, error: str, sizes: list[int]) -> Iterator[Guess]:
@@ -132,52 +130,43 @@ class Search:
             yield from (attrs.evolve(guess, inputs=guess.inputs | {name: value}) for value in values)
         # An error often gives the size that was expected, beside the one that came.
         for old, new in itertools.permutations(sizes, 2):
-            resized = {name: _resized(value, old, new) for name, value in guess.inputs.items()}
-            yield attrs.evolve(guess, inputs=resized)
-            yield from (attrs.evolve(guess, inputs=guess.inputs | {name: resized[name]}) for name in resized)
+            yield attrs.evolve(guess, inputs=_resized(guess.inputs, old, new))
 
     def _other_arguments(self, guess: Guess, error: str, sizes: list[int]) -> Iterator[Guess]:
-        shapes = guesses.shapes(guess.width)
-        shape_at = shapes.index(guess.shape)
+        shape_at = guesses.shapes(guess.width).index(guess.shape)
         yield from (self.start(*plan, shape_at) for plan in _PLANS)
-        quoted = re.findall(r"""['"`](\w+)['"`]""", error)
-        missing = quoted if "required positional" in error else []
-        if missing:
-            added = {name: inspect.Parameter(name, _ANY) for name in missing if name not in self._init}
-            yield attrs.evolve(guess, init=guess.init | guesses.first_arguments(added, guess.width, guess.width, True))
-        unset = [name for name, each in self._init.items() if each.default is None and name not in ("device", "dtype")]
+        unset = [name for name, each in self._init.items() if each.default is None and name not in PLACEMENT]
         unset = unset if "None" in error else list(filter(guesses.SHRINKABLE.search, unset))
         named = [name for name in self._init if re.search(rf"\b{name}\b", error)]
-        for name in dict.fromkeys([*named, *unset, *(each for each in guess.init if each in self._init)]):
+        quoted = re.findall(r"""['"`](\w+)['"`]""", error)
+        for name in dict.fromkeys([*named, *unset, *guess.init]):
             values = guesses.arguments(self._init[name], guess.width, guess.width)
             values += [*quoted, *sizes] if name in named else []
             yield from (attrs.evolve(guess, init=guess.init | {name: value}) for value in values)
-        yield from (self.start(size, size, True, shape_at) for size in sizes if size > 3)
 
-    def _next_to(self, attempt: _Attempt) -> Iterator[Guess]:
-        numbers = map(int, re.findall(r"(?<![\d.])\d{1,9}(?!\.?\d)", attempt.error))
-        sizes = [number for number in dict.fromkeys(numbers) if 0 < number <= _LARGEST_SIZE][:6]
-        if attempt.steps >= 0:
-            yield from self._other_inputs(attempt.guess, attempt.error, sizes)
-        yield from self._other_arguments(attempt.guess, attempt.error, sizes)
+    def _guesses(self, failed: list[_Attempt]) -> Iterator[Guess]:
+        """The caller adds to `failed` as it tries them."""
+        yield self.start()
+        while failed:
+            failed.remove(attempt := max(failed, key=lambda each: each.steps))
+            numbers = map(int, re.findall(r"(?<![\d.])\d{1,9}(?!\.?\d)", attempt.error))
+            sizes = [number for number in dict.fromkeys(numbers) if 0 < number <= _LARGEST_SIZE][:6]
+            if attempt.steps >= 0:
+                yield from self._other_inputs(attempt.guess, attempt.error, sizes)
+            yield from self._other_arguments(attempt.guess, attempt.error, sizes)
 
     def best(self) -> tuple[Guess, str]:
         """The first guess that works; or the one that got furthest, and its error."""
         deadline = time.process_time() + _MOST_SECONDS
-        tried: set[str] = set()
-        failed: list[tuple[int, int, _Attempt]] = []
-        waiting: Iterator[Guess] = iter([self.start()])
-        furthest = _Attempt(self.start(), steps=-2)
-        while len(tried) < _MOST_GUESSES and time.process_time() < deadline:
-            if (guess := next(waiting, None)) is None:
-                if not failed:
-                    break
-                waiting = self._next_to(heapq.heappop(failed)[2])
-            elif (key := repr((guess.init, guess.inputs))) not in tried:
-                tried.add(key)
-                attempt = self._attempt(guess)
-                if not attempt.error:
+        tried: dict[str, _Attempt] = {}
+        failed: list[_Attempt] = []
+        for guess in self._guesses(failed):
+            if (key := repr((guess.init, guess.inputs))) not in tried:
+                tried[key] = self._attempt(guess)
+                if not tried[key].error:
                     return guess, ""
-                heapq.heappush(failed, (-attempt.steps, len(tried), attempt))
-                furthest = max(furthest, attempt, key=lambda each: each.steps)
+                failed.append(tried[key])
+            if len(tried) == _MOST_GUESSES or time.process_time() > deadline:
+                break
+        furthest = max(tried.values(), key=lambda each: each.steps)
         return furthest.guess, furthest.error
