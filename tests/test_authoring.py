@@ -1,6 +1,7 @@
 import importlib.util
 import re
 import resource
+import runpy
 import threading
 from collections import Counter
 from pathlib import Path
@@ -98,6 +99,29 @@ def test_the_recorded_file_says_what_it_leaves_out(command):
     assert "has no 'example'" in command("record", "model.py")[1]
     status, output = command("record", "model.py:build")
     assert status == 0 and "# 0 (Local) is left out" in output and "bidirectional=True" in output
+
+
+def test_a_keyword_with_no_source_is_left_out_only_if_forward_runs_without_it(command):
+    write(
+        "model.py",
+        """
+        import torch
+        class Optional(torch.nn.Module):
+            def forward(self, x, then=None):
+                return x.sin()
+        class Needed(torch.nn.Module):
+            def forward(self, x, then=None):
+                return then(x)
+        class Model(torch.nn.ModuleList):
+            def forward(self, x):
+                return sum(each(x, then=lambda y: y) for each in self)
+        example = Model([Optional(), Needed()]), torch.randn(3, 2)
+        """,
+    )
+    assert command("record", "model.py", "-o", "entries.py")[0] == 0
+    entries = runpy.run_path("entries.py")["entries"]
+    assert "Optional" in (names := [entry.name for entry in entries]) and "Needed" not in names
+    assert gradspec.run(entries, checks="grad", devices="cpu", require="grad").ok
 
 
 @pytest.mark.skipif(importlib.util.find_spec("transformers") is None, reason="transformers is not installed")

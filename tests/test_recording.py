@@ -1,5 +1,6 @@
 """A recording wraps parts of torch for good, so each program runs in a process of its own."""
 
+import re
 import runpy
 import sys
 from pathlib import Path
@@ -36,11 +37,12 @@ class Cube(torch.autograd.Function):
 
 cube = Cube.apply
 
-@torch.library.custom_op("recorded::twice", mutates_args=())
-def twice(x: torch.Tensor) -> torch.Tensor:
-    return x * 2
+operators = torch.library.Library("recorded", "FRAGMENT")
+operators.define("twice(Tensor x) -> Tensor")
+operators.impl("twice", lambda x: x * 2, "CompositeImplicitAutograd")
 
-twice.register_autograd(lambda ctx, grad: grad * 2)
+def twice(x):
+    return torch.ops.recorded.twice(x)
 
 class Mixer(nn.Module):
     def __init__(self, config, sizes, settings):
@@ -184,7 +186,7 @@ def test_functions_and_operators_are_entries_and_only_the_wrong_one_is_red(recor
 
 
 def test_pytest_joins_what_the_workers_of_xdist_saw(command):
-    write("small_layers.py", LIBRARY.replace("recorded::", "small::"))
+    write("small_layers.py", LIBRARY.replace("recorded", "small"))
     write("conftest.py", "import small_layers\nEARLY = small_layers.Gain(7)")
     write(
         "test_small.py",
@@ -214,15 +216,27 @@ def test_pytest_joins_what_the_workers_of_xdist_saw(command):
 def test_compilers_and_transforms_work_as_they_would(folder):
     write("layers.py", LIBRARY)
     write(
+        "kernels.py",
+        """
+        import torch
+
+        @torch.library.custom_op("kernels::thrice", mutates_args=())
+        def thrice(x: torch.Tensor) -> torch.Tensor:
+            return x * 3
+        """,
+    )
+    write(
         "compiled.py",
         """
         import inspect
+        from kernels import thrice
         from layers import *
 
         class Builds(Gain):
             def forward(self, x):
                 return Gain(2)(cube(x))
 
+        thrice(torch.ones(2))
         graphs, x, gain = [], torch.ones(3), Gain(20)
         compiled = torch.compile(Builds(1), backend=lambda graph, _: graphs.append(graph) or graph, fullgraph=True)
         assert torch.equal(compiled(x), Gain(2)(x)) and len(graphs) == 1
@@ -235,6 +249,9 @@ def test_compilers_and_transforms_work_as_they_would(folder):
     done = cli("record", "-o", "entries.py", "--", "compiled.py")
     assert done.returncode == 7, done.stderr
     assert "ModuleInfo(Gain" in (source := Path("entries.py").read_text()) and "import Builds" not in source
+    assert "import kernels\n" in source and re.search(
+        "FunctionInfo.torch.ops.kernels.thrice.*differentiable=False", source
+    )
 
 
 @pytest.mark.parametrize(

@@ -66,7 +66,8 @@ class _Attempt:
         return module
 
     def _count(self, frame: FrameType, _event: str, _value: Any) -> Any:
-        is_counted = frame.f_code.co_name == "forward" or is_users_file(frame.f_code.co_filename)
+        is_helper = frame.f_back and frame.f_back.f_trace and is_users_file(frame.f_code.co_filename)
+        is_counted = frame.f_code.co_name == "forward" or bool(is_helper)
         self.steps += is_counted
         return self._count if is_counted else None
 
