@@ -29,6 +29,8 @@ _DRAWS = 3
 _MOST_SAMPLES = 3
 # In elements of weights and inputs. A larger sample is kept only if there is no other, and is run as little as can be.
 _SMALL = 200_000
+# In characters. Likewise for a sample with a longer mask.
+_SHORT = 600
 
 
 def built(maker: Maker, init: FunctionInput, dtype: torch.dtype) -> nn.Module:
@@ -56,13 +58,17 @@ def working_use(maker: Maker, init: FunctionInput, inputs: FunctionInput, dtype:
     return module, call
 
 
+def _is_unwieldy(sample: Sample) -> bool:
+    return sample.size > _SMALL or len(sample.inputs.flat()) > _SHORT
+
+
 def _working(maker: Maker, draft: Draft, dtype: torch.dtype) -> Draft:
     """With a few distinct samples, each in the first form that works; or else with the first problem."""
     kept: dict[tuple[str, str], Sample] = {}
     uses = []
     problem = ""
     for sample in draft.samples:
-        if len(kept) == _MOST_SAMPLES or (kept and sample.size > _SMALL):
+        if len(kept) == _MOST_SAMPLES or (kept and _is_unwieldy(sample)):
             break
         for inputs in (sample.inputs, *(() if kept else sample.fallbacks)):  # The others may be much larger.
             try:
@@ -82,7 +88,7 @@ def rehearsed(draft: Draft) -> Draft:
     """In float32, or else in the dtype that was seen. The smallest samples come first."""
     subject = evaluated(draft.subject)
     maker = FunctionMaker(subject) if draft.is_function else subject
-    draft = attrs.evolve(draft, samples=sorted(draft.samples, key=lambda sample: sample.size))
+    draft = attrs.evolve(draft, samples=sorted(draft.samples, key=lambda each: (_is_unwieldy(each), each.size)))
     seen = draft.samples[0]
     for dtype in dict.fromkeys([seen.dtype if seen.dtype.is_complex else torch.float32, seen.dtype]):
         if not (draft := _working(maker, draft, dtype)).problem:

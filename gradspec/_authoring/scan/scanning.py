@@ -70,9 +70,10 @@ def _examples(kind: type[nn.Module]) -> list[Sample]:
     top = kind.__module__.partition(".")[0]
     names: dict[str, Any] = {"torch": torch, "nn": nn, top: sys.modules[top], **vars(sys.modules[kind.__module__])}
     seed_globals(0)
-    with listening(recorder := Recorder()), contextlib.suppress(ValueError):  # It may be indented unevenly.
+    recorder = Recorder()
+    with contextlib.suppress(ValueError):  # It may be indented unevenly.
         for statement in doctest.DocTestParser().get_examples(inspect.cleandoc(kind.__doc__ or "")):
-            with contextlib.suppress(Exception, SystemExit):
+            with listening(recorder), contextlib.suppress(Exception, SystemExit):
                 exec(statement.source, names)
     own = [draft for draft in recorder.drafts() if (draft.home, draft.name) == (kind.__module__, kind.__name__)]
     return [sample for draft in own for sample in draft.samples if _SMALLEST_EXAMPLE <= sample.size <= _LARGEST_EXAMPLE]
