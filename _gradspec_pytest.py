@@ -29,6 +29,19 @@ def pytest_addoption(parser: pytest.Parser) -> None:
         group.addoption(f"--gradspec-{name}", action="append", metavar=name.upper(), help=text)
     for name, form in _FORMS.items():
         group.addoption(f"--gradspec-{name}", metavar="FILE", help=f"write gradspec's report as {form}")
+    group.addoption("--gradspec-record", metavar="FILE", help="write entries for the modules that the tests use")
+
+
+def pytest_load_initial_conftests(early_config: pytest.Config) -> None:
+    """A recording starts before conftest.py, which may import the project and build modules."""
+    if output := early_config.known_args_namespace.gradspec_record:
+        needs_server = "torch" not in sys.modules and "PYTEST_XDIST_WORKER" not in os.environ
+        from gradspec._cli.pytest_recording import RecordingPlugin
+        from gradspec._workers.fork_server import ForkServer
+
+        if needs_server:
+            ForkServer.start()
+        early_config.pluginmanager.register(RecordingPlugin(early_config, output))
 
 
 def pytest_configure(config: pytest.Config) -> None:

@@ -14,6 +14,7 @@ from typing import Any
 import attrs
 from torch import nn
 
+from gradspec._authoring.construction import PLACEMENT
 from gradspec._core.calls import FunctionInput
 from gradspec._core.errors import UsageError, summarize
 from gradspec._core.rng import freeze_rng_state
@@ -22,8 +23,6 @@ from gradspec._modules.constructors import constructor_parameters
 from gradspec._run.samples import samples_of
 from gradspec._spec.entry import ModuleInfo
 
-# `factory_kwargs` varies them.
-_NOT_OPTIONS = ("device", "dtype")
 _NOT_LIBRARY = ("__main__", "setup", "conftest", "tests", "test")
 
 
@@ -45,20 +44,29 @@ class Coverage:
         return 100 * sum(varied) / len(varied) if varied else 100.0
 
 
+def submodule_names(package: ModuleType) -> list[str]:
+    found = pkgutil.iter_modules(getattr(package, "__path__", []))
+    return [f"{package.__name__}.{each.name}" for each in found if each.name not in _NOT_LIBRARY]
+
+
 def _modules(package: ModuleType, unreadable: list[str]) -> Iterator[ModuleType]:
     yield package
-    for found in pkgutil.iter_modules(getattr(package, "__path__", [])):
-        if found.name not in _NOT_LIBRARY:
-            try:
-                yield from _modules(importlib.import_module(f"{package.__name__}.{found.name}"), unreadable)
-            except (Exception, SystemExit) as error:
-                unreadable.append(f"{package.__name__}.{found.name}: {summarize(error)}")
+    for name in submodule_names(package):
+        try:
+            yield from _modules(importlib.import_module(name), unreadable)
+        except (Exception, SystemExit) as error:
+            unreadable.append(f"{name}: {summarize(error)}")
 
 
 def is_callable_module(value: Any) -> bool:
     """A container or a base class has no forward of its own."""
     is_module = isinstance(value, type) and issubclass(value, nn.Module)
     return is_module and value.forward is not nn.Module.forward and not inspect.isabstract(value)
+
+
+def is_public_class_of(package: str, value: Any) -> bool:
+    is_own = is_callable_module(value) and f"{value.__module__}.".startswith(f"{package}.")
+    return is_own and not value.__name__.startswith("_")
 
 
 def _is_default(value: Any, default: Any) -> bool:
@@ -69,9 +77,7 @@ def _is_default(value: Any, default: Any) -> bool:
 
 def _options(kind: type) -> dict[str, Any]:
     parameters = constructor_parameters(kind).items()
-    return {
-        name: each.default for name, each in parameters if each.default is not each.empty and name not in _NOT_OPTIONS
-    }
+    return {name: each.default for name, each in parameters if each.default is not each.empty and name not in PLACEMENT}
 
 
 def _varied(kind: type, call: FunctionInput) -> set[str]:
@@ -104,11 +110,7 @@ def coverage(package: ModuleType, entries: Sequence[ModuleInfo]) -> Coverage:
         warnings.simplefilter("ignore")
         values = [value for module in _modules(package, unreadable) for value in list(vars(module).values())]
         varied = _varied_by_class(entries)
-    own = {
-        value
-        for value in filter(is_callable_module, values)
-        if f"{value.__module__}.".startswith(f"{package.__name__}.") and not value.__name__.startswith("_")
-    }
+    own = {value for value in values if is_public_class_of(package.__name__, value)}
     if not own:
         raise UsageError(f"{package.__name__} defines no nn.Module class with a forward")
     classes = sorted(own, key=lambda kind: (kind.__module__, kind.__name__))

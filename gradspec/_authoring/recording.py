@@ -3,22 +3,20 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import warnings
-from collections import Counter
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, NamedTuple
 
-import attrs
 import torch
 from torch import Tensor, nn
 
 from gradspec._authoring.construction import configuration, constructor_call
-from gradspec._authoring.facts import batch_dim_of, laws_that_hold
+from gradspec._authoring.entry_file import distinct_names
+from gradspec._authoring.facts import declarations_of, suggestions_for
 from gradspec._core import trees
 from gradspec._core.calls import FunctionInput, copy_call, invoke, map_call
 from gradspec._core.errors import UsageError, entry_code
-from gradspec._core.rng import fingerprint, freeze_rng_state, seed_globals
+from gradspec._core.rng import freeze_rng_state, seed_globals
 from gradspec._engine import Fixed, difference
 from gradspec._engine.observation import observed
 from gradspec._engine.variants.values import form_of
@@ -26,13 +24,11 @@ from gradspec._modules.casting import cast_module, own_dtype
 from gradspec._modules.cloning import clone_module, copy_constructor_call
 from gradspec._modules.instances import call_for, differentiable, recording_calls_of
 from gradspec._modules.uninitialized_weights import fill_garbage
-from gradspec._spec.declarations import CustomGradient
 from gradspec._spec.entry import ModuleInfo, name_of
 from gradspec._spec.samples import ModuleInput
 
 
-@attrs.frozen(eq=False)
-class Use:
+class Seen(NamedTuple):
     """One submodule and one call of it. `constructor` is None if its arguments could not be worked out."""
 
     path: str
@@ -40,60 +36,17 @@ class Use:
     constructor: FunctionInput | None
     call: FunctionInput
 
-    @property
-    def custom_gradients(self) -> list[CustomGradient]:
-        padded = [
-            name
-            for name, each in self.module.named_modules()
-            if isinstance(each, nn.Embedding) and each.padding_idx is not None
-        ]
-        return [
-            CustomGradient(wrt=f"{name}.weight".lstrip("."), reason="the row padding_idx gets no gradient")
-            for name in padded
-        ]
 
-
-@attrs.frozen(eq=False)
-class Recorded:
-    """The uses of one class."""
-
-    name: str
-    uses: list[Use]
-
-    @functools.cached_property
-    def options(self) -> dict[str, Any]:
-        options: dict[str, Any] = {"dtypes": tuple(dict.fromkeys(own_dtype(use.module, use.call) for use in self.uses))}
-        if any(map(_modes_differ, self.uses)):
-            options["train_and_eval_differ"] = True
-        calls = [(use.module, use.call) for use in self.uses]
-        if (batch_dim := batch_dim_of(calls)) is not None:
-            options["batch_dim"] = batch_dim
-        if laws := laws_that_hold(calls, batch_dim):
-            options["laws"] = laws
-        return options
-
-
-def _run(module: nn.Module, call: FunctionInput, training: bool) -> tuple[list[Tensor], bool]:
-    """The tensors of the result, and whether it drew random numbers."""
+def _run(module: nn.Module, call: FunctionInput, training: bool) -> list[Tensor]:
     module = clone_module(module)
     module.train(training)
     seed_globals(0)
-    before = fingerprint()
     with torch.no_grad():
-        return trees.tensors(invoke(module, copy_call(call))), fingerprint() != before
+        return trees.tensors(invoke(module, copy_call(call)))
 
 
 def _alike(first: list[Tensor], second: list[Tensor]) -> bool:
     return not difference(observed("", first), observed("", second), Fixed())
-
-
-def _modes_differ(use: Use) -> bool:
-    try:
-        with freeze_rng_state():
-            (trained, drew), (evaluated, _) = (_run(use.module, use.call, training) for training in (True, False))
-    except Exception:
-        return True
-    return drew or not _alike(trained, evaluated)
 
 
 def _verified_constructor(module: nn.Module, ancestors: list[nn.Module], call: FunctionInput) -> FunctionInput | None:
@@ -105,17 +58,19 @@ def _verified_constructor(module: nn.Module, ancestors: list[nn.Module], call: F
         twin = cast_module(type(module)(*arguments.args, **arguments.kwargs), own_dtype(module, call))
         twin.load_state_dict(dict(zip(twin.state_dict(), module.state_dict().values(), strict=True)))
         if all(
-            _alike(_run(twin, call, training)[0], _run(module, call, training)[0])
-            for training in {False, module.training}
+            _alike(_run(twin, call, training), _run(module, call, training)) for training in {False, module.training}
         ):
             return found
     return None
 
 
-def recorded(model: nn.Module, args: Any, kwargs: Mapping[str, Any] | None = None) -> list[Recorded]:
+def recorded(
+    model: nn.Module, args: Any, kwargs: Mapping[str, Any] | None = None, track: Callable[..., Iterable[Any]] = iter
+) -> dict[type, list[Seen]]:
+    """By class. `track` shows the progress through the calls."""
     if not isinstance(model, nn.Module):
         raise UsageError(f"record takes an nn.Module instance, not {model!r:.80}")
-    by_class: dict[type, list[Use]] = {}
+    by_class: dict[type, list[Seen]] = {}
     with freeze_rng_state(), warnings.catch_warnings(), torch.enable_grad():
         warnings.simplefilter("ignore")
         running = clone_module(model).cpu()
@@ -125,39 +80,28 @@ def recorded(model: nn.Module, args: Any, kwargs: Mapping[str, Any] | None = Non
         with recording_calls_of(dict(running.named_modules())) as calls, entry_code("the model"):
             invoke(running, map_call(torch.clone, copy_call(call)))
         seen: list[object] = []
-        for path, received, _ in [*calls[1:], *calls[:1]]:  # The model itself comes last.
+        for path, received, _ in track([*calls[1:], *calls[:1]]):  # The model itself comes last.
             module = pristine.get_submodule(path)
             steps = path.split(".") if path else []
             if (key := (configuration(module), form_of(received))) not in seen:
                 seen.append(key)
                 ancestors = [pristine.get_submodule(".".join(steps[:at])) for at in reversed(range(len(steps)))]
                 constructor = _verified_constructor(module, ancestors, received)
-                by_class.setdefault(type(module), []).append(Use(path, module, constructor, differentiable(received)))
+                by_class.setdefault(type(module), []).append(Seen(path, module, constructor, differentiable(received)))
     if not by_class:
         raise UsageError("the model takes no hooks, as a scripted one does not, so its calls cannot be recorded")
-    names: Counter[str] = Counter()
-    found = []
-    for kind, uses in by_class.items():
-        names[name := name_of(kind)] += 1
-        found.append(Recorded(name if names[name] == 1 else f"{name}_{names[name]}", uses))
-    return found
+    return by_class
 
 
-def _entry(found: Recorded) -> ModuleInfo:
+def _entry(name: str, uses: list[Seen]) -> ModuleInfo:
     """Where a constructor's arguments are not known, the entry's samples are copies of the submodules."""
-    is_known = all(use.constructor is not None for use in found.uses)
-    samples = [
-        ModuleInput(
-            use.constructor if is_known and use.constructor else FunctionInput(use.module),
-            use.call,
-            use.path,
-            custom_gradients=use.custom_gradients,
-        )
-        for use in found.uses
-    ]
-    return ModuleInfo(
-        type(found.uses[0].module) if is_known else clone_module, name=found.name, samples=samples, **found.options
-    )
+    is_known = all(use.constructor is not None for use in uses)
+    samples = []
+    for path, module, constructor, call in uses:
+        init = constructor if is_known and constructor else FunctionInput(module)
+        samples.append(ModuleInput(init, call, path, **declarations_of(module)))
+    options = suggestions_for([(use.module, use.call) for use in uses])
+    return ModuleInfo(type(uses[0].module) if is_known else clone_module, name=name, samples=samples, **options)
 
 
 def record(model: nn.Module, args: Any, kwargs: Mapping[str, Any] | None = None) -> list[ModuleInfo]:
@@ -175,4 +119,5 @@ def record(model: nn.Module, args: Any, kwargs: Mapping[str, Any] | None = None)
         >>> record(nn.Sequential(nn.Linear(4, 8), nn.GELU()), torch.randn(3, 4))
         [ModuleInfo(nn_Linear), ModuleInfo(nn_GELU), ModuleInfo(nn_Sequential)]
     """
-    return [_entry(found) for found in recorded(model, args, kwargs)]
+    by_class = recorded(model, args, kwargs)
+    return list(map(_entry, distinct_names(map(name_of, by_class)), by_class.values()))

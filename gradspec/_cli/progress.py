@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
+import operator
 import sys
 import time
 from collections.abc import Iterable, Iterator
+from typing import TypeVar
 
 from rich.console import Console
-from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn, track
 from rich.text import Text
 
 from gradspec._report import wording
 from gradspec._report.results import Result
 
+Item = TypeVar("Item")
 _SECONDS_BETWEEN_LINES = 15
 
 
@@ -36,3 +39,16 @@ def with_progress(results: Iterable[Result], total: int) -> Iterator[Result]:
                 last_line = time.monotonic()
                 print(f"{count} of {total} cases, {failing} failing", file=sys.stderr, flush=True)
             yield result
+
+
+def counted(items: Iterable[Item], noun: str, total: int | None = None) -> Iterator[Item]:
+    """For other work than cases."""
+    total = total or operator.length_hint(items)
+    has_bar = sys.stderr.isatty()
+    last_line = time.monotonic()
+    shown = track(items, noun, total, console=Console(file=sys.stderr), transient=True) if has_bar else items
+    for count, item in enumerate(shown, start=1):
+        yield item
+        if not has_bar and time.monotonic() - last_line > _SECONDS_BETWEEN_LINES:
+            last_line = time.monotonic()
+            print(f"{count} of {total} {noun}", file=sys.stderr, flush=True)

@@ -1,0 +1,56 @@
+"""The recording of one model as a file of entries."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+from gradspec._authoring.entry_file import Draft, Sample, entry_file
+from gradspec._authoring.facts import declarations_of, suggestions_for
+from gradspec._authoring.portable import PortableWriter, evaluated
+from gradspec._authoring.recording import Seen
+from gradspec._authoring.source import Inexpressible
+from gradspec._core.calls import invoke
+from gradspec._core.errors import UsageError, entry_code, listed
+from gradspec._modules.casting import own_dtype
+from gradspec._modules.cloning import clone_module
+from gradspec._spec.entry import name_of
+from gradspec._spec.short_form import materialize
+
+
+def _sample(use: Seen, omissions: list[str]) -> Sample:
+    writer = PortableWriter()
+    writer.named(type(use.module))
+    if use.constructor is None:
+        raise Inexpressible("its constructor arguments could not be worked out; `gradspec record -- SCRIPT` sees them")
+    inputs, left_out = writer.forward_input(use.module.forward, use.call)
+    if left_out:
+        with entry_code(f"without {listed(list(left_out))}, for which there is no source, forward"):
+            invoke(
+                clone_module(use.module), materialize(evaluated(inputs), "cpu", own_dtype(use.module, use.call), False)
+            )
+    omissions += [f"{use.path}: the argument {name} is left out, since {why}" for name, why in left_out.items()]
+    return Sample(writer.function_input(use.constructor), inputs, {"desc": use.path} | declarations_of(use.module))
+
+
+def model_file(recording: Iterable[tuple[type, list[Seen]]]) -> tuple[str, list[str]]:
+    """The source, and a line for each thing that it leaves out."""
+    omissions: list[str] = []
+    drafts = []
+    for kind, uses in recording:
+        samples = []
+        for use in uses:
+            try:
+                samples.append(_sample(use, omissions))
+            except (Inexpressible, RecursionError, UsageError) as reason:
+                omissions.append(f"{use.path or 'the model'} ({name_of(kind)}) is left out: {reason}")
+        if samples:
+            options = suggestions_for([(use.module, use.call) for use in uses])
+            drafts.append(
+                Draft(kind.__module__, name_of(kind), PortableWriter().named(kind), samples, options, problem="")
+            )
+    if not drafts:
+        raise UsageError(f"no submodule could be written as source: {omissions[0]}")
+    remarks = list(omissions)
+    if any("laws" in draft.options for draft in drafts):
+        remarks.append("The laws are suggestions: they held on the recorded calls. Keep those that are meant to.")
+    return entry_file(drafts, "recorded by `gradspec record`", remarks), omissions
