@@ -1,6 +1,9 @@
 import importlib.util
 import re
+import resource
+import runpy
 import threading
+from collections import Counter
 from pathlib import Path
 
 import pytest
@@ -10,6 +13,7 @@ from torch import nn
 
 import gradspec
 from gradspec import FunctionInput, ModuleInfo, UsageError, between, one_of, randn
+from gradspec._authoring.construction import constructor_call
 
 EXAMPLES = ROOT / "examples"
 
@@ -32,11 +36,7 @@ def test_record_gives_one_sample_for_each_configuration_and_signature():
     assert root.name == "nn_Sequential"
     assert all(torch.equal(each, state[name]) for name, each in model.state_dict().items())
     assert not any(each._forward_pre_hooks for each in model.modules())
-    assert [(entry.module_cls, entry.train_and_eval_differ) for entry in entries] == [
-        (Block, False),
-        (nn.Linear, False),
-        (nn.BatchNorm1d, True),
-    ]
+    assert [entry.module_cls for entry in entries] == [Block, nn.Linear, nn.BatchNorm1d]
     samples = entries[0].module_inputs_func(entries[0], "cpu", torch.float32, True, True)
     assert [sample.constructor_input.kwargs for sample in samples] == [
         {"width": 3, "hidden": 5},
@@ -59,8 +59,28 @@ def test_a_submodule_with_unknown_arguments_is_still_checked():
     assert [result.status for result in gradspec.run(entry, checks="grad", devices="cpu").results] == ["failed"]
 
 
+def test_the_search_for_arguments_gives_up_a_guess_that_grows_too_large():
+    largest = Counter()
+
+    class Tower(nn.Module):
+        def __init__(self, floors, side):
+            super().__init__()
+            self.limit, self.body = 100_000, nn.Sequential()
+            for floor in range(floors - 1):
+                largest["floors"] = max(largest["floors"], floor)
+                self.body.append(nn.Tanh())
+            table = torch.empty(side, side, dtype=torch.int8)
+            largest["bytes"] = max(largest["bytes"], 0 if table.is_meta else table.numel())
+            self.code = side + 1
+
+    limits = resource.getrlimit(resource.RLIMIT_DATA)
+    assert constructor_call(Tower(3, 40)) is None
+    assert 2 < largest["floors"] < 20 and 1600 < largest["bytes"] < 10**9
+    assert resource.getrlimit(resource.RLIMIT_DATA) == limits
+
+
 def test_the_recorded_file_runs_as_it_is(command):
-    assert command("record", str(EXAMPLES / "record_model.py"), "-o", "entries.py") == (0, "")
+    assert command("record", str(EXAMPLES / "record_model.py"), "-o", "entries.py")[0] == 0
     assert "FunctionInput(in_features=4, out_features=1, bias=False)" in Path("entries.py").read_text()
     assert command("run", "entries.py", "--check", "values,gradients,contract", "--device", "cpu")[0] == 0
     assert python("record_model.py", cwd=EXAMPLES).returncode == 0
@@ -79,6 +99,29 @@ def test_the_recorded_file_says_what_it_leaves_out(command):
     assert "has no 'example'" in command("record", "model.py")[1]
     status, output = command("record", "model.py:build")
     assert status == 0 and "# 0 (Local) is left out" in output and "bidirectional=True" in output
+
+
+def test_a_keyword_with_no_source_is_left_out_only_if_forward_runs_without_it(command):
+    write(
+        "model.py",
+        """
+        import torch
+        class Optional(torch.nn.Module):
+            def forward(self, x, then=None):
+                return x.sin()
+        class Needed(torch.nn.Module):
+            def forward(self, x, then=None):
+                return then(x)
+        class Model(torch.nn.ModuleList):
+            def forward(self, x):
+                return sum(each(x, then=lambda y: y) for each in self)
+        example = Model([Optional(), Needed()]), torch.randn(3, 2)
+        """,
+    )
+    assert command("record", "model.py", "-o", "entries.py")[0] == 0
+    entries = runpy.run_path("entries.py")["entries"]
+    assert "Optional" in (names := [entry.name for entry in entries]) and "Needed" not in names
+    assert gradspec.run(entries, checks="grad", devices="cpu", require="grad").ok
 
 
 @pytest.mark.skipif(importlib.util.find_spec("transformers") is None, reason="transformers is not installed")

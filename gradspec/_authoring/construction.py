@@ -3,31 +3,43 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import inspect
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import attrs
 import torch
 from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
 
+from gradspec._authoring.memory import memory_limit
 from gradspec._core.calls import FunctionInput
 from gradspec._core.trees import ATOMS
 from gradspec._modules.attributes import registered_tensors
 from gradspec._modules.cloning import copy_constructor_call
 from gradspec._modules.constructors import constructor_parameters
 
+#: Each case chooses them.
+PLACEMENT = ("device", "dtype")
 _EMPTY = inspect.Parameter.empty
 _MOST_STARTS = 150
 _MOST_GUESSES = 12
 _ROUNDS = 3
 _SMALL_MODULE = 1_000_000
+_MOST_SECONDS = 3
+_MOST_BYTES = 2**30
+# For each weight, since a guess may be a submodule, which is copied.
+_BYTES_OF_COPIES = 16
+# A constructor may build parts that it then replaces.
+_MOST_GROWTH = 3
 
 
-def _is_simple(value: Any) -> bool:
-    return isinstance(value, ATOMS) or (isinstance(value, (tuple, list)) and all(map(_is_simple, value)))
+def is_simple(value: Any) -> bool:
+    return isinstance(value, ATOMS) or (isinstance(value, (tuple, list)) and all(map(is_simple, value)))
 
 
 def configuration(module: nn.Module) -> dict[str, Any]:
@@ -38,9 +50,13 @@ def configuration(module: nn.Module) -> dict[str, Any]:
     for prefix, owner in module.named_modules():
         facts[f"{prefix}:"] = type(owner)
         public = {name: value for name, value in vars(owner).items() if not name.startswith("_") and name != "training"}
-        facts |= {f"{prefix}:{name}": value for name, value in public.items() if _is_simple(value)}
+        facts |= {f"{prefix}:{name}": value for name, value in public.items() if is_simple(value)}
         facts |= {f"{prefix}:{name}": value.__qualname__ for name, value in public.items() if inspect.isroutine(value)}
     return facts
+
+
+def weight_count(module: nn.Module) -> int:
+    return sum(each.numel() for each in module.parameters() if not nn.parameter.is_lazy(each))
 
 
 def _named_like(name: str, parameter: inspect.Parameter, owners: Sequence[nn.Module]) -> Iterator[Any]:
@@ -52,9 +68,10 @@ def _named_like(name: str, parameter: inspect.Parameter, owners: Sequence[nn.Mod
             yield value
 
 
-def _guesses(name: str, parameter: inspect.Parameter, module: nn.Module, ancestors: Sequence[nn.Module]) -> list[Any]:
+def _guesses(
+    name: str, parameter: inspect.Parameter, module: nn.Module, ancestors: Sequence[nn.Module], facts: list[Any]
+) -> list[Any]:
     default = parameter.default
-    facts = list(configuration(module).values())
     own, around = (list(_named_like(name, parameter, owners)) for owners in ([module], [*module.modules(), *ancestors]))
     pool = [each for fact in facts for each in (fact if isinstance(fact, (tuple, list)) else [fact])]
     pool += [len(each) for each in module.modules() if isinstance(each, (nn.ModuleList, nn.Sequential))]
@@ -67,73 +84,84 @@ def _guesses(name: str, parameter: inspect.Parameter, module: nn.Module, ancesto
     distinct: list[Any] = []
     for guess in (*own, *([] if default is _EMPTY else [default]), *around, *pool):
         if not any(
-            guess is each or (_is_simple(guess) and type(guess) is type(each) and guess == each) for each in distinct
+            guess is each or (is_simple(guess) and type(guess) is type(each) and guess == each) for each in distinct
         ):
             distinct.append(guess)
     return distinct[:_MOST_GUESSES]
 
 
-@attrs.define
-class _Search:
-    module: nn.Module
-    wanted: dict[str, Any]
-    place: str
+def _given_up_beyond(layers: int) -> RemovableHandle:
+    """Stops a constructor as soon as a wrong guess shows, which may be of a thousand layers."""
+    added = itertools.count()
 
-    def mismatches(self, kwargs: dict[str, Any]) -> float:
+    def count(*_: Any) -> None:
+        if next(added) >= _MOST_GROWTH * layers:
+            raise MemoryError
+
+    return nn.modules.module.register_module_module_registration_hook(count)
+
+
+def _mismatches(kind: type, wanted: dict[str, Any], place: str, deadline: float, kwargs: dict[str, Any]) -> float:
+    if time.thread_time() > deadline:
+        return math.inf
+    layers = sum(key.endswith(":") for key in wanted)
+    try:
         call = copy_constructor_call(FunctionInput(**kwargs))
-        try:
-            with torch.device(self.place):
-                found = configuration(type(self.module)(**call.kwargs))
-        except Exception:
-            return math.inf
-        structural = [key for key in self.wanted.keys() - found.keys() if not key.partition(":")[2]]
-        return len(structural) + sum(self.wanted.get(key, _EMPTY) != value for key, value in found.items())
-
-    def descend(self, guesses: dict[str, list[Any]], required: list[str]) -> dict[str, Any] | None:
-        first = {name: listed[0] for name, listed in guesses.items()}
-        choices = sorted(
-            itertools.islice(itertools.product(*(range(len(guesses[name])) for name in required)), 5000), key=sum
-        )
-        starts = (
-            {**first, **{name: guesses[name][at] for name, at in zip(required, choice, strict=True)}}
-            for choice in choices[:_MOST_STARTS]
-        )
-        best = first
-        least = math.inf
-        for start in starts:
-            if (count := self.mismatches(start)) < least:
-                best = start
-                least = count
-            if least == 0:
-                break
-        for _, name in itertools.product(range(_ROUNDS), guesses):
-            for guess in guesses[name] if least else ():
-                if guess is not best[name] and (count := self.mismatches(best | {name: guess})) < least:
-                    best = best | {name: guess}
-                    least = count
-        return best if least == 0 else None
+        with torch.device(place), _given_up_beyond(layers):
+            found = configuration(kind(**call.kwargs))
+    except Exception:
+        return math.inf
+    structural = [key for key in wanted.keys() - found.keys() if not key.partition(":")[2]]
+    return len(structural) + sum(wanted.get(key, _EMPTY) != value for key, value in found.items())
 
 
-def _differs(value: Any, default: Any) -> bool:
-    return value is not default and not (_is_simple(value) and _is_simple(default) and value == default)
+def _descend(
+    mismatches: Callable[[dict[str, Any]], float], guesses: dict[str, list[Any]], required: list[str]
+) -> dict[str, Any] | None:
+    """Tries the likeliest combinations of the required arguments, and then improves one argument at a time."""
+    best = first = {name: listed[0] for name, listed in guesses.items()}
+    least = math.inf
+    choices = itertools.islice(itertools.product(*(range(len(guesses[name])) for name in required)), 5000)
+    for choice in sorted(choices, key=sum)[:_MOST_STARTS]:
+        start = first | {name: guesses[name][at] for name, at in zip(required, choice, strict=True)}
+        if least and (count := mismatches(start)) < least:
+            best, least = start, count
+    for _, name in itertools.product(range(_ROUNDS), guesses):
+        for guess in guesses[name]:
+            if least and guess is not best[name] and (count := mismatches(best | {name: guess})) < least:
+                best, least = best | {name: guess}, count
+    return best if least == 0 else None
+
+
+def stated(kwargs: Mapping[str, Any], parameters: Mapping[str, inspect.Parameter]) -> dict[str, Any]:
+    """The keywords that an entry has to give."""
+
+    def is_implied(name: str, value: Any) -> bool:
+        default = parameters[name].default if name in parameters else attrs.NOTHING
+        is_default = value is default or (is_simple(value) and is_simple(default) and value == default)
+        return is_default or (name in PLACEMENT and default is not _EMPTY)
+
+    return {name: value for name, value in kwargs.items() if not is_implied(name, value)}
 
 
 def constructor_call(module: nn.Module, ancestors: Sequence[nn.Module] = ()) -> FunctionInput | None:
-    """Arguments that give the same layers, shapes and settings; None if none were found."""
+    """Arguments that give the same layers, shapes and settings; None if none were found in time."""
     if type(module) is nn.Sequential:
         return FunctionInput(*module)
     parameters = constructor_parameters(type(module))
     if isinstance(module, nn.RNNBase) and not module.proj_size:  # Only LSTM accepts it, even at its default.
         parameters.pop("proj_size", None)
-    parameters = {name: each for name, each in parameters.items() if name not in ("device", "dtype")}
-    guesses = {name: _guesses(name, each, module, ancestors) for name, each in parameters.items()}
+    parameters = {name: each for name, each in parameters.items() if name not in PLACEMENT}
+    wanted = configuration(module)
+    guesses = {
+        name: _guesses(name, each, module, ancestors, list(wanted.values())) for name, each in parameters.items()
+    }
     required = [name for name, each in parameters.items() if each.default is _EMPTY]
     # The meta device keeps a wrong guess from allocating gigabytes, but not every constructor runs on it.
-    is_small = sum(each.numel() for each in module.parameters()) < _SMALL_MODULE
-    for place in ("meta", "cpu") if is_small else ("meta",):
-        with contextlib.suppress(IndexError):
-            if (found := _Search(module, configuration(module), place).descend(guesses, required)) is not None:
-                return FunctionInput(
-                    **{name: value for name, value in found.items() if _differs(value, parameters[name].default)}
-                )
+    weights = weight_count(module)
+    for place in ("meta", "cpu") if weights < _SMALL_MODULE else ("meta",):
+        mismatches = functools.partial(_mismatches, type(module), wanted, place, time.thread_time() + _MOST_SECONDS)
+        with contextlib.suppress(IndexError), memory_limit(_MOST_BYTES + _BYTES_OF_COPIES * weights):
+            if (found := _descend(mismatches, guesses, required)) is not None:
+                return FunctionInput(**stated(found, parameters))
     return None
