@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 import torch
 import torch.distributed as dist
-from helpers import Apply, assert_facts, cli, custom, expect, fails, line_of, passes, write, wrong_gradient_of
+from helpers import Apply, assert_facts, cli, custom, expect, fails, line_of, passes, results, write, wrong_gradient_of
 from torch import nn
 
 import gradspec
@@ -61,8 +61,13 @@ def is_running(pid):
 
 @pytest.mark.parametrize("check", ["ddp", "fsdp"])
 def test_batch_statistics_and_dropout_are_local(check):
-    layers = lambda: nn.Sequential(nn.Linear(5, 3), nn.BatchNorm1d(3), nn.Dropout(0.3))  # noqa: E731
-    passes(layers, check, "each shard alone", **ROWS)
+    def layers():
+        return nn.Sequential(nn.Linear(5, 3), nn.BatchNorm1d(3), nn.Dropout(0.3))
+
+    found = {
+        (each.training, each.status, "each shard alone" in each.message) for each in results(layers, check, **ROWS)
+    }
+    assert found == {(True, "passed", True), (False, "passed", True)}
 
 
 def test_outputs_of_every_kind_add_up_to_the_whole_batch():
@@ -246,7 +251,8 @@ def test_a_plain_shard_is_traced_by_its_values_and_a_partial_gradient_is_named()
 
 
 def test_dropout_on_a_shard_is_turned_off():
-    passes(mlp, "parallel", "eval mode", init=0.5, parallel=columns_then_rows)
+    in_training = results(mlp, "parallel", init=0.5, parallel=columns_then_rows)[0]
+    assert in_training.status == "passed" and "eval mode" in in_training.message
 
 
 def test_a_plan_that_does_nothing_fails():
@@ -257,9 +263,9 @@ def test_a_plan_that_does_nothing_fails():
 def test_the_plans_of_the_blocks_are_right_and_run_by_default():
     tests = [test for test in plan(block_db, Options(devices="cpu")) if test.check.group == "distributed"]
     assert [test.check.name for test in tests] == ["parallel"] * len(tests)
-    results = gradspec.run([test.entry for test in tests], checks="parallel", devices="cpu").results
+    found = gradspec.run([test.entry for test in tests], checks="parallel", devices="cpu").results
     names = {"GroupedQueryAttention", "GatedMLP", "RoutedExperts"}
-    assert {(result.entry, result.status, result.message) for result in results} == {(n, "passed", "") for n in names}
+    assert {(result.entry, result.status, result.message) for result in found} == {(n, "passed", "") for n in names}
 
 
 def test_a_llama_with_its_own_plan():
@@ -357,10 +363,10 @@ def test_the_command_survives_a_crash_of_a_rank_and_leaves_no_process(folder):
         ]
     """
     cli("run", write("layers.py", layer), "--check", "ddp", "--device", "cpu", "-n", "1", "--json", "report.json")
-    results = {result.entry: result for result in gradspec.Report.load("report.json").results}
-    assert_facts(results["crashing"], status="error", kind="crash")
-    assert re.search(r"rank 1.*layers.py:7", results["crashing"].message, re.S)
-    assert_facts(results["sound"], status="passed")
+    found = {result.entry: result for result in gradspec.Report.load("report.json").results}
+    assert_facts(found["crashing"], status="error", kind="crash")
+    assert re.search(r"rank 1.*layers.py:7", found["crashing"].message, re.S)
+    assert_facts(found["sound"], status="passed")
     pids = [path.name.removeprefix("pid") for path in folder.glob("pid*")]
     deadline = time.monotonic() + 30
     while any(map(is_running, pids)) and time.monotonic() < deadline:

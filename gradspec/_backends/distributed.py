@@ -22,7 +22,8 @@ RANKS = 2
 _LOOPBACK_INDEX = 1
 _REFUSAL = re.compile(
     r"fully_shard doesn't support|FSDP (does not support|expects uniform)|SyncBatchNorm .*GPU|"
-    r"(Backend gloo|ProcessGroupGloo\S*) does not support|from the 'Sparse\w+' backend"
+    r"(Backend gloo|ProcessGroupGloo\S*) does not support|"
+    r"from the 'Sparse\w+' backend|not implemented for sparse tensors"
 )
 _BROKEN_WAIT = re.compile(r"Timed out waiting|Connection (closed|reset) by peer")
 #: The groups and meshes since the last `release_groups`.

@@ -44,6 +44,7 @@ class _Answer(NamedTuple):
     value: Any
     error: Exception | None
     cause: str
+    #: What the message says of them.
     weights: dict[str, Any]
     evidence: Evidence
     is_worn: bool = False
@@ -87,7 +88,7 @@ class _Job:
             error = NoResult(f"on rank {number}, the check ended with {raised!r}")
             error.__cause__ = raised
         cause = "".join(traceback.format_exception(error.__cause__)) if error and error.__cause__ else ""
-        weights = attrs.asdict(trial.subject.weights, recurse=False, filter=attrs.filters.exclude("device"))
+        weights = {name: getattr(trial.subject.weights, name) for name in ("moves", "remarks")}
         # A copy has no traceback, whose frames hold the module and its group.
         return _Answer(value, copy.copy(error), cause, weights, trial.evidence)
 
