@@ -171,7 +171,7 @@ def scale_of(tensor: Tensor) -> float:
     top = largest(tensor)
     if top < MASK_MAGNITUDE or tensor.is_complex():
         return top
-    return largest(tensor[tensor > -top / 2]) or top
+    return largest(tensor.where(tensor > -top / 2, 0)) or top
 
 
 def largest_scale(tensors: Iterable[Tensor | None]) -> float:

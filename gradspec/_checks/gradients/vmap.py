@@ -127,7 +127,7 @@ def _refusal_of(name: str, part: Callable[[], None]) -> Unsupported | None:
 def _require_batches(trial: Trial, function: ModuleFunction, _outputs: list[Tensor]) -> None:
     """After one refusal, the other parts may still show a fault."""
     batch = _Batch(trial, function, range(len(function.inputs) or len(function.values)))
-    parts = {"a batched call": batch.require_batched_call}
+    parts: dict[str, Callable[[], None]] = {"a batched call": batch.require_batched_call}
     if trial.entry.differentiable:
         parts["batched cotangents"] = batch.require_batched_cotangents
         parts["per-sample gradients"] = batch.require_per_sample_gradients

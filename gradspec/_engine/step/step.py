@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from gradspec._backends import autograd
 from gradspec._backends.draws import Draw, OtherDraws, Record, Replay, math_attention
 from gradspec._backends.widening import ChangeBeforeQuantising
+from gradspec._core import trees
 from gradspec._core.calls import FunctionInput, map_call, named_tensors, sent_to
 from gradspec._core.dtypes import is_inexact
 from gradspec._core.errors import must_work
@@ -41,6 +42,8 @@ from gradspec._modules.saved_state import SavedState, preserving
 from gradspec._numerics.function import Variable
 
 Gradients = dict[str, Tensor | None]
+# A larger gradient from torch's own backward is kept as it is, since nothing else holds it.
+_LARGEST_COPIED = 2**16
 
 
 def reseed(case: Case, seed: int) -> None:
@@ -147,7 +150,7 @@ class _Step:
             parts[BUFFER, name] = Part(f"buffer '{name}'", buffer)
         parts |= self._extra_parts(gradients) | self._written_inputs(call, passed)
         missing = {name for name, each in gradients.items() if each is None}
-        return Observation(self._copied(parts), missing, result, passed, leaves, drew, record.tape)
+        return Observation(self._copied(parts, result), missing, result, passed, leaves, drew, record.tape)
 
     def _differentiate(self, parts: Parts, leaves: dict[str, Tensor]) -> Gradients:
         """Adds the gradients to `parts`, and returns those of first order."""
@@ -211,10 +214,18 @@ class _Step:
         written = [name for name in before if name in after and not same_values(after[name], before[name])]
         return {(WRITTEN, name): Part(f"input {name!r} afterwards", after[name]) for name in written}
 
-    def _copied(self, parts: Parts) -> Parts:
+    def _copied(self, parts: Parts, result: Any) -> Parts:
         if self.variant.stays_pending:
             return parts
         tensors = {key: part.value for key, part in parts.items() if isinstance(part.value, Tensor)}
+        large = [
+            key
+            for key, each in tensors.items()
+            if key[0] == GRADIENT and each.numel() > _LARGEST_COPIED and is_plain(each)
+        ]
+        is_plain_backward = self.variant.order == 1 and not self.variant.accumulates and self.case.computes_in_place
+        if large and is_plain_backward and not autograd.has_handwritten_backward(trees.tensors(result)):
+            tensors = {key: each for key, each in tensors.items() if key not in large}
         with must_work("computing the results"):
             copies = self.case.copies_of(list(tensors.values()))
         return parts | {key: Part(parts[key].label, dense(copy)) for key, copy in zip(tensors, copies, strict=True)}

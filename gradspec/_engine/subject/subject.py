@@ -66,7 +66,7 @@ class Subject:
         #: Known once a module has been built.
         self.signature: Callable[..., Any] | None = None
 
-    def _known(self, name: str, find: Callable[[], Found]) -> Found:
+    def known(self, name: str, find: Callable[[], Found]) -> Found:
         """The checks of an instance all have the same weights, so the first finds it out for the others."""
         if not self.constructor.is_instance:
             return find()
@@ -95,7 +95,7 @@ class Subject:
     def _move_weights(self, module: nn.Module) -> None:
         weights = self.weights
         if weights.moves is None and weights.degenerate and self._case.sample.forward_input is not None:
-            weights.moves = self._known("moves", functools.partial(self._search_moves, module, weights.degenerate))
+            weights.moves = self.known("moves", functools.partial(self._search_moves, module, weights.degenerate))
         if weights.moves is not None:
             weights.moves.apply(module)
 
@@ -113,7 +113,7 @@ class Subject:
         dtype = self._variant.dtype or self._case.dtype
         if weights.count >= LARGE and dtype.itemsize > weights.affordable_width:
             require_memory(self._case, dtype, weights.count)
-            require_memory(self._case, dtype, weights.count, self._known("activations", self._count_activations))
+            require_memory(self._case, dtype, weights.count, self.known("activations", self._count_activations))
             weights.affordable_width = dtype.itemsize
 
     def settle_for_one_call(self, refusal: NoResult) -> None:
@@ -147,7 +147,7 @@ class Subject:
         self._require_memory(module)
         self.signature = _signature_of(module)
         if self.weights.degenerate is None:
-            self.weights.degenerate = self._known("degenerate", lambda: list(degenerate_tensors(module)))
+            self.weights.degenerate = self.known("degenerate", lambda: list(degenerate_tensors(module)))
         if self._variant.moved and not number:
             self._move_weights(module)
         if self._variant.dtype is not None and self._needs_cast():

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import contextlib
+from collections.abc import Collection
 from typing import Any
 
+import attrs
 import torch
 from torch import Tensor
 
@@ -16,7 +18,7 @@ from gradspec._core.dtypes import is_inexact
 from gradspec._core.errors import CheckFailed, NoVerdict, UsageError, within
 from gradspec._core.tensors import is_plain
 from gradspec._engine import Trial
-from gradspec._engine.observation import OUTPUT
+from gradspec._engine.observation import OUTPUT, Key
 from gradspec._engine.variants.axes import Axis, along, guesses
 from gradspec._engine.variants.variant import PLAIN, Variant
 from gradspec._spec.laws import Padding, laws_of
@@ -48,15 +50,14 @@ class Padded:
         anchor = _anchor(tensors, mask_at, law.dim)
         self.sequences = Sequences(trial, anchor, require_axis(self.name, tensors[anchor], law.dim), law.output)
         self.sequences.replacements.pop(mask_at, None)
-        self._law = law
-        self._mask_at = mask_at
         mask = tensors[mask_at].detach()
         position_axes = self.sequences.axis.places.get(mask_at, ())
         row_axes = [axis for axis, size in enumerate(mask.shape) if axis not in position_axes and size > 1]
         if len(position_axes) != 1 or len(row_axes) > 1:
             shape = tuple(mask.shape)
             raise UsageError(f"Padding: {self.name!r} must have one value for each row and position, not shape {shape}")
-        self.real = self._real_in(trial.call)
+        self._mask = _Mask(mask_at, position_axes[0], law.real)
+        self.real = self._mask.real_in(trial.call)
         self.rows, self.output_rows = self._match_rows(mask_at, row_axes[0]) if row_axes else (Axis(1, {}), {})
 
     def _match_rows(self, mask_at: int, dim: int) -> tuple[Axis, OutputAxes]:
@@ -70,41 +71,65 @@ class Padded:
         with within("with another number of rows"):
             return match_axis(probing, candidates, (len(self.real) + 1, len(self.real) + 2))
 
-    def _real_in(self, call: FunctionInput) -> Tensor:
-        """Rows by positions."""
-        mask = call_tensors(call)[self._mask_at].detach().movedim(self.sequences.axis.places[self._mask_at][0], -1)
-        return (mask.bool() == self._law.real).reshape(-1, mask.shape[-1])
+    @property
+    def without_free_outputs(self) -> _FreeOutputs:
+        return _FreeOutputs(self._mask, self.sequences.held, self.sequences.output_axes, self.output_rows)
 
-    def without_free_outputs(self, result: Any, call: FunctionInput) -> Any:
+
+@attrs.frozen
+class _Mask:
+    #: Its place among the tensors of a call.
+    at: int
+    position_axis: int
+    real_value: bool
+
+    def real_in(self, call: FunctionInput) -> Tensor:
+        """Rows by positions."""
+        mask = call_tensors(call)[self.at].detach().movedim(self.position_axis, -1)
+        return (mask.bool() == self.real_value).reshape(-1, mask.shape[-1])
+
+
+@attrs.frozen
+class _FreeOutputs:
+    mask: _Mask
+    held: Collection[Key]
+    output_axes: OutputAxes
+    output_rows: OutputAxes
+
+    def __call__(self, result: Any, call: FunctionInput) -> Any:
         """Zero at padded positions, and in a cache, which keeps what it computed there. Other shapes are left alone."""
-        real = self._real_in(call)
+        real = self.mask.real_in(call)
         changed = {}
         for leaf in trees.tensor_leaves(result):
             key = (OUTPUT, *leaf.path)
             output = leaf.value
-            if key in self.sequences.held and is_inexact(output.dtype):
+            if key in self.held and is_inexact(output.dtype):
                 output = torch.zeros_like(output)
             row_axis = self.output_rows.get(key, (None,))[0]
-            for axis in self.sequences.output_axes.get(key, ()):
+            for axis in self.output_axes.get(key, ()):
                 if output.shape[axis] == real.shape[1] and (row_axis is None or output.shape[row_axis] == len(real)):
                     output = output.masked_fill(~spread_over(real, output, row_axis, axis), 0)
             changed[id(leaf.value)] = output
         return trees.map_tensors(lambda tensor: changed[id(tensor)], result)
 
 
-def free_padding(trial: Trial) -> Variant:
+def _free_outputs(trial: Trial) -> list[_FreeOutputs]:
     """A law that does not fit the sample frees nothing. That is for `padding` to report."""
     found = []
     for law in laws_of(Padding, trial.entry.laws):
         with contextlib.suppress(CheckFailed, NoVerdict, UsageError):
             found.append(Padded(Trial.of(trial.case), law))
-    if all(each.real.all() for each in found):
+    return [] if all(each.real.all() for each in found) else [each.without_free_outputs for each in found]
+
+
+def free_padding(trial: Trial) -> Variant:
+    if not (found := trial.subject.known("free outputs", lambda: _free_outputs(trial))):
         return PLAIN
 
     def masks_result(result: Any, call: FunctionInput) -> Any:
         is_like_sample = len(call_tensors(call)) == len(call_tensors(trial.call))
-        for padded in found if is_like_sample else ():
-            result = padded.without_free_outputs(result, call)
+        for without_free_outputs in found if is_like_sample else ():
+            result = without_free_outputs(result, call)
         return result
 
     return Variant(masks_result=masks_result)
