@@ -6,6 +6,8 @@ from pathlib import Path
 import pytest
 import torch
 
+import gradspec
+from gradspec._backends import registry as devices
 from gradspec._checks import registry
 from gradspec._cli.main import main
 
@@ -62,3 +64,28 @@ def command(folder, capsys, monkeypatch):
             or name == "layers"
         ):
             del sys.modules[name]
+
+
+class Accelerator(gradspec.Device):
+    """CPU kernels under the policy for an accelerator."""
+
+    name = "accelerator"
+
+    def is_available(self):
+        return True
+
+    def torch_device(self, index=0):
+        return torch.device("cpu")
+
+
+@pytest.fixture
+def accelerator(monkeypatch):
+    """Registers an accelerator with these traits, for this test only."""
+    monkeypatch.setattr(devices, "_DEVICES", dict(devices._DEVICES))
+
+    def register(**traits):
+        gradspec.register_device(type("WithTraits", (Accelerator,), traits))
+        return "accelerator"
+
+    yield register
+    devices.SPOILED.clear()

@@ -23,7 +23,6 @@ from torch import nn
 
 import gradspec
 from gradspec import Report, UsageError
-from gradspec._backends import registry
 from gradspec._backends.accelerators import Cuda
 
 EXAMPLE = ROOT / "examples/lazy_backend"
@@ -74,31 +73,6 @@ def test_a_device_needs_a_name_of_its_own():
 
     with pytest.raises(UsageError, match="'cpu'"):
         gradspec.register_device(Impostor)
-
-
-class Accelerator(gradspec.Device):
-    """CPU kernels under the policy for an accelerator."""
-
-    name = "accelerator"
-
-    def is_available(self):
-        return True
-
-    def torch_device(self, index=0):
-        return torch.device("cpu")
-
-
-@pytest.fixture
-def accelerator(monkeypatch):
-    """Registers an accelerator with these traits, for this test only."""
-    monkeypatch.setattr(registry, "_DEVICES", dict(registry._DEVICES))
-
-    def register(**traits):
-        gradspec.register_device(type("WithTraits", (Accelerator,), traits))
-        return "accelerator"
-
-    yield register
-    registry.SPOILED.clear()
 
 
 def test_without_float64_both_orders_are_compared_with_the_proved_gradients_of_the_cpu(accelerator):

@@ -17,6 +17,8 @@ from torch import Tensor, nn
 
 from gradspec._spec.rules import Rule
 
+_CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
+
 
 class Device:
     """A place where modules run. Subclass it, set `name`, and override what differs from an eager accelerator.
@@ -118,6 +120,8 @@ class Device:
 
     def free_memory(self) -> float:
         """In bytes; infinite if that is not known."""
+        if empty_cache := self._torch_function("empty_cache"):
+            empty_cache()
         info = self._torch_function("mem_get_info")
         return info()[0] if info else math.inf
 
@@ -162,7 +166,10 @@ class Cpu(Device):
         return torch.device("cpu")
 
     def free_memory(self) -> float:
-        return psutil.virtual_memory().available
+        """A container's limit lies below what the machine has."""
+        limit = _CONTAINER_LIMIT.read_text().strip() if _CONTAINER_LIMIT.exists() else ""
+        in_container = int(limit) - psutil.Process().memory_info().rss if limit.isdigit() else math.inf
+        return min(psutil.virtual_memory().available, in_container)
 
     def seed(self, seed: int) -> None:
         """The CPU's generator is seeded for every device."""

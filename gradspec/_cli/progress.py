@@ -5,7 +5,7 @@ from __future__ import annotations
 import operator
 import sys
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import TypeVar
 
 from rich.console import Console
@@ -13,13 +13,14 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 from rich.text import Text
 
 from gradspec._report import wording
+from gradspec._report.heartbeat import heartbeat, to_standard_error
 from gradspec._report.results import Result
 
 Item = TypeVar("Item")
 _SECONDS_BETWEEN_LINES = 15
 
 
-def with_progress(results: Iterable[Result], total: int) -> Iterator[Result]:
+def with_progress(results: Iterable[Result], total: int, running: Callable[[], list[str]]) -> Iterator[Result]:
     has_bar = sys.stderr.isatty()
     columns = BarColumn(), MofNCompleteColumn(), TimeElapsedColumn(), TextColumn("{task.description}", "red")
     console = Console(file=sys.stderr, quiet=not has_bar)
@@ -28,7 +29,7 @@ def with_progress(results: Iterable[Result], total: int) -> Iterator[Result]:
     bar = Progress(
         *columns, console=console, transient=True, redirect_stdout=False, redirect_stderr=False, disable=not has_bar
     )
-    with bar:
+    with bar, heartbeat(running, (lambda line: console.print(Text(line))) if has_bar else to_standard_error):
         task = bar.add_task("", total=total)
         for count, result in enumerate(results, start=1):
             if not result.ok and not failing:
@@ -37,7 +38,7 @@ def with_progress(results: Iterable[Result], total: int) -> Iterator[Result]:
             bar.update(task, advance=1, description=f"{failing} failing" if failing else "")
             if not has_bar and time.monotonic() - last_line > _SECONDS_BETWEEN_LINES:
                 last_line = time.monotonic()
-                print(f"{count} of {total} cases, {failing} failing", file=sys.stderr, flush=True)
+                to_standard_error(f"{count} of {total} cases, {failing} failing")
             yield result
 
 
@@ -51,4 +52,4 @@ def counted(items: Iterable[Item], noun: str, total: int | None = None) -> Itera
         yield item
         if not has_bar and time.monotonic() - last_line > _SECONDS_BETWEEN_LINES:
             last_line = time.monotonic()
-            print(f"{count} of {total} {noun}", file=sys.stderr, flush=True)
+            to_standard_error(f"{count} of {total} {noun}")

@@ -42,7 +42,7 @@ def execute(
     by_id: dict[str, Result] = {}
     was_interrupted = False
     try:
-        for result in with_progress(_quick_then_slow(cases, session, is_watching), len(cases)):
+        for result in with_progress(_quick_then_slow(cases, session, is_watching), len(cases), session.running):
             by_id[result.id] = result
             if exit_first and not result.ok:
                 break

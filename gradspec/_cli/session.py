@@ -60,6 +60,7 @@ class Session:
         self.settings = settings
         self._gateways = [gateway for spec in gateways for gateway in open_gateways(spec)]
         self._lost: dict[ModuleInfo, Outcome] = {}
+        self._waiting: dict[Task, PlannedCase] = {}
         self.job = Job(settings)
         require_known_project_names()
         # Importing the user's code may rightly take longer than a case may.
@@ -112,9 +113,13 @@ class Session:
             return result_of(case, self.job.options, Outcome.of_error(answer))
         return from_json(answer)
 
+    def running(self) -> list[str]:
+        """The ids of the cases that the workers are at."""
+        return [self._waiting[task].id for slot in self._pool.slots if (task := slot.running) in self._waiting]
+
     def results(self, cases: Sequence[PlannedCase]) -> Iterator[Result]:
         """As they finish."""
-        waiting = {}
+        waiting = self._waiting = {}
         for case in cases:
             if known := outcome_without_running(case, self.job.options) or self._lost.get(case.test.entry):
                 yield result_of(case, self.job.options, known)

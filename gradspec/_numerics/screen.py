@@ -187,9 +187,7 @@ class Screen:
                     del doubted[projection]
                 elif projection in gaps:
                     uncertainty = abs(gap - gaps[projection]) + norm(ahead + behind) / step
-                    doubted[projection] = abs(gap) > _CLEAR_CUT * (
-                        uncertainty + tolerances.OTHER_ALGORITHM_BOUND * size
-                    )
+                    doubted[projection] = abs(gap) > _CLEAR_CUT * uncertainty + tolerances.NEGLIGIBLE_GAP * size
                 gaps[projection] = gap
             if not doubted:
                 break

@@ -10,6 +10,7 @@ from gradspec._backends.registry import SPOILED, device_named, is_spoiled, known
 from gradspec._core.errors import NotApplicable, NoVerdict, Unavailable, UsageError
 from gradspec._core.faults import Kind
 from gradspec._core.rng import freeze_python_generators
+from gradspec._report.heartbeat import heartbeat
 from gradspec._report.results import RED, Result, Status
 from gradspec._run.cases import PlannedCase
 from gradspec._run.judging import judge
@@ -107,5 +108,10 @@ def run_case(case: PlannedCase, options: Options, is_in_place: bool = False) -> 
 
 def run_cases(cases: Iterable[PlannedCase], options: Options) -> list[Result]:
     """In the user's process, whose random state is as before afterwards."""
-    with freeze_python_generators():
-        return [run_case(case, options) for case in cases]
+    results = []
+    running: list[str] = []
+    with freeze_python_generators(), heartbeat(running.copy):
+        for number, case in enumerate(cases, start=1):
+            running[:] = [f"case {number}, {case.id},"]
+            results.append(run_case(case, options))
+    return results

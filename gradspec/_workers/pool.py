@@ -52,6 +52,7 @@ class Slot:
 
     start: Callable[[Mapping[str, str]], Worker] = LocalWorker
     setup: Task | None = None
+    running: Task | None = None
     _worker: Worker | None = None
     _variables: Mapping[str, str] | None = None
 
@@ -70,6 +71,7 @@ class Slot:
 
     def run(self, task: Task) -> Any:
         """The answer, or the exception Crashed. An exception over there is a UsageError here."""
+        self.running = task
         try:
             answer = _answer_from(self._worker_with(task.variables), task)
         except Crashed as crash:
@@ -77,6 +79,8 @@ class Slot:
         except BaseException:
             self.close()
             raise
+        finally:
+            self.running = None
         if isinstance(answer, Retiring):
             self.close()
             return answer.answer

@@ -61,7 +61,7 @@ class Subject:
             case.training,
             case.seed,
             weights.remarks,
-            may_stay_on="cpu" if case.device.lazy else case.device.name,
+            may_stay_on="cpu" if case.device.lazy else case.place.type,
         )
         #: Known once a module has been built.
         self.signature: Callable[..., Any] | None = None

@@ -32,6 +32,7 @@ from gradspec._engine.variants.variant import Layout
 from gradspec._numerics.point import Point
 
 Gradients = Sequence[Tensor | None]
+Breach = Callable[[], CheckFailed | None]
 RUNS_ONCE = "backward=gradspec.Backward(repeatable=False)"
 _OVERWRITES = "backward=gradspec.Backward(overwrites_cotangent=True)"
 
@@ -169,8 +170,8 @@ class _Contract:
             with within("for an undefined cotangent"):
                 self._require_zero_from(list(map(with_undefined_cotangent, self.forward.fresh_results())))
 
-    def require_subsets(self) -> None:
-        for live in subsets(self.function, self.forward, self.is_handwritten):
+    def require_subsets(self, chosen: list[list[int]]) -> None:
+        for live in chosen:
             names = listed((self.function.variables[at] for at in live), 3)
             with within(f"when only {names} require{'' if live[1:] else 's'} grad"):
                 found = self.function.forward(self.point.values, live).pull(self.cotangents)
@@ -178,13 +179,22 @@ class _Contract:
                 del found
 
 
-def breach_of_contract(point: Point, function: GraphFunction, forward: GraphPass) -> CheckFailed | None:
-    """`forward` is the pass that the point was made from, and no other has run since."""
-    contract = _Contract(point, function, forward)
+def _breach_in(*requirements: Callable[[], None]) -> CheckFailed | None:
     try:
-        contract.require_repeatable_in_any_layout()
-        contract.require_zero_for_zero()
-        contract.require_subsets()
+        for require in requirements:
+            require()
     except CheckFailed as breach:
         return breach.with_traceback(None)
     return None
+
+
+def breach_of_contract(point: Point, function: GraphFunction, forward: GraphPass) -> Breach:
+    """`forward` is the pass that the point was made from, and no other has run since.
+
+    What needs further passes waits until the result is asked for, since a wrong number makes it moot.
+    """
+    contract = _Contract(point, function, forward)
+    breach = _breach_in(contract.require_repeatable_in_any_layout, contract.require_zero_for_zero)
+    chosen = subsets(function, forward, contract.is_handwritten)
+    del contract.forward
+    return lambda: breach or _breach_in(functools.partial(contract.require_subsets, chosen))

@@ -11,7 +11,7 @@ import attrs
 import torch
 
 from gradspec._checks.gradients.helpers import declared
-from gradspec._checks.gradients.helpers.backward_contract import breach_of_contract
+from gradspec._checks.gradients.helpers.backward_contract import Breach, breach_of_contract
 from gradspec._checks.gradients.helpers.lifting import lifted
 from gradspec._checks.gradients.helpers.parts_first import explaining_in_parts
 from gradspec._checks.gradients.helpers.saved_tensors import blaming_overwrites
@@ -116,18 +116,18 @@ def agrees_with_reference(trial: Trial) -> bool:
     return True
 
 
-def _examine_with_contract(trial: Trial, point: Point, breach: CheckFailed | None, obstacle: str) -> None:
+def _examine_with_contract(trial: Trial, point: Point, find_breach: Breach, obstacle: str) -> None:
     """A wrong number says more than a breach that follows from it, so the breach comes second."""
     if obstacle and trial.entry.twin is not None:
         _carry_over_from_twin(trial)
-        if breach is not None:
+        if breach := find_breach():
             raise breach
         return
     try:
         with naming_obstacle(obstacle):
             proof = examine(point)
     except Inconclusive as doubt:
-        if breach is not None and not isinstance(doubt, NotRepeatable):
+        if not isinstance(doubt, NotRepeatable) and (breach := find_breach()):
             raise breach from breach.__cause__
         if trial.entry.twin is not None:
             _carry_over_from_twin(trial)
@@ -136,7 +136,7 @@ def _examine_with_contract(trial: Trial, point: Point, breach: CheckFailed | Non
         else:
             raise
         return
-    if breach is not None:
+    if breach := find_breach():
         raise breach
     record_proof(trial, point, proof, obstacle)
     for at, has_slope in proof.has_slope.items():
@@ -159,7 +159,7 @@ def _prove_at_sample(trial: Trial, may_stop: bool, step: float | None) -> None:
     with blaming_overwrites(function):
         # On a lazy device, each variation of the contract would be a compilation.
         has_contract = has_final_weights(trial) and point.projections and not trial.device.lazy
-        breach = breach_of_contract(point, function, forward) if has_contract else None
+        breach = breach_of_contract(point, function, forward) if has_contract else lambda: None
         del forward  # Its graph is as large as the module.
         _examine_with_contract(trial, point, breach, obstacle)
     is_all_exempt = len(point.options.exempt) == len(function.variables) * len(function.output_names)
