@@ -125,6 +125,44 @@ def test_onnx_declines_what_it_cannot_export():
     expect("unsupported", lambda: Apply(lambda x: x * x.sum().item() if x.sum() > 0 else -x), "onnx", kind="refusal")
 
 
+def doubled_in_export(x):
+    return torch.cat([x[:1], 2 * x[1:]]) if torch.compiler.is_compiling() else x
+
+
+@needs_onnx
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float8_e4m3fn, torch.float8_e5m2, torch.complex64])
+def test_onnx_is_compared_in_dtypes_that_it_does_not_share_with_numpy(dtype):
+    def narrowed(x):
+        return torch.complex(x, x.sin()) if dtype.is_complex else x.to(dtype)
+
+    def widened(x):
+        return x.imag if dtype.is_complex else x.float()
+
+    def both_ways(given, x):
+        return widened(given).t(), narrowed(x)
+
+    def status_and_tensor(function):
+        entry = FunctionInfo(function, inputs=(narrowed(torch.randn(5, 3)).t(), randn(3, 2)), dtypes="float32")
+        (result,) = gradspec.run(entry, checks="onnx", devices="cpu").results
+        return result.status, result.tensor
+
+    assert status_and_tensor(both_ways) == ("passed", "")
+    assert status_and_tensor(lambda given, x: both_ways(given, doubled_in_export(x))) == ("failed", "output[1]")
+
+
+@needs_onnx
+@pytest.mark.parametrize(
+    ("function", "dtype"), [(torch.relu, "bfloat16"), (torch.sin, "bfloat16"), (torch.erf, "float64")]
+)
+def test_a_kernel_that_onnx_runtime_lacks_is_no_fault(function, dtype):
+    expect("unsupported", Apply, "onnx", init=function, dtypes=dtype, kind="refusal")
+
+
+@needs_onnx
+def test_a_complex_operator_that_onnx_lacks_is_no_fault():
+    expect("unsupported", nn.Conv1d, "onnx", init=(3, 2, 2), dtypes="complex64", kind="refusal")
+
+
 def test_aot_inductor_is_compared():
     class Different(nn.Module):
         def forward(self, x):

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import ctypes
 import importlib.util
+import re
 import tempfile
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -19,10 +20,15 @@ from gradspec._core.tensors import contiguous
 Axes = Sequence[Sequence[int]]
 # Optimising the code that only calls the kernels takes a third of the build. The kernels are built as usual.
 _QUICK_BUILD = {"aot_inductor.compile_wrapper_opt_level": "O0"}
+_INTEGERS_BY_SIZE = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+# The runtime lacks the kernel, or the operator set does not define the operator for such a dtype.
+_NO_KERNEL = re.compile(
+    r"Could not find an implementation|Type 'tensor\((bfloat16|float8\w+|complex\d+)\)' of input .* is invalid"
+)
 
 
 class NotExported(Exception):
-    """The exporter has declined the module. Whatever goes wrong after that is a fault."""
+    """The exporter has declined the module, or the runtime lacks a kernel. Whatever else goes wrong is a fault."""
 
 
 def _exported(module: nn.Module, tensors: Sequence[Tensor], axes: Axes) -> Any:
@@ -46,23 +52,55 @@ def _as_onnx(program: Any) -> bytes:
     return converted.model_proto.SerializeToString()
 
 
-def onnx_session(module: nn.Module, tensors: Sequence[Tensor], axes: Axes) -> Callable[..., Any]:
-    if not all(map(importlib.util.find_spec, ("onnx", "onnxscript", "onnxruntime"))):
-        raise Unavailable("ONNX Runtime is not installed; install the extra: pip install '.[onnx]' in a checkout")
-    if any(each.dtype == torch.bfloat16 or each.is_complex() for each in tensors):
-        raise NotExported("ONNX Runtime takes no bfloat16 or complex input through NumPy")
+def _session(model: bytes) -> Any:
     import onnxruntime
 
-    model = _as_onnx(_exported(module, tensors, axes))
     options = onnxruntime.SessionOptions()
     options.log_severity_level = 4  # The exception says it all.
     options.intra_op_num_threads = 1
-    session = onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
+    try:
+        return onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
+    except Exception as error:
+        if _NO_KERNEL.search(str(error)):
+            raise NotExported(summarize(error)) from error
+        raise
+
+
+def _to_runtime(tensor: Tensor) -> Any:
+    """As bits, since NumPy lacks bfloat16 and float8. The exporter makes a pair of reals of a complex number."""
+    from onnx_ir.tensor_adapters import from_torch_dtype
+    from onnxruntime import OrtValue
+
+    real = tensor.detach().cpu().clone(memory_format=torch.contiguous_format)
+    if real.is_complex():
+        real = torch.view_as_real(real)
+    bits = real.view(_INTEGERS_BY_SIZE[real.element_size()]).numpy()
+    return OrtValue.ortvalue_from_numpy_with_onnx_type(bits, from_torch_dtype(real.dtype))
+
+
+def _from_runtime(value: Any, is_complex: bool) -> Tensor:
+    from onnx_ir import DataType
+    from onnx_ir.tensor_adapters import to_torch_dtype
+
+    tensor = torch.empty(value.shape(), dtype=to_torch_dtype(DataType(value.element_type())), device="cpu")
+    if tensor.numel():
+        ctypes.memmove(tensor.data_ptr(), value.data_ptr(), tensor.nbytes)
+    return torch.view_as_complex(tensor) if is_complex and tensor.shape[-1:] == (2,) else tensor
+
+
+def onnx_session(module: nn.Module, tensors: Sequence[Tensor], axes: Axes) -> Callable[..., Any]:
+    if not all(map(importlib.util.find_spec, ("onnx", "onnxscript", "onnxruntime"))):
+        raise Unavailable("ONNX Runtime is not installed; install the extra: pip install '.[onnx]' in a checkout")
+    program = _exported(module, tensors, axes)
+    results = program.graph.output_node().args[0]
+    complex_places = {at for at, node in enumerate(results) if node.meta["val"].is_complex()}
+    session = _session(_as_onnx(program))
     names = [each.name for each in session.get_inputs()]
 
     def run(*given: Tensor) -> list[Tensor]:
-        feed = {name: each.detach().cpu().numpy().copy() for name, each in zip(names, given, strict=True)}
-        return [torch.from_numpy(np.asarray(each)) for each in session.run(None, feed)]
+        feed = dict(zip(names, map(_to_runtime, given), strict=True))
+        values = session.run_with_ort_values(None, feed)
+        return [_from_runtime(value, at in complex_places) for at, value in enumerate(values)]
 
     return run
 

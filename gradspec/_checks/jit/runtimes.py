@@ -17,7 +17,8 @@ def onnx(module: nn.Module, args: Any, kwargs: Any, dynamic_axes: list[list[int]
     """ONNX Runtime gives eager's outputs in eval mode.
 
     It uses the dynamo exporter, and needs the extra `onnx`. Declared axes are exported as dynamic, and tried at other
-    sizes. What the exporter declines is `unsupported`; a graph that does not load or run fails.
+    sizes. What the exporter declines is `unsupported`, and so is an operator that the runtime lacks in that dtype.
+    Any other graph that does not load or run fails.
 
     Catches: the exporter, which ignores `divisor_override`.
 
