@@ -105,6 +105,7 @@ def _snapshot(parser: Parser) -> None:
 
 def _repro(parser: Parser) -> None:
     parser.add_argument("--case", dest="ids", action="append", required=True, metavar="ID", help="a case that fails")
+    parser.add_argument("--against", metavar="DIR", help="the folder of snapshots, for a case of `snapshot`")
 
 
 def _verdicts(parser: Parser) -> None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import functools
+import sys
 import textwrap
 from typing import Any
 
@@ -12,7 +13,7 @@ import attrs
 from gradspec._authoring import coverage as measure
 from gradspec._authoring import exploration
 from gradspec._authoring.exploration import Choice, case_at, ranged_samples
-from gradspec._authoring.repro.scripts import Script, candidate_scripts, first_that_shows_fault
+from gradspec._authoring.repro.scripts import NEEDS_GRADSPEC, Script, candidate_scripts, first_that_shows_fault
 from gradspec._authoring.source import Group, Inexpressible, Writer, labelled, text
 from gradspec._cli import keywords
 from gradspec._cli.job import Job, TestKey, key_of
@@ -131,5 +132,8 @@ def repro(arguments: argparse.Namespace) -> int:
             scripts = session.call(_scripts, key_of(case.test), case.sample, True, like=case)
     if isinstance(scripts, Crashed):
         raise UsageError(f"{case.id} ends its process before a script can be written: {scripts}")
-    emit(first_that_shows_fault(scripts), arguments.output)
+    script = first_that_shows_fault(scripts)
+    emit(script.source, arguments.output)
+    if script.needs_gradspec:
+        print(NEEDS_GRADSPEC, file=sys.stderr)
     return 0

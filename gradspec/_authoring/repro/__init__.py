@@ -1,1 +1,1 @@
-"""`gradspec repro`: a short script that shows a case's fault without gradspec."""
+"""`gradspec repro`: a short script that shows a case's fault, if possible without gradspec."""

@@ -1,175 +1,120 @@
-"""For each check, the ways in which a script may show its fault. The shortest come first."""
+"""The ways in which plain torch may show a fault. The shortest come first."""
 
 from __future__ import annotations
 
-import contextlib
-from collections.abc import Callable, Iterator, Sequence
+import re
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
 
-import attrs
 import torch
 
 from gradspec._authoring.repro import templates
-from gradspec._authoring.source import Writer, text
-from gradspec._backends.operator_trace import TraceOperators
+from gradspec._backends.operator_trace import Program, TraceOperators
 from gradspec._checks.jit.custom_compilers import REGISTERED_COMPILERS
 from gradspec._checks.registry import Check
 from gradspec._checks.shared.axes import batch_axis, varying_axes
 from gradspec._core.calls import FunctionInput, call_tensors
 from gradspec._core.dtypes import is_inexact
-from gradspec._core.errors import CheckFailed
 from gradspec._core.faults import Kind
+from gradspec._core.tensors import copy_tensor
 from gradspec._engine import Trial
 from gradspec._engine.variants.axes import resized_apart
 from gradspec._engine.variants.variant import FORWARD_ONLY, under
 
-_WARM_UP = 3
 _BOUND = 8
 _DYNAMIC_SIZES = (7, 11, 2, 10, 13)
 _GRADCHECK_OPTIONS = {
-    "grad": "",
-    "gradgrad": "",
     "forward_ad": ", check_forward_ad=True, check_backward_ad=False, check_undefined_grad=False",
     "vmap": ", check_batched_grad=True",
 }
 
 
-@attrs.frozen
-class Recipe:
-    """`ending` gets the writer, to import what it names."""
-
+class Recipe(NamedTuple):
     calls: Sequence[FunctionInput]
-    ending: Callable[[Writer], str]
+    ending: str
+    #: Operators that stand in the module's place.
+    program: Program | None = None
 
 
-def _tolerances(dtype: torch.dtype) -> str:
+class Fault(NamedTuple):
+    headline: str
+    kind: Kind | None
+    witness: Any = None
+
+
+def _tolerances(trial: Trial) -> str:
     """Well above rounding, so that the script ends with 0 once the fault is gone."""
-    size = f"{torch.finfo(dtype).eps ** 0.5:.0e}"
-    return f"rtol={size}, atol={size}"
+    return "rtol={0:.0e}, atol={0:.0e}".format(torch.finfo(trial.dtype).eps ** 0.5)
 
 
-def _fixed(calls: Sequence[FunctionInput], template: str, **fields: object) -> Recipe:
-    return Recipe(calls, lambda _: template.format(**fields))
+def _side_by_side(trial: Trial, change: str, order: int = 1, loop: str = templates.SAME_RESULTS, **fields: Any) -> str:
+    loop = loop.format(tolerances=_tolerances(trial), **fields)
+    return templates.SIDE_BY_SIDE.format(order=order, device=trial.case.place, change=change, loop=loop)
 
 
-def _computes_below_float64(trial: Trial) -> bool:
-    trace = TraceOperators()
-    with contextlib.suppress(CheckFailed):
-        trial.on_cpu.step(FORWARD_ONLY, under(lambda: trace))
-    dtypes = {each.dtype for step in trace.steps for each in call_tensors(step.call) if each.requires_grad or each.ndim}
-    return any(is_inexact(dtype) and torch.finfo(dtype).bits < 64 for dtype in dtypes)
+def _conversion(check: str, call: FunctionInput) -> str:
+    if check == "jit_trace" and call.kwargs:
+        return templates.TRACE_WITH_KEYWORDS
+    if check in templates.CONVERSIONS or check not in REGISTERED_COMPILERS:
+        return templates.CONVERSIONS.get(check, "")
+    is_capture = REGISTERED_COMPILERS[check].capture is not None
+    return "run = compiler(module, args, kwargs)" if is_capture else "run = torch.compile(module, backend=compiler)"
 
 
 def _gradient_recipes(check: str, trial: Trial) -> Iterator[Recipe]:
+    trace = TraceOperators()
+    trial.on_cpu.attempt(FORWARD_ONLY, under(lambda: trace))
+    dtypes = {each.dtype for step in trace.steps for each in call_tensors(step.call) if each.requires_grad or each.ndim}
+    is_coarse = any(is_inexact(dtype) and torch.finfo(dtype).bits < 64 for dtype in dtypes)
     function = "gradgradcheck" if check == "gradgrad" else "gradcheck"
-    is_coarse = _computes_below_float64(trial)
     for accuracy in ["eps=1e-3, atol=1e-2, rtol=1e-2"] if is_coarse else ["atol=1e-5", "atol=1e-7, rtol=1e-6"]:
-        for template in (templates.GRADCHECK, templates.GRADCHECK_ONE_AT_A_TIME):
-            yield _fixed([trial.call], template, function=function, options=accuracy + _GRADCHECK_OPTIONS[check])
-    if check == "forward_ad":
-        yield _fixed([trial.call], templates.FORWARD_MODE_TWICE, tolerances=_tolerances(trial.dtype))
-    if check == "vmap":
-        yield _fixed([trial.call], templates.VMAP, tolerances=_tolerances(trial.dtype))
+        options = accuracy + _GRADCHECK_OPTIONS.get(check, "")
+        yield Recipe([trial.call], templates.AS_FUNCTION + templates.GRADCHECK.format(function, options))
+    if ending := templates.BEYOND_GRADCHECK.get(check):
+        yield Recipe([trial.call], templates.AS_FUNCTION + ending.format(tolerances=_tolerances(trial)))
 
 
-def _resized_calls(trial: Trial) -> list[FunctionInput]:
+def _back_end_recipes(check: str, trial: Trial, kind: Kind | None) -> Iterator[Recipe]:
+    change = _conversion(check, trial.call)
     axes = varying_axes(trial)
-    return [resized_apart(trial.call, axes, size) for size in _DYNAMIC_SIZES] if axes else []
-
-
-def _conversion(check: str, trial: Trial, writer: Writer, call: FunctionInput, is_dynamic: bool) -> str:
-    if check == "jit_trace" and call.kwargs:
-        return templates.TRACE_WITH_KEYWORDS
-    if check in templates.CONVERSIONS:
-        return templates.CONVERSIONS[check].format(shapes=templates.DYNAMIC_SHAPES if is_dynamic else "")
-    if (compiler := REGISTERED_COMPILERS.get(check)) is None:
-        return f'run = module.to("{trial.case.place}")'
-    if compiler.capture is not None:
-        return f"run = {writer.named(compiler.capture)}(module, args, kwargs)"
-    return f"run = torch.compile(module, backend={text(writer.value(compiler.backend))})"
-
-
-def _device_argument(trial: Trial) -> str:
-    return "" if trial.device.name == "cpu" else f', "{trial.case.place}"'
-
-
-def _side_by_side(trial: Trial, conversion: str, order: int) -> str:
-    if trial.device.name != "cpu" and "module.to(" not in conversion:
-        conversion = f'module.to("{trial.case.place}")\n{conversion}'
-    return templates.SIDE_BY_SIDE.format(
-        observe=templates.OBSERVE[order],
-        conversion=conversion,
-        device=_device_argument(trial),
-        tolerances=_tolerances(trial.dtype),
-    )
-
-
-def side_by_side_recipe(
-    check: str, trial: Trial, calls: Sequence[FunctionInput], order: int, is_dynamic: bool = False
-) -> Recipe:
-    def ending(writer: Writer) -> str:
-        return _side_by_side(trial, _conversion(check, trial, writer, calls[0], is_dynamic), order)
-
-    return Recipe(calls, ending)
-
-
-def _device_compiler_recipe(trial: Trial, order: int) -> Recipe:
-    conversion = f'run = torch.compile(module, backend="{trial.device.compile_backend}")'
-    return Recipe([trial.call], lambda _: _side_by_side(trial, conversion, order))
-
-
-def _recompilation_recipe(check: str, trial: Trial) -> Recipe:
-    fields: dict[str, object] = {"observe": templates.OBSERVE[1], "device": _device_argument(trial)}
-    if check == "dynamic_shapes":
-        conversion = templates.CONVERSIONS[check]
-        fields |= {"move": "", "conversion": conversion, "count": templates.DYNAMO_COMPILATIONS, "warm_up": 2}
-        return _fixed(_resized_calls(trial), templates.RECOMPILATION, **fields)
-    fields |= {
-        "move": '.to("xla")',
-        "conversion": "run = module",
-        "count": templates.XLA_COMPILATIONS,
-        "warm_up": _WARM_UP,
-    }
-    return _fixed([trial.other_call(draw) for draw in range(2 * _WARM_UP + 2)], templates.RECOMPILATION, **fields)
-
-
-def _bounded_shapes_recipe(trial: Trial) -> Recipe:
-    axis, _ = batch_axis(trial)
-    fields = {"bound": _BOUND, "axis": trial.entry.batch_dim, "count": templates.XLA_COMPILATIONS}
-    return _fixed(
-        [axis.resized(trial.call, _BOUND)], templates.BOUNDED_SHAPES, tolerances=_tolerances(trial.dtype), **fields
-    )
-
-
-def has_recipes(check: Check) -> bool:
-    return check.group in ("gradients", "device") or check.name in (*templates.CONVERSIONS, *REGISTERED_COMPILERS)
-
-
-def highest_order(check: str) -> int:
-    if check in REGISTERED_COMPILERS:
-        return int(REGISTERED_COMPILERS[check].has_gradients)
-    return 2 if check == "gradgrad" else 1
-
-
-def recipes_for(check: str, trial: Trial, kind: Kind) -> Iterator[Recipe]:
+    resized = [resized_apart(trial.call, axes, size) for size in _DYNAMIC_SIZES if axes]
+    redrawn = [trial.other_call(draw) for draw in (0, 0, 0, 1, 2, 3, 4, 5)]
     if check == "bounded_shapes":
-        yield _bounded_shapes_recipe(trial)
+        fields = {"bound": _BOUND, "axis": trial.entry.batch_dim, "count": templates.XLA_GRAPHS}
+        call = batch_axis(trial)[0].resized(trial.call, _BOUND)
+        yield Recipe([call], _side_by_side(trial, "", 1, templates.BOUNDED_SHAPES, **fields))
     elif kind is Kind.RECOMPILATION:
-        yield _recompilation_recipe(check, trial)
-    elif check in _GRADCHECK_OPTIONS:
-        if trial.device.name != "cpu":
-            yield side_by_side_recipe(check, trial, [trial.call], highest_order(check))
-        yield from _gradient_recipes(check, trial)
+        calls, count, warm_up = (resized, templates.DYNAMO_GRAPHS, 2) if change else (redrawn, templates.XLA_GRAPHS, 3)
+        yield Recipe(calls, _side_by_side(trial, change, 1, templates.NO_MORE_GRAPHS, count=count, warm_up=warm_up))
     else:
-        order = highest_order(check)
-        if check == "replicas":
-            trial = trial.on(trial.device, 1)
-        yield side_by_side_recipe(check, trial, [trial.call], order)
-        yield side_by_side_recipe(check, trial, [trial.other_call(draw) for draw in (0, 0, 0, 1, 2, 3)], order)
-        if order:
-            yield side_by_side_recipe(check, trial, [trial.call], 0)
-        if check == "device_parity" and trial.device.compile_backend:
-            yield _device_compiler_recipe(trial, order)
-        if resized := _resized_calls(trial):
-            yield side_by_side_recipe(check, trial, resized, order, is_dynamic=True)
+        order = int(check not in REGISTERED_COMPILERS or REGISTERED_COMPILERS[check].has_gradients)
+        for calls, highest in (([trial.call], order), (redrawn, order), ([trial.call], 0)):
+            yield Recipe(calls, _side_by_side(trial, change, highest))
+        if check == "device_parity" and (backend := trial.device.compile_backend):
+            yield Recipe([trial.call], _side_by_side(trial, f'run = torch.compile(module, backend="{backend}")'))
+        if "export(module" in change:
+            change = f"{templates.ANY_SIZES}\n{change.replace('kwargs)', 'kwargs, dynamic_shapes=shapes)', 1)}"
+        if resized:
+            yield Recipe(resized, _side_by_side(trial, change, order))
         if check.startswith("jit_") or check in ("export", "device_parity"):
-            yield side_by_side_recipe(check, trial, [trial.call] * 3, 2)
+            yield Recipe([trial.call] * 3, _side_by_side(trial, _conversion(check, trial.call), 2))
+
+
+def recipes_for(check: Check, trial: Trial, fault: Fault) -> Iterator[Recipe]:
+    trial = trial.on(trial.device, 1) if check.name == "replicas" else trial
+    if fault.witness is not None:
+        program, order = fault.witness
+        inputs = [copy_tensor(each).requires_grad_(bool(order) and is_inexact(each.dtype)) for each in program.inputs]
+        call = FunctionInput(*inputs)
+        yield Recipe([call], _side_by_side(trial, _conversion(check.name, call), order), program)
+    if check.group == "gradients":
+        if trial.device.name != "cpu":
+            yield Recipe([trial.call], _side_by_side(trial, "", 2 if check.name == "gradgrad" else 1))
+        yield from _gradient_recipes(check.name, trial)
+    elif check.group == "device" or check.name in (*templates.CONVERSIONS, *REGISTERED_COMPILERS):
+        yield from _back_end_recipes(check.name, trial, fault.kind)
+    elif trial.device.name == "cpu" and trial.sample.forward_input is not None:
+        for pattern, change in templates.CHANGES.items():
+            found = re.match(pattern, f"{check.name}: {fault.headline}")
+            if found and not ("lay_out" in change and trial.plain.drew):  # One seed gives other draws in each layout.
+                yield Recipe([trial.call], _side_by_side(trial, found.expand(change), int(trial.entry.differentiable)))

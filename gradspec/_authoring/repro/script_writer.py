@@ -1,4 +1,4 @@
-"""Writes the beginning of a script: its imports, `build()` and `calls()`."""
+"""Fills a template with a case's module and inputs, and puts the imports in front."""
 
 from __future__ import annotations
 
@@ -6,59 +6,56 @@ import itertools
 import os
 import re
 import sys
-import sysconfig
 import textwrap
-from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
+import attrs
 import torch
 from torch import Tensor, nn
 
+import gradspec
+from gradspec._authoring.repro import templates
+from gradspec._authoring.repro.recipes import Recipe
 from gradspec._authoring.source import Group, Inexpressible, Source, Writer, text
 from gradspec._backends.operator_trace import Program
+from gradspec._checks.jit.custom_compilers import REGISTERED_COMPILERS
 from gradspec._core.calls import FunctionInput
 from gradspec._core.dtypes import is_inexact
 from gradspec._core.files import read_text
 from gradspec._core.function_module import FunctionMaker
 from gradspec._core.tensors import is_plain
 from gradspec._engine import Trial
+from gradspec._run.cases import PlannedCase
+from gradspec._run.runner import environment_of
+from gradspec._spec.declarations import Backward
 
 # Beyond this, values are no longer something to paste.
 _MOST_EXACT_VALUES = 20_000
 _RELEASES_OF_NAMES = re.compile(r";\s+[\w =]+ = None$", re.MULTILINE)
 _USES_GRADSPEC = re.compile(r"^\s*(from|import) (gradspec|modules_db)\b", re.MULTILINE)
-_STAND_IN_FOR_GRADSPEC = """# The file holds entries too.
-gradspec = sys.modules["gradspec"] = unittest.mock.MagicMock()
-gradspec.ModuleInfo().name = gradspec.FunctionInfo().name = "entry"  # It may sort them by name."""
-_FUNCTION = """class Function(torch.nn.Module):
-    def forward(self, *args, **kwargs):
-        return {}(*args, **kwargs)"""
-_BUILD = """def build():
-    torch.manual_seed(0)
-    module = {module}
-{weights}    return module"""
-_MOVE_WEIGHTS = """    for parameter in module.parameters():
-        parameter.data += 0.1 * torch.randn_like(parameter)
-"""
+# The script has its own sample, and shows the fault whatever the rules expect.
+_LEFT_OUT = ("init", "inputs", "reference_fn", "module_inputs_func", "module_error_inputs_func", "skips", "decorators")
 
 
 def _import_root(home: str) -> Path | None:
     """The folder that a module of the user's own is found in."""
     file = getattr(sys.modules.get(home.partition(".")[0]), "__file__", None)
-    if (
-        file is None
-        or home.startswith("modules_db")
-        or "site-packages" in file
-        or file.startswith(sysconfig.get_path("stdlib"))
-    ):
+    if file is None or home.partition(".")[0] in ("gradspec", "modules_db", *sys.stdlib_module_names):
         return None
-    return Path(file).parents[1 if Path(file).stem == "__init__" else 0]
+    return None if "site-packages" in file else Path(file).parents[1 if Path(file).stem == "__init__" else 0]
 
 
 def _uses_gradspec(home: str) -> bool:
     packages = itertools.accumulate(home.split("."), "{}.{}".format)
     files = [getattr(sys.modules.get(package), "__file__", None) or "" for package in packages]
     return any(_USES_GRADSPEC.search(read_text(file)) for file in files if file.endswith(".py"))
+
+
+def _stated(record: Any) -> dict[str, Any]:
+    """The arguments that make one of gradspec's records, but for those at their defaults."""
+    given = {field: getattr(record, field.name) for field in attrs.fields(type(record))}
+    return {field.alias: each for field, each in given.items() if each not in (field.default, {}, Backward())}
 
 
 class ScriptWriter(Writer):
@@ -93,10 +90,17 @@ class ScriptWriter(Writer):
             )
         return source + (".requires_grad_()" if tensor.requires_grad else "")
 
+    def _object(self, value: Any) -> Source:
+        if isinstance(value, FunctionInput):
+            return self.function_input(value)
+        if attrs.has(type(value)) and type(value).__name__ in gradspec.__all__:
+            return self.call(self.own(type(value).__name__), (), _stated(value))
+        return super()._object(value)
+
     def _constructed(self, trial: Trial, module: nn.Module) -> Source:
         maker = trial.entry.module_cls
         if isinstance(maker, FunctionMaker):
-            self._definitions.append(_FUNCTION.format(self.named(maker.function)))
+            self._definitions.append(templates.FUNCTION.format(self.named(maker.function)))
             return "Function()"
         call = trial.sample.constructor_input
         try:
@@ -104,40 +108,68 @@ class ScriptWriter(Writer):
         except Inexpressible:  # A lambda or a local function. What it has made may still have a name.
             return self.value(module)
 
-    def module_builder(self, trial: Trial) -> str:
+    def _module(self, trial: Trial, check: str) -> str:
         module = trial.on_cpu.build()
         cast = "" if trial.dtype == torch.float32 else f".to({trial.dtype})"
-        constructed = text(self._constructed(trial, module), "    ")
-        weights = _MOVE_WEIGHTS if list(module.parameters()) else ""
+        is_for_inference = check in REGISTERED_COMPILERS and not REGISTERED_COMPILERS[check].has_gradients
+        mode = "train" if trial.training and not is_for_inference else "eval"
+        source = f"{text(self._constructed(trial, module), '    ')}{cast}.{mode}()"
         if self.is_exact and (state := dict(module.state_dict())):
-            weights = f"    module.load_state_dict({text(self.value(state), '    ')})\n"
-        mode = "train" if trial.training else "eval"
-        return _BUILD.format(module=f"{constructed}{cast}.{mode}()", weights=weights)
+            return f"{source}\n    module.load_state_dict({text(self.value(state), '    ')}, strict=False)"
+        return f"{source}\n    {templates.MOVE_WEIGHTS}" if list(module.parameters()) else source
 
-    def operator_builder(self, program: Program) -> str:
+    def _operators(self, program: Program) -> str:
         forward = _RELEASES_OF_NAMES.sub("", program.module.code).strip()
         forward = re.sub(r"(?<![.\w])(inf|nan|device)\b", r"torch.\1", forward)
         self._definitions.append(f"class Operator(torch.nn.Module):\n{textwrap.indent(forward, '    ')}")
-        return "def build():\n    return Operator()"
+        return "Operator()"
 
-    def calls(self, calls: Sequence[FunctionInput]) -> str:
-        listing = text(self.value([(tuple(call.args), dict(call.kwargs)) for call in calls]), "    ")
-        return f"def calls():\n    torch.manual_seed(0)\n    return {listing}"
-
-    def beginning(self, environment: Mapping[str, str], packages: Sequence[str]) -> str:
-        """To be called last, when all that the script needs is known."""
-        if "gradspec" in self.imports:
-            raise Inexpressible("it is made of gradspec's own objects")
+    def _script(self, case: PlannedCase, body: str) -> str:
+        """To be called last, when all that the script imports is known."""
+        environment = dict(environment_of(case) or {})
+        if case.test.device == "xla":
+            environment["PJRT_DEVICE"] = os.environ.get("PJRT_DEVICE", "CPU")
         roots = sorted({os.path.relpath(root) for root in map(_import_root, self.imports) if root})
         setup = [f"os.environ.setdefault({name!r}, {value!r})" for name, value in environment.items()]
         setup += [f"sys.path.insert(0, {root!r})" for root in roots]
-        if any(map(_uses_gradspec, self.imports)):
-            setup.append(_STAND_IN_FOR_GRADSPEC)
-        needed = [
-            f"import {name}" for name in ("os", "sys", "unittest.mock") if any(f"{name}." in line for line in setup)
-        ]
-        for package in ("torch", *packages):
-            self.imports.setdefault(package, set()).add("")
-        self.imports["torch.utils._pytree"] = {"tree_leaves", "tree_map_only"}
+        if "gradspec" not in self.imports and any(map(_uses_gradspec, self.imports)):
+            setup.append(f"\n\n{templates.STAND_IN}")
+        needed = [f"import {name}" for name in ("os", "sys", "unittest.mock") if f"{name}." in "".join(setup)]
+        self.imported("torch")
         head = "\n\n".join(filter(None, ("\n".join(needed), "\n".join(setup), self.preamble())))
-        return "\n\n\n".join([head, *self._definitions])
+        return "\n\n\n".join([head, *self._definitions, body])
+
+    def in_plain_torch(self, case: PlannedCase, trial: Trial, recipe: Recipe) -> str:
+        check = case.test.check.name
+        module = self._operators(recipe.program) if recipe.program else self._module(trial, check)
+        calls = text(self.value([(tuple(call.args), dict(call.kwargs)) for call in recipe.calls]), "    ")
+        if check in REGISTERED_COMPILERS and check not in templates.CONVERSIONS:
+            compiler = REGISTERED_COMPILERS[check]
+            self._definitions.append(f"compiler = {text(self.value(compiler.capture or compiler.backend))}")
+        if "gradspec" in self.imports:
+            raise Inexpressible("it is made of gradspec's own objects")
+        libraries = [name for name in templates.LIBRARIES if re.search(rf"(?<![.\w]){name}\.", recipe.ending)]
+        if case.test.device == "xla":
+            libraries += ["torch_xla", "torch_xla.debug.metrics"]
+            self._definitions.insert(0, templates.START_XLA)
+        for name in libraries:
+            self.imported(name)
+        self.imports["torch.utils._pytree"] = {"tree_leaves", "tree_map_only"}
+        return self._script(case, templates.IN_PLAIN_TORCH.format(module=module, calls=calls, ending=recipe.ending))
+
+    def with_gradspec(self, case: PlannedCase, trial: Trial, seed: int) -> str:
+        """The case keeps its id, and so its seed and its weights."""
+        test = case.test
+        sample = _stated(trial.sample) | {"desc": case.address.sample}
+        if (reference := sample.pop("reference_fn", None)) and test.check.group == "values":
+            sample["reference_fn"] = reference.function
+        facts = {name: each for name, each in _stated(test.entry).items() if name not in _LEFT_OUT}
+        facts |= {"name": test.entry.name, "samples": [self.call(self.own("ModuleInput"), (), sample)]}
+        kind, subject = "ModuleInfo", facts.pop("module_cls")
+        if isinstance(subject, FunctionMaker):
+            kind, subject = "FunctionInfo", subject.function
+            facts |= {"twin": facts["twin"].factory.function} if "twin" in facts else {}
+        entry = text(self.call(self.own(kind), [subject], facts))
+        selection = {"checks": test.check.name, "devices": test.device, "dtypes": test.dtype, "seed": seed}
+        run = Group(f"{self.own('run')}(", ["entry", *self.keywords(selection)]).flat()
+        return self._script(case, templates.WITH_GRADSPEC.format(entry=entry, run=run, id=case.id))

@@ -1,171 +1,192 @@
-"""The endings of the scripts. Each uses `build()`, `calls()` and `tensors()`, and raises while the fault shows."""
-
-from __future__ import annotations
+"""The text of the scripts. An ending uses `build()` and `calls()`, and raises while the fault shows."""
 
 START_XLA = "torch_xla.device()  # Autograd must know of the device before its first backward."
+STAND_IN = """class StandIn(unittest.mock.MagicMock):  # For gradspec, since the module's file holds entries too.
+    __attrs_attrs__ = ()  # It may copy them with attrs,
 
-TENSORS = """
+
+gradspec = sys.modules["gradspec"] = StandIn()
+gradspec.ModuleInfo().name = gradspec.FunctionInfo().name = "entry"  # or sort them by name."""
+FUNCTION = """class Function(torch.nn.Module):
+    def forward(self, *args, **kwargs):
+        return {}(*args, **kwargs)"""
+MOVE_WEIGHTS = """for parameter in module.parameters():
+        parameter.data += 0.1 * torch.randn_like(parameter)"""
+
+IN_PLAIN_TORCH = """def build(seed=0):
+    torch.manual_seed(seed)
+    module = {module}
+    return module
+
+
+def calls():
+    torch.manual_seed(0)
+    return {calls}
+
+
 def tensors(tree):
     return [each for each in tree_leaves(tree) if torch.is_tensor(each)]
-"""
 
-_AS_FUNCTION = """
-module = build()
+
+{ending}"""
+
+WITH_GRADSPEC = """torch.manual_seed(0)
+entry = {entry}
+for result in {run}.results:
+    assert result.ok or result.id != {id!r}, result.message"""
+
+THE_COMMAND = """import runpy
+import sys
+
+sys.argv = {}
+runpy.run_module("gradspec", run_name="__main__")"""
+
+AS_FUNCTION = """module = build()
 args, kwargs = calls()[0]
 inputs = [each for each in tensors((args, kwargs)) if each.requires_grad]
-weights = {{name: each for name, each in module.named_parameters() if each.requires_grad}}
+weights = {name: each for name, each in module.named_parameters() if each.requires_grad}
+point = (*inputs, *weights.values())
 
 
 def function(*values):
     torch.manual_seed(0)
     given = dict(zip(map(id, inputs), values))
     call = tree_map_only(torch.Tensor, lambda each: given.get(id(each), each).clone(), (args, kwargs))
-    state = {{name: each.clone() for name, each in module.named_buffers()}} | dict(zip(weights, values[len(inputs) :]))
+    state = {name: each.clone() for name, each in module.named_buffers()} | dict(zip(weights, values[len(inputs) :]))
     outputs = tensors(torch.func.functional_call(module, state, *call))
     return tuple(each for each in outputs if each.is_floating_point() or each.is_complex())
 
 
-point = (*inputs, *weights.values())
 """
-
-GRADCHECK = _AS_FUNCTION + "torch.autograd.{function}(function, point, {options})\n"
-
-GRADCHECK_ONE_AT_A_TIME = (
-    _AS_FUNCTION
-    + """for chosen in point:
-    alone = [each.detach().requires_grad_(each is chosen) for each in point]
-    torch.autograd.{function}(function, alone, {options})
-"""
-)
-
-VMAP = (
-    _AS_FUNCTION
-    + """batch = [torch.stack([each, each * 1.1, each * 0.7]).detach() for each in point]
+GRADCHECK = """for chosen in (None, *point):  # All of them, then each alone.
+    values = [each.detach().requires_grad_(chosen is None or each is chosen) for each in point]
+    torch.autograd.{}(function, values, {})"""
+#: What gradcheck does not try.
+BEYOND_GRADCHECK = {
+    "vmap": """batch = [torch.stack([each, each * 1.1, each * 0.7]).detach() for each in point]
 looped = [torch.stack(each) for each in zip(*(function(*row) for row in zip(*batch)))]
-torch.testing.assert_close(list(torch.vmap(function, randomness="same")(*batch)), looped, {tolerances})
-"""
-)
-
-FORWARD_MODE_TWICE = (
-    _AS_FUNCTION
-    + """
-
-def along_a_line(step):
+torch.testing.assert_close(list(torch.vmap(function, randomness="same")(*batch)), looped, {tolerances})""",
+    "forward_ad": """def along_a_line(step):
     outputs = function(*(each.detach() + step * each.detach().cos() for each in point))
     return sum(each.sin().sum() for each in outputs)
 
 
 step = torch.zeros((), dtype=torch.float64)
 forward, reverse = (jacobian(jacobian(along_a_line))(step) for jacobian in (torch.func.jacfwd, torch.func.jacrev))
-torch.testing.assert_close(forward, reverse, {tolerances})
-"""
-)
+torch.testing.assert_close(forward, reverse, {tolerances})""",
+}
 
-_OBSERVE_OUTPUTS = """
-@torch.no_grad()
-def observe(run, module, call, device="cpu"):
-    for parameter in module.parameters():
-        parameter.requires_grad = False
-    args, kwargs = tree_map_only(torch.Tensor, lambda x: x.detach().to(device, copy=True), call)
-    torch.manual_seed(0)
-    return [each.detach().cpu() for each in tensors(run(*args, **kwargs))]
-"""
-
-_OBSERVE_GRADIENTS = """
-def gradients(results, leaves):
-    roots = [each for each in results if each.requires_grad]
-    cotangents = [torch.arange(each.numel()).cos().view(each.shape).to(each) for each in roots]
-    return roots and torch.autograd.grad(roots, leaves, cotangents, {keeping_graph}materialize_grads=True)
-
-
-def observe(run, module, call, device="cpu"):
+#: `change` makes `run`, or alters `module`. `loop` is one of the three below.
+SIDE_BY_SIDE = """def observe(run, module, call, device="cpu", order={order}):
     call = tree_map_only(torch.Tensor, lambda x: x.detach().to(device).requires_grad_(x.requires_grad), call)
-    leaves = [each for each in (*tensors(call), *module.parameters()) if each.requires_grad]
+    leaves = [each.requires_grad_(order > 0) for each in (*tensors(call), *module.parameters()) if each.requires_grad]
     args, kwargs = tree_map_only(torch.Tensor, torch.clone, call)
     torch.manual_seed(0)
-    found = {{"outputs": tensors(run(*args, **kwargs)), "buffers": list(module.buffers())}}
-    found["gradients"] = gradients(found["outputs"], leaves){second_order}
+    with torch.set_grad_enabled(order > 0):
+        results = tensors(run(*args, **kwargs))
+    found = {{"outputs": results, "buffers": [each.clone() for each in module.buffers() if order]}}
+    for level in range(1, order + 1):
+        roots = [each for each in results if each.requires_grad]
+        cotangents = [torch.arange(each.numel()).cos().view(each.shape).to(each) for each in roots]
+        options = {{"create_graph": level < order, "materialize_grads": True}}
+        results = found[f"derivative {{level}}"] = roots and torch.autograd.grad(roots, leaves, cotangents, **options)
     return tree_map_only(torch.Tensor, lambda each: each.detach().cpu(), found)
-"""
 
-#: The source of `observe`, for each highest order of derivative.
-OBSERVE = (
-    _OBSERVE_OUTPUTS,
-    _OBSERVE_GRADIENTS.format(keeping_graph="", second_order=""),
-    _OBSERVE_GRADIENTS.format(
-        keeping_graph="create_graph=True, ",
-        second_order='\n    found["second order"] = gradients(found["gradients"], leaves)',
-    ),
-)
 
-SIDE_BY_SIDE = """{observe}
-
-eager, module = build(), build()
+eager, device = build(), "{device}"
+run = module = build().to(device)
 args, kwargs = calls()[0]
-{conversion}
-for call in calls():
+{change}
+{loop}"""
+SAME_RESULTS = """for call in calls():
     expected = observe(eager, eager, call)
-    actual = observe(run, module, call{device})
-    torch.testing.assert_close(actual, expected, equal_nan=True, {tolerances})
-"""
-
-RECOMPILATION = """{observe}
-
-module = build(){move}
-{conversion}
-counts = []
+    torch.testing.assert_close(observe(run, module, call, device), expected, equal_nan=True, {tolerances})"""
+NO_MORE_GRAPHS = """counts = []
 for call in calls():
-    observe(run, module, call{device})
+    observe(run, module, call, device)
     counts.append({count})
-assert counts[-1] == counts[{warm_up} - 1], f"graphs compiled up to each call: {{counts}}"
-"""
-
-BOUNDED_SHAPES = """
-eager, module = build(), build().to("xla")
-call = calls()[0]
-counts = []
+assert counts[-1] == counts[{warm_up} - 1], f"graphs compiled up to each call: {{counts}}\""""
+BOUNDED_SHAPES = """counts = []
 for count in (3, 5, 2, 6):
     results = []
     for run, device in ((module, "xla"), (eager, "cpu")):
         rows = (torch.arange({bound}) < count).float().to(device).nonzero().squeeze(1)
-
-        def pick(tensor):
-            is_batch = tensor.shape[{axis} :][:1] == ({bound},)
-            return tensor.to(device).index_select({axis}, rows) if is_batch else tensor.to(device)
-
-        args, kwargs = tree_map_only(torch.Tensor, pick, call)
+        pick = lambda x: x.index_select({axis}, rows) if x.shape[{axis} :][:1] == ({bound},) else x
+        picked, named = tree_map_only(torch.Tensor, lambda x: pick(x.to(device)), (args, kwargs))
         with torch._C._EnablePythonDispatcher():
-            results.append(tensors(run(*args, **kwargs)))
+            results.append(tensors(run(*picked, **named)))
     torch_xla.sync()
     counts.append({count})
     torch.testing.assert_close([each.cpu() for each in results[0]], results[1], {tolerances})
-assert counts[-1] == counts[1], f"graphs compiled up to each call: {{counts}}"
-"""
+assert counts[-1] == counts[1], f"graphs compiled up to each call: {{counts}}\""""
+XLA_GRAPHS = 'torch_xla.debug.metrics.counter_value("UncachedCompile")'
+DYNAMO_GRAPHS = 'torch._dynamo.utils.counters["stats"]["unique_graphs"]'
 
-XLA_COMPILATIONS = 'torch_xla.debug.metrics.counter_value("UncachedCompile")'
-DYNAMO_COMPILATIONS = 'torch._dynamo.utils.counters["stats"]["unique_graphs"]'
-
-DYNAMIC_SHAPES = """, dynamic_shapes=tree_map_only(
-    torch.Tensor, lambda each: [torch.export.Dim.AUTO] * each.ndim, (*args, *kwargs.values())
-)"""
-_EXPORTED = "torch.export.export(module, args, kwargs{shapes})"
-#: How each check makes `run` from `module`, `args` and `kwargs`.
+ANY_SIZES = (
+    "shapes = tree_map_only(torch.Tensor, lambda x: [torch.export.Dim.AUTO] * x.ndim, (*args, *kwargs.values()))"
+)
+_EXPORT = "program = torch.export.export(module, args, kwargs)\n"
+_SCRIPT = "run = module = torch.jit.script(module)"
+#: The `change` of each compiler's check.
 CONVERSIONS = {
-    "jit_script": "run = module = torch.jit.script(module)",
-    "jit_trace": "run = module = torch.jit.trace(module, (*args, *kwargs.values()), check_trace=False, strict=False)",
+    "jit_script": _SCRIPT,
+    "jit_autodiff": f"torch._C._debug_set_autodiff_subgraph_inlining(False)\n{_SCRIPT}",
+    "jit_trace": "run = module = torch.jit.trace(module, args, check_trace=False, strict=False)",
     "compile": 'run = torch.compile(module, backend="aot_eager")',
     "dynamic_shapes": 'run = torch.compile(module, backend="aot_eager")',
-    "inductor": "run = torch.compile(module, options={{'fallback_random': True}})",
-    "aot_autograd": "from functorch.compile import aot_module, nop\n\nrun = aot_module(module, nop)",
-    "export": f"run = module = {_EXPORTED}.module()",
-    "onnx": f"""session = torch.onnx.export({_EXPORTED}, dynamo=True, verbose=False)
-run = lambda *args, **kwargs: session(*(each.detach() for each in tensors((args, kwargs))))""",
-    "aot_inductor": f"""import torch._inductor
-
-run = torch._inductor.aoti_load_package(torch._inductor.aoti_compile_and_package({_EXPORTED}))""",
+    "inductor": 'run = torch.compile(module, options={"fallback_random": True})',
+    "aot_autograd": "run = functorch.compile.aot_module(module, functorch.compile.nop)",
+    "export": _EXPORT + "run = module = program.module()",
+    "onnx": _EXPORT
+    + """session = torch.onnx.export(program, dynamo=True, verbose=False)
+kinds = [torch.view_as_complex if each.is_complex() else torch.clone for each in tensors(build()(*args, **kwargs))]
+run = lambda *args, **kwargs: [kind(each) for kind, each in zip(kinds, session(*tensors((args, kwargs))))]""",
+    "aot_inductor": _EXPORT
+    + "run = torch._inductor.aoti_load_package(torch._inductor.aoti_compile_and_package(program))",
 }
-CONVERSIONS["jit_autodiff"] = f"torch._C._debug_set_autodiff_subgraph_inlining(False)\n{CONVERSIONS['jit_script']}"
-TRACE_WITH_KEYWORDS = """import inspect
-
-named = inspect.signature(module.forward).bind(*args, **kwargs).arguments
+TRACE_WITH_KEYWORDS = """named = inspect.signature(module.forward).bind(*args, **kwargs).arguments
 run = module = torch.jit.trace(module, example_kwarg_inputs=dict(named), check_trace=False, strict=False)"""
+
+_LAID_OUT = """lay_out = lambda x: {}
+
+
+def run(*args, **kwargs):
+    args, kwargs = tree_map_only(torch.Tensor, lay_out, (args, kwargs))
+    outputs = tensors(module(*args, **kwargs))
+    for each in filter(lambda each: each.requires_grad, outputs):
+        each.register_hook(lambda cotangent: None if cotangent is None else lay_out(cotangent))
+    return outputs
+
+"""
+_COPIED = """original = module
+run = module = {}
+for each in original.parameters():
+    each.data.zero_()"""
+_CHANNELS_LAST = "x.movedim(1, -1).contiguous().movedim(-1, 1) if x.ndim > 3 else x"
+_CALLED_AGAIN = """eager.eval()
+observe(module.eval(), module, calls()[0])
+
+
+def run(*args, **kwargs):
+    torch.manual_seed(1)
+    return module(*args, **kwargs)
+
+"""
+#: The `change` for other checks, by how "check: failure" begins. Its words are the label of the variant that failed.
+CHANGES = {
+    r"\w+: (forward|backward) raised": "",
+    r".*with strided (inputs|cotangents)": _LAID_OUT.format("torch.stack([x, x], -1)[..., 0]"),
+    r".*with transposed (inputs|cotangents)": _LAID_OUT.format("x.transpose(0, -1).contiguous().transpose(0, -1)"),
+    r".*with channels-last (inputs|cotangents):": _LAID_OUT.format(_CHANNELS_LAST),
+    r"train_eval: eval mode does not repeat": _CALLED_AGAIN,
+    r"grad_mode: after a call under (\w+)": """observe(eager, eager, calls()[0])
+observe(torch.\\1()(module), module, calls()[0])""",
+    r"state_dict: loaded into a new": "run = module = build(seed=1)\nmodule.load_state_dict(eager.state_dict())",
+    r"repr: repr raised": "repr(module)",
+    r"pickle:": _COPIED.format("pickle.loads(pickle.dumps(original))"),
+    r"deepcopy:": _COPIED.format("copy.deepcopy(original)"),
+    r"checkpoint:": "run = functools.partial(torch.utils.checkpoint.checkpoint, module, use_reentrant=False)",
+    r"autocast: .* raised": "other = build()\nobserve(torch.autocast(device)(other), other, calls()[0])",
+}
+#: A script imports those that it names.
+LIBRARIES = ("copy", "functools", "inspect", "pickle", "functorch.compile", "torch._inductor", "torch.utils.checkpoint")
