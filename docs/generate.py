@@ -3,6 +3,7 @@
 import itertools
 import re
 import sys
+import textwrap
 from pathlib import Path
 
 from gradspec._checks.registry import known_checks
@@ -10,15 +11,16 @@ from modules_db.faults import FAULTS
 from modules_db.faults.searched import SEARCHED_FAULTS
 
 NOTICE = "<!-- docs/generate.py writes this page. -->"
+WIDTH = 120
 
 CHECKS_HEAD = """# The checks
 
 `--check` and `checks=` take the name of a check or of a group. Every group runs by default, except `thorough`,
-`distributed`, `deploy` and `stored`. A check makes one case for each sample, device, dtype and mode. `--dtype` runs a
-check in every dtype that you name, except the gradient checks, the distributed ones and `precision`, which would only
-repeat themselves.
+`distributed`, `deploy` and `stored`. A check chooses among the entry's dtypes. With `--dtype` it runs in all that you
+name, unless it takes the widest or those below 64 bits: it then chooses among the named ones.
 
-`gradspec explain CHECK` prints a check's section of this page. [Running](running.md) explains the statuses."""
+Each section says what a check proves and where it runs, a fault that it catches with the message, and what to do.
+`gradspec explain CHECK` prints the same. [Running](running.md#statuses) explains the statuses."""
 
 GROUPS = {
     "jit": """\
@@ -52,9 +54,15 @@ SEARCH_HEAD = """## Found by search
 No fixed sample shows these, so they have no rule. `gradspec explore modules_db.ranges` finds them."""
 
 
+def paragraph(text):
+    return textwrap.fill(" ".join(text.split()), WIDTH, break_long_words=False, break_on_hyphens=False)
+
+
 def section_of(check):
-    text = re.sub(r"^(Catches|Message|Fix):", r"**\1:**", check.explanation, flags=re.M)
-    return f"### {check.name}\n\n*Runs {check.where}.*\n\n{text}"
+    proves, catches, message, fix = re.split(r"\n\n(?:Catches: |Message:\n\n|Fix: )", check.explanation)
+    where = check.where.replace(" of the entry", "")
+    parts = [f"{proves} *Runs {where}.*", f"**Catches:** {catches}"]
+    return "\n\n".join([f"### {check.name}", *map(paragraph, parts), message, paragraph(f"**Fix:** {fix}")])
 
 
 def checks_page():
