@@ -8,7 +8,7 @@ from pathlib import Path
 
 from helpers import ROOT, clean_environment, python, write
 
-PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").rglob("*.md"))]
+PAGES = [*sorted(ROOT.glob("*.md")), *sorted((ROOT / "docs").rglob("*.md"))]
 _FILE_NAME = re.compile(r"# (\w+\.py)\n")
 
 
@@ -37,14 +37,22 @@ def _require_shown(command, shown):
         assert line == "..." or _without_figures(line) in printed, f"{command} does not print {line!r}:\n{done.stdout}"
 
 
+def _patch(path, diff):
+    old, new = ("".join(re.findall(rf"^[{sign}](.*\n)", diff, re.M)) for sign in "-+")
+    assert old in path.read_text(), f"{path} does not hold {old!r}"
+    path.write_text(path.read_text().replace(old, new))
+
+
 def follow(page):
-    """A block of Python that starts with a file's name is saved. The others of a page are one program."""
+    """A block that starts with a file's name is saved, or applied if it is a diff. Other Python is one program."""
     program = []
     for language, text in blocks(page):
         if language == "python" and (name := _FILE_NAME.match(text)):
             write(name[1], text)
         elif language == "python":
             program.append(text)
+        elif language == "diff" and (name := _FILE_NAME.match(text)):
+            _patch(Path(name[1]), text)
         elif language == "console":
             for command, *shown in (step.splitlines() for step in re.split(r"^\$ ", text, flags=re.M)[1:]):
                 _require_shown(command, shown)

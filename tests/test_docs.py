@@ -57,3 +57,14 @@ def test_links_lead_somewhere():
     links = [page.parent / link for page in PAGES for link in re.findall(pattern, page.read_text())]
     assert links
     assert [link for link in links if not link.exists()] == []
+
+
+def test_links_to_sections_lead_to_a_heading():
+    def anchors(page):
+        headings = re.findall(r"^#+ (.*)", page.read_text(), re.M)
+        return [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings]
+
+    pattern = r"\]\(([\w./-]+\.md)#([\w-]+)\)"
+    links = [(page.parent / link, anchor) for page in PAGES for link, anchor in re.findall(pattern, page.read_text())]
+    assert links
+    assert [(page.name, anchor) for page, anchor in links if anchor not in anchors(page)] == []
