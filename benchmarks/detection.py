@@ -1,10 +1,11 @@
-"""The share of mutants that gradspec catches, beside the usual tools: python detection.py [modules] [kernels]
+"""The share of mutants that gradspec catches, beside the usual tools: python detection.py [PART ...]
 
-Modules: the first sample of each entry of the database, and the second for ignored options, in float64, against
+modules: the first sample of each entry of the database, and the second for ignored options, in float64, against
 gradcheck in both modes. A mutant counts if an output or a gradient really differs, and if all three tools pass the
 sample without it.
-Kernels: `twin`, against `allclose` at 1e-2 and `assert_close` at its defaults on the sample's outputs and gradients,
+kernels: `twin`, against `allclose` at 1e-2 and `assert_close` at its defaults on the sample's outputs and gradients,
 and against `torch.library.opcheck` on the kernel as a custom operator.
+shipped: `twin`, `bounds` and `large_offsets`, against `assert_close` on the sample's outputs.
 """
 
 import contextlib
@@ -15,6 +16,7 @@ import warnings
 from collections import Counter, defaultdict
 
 import kernel_mutants
+import shipped_mutants
 import torch
 from mutants import mutations_of
 from torch.utils._pytree import tree_leaves, tree_map_only
@@ -120,6 +122,14 @@ def fails_opcheck(kernel, twin, inputs):
     return any(outcome != "SUCCESS" for outcome in outcomes.values())
 
 
+def fails_assert_close(actual, expected):
+    try:
+        torch.testing.assert_close(actual, expected)
+    except AssertionError:
+        return True
+    return False
+
+
 def kernel_alarms(kernel, twin, specs, dtype):
     def results(function):
         torch.manual_seed(0)
@@ -127,18 +137,13 @@ def kernel_alarms(kernel, twin, specs, dtype):
         return outputs_and_gradients([function(*inputs)], inputs)
 
     pairs = list(zip(results(kernel), results(twin), strict=True))
-    try:
-        torch.testing.assert_close(*zip(*pairs, strict=True))
-        is_close = True
-    except AssertionError:
-        is_close = False
     entry = gradspec.FunctionInfo(kernel, name="kernel", inputs=specs, twin=twin, dtypes=dtype, batch_dim=0)
     (result,) = gradspec.run(entry, checks="twin", devices="cpu").results
     assert result.status in ("passed", "failed"), result.message
     return {
         "gradspec": result.status == "failed",
         "allclose at 1e-2": not all(torch.allclose(*pair, rtol=1e-2, atol=1e-2) for pair in pairs),
-        "assert_close": not is_close,
+        "assert_close": fails_assert_close(*zip(*pairs, strict=True)),
         "opcheck": fails_opcheck(kernel, twin, [torch.randn(spec.shape).to(dtype) for spec in specs]),
     }
 
@@ -149,6 +154,29 @@ def kernels(are_wrong):
             made = kernel_mutants.wrong_kernels(name, dtype) if are_wrong else kernel_mutants.right_kernels(name)
             for kind, kernel in made:
                 yield kind, f"{name} in {dtype}", kernel_alarms(kernel, twin, specs, dtype)
+
+
+def shipped_alarms(kernel, twin, specs, dtype, **options):
+    torch.manual_seed(0)
+    inputs = [torch.randn(spec.shape).to(dtype) for spec in specs]
+    entry = gradspec.FunctionInfo(kernel, name="kernel", inputs=specs, twin=twin, dtypes=dtype, **options)
+    results = gradspec.run(entry, checks=["twin", "bounds", "large_offsets"], devices="cpu").results
+    assert all(each.status in ("passed", "failed") for each in results), [each.message for each in results]
+    return {
+        "gradspec": any(each.status == "failed" for each in results),
+        "assert_close": fails_assert_close(kernel(*inputs), twin(*inputs)),
+    }
+
+
+def shipped(are_wrong):
+    kinds = shipped_mutants.KINDS.items()
+    dtypes = torch.float32, torch.bfloat16
+    for name, dtype, (kind, (make, has_backward)) in itertools.product(kernel_mutants.TWINS, dtypes, kinds):
+        plain, specs = kernel_mutants.TWINS[name]
+        _, right = next(kernel_mutants.right_kernels(name))
+        twin = shipped_mutants.twin_for(make, plain)
+        alarms = shipped_alarms(make(right, are_wrong), twin, specs, dtype, differentiable=has_backward)
+        yield kind, f"{name} in {dtype}", alarms
 
 
 def show(title, cases, should_alarm=True):
@@ -171,6 +199,10 @@ PARTS = {
     "kernels": [
         functools.partial(show, "wrong kernels", kernels(are_wrong=True)),
         functools.partial(show, "right kernels", kernels(are_wrong=False), should_alarm=False),
+    ],
+    "shipped": [
+        functools.partial(show, "wrong kernels as they ship", shipped(are_wrong=True)),
+        functools.partial(show, "right kernels as they ship", shipped(are_wrong=False), should_alarm=False),
     ],
 }
 

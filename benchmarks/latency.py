@@ -15,7 +15,7 @@ from torch import nn
 
 import gradspec
 
-RELEASE = "9d08bb1"
+RELEASE = "97d15fc"
 RUN = [sys.executable, "-m", "gradspec", "run"]
 EAGER = ["values", "gradients", "contract"]
 LAYER = "import torch, gradspec\nentry = gradspec.ModuleInfo(torch.nn.Linear, init=(3, 2), inputs=gradspec.randn(4, 3))"
@@ -92,7 +92,7 @@ def release():
     before = wall_seconds([*command, "--json", "before.json"], PYTHONPATH=str(Path("released").resolve()))
     checks = {result.check for result in gradspec.Report.load("before.json").results}
     after = wall_seconds([*command, "--check", ",".join(checks)])
-    print(f"{RELEASE}: {before:.0f} s; now: {after:.0f} s; {before / after:.1f}x")
+    print(f"{RELEASE}: {before:.0f} s; now: {after:.0f} s; {after / before:.2f}x")
 
 
 class ManyParameters(nn.Module):

@@ -255,6 +255,10 @@ def test_dropout_on_a_shard_is_turned_off():
     assert in_training.status == "passed" and "eval mode" in in_training.message
 
 
+def test_a_plan_for_inference_is_judged_by_its_outputs():
+    passes(mlp, "parallel", parallel=columns_then_rows, differentiable=False)
+
+
 def test_a_plan_that_does_nothing_fails():
     fails(mlp, "parallel", parallel=lambda *given: columns_then_rows(*given, ("up", "down")), kind="broken_claim")
     expect("error", mlp, "parallel", parallel=lambda module, mesh: None, kind="bad_entry")

@@ -3,7 +3,7 @@
 import faulty
 import pytest
 import torch
-from helpers import Apply, custom, expect, fails, passes, results
+from helpers import ROOT, Apply, custom, expect, fails, passes, python, results, write
 from torch import nn
 
 import gradspec
@@ -239,3 +239,32 @@ def test_bounds_passes_a_kernel_that_stays_inside_and_skips_plain_torch():
 def test_large_offsets():
     fails(Apply, "large_offsets", init=custom(faulty.with_narrow_offsets, lambda g, x: g), tensor="output")
     passes(nn.Linear, "large_offsets", init=(5, 2), inputs=randn(3, 4, 5))
+
+
+PROBLEM = """
+import torch
+
+Model = torch.nn.Linear
+get_init_inputs = lambda: [16, 8]
+get_inputs = lambda: [torch.randn(32, 16)]
+"""
+SOLUTION = """
+import torch
+
+class ModelNew(torch.nn.Module):
+    def __init__(self, width, outputs):
+        super().__init__()
+        self.w = torch.nn.Parameter(torch.randn(outputs, width))
+        self.b = torch.nn.Parameter(torch.zeros(outputs))
+
+    def forward(self, x):
+        return {}
+"""
+
+
+@pytest.mark.parametrize(("output", "status"), [("x @ self.w.T + self.b", 0), ("x @ self.w.T", 1)])
+def test_the_kernelbench_example(folder, output, status):
+    write("problem.py", PROBLEM)
+    write("solution.py", SOLUTION.format(output))
+    done = python(ROOT / "examples/kernelbench.py", "problem.py", "solution.py")
+    assert (done.returncode, "FAILED twin" in done.stdout) == (status, bool(status))

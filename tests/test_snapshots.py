@@ -42,6 +42,20 @@ def saved(command):
     return Path("saved")
 
 
+def test_a_mode_that_was_found_out_is_stored_and_replayed(command):
+    found_out = LAYERS.replace("train_and_eval_differ=True, ", "")
+    write("layers.py", found_out)
+    assert command("snapshot", "layers.py", "-o", "saved")[0] == 0
+    assert statuses(replayed("saved", train_and_eval_differ=None)) == {"passed"}
+
+    class OtherInEval(nn.GELU):
+        def forward(self, x):
+            return super().forward(x) + (not self.training)
+
+    changed = replayed("saved", OtherInEval, train_and_eval_differ=None, dtypes="float32")
+    assert [each.status for each in changed] == ["passed", "failed"]
+
+
 class ByErf(nn.Module):
     def forward(self, x):
         return (0.5 * x.float() * (1 + torch.erf(x.float() / 2**0.5))).to(x.dtype)

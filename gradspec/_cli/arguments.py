@@ -57,7 +57,7 @@ def _seed_and_rules(parser: Parser) -> None:
 
 
 def _checks(parser: Parser) -> None:
-    meaning = "checks or groups (default: all but thorough and deploy)"
+    meaning = "checks or groups (default: all but thorough, distributed and deploy)"
     parser.add_argument("--check", dest="checks", action="append", metavar="A,B", help=meaning)
 
 

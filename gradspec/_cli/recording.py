@@ -45,7 +45,7 @@ def _next_command(output: str | None) -> str:
 def _summary(drafts: Sequence[Draft], output: str | None) -> list[str]:
     omissions = [draft.omission for draft in drafts if draft.problem]
     written = len(drafts) - len(omissions)
-    count = f"{written} of {len(drafts)} have an entry; the file names the rest" if omissions else f"{written} entries"
+    count = f"{written} of {len(drafts)} have an entry; the file names the rest" if omissions else f"entries: {written}"
     return [*omissions, count, *([_next_command(output)] if written else [])]
 
 

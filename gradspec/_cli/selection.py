@@ -71,7 +71,7 @@ def _cases_of_tests(tests: Sequence[Test], session: Session) -> list[PlannedCase
             )
         return [] if isinstance(differing[key], Crashed) else differing[key]
 
-    return with_eval_mode(cases, samples_with_two_modes)
+    return with_eval_mode(cases, session.job.options, samples_with_two_modes)
 
 
 def _with_ids(cases: list[PlannedCase], ids: Sequence[str]) -> list[PlannedCase]:

@@ -12,6 +12,8 @@ import attrs
 from gradspec._backends.registry import device_named
 from gradspec._checks.registry import STORED_GROUP, known_checks
 from gradspec._checks.shared.inputs import draws_numbers
+from gradspec._checks.stored.snapshot_files import read_manifest, snapshot_name
+from gradspec._core.errors import UsageError
 from gradspec._core.function_module import FunctionMaker
 from gradspec._core.rng import freeze_python_generators
 from gradspec._core.tolerances import exact
@@ -44,10 +46,9 @@ def _modes_differ(trial: Trial) -> bool:
 
 
 def finds_out_modes(test: Test) -> bool:
-    """An instance is checked in the mode that it has, and a snapshot in those that were stored."""
+    """An instance is checked in the mode that it has."""
     is_built = not isinstance(test.entry.module_cls, (CopyOf, FunctionMaker))
-    is_on_inputs = test.check.samples == "inputs" and test.check.group != STORED_GROUP
-    return test.entry.train_and_eval_differ is None and is_built and is_on_inputs
+    return test.entry.train_and_eval_differ is None and is_built and test.check.samples == "inputs"
 
 
 def samples_with_two_modes(test: Test, options: Options) -> list[str]:
@@ -75,16 +76,30 @@ def _with_two_modes(entry: ModuleInfo, device: str, index: int, seed: int) -> li
 forget_modes = _with_two_modes.cache_clear
 
 
-def with_eval_mode(cases: Iterable[PlannedCase], differing: Callable[[Test], Collection[str]]) -> list[PlannedCase]:
-    """The cases, and one in eval mode for each whose sample is among `differing(test)`."""
+def _stored_in_eval_mode(test: Test, names: Iterable[str], folder: str) -> list[str]:
+    with contextlib.suppress(UsageError):  # The cases of train mode report a folder that cannot be read.
+        stored = read_manifest(folder)["snapshots"]
+        return [name for name in names if snapshot_name(test.entry.name, name, test.dtype, training=False) in stored]
+    return []
+
+
+def with_eval_mode(
+    cases: Iterable[PlannedCase], options: Options, differing: Callable[[Test], Collection[str]]
+) -> list[PlannedCase]:
+    """The cases, and one in eval mode for each whose sample is among `differing(test)`, or has such a snapshot."""
     found = []
     for test, group in itertools.groupby(cases, lambda case: case.test):
         own = list(group)
-        names = differing(test) if finds_out_modes(test) else ()
+        if not finds_out_modes(test):
+            names: Collection[str] = ()
+        elif test.check.group == STORED_GROUP and options.against:
+            names = _stored_in_eval_mode(test, (case.address.sample for case in own), options.against)
+        else:
+            names = differing(test)
         evaluating = attrs.evolve(test, training=False)
         found += [*own, *(PlannedCase(evaluating, case.sample) for case in own if case.address.sample in names)]
     return found
 
 
 def cases_in_both_modes(test: Test, options: Options) -> list[PlannedCase]:
-    return with_eval_mode(cases_of(test, options.seed), lambda test: samples_with_two_modes(test, options))
+    return with_eval_mode(cases_of(test, options.seed), options, lambda test: samples_with_two_modes(test, options))

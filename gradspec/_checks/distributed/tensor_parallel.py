@@ -80,7 +80,7 @@ class _Origins:
     def as_on_rank(self, actual: Observation, whole: Observation) -> Parts:
         left_out = {*self._keys, *whole.of_kind(BUFFER)} - self._kept
         parts = {key: part for key, part in whole.parts.items() if key not in left_out}
-        gradients = _flat(whole.parts[key].value for key in self._keys)
+        gradients = _flat(whole.parts[key].value for key in self._keys if key in whole.parts)
         for key, places in self._places.items():
             label, own = actual.parts[key]
             expected = torch.where(places >= 0, gradients[places], as_real_vector(own))

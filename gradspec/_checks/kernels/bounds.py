@@ -56,7 +56,7 @@ def check_bounds(trial: Trial) -> None:
 
     Message:
 
-        it writes outside its buffers: at element 1 past the end of a tensor made at
+        it writes outside its buffers: at element 1 past the end of a tensor
 
     Fix: Mask the loads and stores of the last block.
     """
