@@ -179,3 +179,12 @@ def test_grad_proves_the_compiled_backward():
         return lambda *args: [custom(torch.clone, lambda g, x: 2 * g)(each) for each in graph(*args)]
 
     fails(Apply, "grad", init=torch.compile(lambda x: F.silu(x), backend=with_wrong_gradient), kind="wrong_gradient")
+
+
+def test_the_batch_is_found_among_many_inputs_of_its_size():
+    def weighted(x, table, *rows):
+        return (x * table + sum(rows)).tanh()
+
+    inputs = (gradspec.randn(4, 4), gradspec.randn(4), *[gradspec.randn(4, 1)] * 6)
+    entry = gradspec.FunctionInfo(weighted, inputs=inputs, batch_dim=0, dtypes="float64")
+    assert gradspec.run(entry, checks="batch_independence", devices="cpu", require="batch_independence").ok

@@ -220,6 +220,15 @@ def test_a_sound_operator_passes_and_one_that_backward_calls_is_found():
     fails(Apply, "custom_ops", init=calling, kind="broken_contract", operator="gradspec_tests::in_backward")
 
 
+def test_every_form_of_a_call_of_an_operator_is_judged():
+    late = operator("late", lambda x: 2 * x, lambda x: x.new_empty(1) if len(x) == 1 else torch.empty_like(x))
+
+    def shrinking(x):
+        return [late(x[:rows]) for rows in (5, 4, 3, 2, 1)]
+
+    fails(Apply, "custom_ops", init=shrinking, inputs=randn(5, 2), operator="gradspec_tests::late")
+
+
 def test_a_function_keeps_its_name_and_those_of_its_arguments():
     def blend(first, second):
         return first + second.detach()

@@ -84,6 +84,23 @@ def test_changed_outputs_gradients_and_buffers_fail(saved, change, kind, tensor)
     assert (result.status, result.kind) == ("failed", kind) and tensor in result.tensor
 
 
+def test_a_snapshot_whose_results_were_removed_fails(saved):
+    manifest = json.loads((saved / "snapshot.json").read_text())
+    for record in manifest["snapshots"].values():
+        record["results"] = []
+    (saved / "snapshot.json").write_text(json.dumps(manifest))
+    assert {(each.status, each.kind) for each in replayed(saved)} == {("failed", "wrong_structure")}
+
+
+@pytest.mark.parametrize(("number", "status"), [(1.5, "passed"), (2.5, "failed")])
+def test_a_number_in_the_output_is_stored(command, number, status):
+    entry = "gradspec.FunctionInfo(lambda x: (x.sin(), 1.5), name='pair', inputs=gradspec.randn(3), dtypes='float32')"
+    write("layers.py", f"import gradspec\nentry = {entry}")
+    assert command("snapshot", "layers.py", "-o", "saved")[0] == 0
+    changed = gradspec.FunctionInfo(lambda x: (x.sin(), number), name="pair", inputs=randn(3), dtypes="float32")
+    assert statuses(gradspec.run(changed, checks="snapshot", devices="cpu", against="saved").results) == {status}
+
+
 def test_a_damaged_file_is_named(saved):
     for path in saved.glob("*.safetensors"):
         path.write_bytes(path.read_bytes()[:-1])

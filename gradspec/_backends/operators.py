@@ -43,11 +43,10 @@ class OperatorCall(NamedTuple):
 
 
 class RecordCustomOperators(OperatorMode):
-    """Keeps the first calls of each operator outside aten that differ in their shapes, strides or options."""
+    """Keeps the calls of operators outside aten that differ in their shapes, strides or options."""
 
-    def __init__(self, most_of_each: int) -> None:
+    def __init__(self) -> None:
         super().__init__()
-        self._most_of_each = most_of_each
         self._forms: dict[Any, list[object]] = {}
         self.calls: list[OperatorCall] = []
 
@@ -55,7 +54,7 @@ class RecordCustomOperators(OperatorMode):
         if is_custom_operator(func):
             forms = self._forms.setdefault(func, [])
             form = repr(trees.map_tensors(lambda each: (each.shape, each.dtype, _strides(each)), (args, kwargs)))
-            if form not in forms and len(forms) < self._most_of_each:
+            if form not in forms:
                 forms.append(form)
                 call = copy_call(FunctionInput(*args, **kwargs))
                 self.calls.append(OperatorCall(func, call, users_line(), torch.is_grad_enabled()))

@@ -33,7 +33,6 @@ from gradspec._modules.attributes import held, stored_state
 
 _STEPS = 3
 _LEARNING_RATE = 0.02
-_MOST_SIBLINGS = 3
 _OTHER_SIZE_FACTOR = 2
 # Not 1 or 0, which some wrong formulas would not notice.
 _ADDED_TO_OUTPUTS = 1.5
@@ -116,7 +115,7 @@ def _require_eval_follows_training(trial: Trial) -> None:
 
 def _later_calls(trial: Trial) -> Iterator[FunctionInput]:
     yield trial.other_call(1)
-    yield from sibling_calls(trial.case)[:_MOST_SIBLINGS]
+    yield from sibling_calls(trial.case)
     with contextlib.suppress(CheckFailed):
         for axis in varying_axes(trial):
             yield axis.resized(trial.call, _OTHER_SIZE_FACTOR * axis.size)

@@ -19,7 +19,6 @@ from gradspec._engine.observation import OUTPUT, Key
 from gradspec._engine.variants.axes import DRAWS, pooled
 from gradspec._engine.variants.variant import Variant, under
 
-_MOST_ROWS_TRIED = 16
 
 
 def _half(size: int) -> int:
@@ -67,7 +66,7 @@ class _Recorder(FunctionMode):
 def by_branch(rows: Rows) -> Iterator[tuple[list[int], list[int]]]:
     """Rows take the same branches if they call the same functions, and reach the same parameters."""
     branches: dict[Hashable, list[int]] = {}
-    for row in range(min(rows.count, _MOST_ROWS_TRIED)):
+    for row in range(rows.count):
         functions: list[str] = []
         recording = under(functools.partial(_Recorder, functions))
         if seen := rows.trial.attempt(Variant(call=rows.call([row] * rows.half)), recording):

@@ -21,7 +21,6 @@ from gradspec._core.tensors import is_plain, transposed, with_gaps
 from gradspec._engine import Trial
 from gradspec._engine.variants.variant import Layout, under
 
-_MOST_CALLS_OF_EACH = 3
 _OTHER_LAYOUTS = {"transposed": transposed, "strided": with_gaps}
 _OBJECTIONS = {
     "test_schema": "does not keep to its schema",
@@ -92,7 +91,7 @@ def check_custom_ops(trial: Trial) -> None:
 
     Fix: List the argument in `mutates_args`, return a copy, or correct the fake.
     """
-    record = RecordCustomOperators(_MOST_CALLS_OF_EACH)
+    record = RecordCustomOperators()
     try:
         trial.step(under(lambda: record))
     except CheckFailed:

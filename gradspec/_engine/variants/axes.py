@@ -19,10 +19,12 @@ from gradspec._engine.case import Case
 from gradspec._engine.variants.discrete import is_discrete
 from gradspec._engine.variants.values import is_scalable, redrawn
 
-_MOST_GUESSES = 16
+# Enough for any two of a dozen inputs to have the size by chance.
+_MOST_GUESSES = 256
 _SIZE_BETWEEN_AXES = 7
 _MOST_GROWTH = 0.5
 DRAWS = 3
+Places = dict[int, tuple[int, ...]]
 
 
 def picked_leaf(tensor: Tensor, axis: int, index: Tensor) -> Tensor:
@@ -39,7 +41,7 @@ class Axis:
     """One size that can vary. `places` maps the position of a tensor in the call to its axes of that size."""
 
     size: int
-    places: dict[int, tuple[int, ...]]
+    places: Places
 
     def on(self, call: FunctionInput, change: Callable[[Tensor, int], Tensor]) -> FunctionInput:
         """A copy of the call, with `change(tensor, axis)` applied wherever this axis is."""
@@ -92,17 +94,24 @@ def unrepeating(case: Case, axis: Axis, size: int) -> FunctionInput:
     return with_tensors(case.call, first)
 
 
+def _likeliest_first(choices: Sequence[Sequence[Places]]) -> Iterator[tuple[Places, ...]]:
+    """One of each, by how many are not their first."""
+    for count in range(len(choices) + 1):
+        for changed in itertools.combinations(reversed(range(len(choices))), count):
+            yield from itertools.product(*(each[1:] if at in changed else each[:1] for at, each in enumerate(choices)))
+
+
 def guesses(tensors: list[Tensor], anchor: int, dim: int, may_repeat: bool = False) -> Iterator[Axis]:
     """Another input with an axis of the same size may share it, or have it by chance. A mask may have it twice."""
     size = tensors[anchor].shape[dim]
-    choices: list[list[dict[int, tuple[int, ...]]]] = []
+    choices: list[list[Places]] = []
     for at, tensor in enumerate(tensors):
         if at != anchor and is_plain(tensor) and size in tensor.shape:
             axes = [axis for axis, each in enumerate(tensor.shape) if each == size]
             singles = [(axis,) for axis in sorted(axes, key=lambda axis: axis != dim)]
             twice = [tuple(axes[-2:])] if may_repeat and axes[1:] else []
             choices.append([*({at: each} for each in (*singles, *twice)), {}])
-    for chosen in itertools.islice(itertools.product(*choices), _MOST_GUESSES):
+    for chosen in itertools.islice(_likeliest_first(choices), _MOST_GUESSES):
         yield Axis(size, functools.reduce(operator.or_, chosen, {anchor: (dim,)}))
 
 
