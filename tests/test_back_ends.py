@@ -5,7 +5,7 @@ import pytest
 import torch
 import torch._inductor.config
 import torch.nn.functional as F
-from helpers import WRONG_OUTPUT, WRONG_X_GRADIENT, Apply, expect, fails, line_of, passes, write
+from helpers import WRONG_OUTPUT, WRONG_X_GRADIENT, Apply, expect, fails, line_of, passes, results, write
 from torch import nn
 from torch._dynamo.backends.common import aot_autograd
 from torch._functorch.aot_autograd import make_boxed_func
@@ -73,7 +73,8 @@ def test_an_inference_runtime_is_judged_on_its_outputs_in_eval_mode(offset, stat
         return lambda x: module(x).detach() + offset
 
     gradspec.register_compiler("mine", capture=capture, gradients=False)
-    expect(status, lambda: nn.Sequential(nn.Linear(5, 3), nn.Dropout()), "mine")
+    found = results(lambda: nn.Sequential(nn.Linear(5, 3), nn.Dropout()), "mine")
+    assert [each.status for each in found] == [status, "skipped"]
 
 
 @pytest.mark.parametrize(

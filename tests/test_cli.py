@@ -42,7 +42,7 @@ def test_run_shows_a_matrix_failures_by_cause_and_a_summary(command):
     assert status == 1
     assert output.splitlines()[:3] == ["         gradients", "nn_Tanh  .", "Scale    F"]
     assert output.count("FAILED") == 1 and "the same in 1 more" in output
-    assert "if intended: custom_gradients=gradspec.CustomGradient(wrt='x'" in output
+    assert "if intended: differentiable=False" in output
     assert output.splitlines()[-1] == "2 failed, 2 passed"
 
 

@@ -169,7 +169,9 @@ def test_compile_proves_nothing_if_no_graph_ran():
 
 def test_aot_autograd_finds_a_wrong_decomposition():
     with_dropout = gradspec.FunctionInput(5, 4, num_layers=2, dropout=0.5)
-    fails(nn.RNN, "aot_autograd", init=with_dropout, inputs=randn(3, 2, 5), kind="wrong_value", tensor="output[0]")
+    in_training, in_eval_mode = results(nn.RNN, "aot_autograd", init=with_dropout, inputs=randn(3, 2, 5))
+    assert_facts(in_training, status="failed", kind="wrong_value", tensor="output[0]")
+    assert_facts(in_eval_mode, status="passed")
 
 
 def test_dynamic_shapes():

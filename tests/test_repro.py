@@ -109,19 +109,12 @@ others.sort(key=lambda other: other.name)
     assert script_status() == 0
 
 
-@pytest.mark.parametrize(
-    ("line", "cause"),
-    [
-        ("assert entry.batch_dim == 0", "AssertionError"),
-        ("import attrs; other = attrs.evolve(entry, name='other')", "NotAnAttrsClassError"),
-    ],
-)
-def test_a_failed_import_is_named_and_not_taken_for_the_fault(command, line, cause):
-    write("layers.py", LAYERS.format(**SOUND | {"square": "x"}) + ENTRY + line)
+def test_a_failed_import_is_named_and_not_taken_for_the_fault(command):
+    write("layers.py", LAYERS.format(**SOUND | {"square": "x"}) + ENTRY + "assert entry.batch_dim == 0")
     status, message = repro(command, "grad_Layer_cpu_float64")
     assert status == 2
     assert "`from layers import Layer` fails without gradspec" in message
-    assert cause in message
+    assert "AssertionError" in message
     assert not Path("repro.py").exists()
 
 
@@ -150,7 +143,7 @@ def test_an_operator_whose_wrong_shape_makes_backward_raise_gets_a_script(comman
         ("gradgrad_weight_norm_cpu_float64[default]", "gradgradcheck"),
         pytest.param("grad_nn_CELU_xla_float32[default]", "torch_xla.device()", marks=pytest.mark.xla),
         pytest.param(
-            "jit_trace_nn_TransformerEncoder_eval_mode_cpu_float32[padded]", "no_grad", marks=pytest.mark.torchscript
+            "jit_trace_nn_TransformerEncoder_eval_mode_cpu_float32[padded]", "order=0", marks=pytest.mark.torchscript
         ),
     ],
 )
@@ -168,12 +161,26 @@ def test_the_script_of_a_recompilation_counts_the_graphs(command):
     assert "graphs compiled" in python("-B", "-c", ALONE).stderr
 
 
-@pytest.mark.parametrize(
-    ("case", "phrase"), [("grad_Layer_cpu_float64", "passes"), ("pickle_Layer_cpu_float32", "no script for pickle")]
-)
-def test_no_script_is_written_without_a_fault_that_it_could_show(command, case, phrase):
+def test_a_variant_is_written_out_in_plain_torch(command):
+    write("layers.py", LAYERS.format(**SOUND | {"output": "x.view(-1).sin()"}) + ENTRY)
+    assert repro(command, "noncontiguous_Layer_cpu_float32") == (0, "")
+    assert script_status() == 1
+    write("layers.py", LAYERS.format(**SOUND | {"output": "x.reshape(-1).sin()"}) + ENTRY)
+    assert script_status() == 0
+
+
+def test_any_other_check_gets_a_script_that_uses_gradspec(command):
+    write("layers.py", LAYERS.format(**SOUND | {"output": "x - x.mean(0)"}) + ENTRY)
+    status, message = repro(command, "batch_independence_Layer_cpu_float64")
+    assert status == 0 and "needs gradspec" in message
+    assert python("-B", "repro.py").returncode == 1
     write("layers.py", LAYERS.format(**SOUND) + ENTRY)
-    status, output = repro(command, case)
+    assert python("-B", "repro.py").returncode == 0
+
+
+def test_no_script_is_written_without_a_fault(command):
+    write("layers.py", LAYERS.format(**SOUND) + ENTRY)
+    status, output = repro(command, "grad_Layer_cpu_float64")
     assert status == 2
-    assert phrase in output
+    assert "passes" in output
     assert not Path("repro.py").exists()

@@ -136,6 +136,17 @@ def test_an_input_without_a_gradient_is_scaled():
     assert status(lambda x, logits: x * logits.exp().sum(1).log(), **plain) == "failed"
 
 
+@pytest.mark.parametrize("dtype", ["float32", "float16"])
+def test_small_inputs_may_keep_the_rounding_of_the_sample(dtype):
+    def by_exp(x, floor=0.0):
+        wide = x.float()
+        return torch.where(wide.abs() < floor, 0, 1 - 2 / ((2 * wide).exp() + 1)).to(x.dtype)
+
+    options = {"twin": torch.tanh, "dtypes": dtype, "differentiable": False}
+    assert status(by_exp, **options) == "passed"
+    assert status(lambda x: by_exp(x, floor=1e-3), **options) == "failed"
+
+
 def test_the_path_without_gradients_is_swept():
     assert status(lambda x: x.exp() if torch.is_grad_enabled() else wrong_from(40, 0)(x), twin=torch.exp) == "failed"
 

@@ -112,7 +112,7 @@ def test_results_do_not_depend_on_where_they_run(folder):
     for name, words in ways.items():
         assert cli(*SOME, *words, "--json", f"{name}.json").returncode == 1
     here, two, gateway = (Report.load(f"{name}.json").results for name in ways)
-    assert here == two == gateway and len(here) == 120
+    assert here == two == gateway and len(here) == 222
 
 
 def test_a_worker_that_grows_too_large_is_replaced_without_a_loss(folder):
@@ -142,7 +142,7 @@ def test_a_terminal_gets_a_progress_bar(folder):
         with open(reader, "rb", buffering=0) as screen, pytest.raises(OSError):
             while True:
                 shown += screen.read(4096)
-    assert "━".encode() in shown and b"/120" in shown
+    assert "━".encode() in shown and b"/222" in shown
     assert json.loads(Path("r.json").read_text())["complete"]
 
 

@@ -59,14 +59,15 @@ IN_BACKWARD = {"kind": "exception", "operator": "aten.native_batch_norm_backward
         (nn.SELU, {}, OF_ELU),
         (nn.BatchNorm1d, {"init": 5}, OF_BATCH_NORM),
         (nn.InstanceNorm1d, {"init": FunctionInput(3, track_running_stats=True)}, OF_BATCH_NORM),
-        (nn.BatchNorm1d, {"init": 5, "train_and_eval_differ": True}, IN_BACKWARD),
+        (nn.BatchNorm1d, {"init": 5}, IN_BACKWARD),
         (nn.Softmax, {"init": 0, "inputs": randn()}, {"kind": "exception", "operator": "aten._softmax.default"}),
         (tied, {"inputs": randint(3, high=4)}, {"kind": "broken_contract", "tensor": "0.weight"}),
         (lambda: nn.Sequential(nn.Tanh(), nn.ELU()), {"name": "Wrapped"}, {"submodule": "1", "culprit": "nn_ELU"}),
     ],
 )
 def test_parity_reports_the_real_faults(module_cls, options, facts):
-    fails(module_cls, "device_parity", **options, **facts, **XLA)
+    found = results(module_cls, "device_parity", **options, **XLA)
+    assert_facts(found[-1 if facts is IN_BACKWARD else 0], status="failed", **facts)
 
 
 def test_a_lazy_module_is_also_moved_before_its_first_call():
@@ -90,7 +91,8 @@ def test_finite_differences_need_no_compilation_each():
 
 
 def test_random_modules_are_compared_on_the_cpus_draws():
-    passes(nn.Dropout, "device_parity", "replayed", **XLA)
+    in_training, _ = results(nn.Dropout, "device_parity", **XLA)
+    assert in_training.status == "passed" and "replayed" in in_training.message
     fails(
         lambda: nn.Sequential(nn.Dropout(0.1), nn.ELU()), "device_parity", name="Random", **XLA, **WRONG_INPUT_GRADIENT
     )
@@ -149,7 +151,7 @@ def test_a_crash_in_a_helper_process_is_an_error():
     def aborts(x):
         import os
 
-        os.abort()
+        return os.abort() if x.is_xla else x
 
     expect("error", Apply, "replicas", init=aborts, kind="crash", **XLA)
     passes(nn.Tanh, "replicas", **XLA)

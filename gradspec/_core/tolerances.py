@@ -68,6 +68,8 @@ TWIN_FACTOR = 3
 TWIN_FLOOR_IN_HALF = 1
 #: or, in full precision, a plain sequential sum of a few thousand terms where the twin sums in blocks.
 TWIN_FLOOR_IN_FULL = 8
+#: A result that shrinks with its inputs may keep one float32 rounding of the sample's, up to this share of its peak.
+TWIN_MOST_CANCELLED = 0.01
 #: Before a kernel is blamed, the truth is perturbed by one rounding this many times, to measure its conditioning,
 TWIN_CONDITIONING = RoundingProbe(0.5, 4, 1.0)
 #: and by more in both directions, to find the kinks that rounding can cross.

@@ -93,7 +93,7 @@ def with_eval_mode(
         if not finds_out_modes(test):
             names: Collection[str] = ()
         elif test.check.group == STORED_GROUP and options.against:
-            names = _stored_in_eval_mode(test, (case.address.sample for case in own), options.against)
+            names = _stored_in_eval_mode(test, (case.sample for case in own), options.against)
         else:
             names = differing(test)
         evaluating = attrs.evolve(test, training=False)

@@ -93,7 +93,7 @@ class ScriptWriter(Writer):
     def _object(self, value: Any) -> Source:
         if isinstance(value, FunctionInput):
             return self.function_input(value)
-        if attrs.has(type(value)) and type(value).__name__ in gradspec.__all__:
+        if attrs.has(type(value)) and type(value).__name__ in dir(gradspec):
             return self.call(self.own(type(value).__name__), (), _stated(value))
         return super()._object(value)
 
@@ -163,12 +163,15 @@ class ScriptWriter(Writer):
         sample = _stated(trial.sample) | {"desc": case.address.sample}
         if (reference := sample.pop("reference_fn", None)) and test.check.group == "values":
             sample["reference_fn"] = reference.function
-        facts = {name: each for name, each in _stated(test.entry).items() if name not in _LEFT_OUT}
+        facts: dict[str, Any] = {name: each for name, each in _stated(test.entry).items() if name not in _LEFT_OUT}
         facts |= {"name": test.entry.name, "samples": [self.call(self.own("ModuleInput"), (), sample)]}
-        kind, subject = "ModuleInfo", facts.pop("module_cls")
+        kind = "ModuleInfo"
+        subject = facts.pop("module_cls")
         if isinstance(subject, FunctionMaker):
-            kind, subject = "FunctionInfo", subject.function
-            facts |= {"twin": facts["twin"].factory.function} if "twin" in facts else {}
+            kind = "FunctionInfo"
+            subject = subject.function
+            if twin := facts.get("twin"):
+                facts["twin"] = twin.factory.function
         entry = text(self.call(self.own(kind), [subject], facts))
         selection = {"checks": test.check.name, "devices": test.device, "dtypes": test.dtype, "seed": seed}
         run = Group(f"{self.own('run')}(", ["entry", *self.keywords(selection)]).flat()

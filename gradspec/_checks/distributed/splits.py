@@ -20,7 +20,6 @@ from gradspec._engine.variants.axes import DRAWS, pooled
 from gradspec._engine.variants.variant import Variant, under
 
 
-
 def _half(size: int) -> int:
     """Batch statistics need two rows. Further draws of the sample supply what is lacking."""
     return max(2, (size + 1) // 2)

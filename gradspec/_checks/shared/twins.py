@@ -16,7 +16,7 @@ from gradspec._core.dtypes import is_inexact
 from gradspec._core.errors import CheckFailed, UsageError, entry_code, listed, within
 from gradspec._core.tensors import peak
 from gradspec._engine import Peer, Trial
-from gradspec._engine.observation import EXTRA, GRADIENT, OUTPUT, WRITTEN, Observation, replaying
+from gradspec._engine.observation import EXTRA, GRADIENT, OUTPUT, WRITTEN, Key, Observation, replaying
 from gradspec._engine.variants.variant import FORWARD_ONLY, IN_FLOAT64, NO_GRAD, PLAIN, RECORDING, Variant, under
 from gradspec._modules.attributes import tensor_places
 from gradspec._modules.casting import cast_module
@@ -126,6 +126,7 @@ class TwinComparison:
         # Recording costs as much as the twin itself.
         recording = RECORDING if seen is None or seen.drew else PLAIN
         self.as_truth = self.truth.trial.varied(self.truth.in_place, widened, recording)
+        self._peaks_at_sample: dict[Key, float] = {}
 
     def require(self, call: FunctionInput, is_sample: bool = False) -> None:
         """Other calls than the sample count only where the twin runs, and stays finite and well conditioned."""
@@ -137,6 +138,9 @@ class TwinComparison:
             if not is_sample:
                 return
             raise UsageError(f"the twin does not run in float64: {failure}") from failure.__cause__
+        if is_sample:
+            tensors = {key: part.value for key, part in truth.parts.items() if isinstance(part.value, Tensor)}
+            self._peaks_at_sample = {key: peak(each) for key, each in tensors.items() if is_inexact(each.dtype)}
         if truth.drew and not self.as_truth.variant.records_draws:
             return
         peer = self.peer.trial.attempt(self.peer.in_place, calling, replaying(truth))
@@ -150,7 +154,6 @@ class TwinComparison:
 
     def _judge(self, actual: Observation, truth: Observation, peer: Observation | None, is_sample: bool) -> None:
         trial = self.trial
-        allowance = Peer(
-            actual, truth, peer, trial.device.matmul_precision(trial.dtype), trial.case.tolerance, is_sample
-        )
+        peaks = None if is_sample else self._peaks_at_sample
+        allowance = Peer(actual, truth, peer, trial.device.matmul_precision(trial.dtype), trial.case.tolerance, peaks)
         trial.judge(actual, truth, allowance, ("the module", "the twin"), exact_dtype=False)

@@ -7,7 +7,7 @@ import itertools
 import math
 import operator
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 
 import torch
 from torch import Tensor
@@ -64,7 +64,7 @@ class _Yardstick:
 class Peer(Allowance):
     """`truth` is the twin in float64, and `peer` the twin in the case's dtype, if it runs in that.
 
-    Away from the sample, tensors on which the twin is ill conditioned are left out.
+    Away from the sample, `peaks_at_sample` is given, and tensors on which the twin is ill conditioned are left out.
     """
 
     def __init__(
@@ -74,14 +74,14 @@ class Peer(Allowance):
         peer: Observation | None,
         dtype: torch.dtype,
         by_rule: Tolerance | None,
-        is_sample: bool,
+        peaks_at_sample: Mapping[Key, float] | None,
     ) -> None:
         self._actual = actual
         self._truth = truth
         self._peer = peer
         self._dtype = dtype
         self._by_rule = by_rule
-        self._is_sample = is_sample
+        self._peaks_at_sample = peaks_at_sample
         self._yardsticks: dict[Key, _Yardstick] = {}
         self._flips: defaultdict[Key, list[Tensor]] = defaultdict(list)
         self._notes: list[str] = []
@@ -111,7 +111,7 @@ class Peer(Allowance):
             return 0.0
         stick = self._yardstick(pair)
         used = max(map(operator.truediv, stick.error, stick.allowed)) if stick.is_finite else math.inf
-        if used > 1 and not self._is_sample and not stick.is_well_conditioned:
+        if used > 1 and self._peaks_at_sample is not None and not stick.is_well_conditioned:
             return 0.0
         if used > 1 and self._by_rule is not None:
             return min(used, allowance_used(pair.actual, pair.expected, self._by_rule))
@@ -141,10 +141,16 @@ class Peer(Allowance):
             look(floating)
 
     def _allow_for_cancellation(self, wrong: list[Pair]) -> None:
-        """A gradient that is truly zero comes out as the rounding of the terms that cancel."""
+        """A gradient that is truly zero comes out as the rounding of the terms that cancel.
+
+        And `exp(x) - 1` keeps the error that it has at the sample, however small the input becomes.
+        """
         largest = largest_gradient(self._truth)
         for pair in wrong:
             stick = self._yardstick(pair)
+            at_sample = (self._peaks_at_sample or {}).get(pair.key, 0.0)
+            one_rounding = min(epsilon(stick.dtype), epsilon(torch.float32)) * at_sample
+            stick.unit = max(stick.unit, min(one_rounding, tolerances.TWIN_MOST_CANCELLED * stick.size.largest))
             if pair.is_gradient and stick.size.largest <= residue_bound(torch.float64) * largest:
                 stick.unit = max(stick.unit, twin_floor(stick.dtype) * largest)
 
