@@ -160,10 +160,10 @@ class ScriptWriter(Writer):
     def with_gradspec(self, case: PlannedCase, trial: Trial, seed: int) -> str:
         """The case keeps its id, and so its seed and its weights."""
         test = case.test
-        sample = _stated(trial.sample) | {"desc": case.address.sample}
+        sample: dict[str, Any] = _stated(trial.sample) | {"desc": case.address.sample}
         if (reference := sample.pop("reference_fn", None)) and test.check.group == "values":
             sample["reference_fn"] = reference.function
-        facts: dict[str, Any] = {name: each for name, each in _stated(test.entry).items() if name not in _LEFT_OUT}
+        facts = {name: each for name, each in _stated(test.entry).items() if name not in _LEFT_OUT}
         facts |= {"name": test.entry.name, "samples": [self.call(self.own("ModuleInput"), (), sample)]}
         kind = "ModuleInfo"
         subject = facts.pop("module_cls")
