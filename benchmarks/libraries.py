@@ -34,10 +34,6 @@ def entry(module_cls, init, *inputs, **options):
     return ModuleInfo(module_cls, init=init, inputs=inputs, dtypes="float32", **options)
 
 
-def random(module_cls, init, *inputs):
-    return entry(module_cls, init, *inputs, train_and_eval_differ=True)
-
-
 def adapted(**options):
     base = torch.nn.Sequential(torch.nn.Linear(8, 6))
     return peft.inject_adapter_in_model(peft.LoraConfig(r=2, target_modules=["0"], **options), base)
@@ -50,10 +46,10 @@ entries = [
     entry(transformers.LlamaModel, (transformers.LlamaConfig(**TEXT, attn_implementation="eager"),), TOKENS),
     entry(gemma.GemmaRMSNorm, 8, STATES),
     entry(t5.T5LayerNorm, 8, STATES),
-    random(transformers.T5EncoderModel, (T5,), TOKENS),
-    random(transformers.BertModel, (transformers.BertConfig(**TEXT, max_position_embeddings=8),), TOKENS),
-    random(bert.BertLayer, (transformers.BertConfig(**TEXT, attn_implementation="sdpa"),), STATES),
-    random(gpt2.GPT2Block, (transformers.GPT2Config(n_embd=8, n_head=2, attn_implementation="eager"),), STATES),
+    entry(transformers.T5EncoderModel, (T5,), TOKENS),
+    entry(transformers.BertModel, (transformers.BertConfig(**TEXT, max_position_embeddings=8),), TOKENS),
+    entry(bert.BertLayer, (transformers.BertConfig(**TEXT, attn_implementation="sdpa"),), STATES),
+    entry(gpt2.GPT2Block, (transformers.GPT2Config(n_embd=8, n_head=2, attn_implementation="eager"),), STATES),
     entry(transformers.ViTModel, (transformers.ViTConfig(**SIZES, image_size=6, patch_size=3),), IMAGE),
     entry(kornia.filters.GaussianBlur2d, ((3, 3), (1.0, 1.0)), IMAGE),
     entry(kornia.filters.Sobel, (), IMAGE),
@@ -74,17 +70,17 @@ entries = [
     entry(xt.FeedForward, FunctionInput(8, glu=True, zero_init_output=True), STATES),
     entry(xt.Attention, FunctionInput(8, dim_head=4, heads=2), STATES),
     entry(xt.Decoder, FunctionInput(dim=8, depth=1, heads=2, attn_dim_head=4, alibi_pos_bias=True), STATES),
-    random(timm.models.vision_transformer.Block, FunctionInput(8, 2, init_values=1e-5, drop_path=0.2), STATES),
+    entry(timm.models.vision_transformer.Block, FunctionInput(8, 2, init_values=1e-5, drop_path=0.2), STATES),
     entry(timm.models.convnext.ConvNeXtBlock, FunctionInput(4, kernel_size=3, use_grn=True), FEATURES),
     entry(timm.layers.SqueezeExcite, FunctionInput(4, rd_channels=2), FEATURES),
     entry(timm.layers.PatchEmbed, (6, 3, 3, 8), IMAGE),
     entry(timm.layers.BlurPool2d, 4, FEATURES),
-    random(torchvision.models.resnet.BasicBlock, (4, 4), FEATURES),
-    random(torchvision.models.mobilenetv2.InvertedResidual, (4, 4, 1, 2), FEATURES),
-    random(torchvision.models.convnext.CNBlock, (4, 1e-6, 0.2), FEATURES),
+    entry(torchvision.models.resnet.BasicBlock, (4, 4), FEATURES),
+    entry(torchvision.models.mobilenetv2.InvertedResidual, (4, 4, 1, 2), FEATURES),
+    entry(torchvision.models.convnext.CNBlock, (4, 1e-6, 0.2), FEATURES),
     entry(torchvision.ops.FrozenBatchNorm2d, 4, FEATURES),
     entry(torchvision.models.swin_transformer.ShiftedWindowAttention, (4, [2, 2], [1, 1], 2), randn(1, 4, 4, 4)),
-    entry(adapted, {"lora_dropout": 0.2}, STATES, name="peft_lora", train_and_eval_differ=True),
+    entry(adapted, {"lora_dropout": 0.2}, STATES, name="peft_lora"),
     entry(adapted, {"use_rslora": True}, STATES, name="peft_rslora"),
     entry(diffusers.models.attention.BasicTransformerBlock, (8, 2, 4), STATES),
     entry(

@@ -1,8 +1,9 @@
-"""Entries for whole tiny models of transformers, with their laws and no rule.
+"""Entries for whole tiny models of transformers and diffusers, with their laws and no rule.
 
 gradspec run benchmarks/models.py --device cpu
 """
 
+import diffusers
 import torch
 import transformers
 
@@ -12,7 +13,9 @@ SIZES = {"hidden_size": 8, "num_hidden_layers": 2, "num_attention_heads": 2, "in
 TEXT = {**SIZES, "vocab_size": 11, "num_key_value_heads": 1, "use_cache": False}
 IDS = randint(2, 6, low=1, high=11)
 PADDED = {"input_ids": IDS, "attention_mask": (torch.arange(6) < torch.tensor([[6], [4]])).long()}
+LEFT_PADDED = PADDED | {"attention_mask": PADDED["attention_mask"].flip(1)}
 IMAGE = randn(2, 3, 8, 8)
+BLOCKS = {"block_out_channels": (4,), "layers_per_block": 1, "norm_num_groups": 2}
 
 
 def with_cache(model, state, input_ids, attention_mask):
@@ -43,14 +46,29 @@ def llama(attention):
     return lambda: transformers.LlamaForCausalLM(transformers.LlamaConfig(**TEXT, attn_implementation=attention))
 
 
+def unet():
+    blocks = {"down_block_types": ("AttnDownBlock2D",), "up_block_types": ("AttnUpBlock2D",)}
+    return diffusers.UNet2DModel(sample_size=8, attention_head_dim=2, **blocks, **BLOCKS)
+
+
 entries = [
+    ModuleInfo(unet, inputs=(IMAGE, torch.tensor([3, 500]))),
+    ModuleInfo(diffusers.AutoencoderKL, init=BLOCKS | {"latent_channels": 2}, inputs=IMAGE),
+    model(
+        transformers.LlamaForCausalLM, transformers.LlamaConfig(**TEXT), LEFT_PADDED, laws=DECODER, name="Llama_left"
+    ),
+    model(
+        transformers.Gemma2ForCausalLM,
+        transformers.Gemma2Config(**TEXT | {"use_cache": True}, head_dim=4, sliding_window=4),
+        LEFT_PADDED,
+        laws=DECODER,
+    ),
     model(transformers.LlamaForCausalLM, transformers.LlamaConfig(**TEXT), PADDED, laws=DECODER),
     model(
         transformers.GPT2LMHeadModel,
         transformers.GPT2Config(n_embd=8, n_head=2, n_layer=2, n_positions=32, vocab_size=11, use_cache=False),
         PADDED,
         laws=DECODER,
-        train_and_eval_differ=True,
     ),
     model(
         transformers.MambaForCausalLM,
@@ -63,7 +81,6 @@ entries = [
         transformers.T5ForConditionalGeneration,
         transformers.T5Config(d_model=8, d_kv=4, d_ff=12, num_layers=1, num_heads=2, vocab_size=11, use_cache=False),
         {"input_ids": IDS, "decoder_input_ids": randint(2, 3, high=11)},
-        train_and_eval_differ=True,
     ),
     model(transformers.ViTModel, transformers.ViTConfig(**SIZES, image_size=8, patch_size=4), IMAGE),
     model(
@@ -75,7 +92,6 @@ entries = [
         transformers.ResNetModel,
         transformers.ResNetConfig(embedding_size=4, hidden_sizes=[4, 8], depths=[1, 1], layer_type="basic"),
         randn(2, 3, 16, 16),
-        train_and_eval_differ=True,
     ),
     ModuleInfo(llama("sdpa"), name="Llama_sdpa", inputs=PADDED, dtypes=["float32", "bfloat16"], twin=llama("eager")),
 ]

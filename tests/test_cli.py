@@ -254,3 +254,9 @@ def test_a_required_check_must_run_somewhere_in_the_whole_run(command):
             assert command("run", *everywhere[:-1], rules, "--shard", f"{shard}/2", "--json", f"{shard}.json")[0] == 0
         assert command("merge", "1.json", "2.json")[0] == status
     assert command("run", *SOUND, "-k", "repr", "--require", "grad")[0] == 2
+
+
+def test_the_default_target_is_what_the_package_exports(command, monkeypatch):
+    monkeypatch.chdir(ROOT)
+    listed = command("list", "--check", "repr", "--device", "cpu")[1]
+    assert "nn_Upsample " in listed and "nn_Upsample_nearest" not in listed

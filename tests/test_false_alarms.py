@@ -188,3 +188,28 @@ def test_the_batch_is_found_among_many_inputs_of_its_size():
     inputs = (gradspec.randn(4, 4), gradspec.randn(4), *[gradspec.randn(4, 1)] * 6)
     entry = gradspec.FunctionInfo(weighted, inputs=inputs, batch_dim=0, dtypes="float64")
     assert gradspec.run(entry, checks="batch_independence", devices="cpu", require="batch_independence").ok
+
+
+def test_a_decorator_is_not_taken_for_a_rule_by_its_name():
+    def wrapped_func(x):
+        return x.sin() if x.sum() > 0 else x.cos()
+
+    expect("unsupported", Apply, "aot_autograd", init=wrapped_func, kind="refusal")
+
+
+def test_nan_in_float64_alone_is_no_loss_of_precision():
+    def masked_softmax(x):
+        hidden = torch.zeros_like(x).index_fill(0, torch.tensor([0]), torch.finfo(x.dtype).min)
+        return (x + hidden).softmax(-1, dtype=torch.float32).to(x.dtype)
+
+    passes(Apply, "precision", "lifted", init=masked_softmax)
+
+
+def test_a_long_sum_may_be_taken_term_by_term():
+    def in_order(x):
+        return torch.from_numpy(x.float().numpy().cumsum(0)[-1])
+
+    options = {"inputs": randn(50_000, 8), "twin": lambda x: x.sum(0), "dtypes": "float32", "differentiable": False}
+    for kernel, status in ((in_order, "passed"), (lambda x: in_order(x.half()), "failed")):
+        entry = gradspec.FunctionInfo(kernel, name="sum", **options)
+        assert gradspec.run(entry, checks="twin", devices="cpu").results[0].status == status

@@ -129,8 +129,8 @@ class Targets:
         return exported + [entry for entry in found if entry.name not in names]
 
     def entries(self, targets: Sequence[str]) -> list[ModuleInfo]:
-        entries = []
-        for target in targets or ["modules_db"]:
+        entries = [] if targets else self._entries_of_module("modules_db")
+        for target in targets:
             if not (found := self._entries_of(target)):
                 raise UsageError(f"{target} has no ModuleInfo entry at its top level")
             entries += found

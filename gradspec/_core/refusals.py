@@ -35,7 +35,8 @@ def _is_broken_rule(error: BaseException) -> bool:
         return True
     if isinstance(error, NotImplementedError) or is_raised_aloud(error) or _TORCH_DECLINES.search(str(error)):
         return False
-    is_under_caller = any(frame.f_code.co_name in _RULE_CALLERS for frame, _ in traceback.walk_tb(error.__traceback__))
+    passed = [frame.f_code for frame, _ in traceback.walk_tb(error.__traceback__)]
+    is_under_caller = any(code.co_name in _RULE_CALLERS and not is_users_file(code.co_filename) for code in passed)
     is_in_rule = any(frame.name in ("jvp", "vmap") for frame in users_frames(error))
     return is_under_caller or is_in_rule
 

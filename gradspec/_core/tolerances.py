@@ -68,6 +68,8 @@ TWIN_FACTOR = 3
 TWIN_FLOOR_IN_HALF = 1
 #: or, in full precision, a plain sequential sum of a few thousand terms where the twin sums in blocks.
 TWIN_FLOOR_IN_FULL = 8
+#: The error of a longer sum grows with the root of its length, by this many eps.
+TWIN_FLOOR_FOR_LONG_SUMS = 0.25
 #: A result that shrinks with its inputs may keep one float32 rounding of the sample's, up to this share of its peak.
 TWIN_MOST_CANCELLED = 0.01
 #: Before a kernel is blamed, the truth is perturbed by one rounding this many times, to measure its conditioning,
@@ -148,10 +150,12 @@ def relative_bound(dtype: torch.dtype) -> float:
     return SINGLE_BOUND_IN_EPS * epsilon(dtype)
 
 
-def twin_floor(dtype: torch.dtype) -> float:
+def twin_floor(dtype: torch.dtype, terms: float = 1) -> float:
     if is_double(dtype):
         return DOUBLE_BOUND / TWIN_FACTOR
-    return epsilon(dtype) * (TWIN_FLOOR_IN_HALF if is_half(dtype) else TWIN_FLOOR_IN_FULL)
+    if is_half(dtype):
+        return epsilon(dtype) * TWIN_FLOOR_IN_HALF
+    return epsilon(dtype) * max(TWIN_FLOOR_IN_FULL, math.sqrt(terms) * TWIN_FLOOR_FOR_LONG_SUMS)
 
 
 def ill_conditioned(dtype: torch.dtype) -> float:

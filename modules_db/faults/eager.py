@@ -43,6 +43,12 @@ FAULTS = [
         fails("gradgrad", ["weight_norm"], "is wrong", sample=("default", "columns"), device=None),
     ),
     fault(
+        "forward mode raises for weight_norm over the whole weight, whose norm gets a tangent of another shape",
+        "norm",
+        fails("forward_ad", ["weight_norm"], "different size", sample="whole_no_batch"),
+        report="pytorch/pytorch#191787",
+    ),
+    fault(
         "forward mode applied twice to layer_norm gives a wrong second derivative",
         "native_layer_norm",
         fails("forward_ad", nn("LayerNorm"), "jacfwd", device=EVERY_EAGER_DEVICE),
@@ -67,7 +73,13 @@ FAULTS = [
     fault(
         "batch_norm's backward reads a strided weight as if it were dense, for (N, C), (N, C, 1) and channels-last",
         "native_batch_norm_backward",
-        fails("noncontiguous", nn("BatchNorm1d", "LazyBatchNorm1d"), "strided parameters", sample="cumulative"),
+        fails(
+            "noncontiguous",
+            nn("BatchNorm1d", "LazyBatchNorm1d"),
+            "strided parameters",
+            sample="cumulative",
+            dtype=("float32", "float64"),
+        ),
     ),
     fault(
         "instance_norm's backward misreads a channels-last cotangent for a batch of one",
@@ -118,6 +130,16 @@ FAULTS = [
         "in bfloat16, layer_norm's backward loses accuracy in the weight's gradient as the rows grow",
         "native_layer_norm_backward",
         fails("twin", ["ConvNeXtBlock"], "norm.weight", dtype="bfloat16"),
+    ),
+    fault(
+        "on a processor without AVX-512, a convolution sums its weight's gradient over the batch in bfloat16",
+        "convolution_backward",
+        cannot_run(
+            "twin",
+            ["CausalConvolution", "PatchEmbedding"],
+            dtype="bfloat16",
+            active_if=processor_may_lack("avx512bw"),
+        ),
     ),
     fault(
         "under autocast, AdaptiveLogSoftmaxWithLoss raises because it mixes dtypes",

@@ -19,20 +19,27 @@ from gradspec._engine.variants.variant import FORWARD_ONLY, IN_FLOAT64, RECORDIN
 _COUNTS_EXCEEDED = 1.25
 
 
+def _has_nan(seen: Observation) -> bool:
+    return any(output.isnan().any() for output in seen.outputs.values())
+
+
 def _wider_results(trial: Trial) -> tuple[Observation, str]:
     """The best truth that there is, and its name."""
-    for place in dict.fromkeys(
-        [trial.where_float64_is, trial.on_cpu]
-    ):  # A kernel may lack float64 on the device alone.
+    # A kernel may lack float64 on the device alone.
+    for place in dict.fromkeys([trial.where_float64_is, trial.on_cpu]):
         try:
-            return place.step(RECORDING, IN_FLOAT64), dtype_name(widest(trial.dtype))
+            wider = place.step(RECORDING, IN_FLOAT64)
         except CheckFailed as failure:
             cause = f"it does not run in float64: {failure.summary}"
+            continue
+        if not _has_nan(wider) or _has_nan(trial.plain):
+            return wider, dtype_name(widest(trial.dtype))
+        cause = "it gives NaN in float64"  # As where a softmax in float32 meets a mask of float64's lowest value.
     trial.step()  # A module that fails in its own dtype is at fault.
     if (reference := independent_gradients(trial.recording_draws(), torch.float64)) is not None:
         trial.note(f"compared with the reference, since {cause}")
         return reference, "the reference in float64"
-    if widened := trial.where_float64_is.attempt(RECORDING, IN_FLOAT64, under(Widen)):
+    if (widened := trial.where_float64_is.attempt(RECORDING, IN_FLOAT64, under(Widen))) and not _has_nan(widened):
         trial.note(f"its own tensors were lifted to float64, since {cause}")
         return widened, dtype_name(widest(trial.dtype))
     if is_half(trial.dtype) and (single := trial.where_float64_is.attempt(RECORDING, Variant(dtype=torch.float32))):

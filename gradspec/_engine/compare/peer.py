@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from gradspec._core import tolerances
+from gradspec._core.calls import call_tensors
 from gradspec._core.dtypes import dtype_name, epsilon, is_double
 from gradspec._core.error_map import error_pattern
 from gradspec._core.errors import CheckFailed, listed
@@ -30,8 +31,10 @@ from gradspec._engine.observation import Key, Observation, Perturbation
 class _Yardstick:
     """What one floating tensor is allowed."""
 
-    def __init__(self, pair: Pair, peer: Tensor | None, dtype: torch.dtype) -> None:
+    def __init__(self, pair: Pair, peer: Tensor | None, dtype: torch.dtype, largest_input: int) -> None:
         self.count = pair.expected.numel()
+        #: Each element of a small result may be a sum of this many.
+        self.terms = largest_input / self.count
         self.dtype = max(dtype, pair.actual.dtype, key=epsilon)
         self.error = ErrorSizes.of(pair.actual, pair.expected)
         is_all_finite = math.isfinite(peak(pair.actual) + peak(pair.expected))
@@ -51,7 +54,7 @@ class _Yardstick:
         # By chance, much of a small tensor's rounding may lie along it.
         usual = self.usual._replace(along=max(self.usual.along, self.usual.norm / 2))
         terms = zip(usual, self.size, units, self.kinks, strict=True)
-        floor = twin_floor(self.dtype)
+        floor = twin_floor(self.dtype, self.terms)
         return ErrorSizes(
             *(tolerances.TWIN_FACTOR * (own + floor * size + unit) + kinks for own, size, unit, kinks in terms)
         )
@@ -95,7 +98,8 @@ class Peer(Allowance):
 
     def _yardstick(self, pair: Pair) -> _Yardstick:
         if pair.key not in self._yardsticks:
-            self._yardsticks[pair.key] = _Yardstick(pair, self._peers(pair), self._dtype)
+            largest_input = max(map(Tensor.numel, call_tensors(self._truth.arguments)), default=1)
+            self._yardsticks[pair.key] = _Yardstick(pair, self._peers(pair), self._dtype, largest_input)
         return self._yardsticks[pair.key]
 
     def bound(self, pair: Pair) -> Tolerance:
