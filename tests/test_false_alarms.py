@@ -213,3 +213,12 @@ def test_a_long_sum_may_be_taken_term_by_term():
     for kernel, status in ((in_order, "passed"), (lambda x: in_order(x.half()), "failed")):
         entry = gradspec.FunctionInfo(kernel, name="sum", **options)
         assert gradspec.run(entry, checks="twin", devices="cpu").results[0].status == status
+
+
+def test_a_kernel_that_refuses_a_second_derivative_aloud_is_not_blamed():
+    def refuse(*_):
+        raise RuntimeError("double backwards on this kernel not supported")
+
+    backward = custom(lambda cotangent, x: cotangent * x.cos(), refuse)
+    expect("unsupported", Apply, "gradgrad", init=custom(torch.sin, backward), kind="refusal")
+    fails(Apply, "gradgrad", init=custom(torch.sin, backward), supports_gradgrad=True, kind="broken_claim")

@@ -216,15 +216,20 @@ def test_an_entry_that_a_package_exports_hides_no_other(command):
     assert ending(command, "run", "package", *GRAD) == (1, {"passed": 1, "failed": 1})
 
 
-def test_a_worker_that_cannot_be_replaced_keeps_the_results_so_far(folder):
-    source = """
+@pytest.mark.parametrize("entry", ["FunctionInfo(each,", "ModuleInfo(Calls, init=each, name=each.__name__,"])
+def test_a_worker_that_cannot_be_replaced_keeps_the_results_so_far(folder, entry):
+    source = f"""
     import os, torch
-    from gradspec import FunctionInfo, randn
+    from gradspec import FunctionInfo, ModuleInfo, randn
+    class Calls(torch.nn.Module):
+        def __init__(self, function):
+            super().__init__()
+            self.forward = function
     assert not os.path.exists("lock")
     def locks(x):
         open("lock", "w")
         os._exit(9)
-    entries = [FunctionInfo(each, inputs=randn(2)) for each in (torch.sin, locks, torch.cos, torch.tanh)]
+    entries = [{entry} inputs=randn(2)) for each in (torch.sin, locks, torch.cos, torch.tanh)]
     """
     done = cli("run", write("entries.py", source), *GRAD, "-n", "1", "--json", "report.json")
     report = Report.load("report.json")

@@ -163,3 +163,13 @@ def test_a_stored_report_the_terminal_and_the_page_have_the_same_findings(mixed,
     assert [[mixed.results[at] for at in each] for each in data["findings"]] == [
         each.results for each in mixed.findings
     ]
+
+
+def test_a_shared_lambda_that_cannot_be_pickled_is_one_finding():
+    def holding():
+        module = torch.nn.Tanh()
+        module.resample = lambda x: x
+        return module
+
+    entries = [gradspec.ModuleInfo(holding, name=name, inputs=gradspec.randn(2)) for name in ("first", "second")]
+    assert [len(each.results) for each in gradspec.run(entries, checks="pickle", devices="cpu").findings] == [2]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -9,6 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.autograd.function import BackwardCFunction
+
+_NO_SUCH_DERIVATIVE = r"(?i)is not implemented|once_differentiable|double.?backward|second.(order|derivative)"
 
 
 def backward(
@@ -117,9 +120,8 @@ def require_differentiable(gradients: Iterable[Tensor]) -> None:
 
 def is_missing_derivative(error: BaseException | None) -> bool:
     """Whether it is torch's, or a kernel's, way to say that it has no such derivative."""
-    phrases = ("is not implemented", "once_differentiable", "does not currently support double backward")
-    is_torchs_refusal = isinstance(error, RuntimeError) and any(phrase in str(error) for phrase in phrases)
-    return isinstance(error, NotImplementedError) or is_torchs_refusal
+    is_refusal = isinstance(error, RuntimeError) and re.search(_NO_SUCH_DERIVATIVE, str(error)) is not None
+    return isinstance(error, NotImplementedError) or is_refusal
 
 
 def attach_to_graph(outputs: Iterable[Tensor], token: object) -> None:

@@ -67,7 +67,7 @@ def _cases_of_tests(tests: Sequence[Test], session: Session) -> list[PlannedCase
         """A module that crashes here crashes in its cases too."""
         if (key := (test.entry, test.device)) not in differing:
             differing[key] = (
-                [] if session.is_lost(test.entry) else session.call(Job.samples_with_two_modes, key_of(test))
+                [] if session.is_lost(test.entry) else session.call_aside(Job.samples_with_two_modes, key_of(test))
             )
         return [] if isinstance(differing[key], Crashed) else differing[key]
 

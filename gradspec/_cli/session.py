@@ -14,6 +14,7 @@ import attrs
 from gradspec._backends import dynamo
 from gradspec._backends.registry import device_named
 from gradspec._cli.job import Job, call_on_job, key_of, load_in_worker
+from gradspec._core.errors import UsageError
 from gradspec._report.results import Result, Status
 from gradspec._report.stored_results import from_json
 from gradspec._run.cases import PlannedCase
@@ -66,6 +67,7 @@ class Session:
         # Importing the user's code may rightly take longer than a case may.
         self._setup = Task(load_in_worker, (settings,), timeout=max(settings.timeout, DEFAULT_TIMEOUT))
         self._pool = Pool([Slot(functools.partial(RemoteWorker, gateway=each), self._setup) for each in self._gateways])
+        self._spare = Slot(setup=self._setup)
         self._grow_to(1)
 
     def __enter__(self) -> Session:
@@ -73,12 +75,14 @@ class Session:
 
     def __exit__(self, *_: object) -> None:
         self._pool.close()
+        self._spare.close()
         for gateway in self._gateways:
             gateway.exit()
 
     def _grow_to(self, count: int) -> None:
-        if not self._gateways and self.settings.workers != 0:
-            self._pool.slots += [Slot(setup=self._setup) for _ in range(count - len(self._pool.slots))]
+        while not self._gateways and self.settings.workers != 0 and len(self._pool.slots) < count:
+            self._pool.slots.append(self._spare)
+            self._spare = Slot(setup=self._setup)
 
     def _task(self, case: PlannedCase | None, function: Callable[..., Any], *args: Any) -> Task:
         variables = dict((case and environment_of(case)) or {})
@@ -95,6 +99,15 @@ class Session:
         if not self._pool.slots:
             return function(self.job, *args)
         return self._pool.slots[0].run(self._task(like, function, *args))
+
+    def call_aside(self, function: Callable[..., Any], *args: Any) -> Any:
+        """For what runs a module before any case. If no worker starts after its crash, the first is still there."""
+        try:
+            if self._gateways or not self._pool.slots or len(self.job.entries) == 1:
+                return self.call(function, *args)
+            return self._spare.run(self._task(None, function, *args))
+        except UsageError as error:
+            return Crashed(str(error))
 
     def environment(self, devices: list[str]) -> dict[str, Any]:
         """That of the machine on which the cases run."""
@@ -128,6 +141,7 @@ class Session:
             else:
                 waiting[self._task(case, Job.run, key_of(case.test), case.sample)] = case
         self._grow_to(self.settings.workers or _workers_worth_starting(list(waiting.values())))
+        self._spare.close()
         # Those that need a process of their own go first, so that the run ends with work that all workers can share.
         for task, answer in self._pool.answers(sorted(waiting, key=lambda task: not task.variables)):
             yield self.result_from(waiting[task], answer)

@@ -70,7 +70,8 @@ def _cause(result: Result, culprit: str) -> Hashable:
         return result.status, result.kind, result.entry, first_line
     raised = _EXCEPTION.search(first_line)
     line = _LINE.search(f"at {place.source}" if place.source else result.message)
-    return _DTYPE.sub("#", raised[1] if raised else first_line), line[1] if line else place.culprit or result.entry
+    owner = "" if "<locals>" in first_line else place.culprit or result.entry  # Such a name says where.
+    return _DTYPE.sub("#", raised[1] if raised else first_line), line[1] if line else owner
 
 
 def _harm(result: Result) -> tuple[int, bool]:
