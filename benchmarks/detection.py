@@ -77,7 +77,8 @@ class Subject:
         return not torch.autograd.gradcheck(*self.as_function(), fast_mode=fast_mode, raise_exception=False)
 
     def gradspec_statuses(self):
-        entry = gradspec.ModuleInfo(self.build, module_inputs_func=lambda *_, **__: [self.sample], dtypes="float64")
+        options = {"dtypes": "float64", "train_and_eval_differ": False}  # Train mode alone, as for gradcheck.
+        entry = gradspec.ModuleInfo(self.build, module_inputs_func=lambda *_, **__: [self.sample], **options)
         return [each.status for each in gradspec.run(entry, checks=["forward", "grad"], devices="cpu").results]
 
     def alarms(self):

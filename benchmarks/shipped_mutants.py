@@ -14,7 +14,7 @@ def to_float8(kernel, is_wrong):
 
     def quantised(*inputs):
         output = kernel(*inputs).detach()
-        peaks = output.abs().amax(-1, keepdim=True)
+        peaks = output.abs().amax(-1, keepdim=True).clamp(min=1e-12)
         scale = (peaks[:1].expand_as(peaks) if is_wrong else peaks) / 256
         return (output / scale).clamp(-256, 256).to(FLOAT8), scale
 

@@ -208,3 +208,13 @@ def test_explore_shrinks_to_a_sample_that_can_be_pasted(command):
 def test_explore_finds_xlas_wrong_upsampling_from_ranges_alone():
     done = cli("explore", EXAMPLES / "ranges.py", "-k", "Upsample", "--check", "device_parity", "--device", "xla")
     assert done.returncode == 1 and 'FunctionInput(scale_factor=1.5, mode="bilinear")' in done.stdout
+
+
+@pytest.mark.parametrize(
+    ("function", "status"),
+    [(lambda x: x * torch.rand_like(x), "skipped"), (lambda x: nn.functional.dropout(x, 0.5), "failed")],
+    ids=["a sampler", "a dropout that ignores the mode"],
+)
+def test_a_recorded_entry_declares_randomness_in_eval_mode_unless_it_is_dropout(function, status):
+    entry = gradspec.record(Apply(function), torch.randn(4, 3))[-1]
+    assert gradspec.run(entry, checks="train_eval", devices="cpu").results[0].status == status

@@ -51,7 +51,8 @@ def test_a_strided_cotangent_must_work():
 def test_the_gradient_must_have_the_inputs_shape_and_dtype():
     fails(Apply, "grad", init=custom(torch.neg, lambda g, x: -g.T), kind="exception", culprit="HandwrittenBackward")
     narrowing = custom(torch.neg, lambda g, x: -g.float())
-    fails(Apply, "grad", init=narrowing, kind="wrong_structure", culprit="HandwrittenBackward")
+    fails(Apply, "grad", init=narrowing, dtypes="float64", kind="wrong_structure", culprit="HandwrittenBackward")
+    passes(Apply, "grad", init=narrowing, dtypes="float32")
 
 
 def test_each_subset_must_get_its_gradients():

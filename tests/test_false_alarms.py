@@ -222,3 +222,33 @@ def test_a_kernel_that_refuses_a_second_derivative_aloud_is_not_blamed():
     backward = custom(lambda cotangent, x: cotangent * x.cos(), refuse)
     expect("unsupported", Apply, "gradgrad", init=custom(torch.sin, backward), kind="refusal")
     fails(Apply, "gradgrad", init=custom(torch.sin, backward), supports_gradgrad=True, kind="broken_claim")
+
+
+class Bounded(nn.Module):
+    """It checks its bounds whenever they are loaded or moved."""
+
+    def __init__(self, inner=None):
+        super().__init__()
+        self.register_buffer("bounds", torch.zeros(8))
+
+    def _validate(self):
+        if (self.bounds.diff() < 0).any().item():
+            raise ValueError("the bounds must be sorted")
+
+    def _load_from_state_dict(self, *args):
+        super()._load_from_state_dict(*args)
+        self._validate()
+
+    def _apply(self, function):
+        if function(self.bounds).is_meta:
+            function(self.bounds).sum().item()
+        return super()._apply(function)
+
+    def forward(self, x):
+        return x + self.bounds.sum()
+
+
+def test_a_module_that_reads_its_buffers_when_loaded_or_moved_is_not_blamed():
+    passes(Bounded, "state_dict", "initial weights")
+    passes(Bounded, "conversion", "no other device")
+    expect("unsupported", Bounded, "meta_init", init=(Bounded(),), kind="refusal")

@@ -279,3 +279,12 @@ def test_the_kernelbench_example(folder, output, status):
     write("solution.py", SOLUTION.format(output))
     done = python(ROOT / "examples/kernelbench.py", "problem.py", "solution.py")
     assert (done.returncode, "FAILED twin" in done.stdout) == (status, bool(status))
+
+
+def test_a_million_quantised_elements_all_lie_within_the_twins_rounding():
+    def scaled(factor):
+        return lambda x: (x * factor).to(torch.float8_e4m3fn)
+
+    options = {"twin": scaled(3), "differentiable": False, "dtypes": "bfloat16", "inputs": gradspec.rand(2**20, high=1)}
+    assert status(scaled(3.04), **options) == "passed"
+    assert status(scaled(3.3), **options) == "failed"

@@ -1,7 +1,8 @@
-"""Finds the facts that hold for a module on one call: its batch axis, gradients to declare, and laws to suggest."""
+"""Finds the facts that hold for a module on one call: its batch axis, what to declare, and laws to suggest."""
 
 from __future__ import annotations
 
+import contextlib
 import re
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -10,6 +11,7 @@ import attrs
 import torch
 from torch import nn
 
+from gradspec._backends.modes import FunctionMode
 from gradspec._core import trees
 from gradspec._core.calls import FunctionInput, argument_names, call_tensors, copy_call, invoke, map_call, named_tensors
 from gradspec._core.dtypes import is_inexact
@@ -29,6 +31,8 @@ from gradspec._spec.laws import AnyLaw, Causal, Padding
 #: A module, and one call of it.
 Use = tuple[nn.Module, FunctionInput]
 _SEQUENCE_AXES = 3
+_DROPOUT_FUNCTION = re.compile(r"dropout|attention|rrelu|bernoulli_")
+_DROPOUT_LAYER = re.compile(r"Drop|StochasticDepth|Nois[ey]")
 _NO_BACKWARD = re.compile(r"no autograd formula|derivative for .* not implemented|must implement either the backward")
 
 
@@ -62,12 +66,39 @@ def _has_no_backward(module: nn.Module, call: FunctionInput) -> bool:
     return False
 
 
+class _FindDraws(FunctionMode):
+    """Keeps the names of the functions that draw random numbers."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.names: list[str] = []
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        before = torch.get_rng_state()
+        result = func(*args, **(kwargs or {}))
+        if not torch.equal(before, torch.get_rng_state()):
+            self.names.append(getattr(func, "__name__", ""))
+        return result
+
+
+def _is_random_on_purpose(module: nn.Module, call: FunctionInput) -> bool:
+    """As an augmentation or a sampler is. Anything like a dropout that draws in eval mode may be a fault."""
+    evaluated = clone_module(module).eval()
+    draws = _FindDraws()
+    with contextlib.suppress(Exception), freeze_rng_state(), torch.no_grad(), draws:
+        invoke(evaluated, copy_call(call))
+    layers = [type(each).__name__ for each in evaluated.modules() if not type(each).__module__.startswith("torch.")]
+    is_dropout = any(map(_DROPOUT_FUNCTION.search, draws.names)) or any(map(_DROPOUT_LAYER.search, layers))
+    return bool(draws.names) and not is_dropout
+
+
 def facts_of(uses: Sequence[Use], seeks_batch: bool = True) -> dict[str, Any]:
     """As options of an entry."""
+    facts: dict[str, Any] = {"deterministic_eval": False} if any(_is_random_on_purpose(*use) for use in uses) else {}
     if all(_has_no_backward(*use) for use in uses):
-        return {"differentiable": False}
+        return facts | {"differentiable": False}
     batch_dim = _batch_dim_of(uses) if seeks_batch else None
-    return {} if batch_dim is None else {"batch_dim": batch_dim}
+    return facts if batch_dim is None else facts | {"batch_dim": batch_dim}
 
 
 def declarations_of(module: nn.Module) -> dict[str, Any]:

@@ -40,8 +40,8 @@ class Perturbation(NamedTuple):
     number: int = 0
     #: The size of further noise on each gradient inside backward.
     in_backward: float = 0.0
-    #: Whether values also move just before they are rounded to integers or float8. A quantiser makes exact ties.
-    breaks_ties: bool = False
+    #: The share by which all values move just before they are rounded to integers or float8, where ties are exact.
+    before_quantising: float = 0.0
 
 
 @attrs.frozen(eq=False)

@@ -86,8 +86,13 @@ def _swapping(enabled: bool) -> Iterator[None]:
 
 def _require_device_follows(trial: Trial, module: nn.Module) -> None:
     """A plain tensor is no fault if forward moves it, so this goes by behaviour."""
-    with must_work(".to('meta')"):
-        module.to("meta")
+    try:
+        with must_work(".to('meta')"):
+            module.to("meta")
+    except CheckFailed as failure:
+        if "meta tensor" not in str(failure.__cause__):
+            raise
+        return trial.note("no other device was tried: it reads values when it is moved, and the meta device has none")
     require_each(registered_tensors(module), "after .to('meta')", not_on_meta)
     if all(tensor.dim() == 0 or tensor.is_meta for tensor in plain_tensors(module).values()):
         return

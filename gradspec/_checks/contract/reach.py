@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from gradspec._core.calls import FunctionInput, map_arguments
 from gradspec._core.dtypes import at_precision, dtype_name
 from gradspec._core.errors import CheckFailed, listed
+from gradspec._core.refusals import may_decline
 from gradspec._engine import Trial
 from gradspec._modules.attributes import plain_tensors
 from gradspec._modules.cloning import copy_constructor_call
@@ -58,4 +59,5 @@ def converted_arguments(trial: Trial, change: Callable[[Any], Any]) -> FunctionI
 
 
 def meta_arguments(trial: Trial) -> FunctionInput:
-    return converted_arguments(trial, lambda thing: thing.to("meta"))
+    with may_decline("moving its arguments to the meta device"):
+        return converted_arguments(trial, lambda thing: thing.to("meta"))

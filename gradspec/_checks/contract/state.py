@@ -12,10 +12,12 @@ from gradspec._checks.registry import register_check
 from gradspec._checks.shared.facts import lacks_module
 from gradspec._core.errors import CheckFailed, listed, must_work, within
 from gradspec._core.faults import Kind
+from gradspec._core.refusals import is_raised_aloud
 from gradspec._core.tensors import same_values
 from gradspec._engine import Trial
 from gradspec._engine.observation import OUTPUT, Observation
 from gradspec._engine.variants.values import retrain, sibling_calls
+from gradspec._engine.variants.variant import INITIAL_WEIGHTS
 from gradspec._modules.attributes import (
     changed_state,
     copied_state,
@@ -107,6 +109,17 @@ def _unsaved_differences(source: nn.Module, target: nn.Module) -> list[str]:
     return [name for name in ours if name in theirs and not same_values(ours[name].detach(), theirs[name].detach())]
 
 
+def _refuses_own_state(trial: Trial) -> bool:
+    """Moved buffers may break a rule of the module's, such as that one bound lies below another."""
+    module = trial.build()
+    try:
+        with must_work("load_state_dict"):
+            module.load_state_dict(stored_state(module))
+    except CheckFailed as failure:
+        return isinstance(failure.__cause__, (ValueError, AssertionError)) and is_raised_aloud(failure.__cause__)
+    return False
+
+
 def _require_loads(trial: Trial, source: nn.Module, target: nn.Module) -> None:
     with must_work("load_state_dict"):
         target.load_state_dict(stored_state(source))
@@ -133,6 +146,9 @@ def check_state_dict(trial: Trial) -> None:
 
     Fix: Make it a buffer or a parameter, and clear caches when a state is loaded.
     """
+    if _refuses_own_state(trial):
+        trial.note("checked at the initial weights, since it refuses to load moved ones")
+        trial = trial.varied(INITIAL_WEIGHTS)
     for age in ("new", "used"):
         source = trial.build()
         target = trial.build(variant=1)

@@ -135,8 +135,9 @@ class Peer(Allowance):
     def _find_flips(self, wrong: list[Pair]) -> None:
         discrete = [pair for pair in wrong if pair.is_discrete]
         size = tolerances.TWIN_KINKS.size_in_eps * epsilon(self._dtype)
-        for number, sign in itertools.product(range(tolerances.TWIN_KINKS.runs if discrete else 0), (1, -1)):
-            perturbation = Perturbation(sign * size, number, breaks_ties=True)
+        for number, share in itertools.product(range(tolerances.TWIN_KINKS.runs + 1 if discrete else 0), (size, -size)):
+            # The first has no noise, which for some of a million elements would undo the shift in every run.
+            perturbation = Perturbation(share if number else 0.0, number, before_quantising=share)
             for key, moved in perturbed_tensors(self._truth, perturbation, discrete).items():
                 self._flips[key].append(moved)
 
@@ -176,7 +177,7 @@ class Peer(Allowance):
         size = tolerances.TWIN_KINKS.size_in_eps * eps
         for number in range(tolerances.TWIN_KINKS.runs):
             ahead, behind = (
-                perturbed_tensors(self._truth, Perturbation(each, number, breaks_ties=True), wrong)
+                perturbed_tensors(self._truth, Perturbation(each, number, before_quantising=each), wrong)
                 for each in (size, -size)
             )
             for key in ahead.keys() & behind.keys():

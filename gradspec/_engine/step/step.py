@@ -115,9 +115,8 @@ class _Step:
                 parameter.data.copy_(perturb(parameter).detach())
             call = map_call(lambda tensor: values.keeping_units(tensor, perturb), self._call(torch.device("cpu")))
             variant = Variant(call=call, backward_noise=noise if perturbation.in_backward else None)
-            if perturbation.breaks_ties:
-                nudge = functools.partial(values.with_noise, size=perturbation.size, source=source)
-                variant |= under(lambda: ChangeBeforeQuantising(nudge))
+            if share := perturbation.before_quantising:
+                variant |= under(lambda: ChangeBeforeQuantising(lambda tensor: tensor * (1 + share)))
             return self.varied(variant).take()
 
     def _call(self, place: torch.device) -> FunctionInput:

@@ -21,12 +21,13 @@ from gradspec._backends.autograd import (
 )
 from gradspec._checks.gradients.helpers.subsets import subsets
 from gradspec._core import tolerances
-from gradspec._core.dtypes import dtype_name, epsilon
+from gradspec._core.dtypes import dtype_name, epsilon, is_double
 from gradspec._core.errors import CheckFailed, listed, within
 from gradspec._core.faults import Kind
 from gradspec._core.tensors import largest, same_values, transposed, with_gaps
 from gradspec._core.tolerances import Tolerance, exact, largest_scale, other_algorithm
 from gradspec._engine import Fixed, GraphFunction, GraphPass, Sides, difference
+from gradspec._engine.case import Case
 from gradspec._engine.observation import GRADIENT, observed
 from gradspec._engine.variants.variant import Layout
 from gradspec._numerics.point import Point
@@ -75,14 +76,16 @@ class SameGradients:
                 raise failure
 
 
-def _watch(may_overwrite: bool, node: Any, backward: Callable[..., Any], cotangents: Sequence[Any]) -> Any:
+def _watch(case: Case, node: Any, backward: Callable[..., Any], cotangents: Sequence[Any]) -> Any:
     before = [each.clone() if isinstance(each, Tensor) else None for each in cotangents]
     result = backward(*cotangents)
     is_intact = all(old is None or same_values(old, new) for old, new in zip(before, cotangents, strict=True))
-    if not is_intact and not may_overwrite:
+    if not is_intact and not case.entry.backward.overwrites_cotangent:
         text = f"{node_name(node)} writes to its cotangent, which other branches of the graph may share"
         raise CheckFailed(text, suggestion=_OVERWRITES)
     coarsest = max(map(epsilon, expected_dtypes(node)), default=1.0)
+    if not is_double(case.dtype):  # Then only the check has made the input wider than float32.
+        coarsest = max(coarsest, epsilon(torch.float32))
     asked = getattr(node, "needs_input_grad", ())
     for wanted, gradient in zip(asked, result if isinstance(result, tuple) else (result,), strict=False):
         if wanted and isinstance(gradient, Tensor) and epsilon(gradient.dtype) > coarsest:
@@ -116,7 +119,7 @@ class _Contract:
         given = self._sent(layout)
         may_overwrite = self.function.case.entry.backward.overwrites_cotangent
         custom = custom_nodes(self.forward.fresh_results()) if self.is_handwritten else []
-        with watching_backward(custom, functools.partial(_watch, may_overwrite)):
+        with watching_backward(custom, functools.partial(_watch, self.function.case)):
             gradients = self.forward.pull_exactly(given)
         for name, before, after in zip(self.function.output_names, self.cotangents, given, strict=True):
             if (
