@@ -48,13 +48,17 @@ class RoundingProbe(NamedTuple):
     size_in_eps: float
     runs: int
     factor: float
+    #: Each gradient inside backward is perturbed too, as rounding to nearest does. Nothing else moves a gradient whose
+    #: terms cancel at every point, as that of a bias before a normalisation does.
+    backward_in_eps: float = 0.5
 
 
 #: The first measures the conditioning. The second finds the kinks that lie within rounding of the sample.
 ROUNDING_PROBES = (RoundingProbe(1, 4, 4.0), RoundingProbe(4, 12, 1.5))
-#: The reruns also perturb each gradient inside backward, as rounding to nearest does. Nothing else moves a gradient
-#: whose terms cancel at every point, as that of a bias before a normalisation does.
-BACKWARD_ROUNDING_IN_EPS = 0.5
+#: In full precision, an input of more elements than this gets a third probe. See `long_sums`.
+SHORT_SUM = 4096
+#: A gradient whose terms cancel is then all rounding below this many times that probe's noise, of the largest one.
+RESIDUE_OF_LONG_SUMS = 30
 #: In full precision, a tensor that rounding alone moves by this share is not judged by a comparison.
 LOOSEST_ALLOWANCE = 0.2
 #: A gradient that vanishes under autocast is lost if it was this share of the largest one.
@@ -197,6 +201,11 @@ def same_algorithm(expected: Tensor, dtype: torch.dtype | None = None, largest_g
     cancellation = CANCELLATION_IN_EPS * epsilon(dtype) * largest_gradient
     underflow = bound * torch.finfo(dtype).tiny
     return Tolerance(bound * scale_of(expected) + cancellation + underflow, bound)
+
+
+def long_sums(terms: int) -> RoundingProbe:
+    """A kernel that adds so many terms one by one, as batch_norm's does for channels-last, is off by their root."""
+    return RoundingProbe(math.sqrt(terms) / 4, 4, 2.0, backward_in_eps=4 * math.sqrt(terms))
 
 
 def other_algorithm(scale: float, dtype: torch.dtype, largest_result: float) -> Tolerance:

@@ -15,6 +15,7 @@ from torch import Tensor
 from gradspec._backends.widening import FindNarrowing
 from gradspec._core import tolerances
 from gradspec._core.calls import call_tensors
+from gradspec._core.calls import call_tensors
 from gradspec._core.dtypes import epsilon, is_half, is_inexact
 from gradspec._core.errors import CheckFailed, Inconclusive, NoVerdict
 from gradspec._core.tensors import as_comparable, dense, has_information
@@ -63,17 +64,22 @@ class Rounding(Allowance):
         self._movement: dict[Key, ErrorSizes] = {}
         #: The values that rounding was seen to give a discrete part.
         self._flips: defaultdict[Key, list[Tensor]] = defaultdict(list)
+        #: The share of the largest gradient that long sums may leave of one whose terms cancel, once that is asked.
+        self._residue_of_sums = 0.0
 
     @functools.cached_property
     def _largest_gradient(self) -> float:
         return largest_gradient(self._expected)
+
+    def _residue(self, dtype: torch.dtype) -> float:
+        return max(residue_bound(dtype), self._residue_of_sums) * self._largest_gradient
 
     def _is_all_rounding(self, pair: Pair) -> bool:
         """A gradient whose terms cancel. They may share one error, which then adds up faster than any noise does."""
         if not pair.is_gradient or pair.key not in self._movement:
             return False
         scale = scale_of(pair.expected)
-        is_negligible = scale <= residue_bound(self._precision) * self._largest_gradient
+        is_negligible = scale <= self._residue(self._precision)
         return is_negligible and self._movement[pair.key].largest > tolerances.LOOSEST_ALLOWANCE * scale
 
     def bound(self, pair: Pair) -> Tolerance:
@@ -81,7 +87,7 @@ class Rounding(Allowance):
             return Tolerance().widened(self._by_rule)
         dtype = max(pair.actual.dtype, pair.expected.dtype, self._precision, key=epsilon)
         if not is_half(dtype) and self._is_all_rounding(pair):
-            return Tolerance(residue_bound(dtype) * self._largest_gradient).widened(self._by_rule)
+            return Tolerance(self._residue(dtype)).widened(self._by_rule)
         # In half precision, two eps of the largest gradient would be all of many another.
         cancels = pair.is_gradient and (not is_half(dtype) or self._expected.rerun is None)
         return same_algorithm(pair.expected, dtype, self._largest_gradient if cancels else 0.0).widened(self._by_rule)
@@ -106,6 +112,14 @@ class Rounding(Allowance):
         if self._expected.rerun is not None:
             yield self._find_precision
             yield from (functools.partial(self._measure, probe) for probe in tolerances.ROUNDING_PROBES)
+            yield self._measure_long_sums
+
+    def _measure_long_sums(self, wrong: list[Pair]) -> None:
+        terms = max(map(Tensor.numel, call_tensors(self._expected.arguments)), default=0)
+        if terms > tolerances.SHORT_SUM and not is_half(self._precision):
+            probe = tolerances.long_sums(terms)
+            self._residue_of_sums = tolerances.RESIDUE_OF_LONG_SUMS * probe.backward_in_eps * epsilon(self._precision)
+            self._measure(probe, wrong)
 
     def _find_precision(self, _wrong: list[Pair]) -> None:
         self._precision = coarsest_inside(self._expected, self._precision)
@@ -113,7 +127,7 @@ class Rounding(Allowance):
     def _measure(self, probe: RoundingProbe, wrong: list[Pair]) -> None:
         eps = epsilon(self._precision)
         for number in range(probe.runs):
-            perturbation = Perturbation(probe.size_in_eps * eps, number, tolerances.BACKWARD_ROUNDING_IN_EPS * eps)
+            perturbation = Perturbation(probe.size_in_eps * eps, number, probe.backward_in_eps * eps)
             for key, moved in perturbed_tensors(self._expected, perturbation, wrong).items():
                 if not is_inexact(moved.dtype):
                     self._flips[key].append(moved)
@@ -144,7 +158,7 @@ class Rounding(Allowance):
         if is_decided:
             return
         size = scale if is_half(self._precision) else max(scale, movement)
-        if pair.is_gradient and size <= residue_bound(self._precision) * self._largest_gradient:
+        if pair.is_gradient and size <= self._residue(self._precision):
             evidence.note(f"not judged, since it is no larger than its rounding: the {pair.label}")
             return
         raise Inconclusive(
