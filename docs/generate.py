@@ -49,6 +49,40 @@ To see a fault, run `gradspec run --no-rules` with the options in the last colum
 `gradspec repro` then writes a script for the bug report."""
 
 
+LIBRARIES_HEAD = """## In other libraries
+
+These came from `gradspec scan` and `benchmarks/triton_libraries.py`, on torch 2.14."""
+#: Each library, its fault, and what found it.
+LIBRARY_FAULTS = [
+    (
+        "torchvision 0.29",
+        "`ps_roi_pool`'s backward is wrong for some boxes, such as (0.3, 0.6, 3.4, 2.7) at a scale of 1.5",
+        "`grad`",
+    ),
+    (
+        "Liger 0.8",
+        "Cross entropy gives a wrong gradient, and no error, for logits that are not contiguous",
+        "`noncontiguous`",
+    ),
+    ("kornia 0.10", "Under `vmap` over the last axis, `RandomElasticTransform` returns two axes swapped", "`vmap`"),
+    (
+        "kornia 0.10",
+        "The mutual information losses floor each bin at the dtype's eps, which moves float32's fourth digit",
+        "`precision`",
+    ),
+    (
+        "timm 1.0",
+        "`SplitBatchNorm2d` ignores `dtype=`, and `RadixSoftmax` raises for channels-last inputs",
+        "`factory_kwargs`, `memory_format`",
+    ),
+    ("timm 1.0", "`GatherExcite` cannot be built with its defaults, nor can `MLDecoder` be called", "`scan`"),
+    (
+        "diffusers 0.44",
+        "`Attention` raises for transposed images, and a `ResnetBlock2D` with a FIR kernel cannot be pickled",
+        "`noncontiguous`, `pickle`",
+    ),
+]
+
 SEARCH_HEAD = """## Found by search
 
 No fixed sample shows these, so they have no rule. `gradspec explore modules_db.ranges` finds them."""
@@ -108,7 +142,12 @@ def faults_page():
         rows = [(fault, releases_of(fault), options_for(fault.rules[0])) for fault in faults]
         parts += [f"## {title}", table_of("To see it", rows)]
     searched = [(fault, fault.releases, fault.smallest_sample) for fault in SEARCHED_FAULTS]
-    return [*parts, SEARCH_HEAD, table_of("Smallest sample", searched)]
+    elsewhere = [
+        "| Library | Fault | Found by |",
+        "|---|---|---|",
+        *(f"| {' | '.join(row)} |" for row in LIBRARY_FAULTS),
+    ]
+    return [*parts, SEARCH_HEAD, table_of("Smallest sample", searched), LIBRARIES_HEAD, "\n".join(elsewhere)]
 
 
 if __name__ == "__main__":
