@@ -15,7 +15,6 @@ from torch import Tensor
 from gradspec._backends.widening import FindNarrowing
 from gradspec._core import tolerances
 from gradspec._core.calls import call_tensors
-from gradspec._core.calls import call_tensors
 from gradspec._core.dtypes import epsilon, is_half, is_inexact
 from gradspec._core.errors import CheckFailed, Inconclusive, NoVerdict
 from gradspec._core.tensors import as_comparable, dense, has_information
