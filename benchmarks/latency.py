@@ -146,14 +146,17 @@ def twin():
 
     def recording(function):
         def call(x):
-            passes.append((function, torch.randn_like(x).requires_grad_()))
-            return function(x)
+            output = function(x)  # It raises at the sizes that it does not take.
+            passes.append((function, x.detach().clone().requires_grad_(torch.is_grad_enabled())))
+            return output
 
         return call
 
     def replay():
         for function, x in passes:
-            torch.autograd.grad(function(x), x, x)
+            output = function(x)
+            if x.requires_grad:
+                torch.autograd.grad(output, x, x)
 
     def norm(x):
         return x * torch.rsqrt(x.square().mean(-1, keepdim=True) + 1e-6)

@@ -260,3 +260,9 @@ def test_the_default_target_is_what_the_package_exports(command, monkeypatch):
     monkeypatch.chdir(ROOT)
     listed = command("list", "--check", "repr", "--device", "cpu")[1]
     assert "nn_Upsample " in listed and "nn_Upsample_nearest" not in listed
+
+
+def test_a_deselected_module_is_never_called(command):
+    write("layers.py", LAYERS.replace("return 2 *", "open('called', 'w'); return 2 *"))
+    assert command("run", *GRAD, "-k", "Tanh")[0] == 0
+    assert not Path("called").exists()

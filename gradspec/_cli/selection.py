@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import argparse
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import attrs
@@ -61,6 +61,15 @@ def _cases_of_tests(tests: Sequence[Test], session: Session) -> list[PlannedCase
             session.lose(own[0].entry, names)
             names = [[ALL_SAMPLES]] * len(own)
         cases += [PlannedCase(test, name) for test, samples in zip(own, names, strict=True) for name in samples]
+    return cases
+
+
+def _may_match(case: PlannedCase, matches: Callable[[str], bool]) -> bool:
+    """In either mode. Finding out the modes runs the module, which a deselected one must be spared."""
+    return matches(case.id) or matches(PlannedCase(attrs.evolve(case.test, training=False), case.sample).id)
+
+
+def _in_both_modes(cases: list[PlannedCase], session: Session) -> list[PlannedCase]:
     differing: dict[tuple[ModuleInfo, str], Any] = {}
 
     def samples_with_two_modes(test: Test) -> list[str]:
@@ -113,7 +122,8 @@ def select(arguments: argparse.Namespace, session: Session, will_run: bool = Fal
     tests = _tests_named_in(ids, job) if ids else plan(job.entries, job.options)
     if will_run and any(test.check.slow for test in tests if matches is None or matches(test.name)):
         session.import_compilers()
-    cases = _cases_of_tests(tests, session)
+    cases = [case for case in _cases_of_tests(tests, session) if matches is None or _may_match(case, matches)]
+    cases = _in_both_modes(cases, session)
     if ids:
         cases = _with_ids(cases, ids)
     if matches is not None and not (cases := [case for case in cases if matches(case.id)]):

@@ -66,7 +66,8 @@ def _with_two_modes(entry: ModuleInfo, device: str, index: int, seed: int) -> li
     found = []
     # Whatever goes wrong here goes wrong in the cases of train mode too, which report it.
     with contextlib.suppress(Exception, SystemExit), freeze_python_generators():
-        for name in samples_for(test, seed).keys() & samples_for(attrs.evolve(test, training=False), seed).keys():
+        in_eval_mode = samples_for(attrs.evolve(test, training=False), seed)
+        for name in filter(in_eval_mode.__contains__, samples_for(test, seed)):
             trial = trial_for(PlannedCase(test, name), options)
             with contextlib.suppress(Exception), running_case(trial):
                 found += [name] if _modes_differ(trial) else []

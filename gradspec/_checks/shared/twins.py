@@ -15,7 +15,8 @@ from gradspec._core.calls import FunctionInput
 from gradspec._core.dtypes import is_inexact
 from gradspec._core.errors import CheckFailed, UsageError, entry_code, listed, within
 from gradspec._core.tensors import peak
-from gradspec._engine import Peer, Trial
+from gradspec._core.tolerances import exact
+from gradspec._engine import Fixed, Peer, Trial, difference
 from gradspec._engine.observation import EXTRA, GRADIENT, OUTPUT, WRITTEN, Key, Observation, replaying
 from gradspec._engine.variants.variant import FORWARD_ONLY, IN_FLOAT64, NO_GRAD, PLAIN, RECORDING, Variant, under
 from gradspec._modules.attributes import tensor_places
@@ -147,10 +148,13 @@ class TwinComparison:
         if not is_sample and not _stays_finite(truth, peer):
             return
         as_module = self.truth.as_module | calling | replaying(truth)
-        self._judge(trial.step(as_module), truth, peer, is_sample)
+        actual = trial.step(as_module)
+        self._judge(actual, truth, peer, is_sample)
         if trial.entry.differentiable and not trial.device.lazy and truth.outputs:
             with within("without gradients"):  # A kernel often runs only then.
-                self._judge(trial.step(as_module, NO_GRAD), truth.only(OUTPUT), peer, is_sample)
+                inferred = trial.step(as_module, NO_GRAD)
+                if difference(inferred.only(OUTPUT), actual.only(OUTPUT), Fixed(exact)):
+                    self._judge(inferred, truth.only(OUTPUT), peer, is_sample)
 
     def _judge(self, actual: Observation, truth: Observation, peer: Observation | None, is_sample: bool) -> None:
         trial = self.trial
