@@ -12,7 +12,7 @@ from gradspec._core.faults import Kind
 from gradspec._core.plain_text import one_line, printable
 from gradspec._report.results import UNPROVED, Result, Status, tally
 
-_NUMBER = re.compile(r"(?<![\w.])[-+]?(\d[\d.,]*(e[-+]?\d+)?j?|nan|inf)\b|\[[\d, ]+\]")
+_NUMBER = re.compile(r"(?<![\w.])[-+]?(0x[\da-f]+|\d[\d.,]*(e[-+]?\d+)?j?|nan|inf)\b|\[[\d, ]+\]")
 _PLUGIN_OPTION = re.compile(r""" --plugin (?:'[^']*'|"'"|\S)+""")
 _QUOTED_NAME = re.compile(r"(?<=input )'\S+'|(?<=parameter )'\S+'")
 # On the CPU, a failure of these is the module's own, and is for its author to mend rather than to expect.
