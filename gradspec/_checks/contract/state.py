@@ -111,10 +111,9 @@ def _unsaved_differences(source: nn.Module, target: nn.Module) -> list[str]:
 
 def _refuses_own_state(trial: Trial) -> bool:
     """Moved buffers may break a rule of the module's, such as that one bound lies below another."""
-    module = trial.build()
     try:
         with must_work("load_state_dict"):
-            module.load_state_dict(stored_state(module))
+            trial.build(variant=1).load_state_dict(stored_state(trial.build()))
     except CheckFailed as failure:
         return isinstance(failure.__cause__, (ValueError, AssertionError)) and is_raised_aloud(failure.__cause__)
     return False
