@@ -90,7 +90,7 @@ FAULTS = [
         "nll_loss2d's backward raises for an input that is not contiguous",
         "nll_loss2d_backward",
         fails(
-            "noncontiguous memory_format",
+            "noncontiguous large_offsets memory_format",
             nn("NLLLoss", "NLLLoss2d"),
             "grad_input must be contiguous",
             sample="spatial_none",
