@@ -10,7 +10,7 @@ from torch import Tensor
 
 from gradspec._backends.draws import Draw, math_attention
 from gradspec._core import trees
-from gradspec._core.calls import FunctionInput
+from gradspec._core.calls import FunctionInput, call_tensors
 from gradspec._core.tensors import as_comparable, computable
 from gradspec._engine.variants.variant import Variant
 from gradspec._numerics.function import Variable
@@ -140,3 +140,11 @@ def observed(label: str, value: Any, kind: str = OUTPUT) -> Observation:
 
 def as_observation(given: Any) -> Observation:
     return given if isinstance(given, Observation) else observed(OUTPUT, given)
+
+
+def has_nan(seen: Observation) -> bool:
+    return any(output.isnan().any() for output in seen.outputs.values())
+
+
+def largest_input_size(seen: Observation) -> int:
+    return max(map(Tensor.numel, call_tensors(seen.arguments)), default=1)

@@ -23,7 +23,7 @@ from gradspec._engine.compare.compare import Allowance, compare
 from gradspec._engine.compare.form import Sides
 from gradspec._engine.compare.rounding import Rounding
 from gradspec._engine.evidence import Evidence
-from gradspec._engine.observation import Observation, as_observation, replaying
+from gradspec._engine.observation import Observation, as_observation, has_nan, replaying
 from gradspec._engine.subject.subject import Subject, move
 from gradspec._engine.subject.weights import Weights
 from gradspec._engine.variants import discrete, values
@@ -106,7 +106,7 @@ class Trial:
 
     def _accepts(self, call: FunctionInput) -> bool:
         seen = self.probing.attempt(FORWARD_ONLY, Variant(call=call))
-        return seen is not None and not any(output.isnan().any() for output in seen.outputs.values())
+        return seen is not None and not has_nan(seen)
 
     # Views: the same case under a variant, or elsewhere
 

@@ -19,7 +19,7 @@ from gradspec._core.faults import Kind
 from gradspec._core.refusals import ANY_EXCEPTION, may_decline
 from gradspec._core.tensors import same_values
 from gradspec._engine import Trial
-from gradspec._engine.observation import BUFFER, OUTPUT, Observation
+from gradspec._engine.observation import BUFFER, OUTPUT, Observation, has_nan
 from gradspec._engine.variants.variant import EVAL_MODE
 from gradspec._modules.saved_state import SavedState, preserving
 
@@ -87,7 +87,7 @@ class SideBySide:
         """None if eager itself cannot take this step."""
         try:
             expected = self.trial.observe(self.eager, call, order=self._order(step), keep_state=True)
-            if step.draw == 0 or not any(output.isnan().any() for output in expected.outputs.values()):
+            if step.draw == 0 or not has_nan(expected):
                 return expected
         except CheckFailed:
             if step.draw == 0 and step.order < 2:

@@ -12,15 +12,11 @@ from gradspec._checks.shared.twins import TwinComparison
 from gradspec._core.dtypes import dtype_name, epsilon, is_double, is_half, is_inexact, widest
 from gradspec._core.errors import CheckFailed, NotApplicable, Unsupported, within
 from gradspec._engine import Trial
-from gradspec._engine.observation import OUTPUT, Observation, replaying
+from gradspec._engine.observation import OUTPUT, Observation, has_nan, replaying
 from gradspec._engine.variants.axes import unrepeating
 from gradspec._engine.variants.variant import FORWARD_ONLY, IN_FLOAT64, RECORDING, Variant, under
 
 _COUNTS_EXCEEDED = 1.25
-
-
-def _has_nan(seen: Observation) -> bool:
-    return any(output.isnan().any() for output in seen.outputs.values())
 
 
 def _wider_results(trial: Trial) -> tuple[Observation, str]:
@@ -32,14 +28,14 @@ def _wider_results(trial: Trial) -> tuple[Observation, str]:
         except CheckFailed as failure:
             cause = f"it does not run in float64: {failure.summary}"
             continue
-        if not _has_nan(wider) or _has_nan(trial.plain):
+        if not has_nan(wider) or has_nan(trial.plain):
             return wider, dtype_name(widest(trial.dtype))
         cause = "it gives NaN in float64"  # As where a softmax in float32 meets a mask of float64's lowest value.
     trial.step()  # A module that fails in its own dtype is at fault.
     if (reference := independent_gradients(trial.recording_draws(), torch.float64)) is not None:
         trial.note(f"compared with the reference, since {cause}")
         return reference, "the reference in float64"
-    if (widened := trial.where_float64_is.attempt(RECORDING, IN_FLOAT64, under(Widen))) and not _has_nan(widened):
+    if (widened := trial.where_float64_is.attempt(RECORDING, IN_FLOAT64, under(Widen))) and not has_nan(widened):
         trial.note(f"its own tensors were lifted to float64, since {cause}")
         return widened, dtype_name(widest(trial.dtype))
     if is_half(trial.dtype) and (single := trial.where_float64_is.attempt(RECORDING, Variant(dtype=torch.float32))):

@@ -13,7 +13,6 @@ import torch
 from torch import Tensor
 
 from gradspec._core import tolerances
-from gradspec._core.calls import call_tensors
 from gradspec._core.dtypes import dtype_name, epsilon, is_double
 from gradspec._core.error_map import error_pattern
 from gradspec._core.errors import CheckFailed, listed
@@ -25,7 +24,7 @@ from gradspec._engine.compare.errors import ErrorSizes, allowance_used, signed_e
 from gradspec._engine.compare.form import Sides
 from gradspec._engine.compare.rounding import coarsest_inside, largest_gradient, perturbed_tensors
 from gradspec._engine.evidence import Evidence
-from gradspec._engine.observation import Key, Observation, Perturbation
+from gradspec._engine.observation import Key, Observation, Perturbation, largest_input_size
 
 
 class _Yardstick:
@@ -98,7 +97,7 @@ class Peer(Allowance):
 
     def _yardstick(self, pair: Pair) -> _Yardstick:
         if pair.key not in self._yardsticks:
-            largest_input = max(map(Tensor.numel, call_tensors(self._truth.arguments)), default=1)
+            largest_input = largest_input_size(self._truth)
             self._yardsticks[pair.key] = _Yardstick(pair, self._peers(pair), self._dtype, largest_input)
         return self._yardsticks[pair.key]
 

@@ -23,7 +23,7 @@ from gradspec._engine.compare.compare import Allowance, Pair
 from gradspec._engine.compare.errors import ErrorSizes, allowance_used, allowed_errors
 from gradspec._engine.compare.form import Sides
 from gradspec._engine.evidence import Evidence
-from gradspec._engine.observation import GRADIENT, SECOND_ORDER, Key, Observation, Perturbation
+from gradspec._engine.observation import GRADIENT, SECOND_ORDER, Key, Observation, Perturbation, largest_input_size
 
 
 def largest_gradient(seen: Observation) -> float:
@@ -114,7 +114,7 @@ class Rounding(Allowance):
             yield self._measure_long_sums
 
     def _measure_long_sums(self, wrong: list[Pair]) -> None:
-        terms = max(map(Tensor.numel, call_tensors(self._expected.arguments)), default=0)
+        terms = largest_input_size(self._expected)
         if terms > tolerances.SHORT_SUM and not is_half(self._precision):
             probe = tolerances.long_sums(terms)
             self._residue_of_sums = tolerances.RESIDUE_OF_LONG_SUMS * probe.backward_in_eps * epsilon(self._precision)
