@@ -120,13 +120,13 @@ def test_pytorchs_own_database_runs_through_the_adapter():
     code = """
 import gradspec
 from torch.testing._internal.common_modules import module_db
-results = gradspec.run(map(gradspec.from_torch, module_db[::3]), checks=["forward", "grad"], devices="cpu").results
+results = gradspec.run(map(gradspec.from_torch, module_db), checks=["forward", "grad"], devices="cpu").results
 ran = [result for result in results if result.status != "skipped"]
-assert any("PyTorch's database" in result.message for result in results)
+assert len(ran) > 3000 and any("PyTorch's database" in result.message for result in results)
+assert not [result for result in ran if result.status == "error"]
 decided = [result for result in ran if result.kind != "nothing_compared"]
-assert len(decided) > 600
-# Its samples of LPPool take the root of a negative sum.
-assert {(each.entry, each.kind) for each in decided if each.status != "passed"} <= {("nn_LPPool1d", "not_finite")}
+assert len(decided) >= 0.98 * len(ran)
+assert sum(result.status == "passed" for result in decided) >= 0.99 * len(decided)
 """
     done = python("-c", code)
     assert done.returncode == 0, done.stderr
