@@ -117,12 +117,13 @@ def _verdicts(parser: Parser) -> None:
 
 def _check(parser: Parser) -> None:
     add = parser.add_argument
-    add("subject", metavar="MODULE_OR_FILE:NAME", help="a module class, a factory or a function")
+    meaning = "a package, a module, a file or module:Class; with --input, a class, a factory or a function"
+    add("subject", metavar="TARGET", help=meaning)
     add("--init", action="append", metavar="ARGS", help="constructor arguments, as in 64,heads=4")
     meaning = "one argument of forward: a shape such as 2,8,64, or 'ids=randint(2, 9, high=50)'; may be repeated"
-    add("--input", dest="inputs", action="append", required=True, metavar="ARG", help=meaning)
+    add("--input", dest="inputs", action="append", metavar="ARG", help=meaning)
     add("--twin", metavar="MODULE_OR_FILE:NAME", help="a plain version to compare with")
-    add("-o", "--output", metavar="FILE", help="a new file to keep the entry in")
+    add("-o", "--output", metavar="FILE", help="a new file to keep the entries in")
 
 
 def _explain(parser: Parser) -> None:
@@ -160,7 +161,7 @@ def _record(parser: Parser) -> None:
 
 
 def _scan(parser: Parser) -> None:
-    parser.add_argument("package", metavar="PACKAGE", help="a name to import, such as mylib.layers")
+    parser.add_argument("package", metavar="TARGET", help="a package, a module, a file or module:Class")
 
 
 def _coverage(parser: Parser) -> None:
@@ -186,7 +187,7 @@ _SELECTION = (_targets, _checks, _tests, _cases)
 _COMMANDS = {
     "run": _Command("run checks on entries", "running.run", (*_SELECTION, _execution, _reports, _verdicts, _run)),
     "check": _Command(
-        "check one module or function, and print its entry",
+        "find bugs in a package or a module, with nothing written",
         "checking.check",
         (_check, _plugins, _seed_and_rules, _checks, _tests, _execution, _reports, _verdicts),
     ),
@@ -208,7 +209,7 @@ _COMMANDS = {
         "list a package's classes and options that no entry covers", "authoring.coverage", (_coverage,)
     ),
     "explore": _Command(
-        "search entries' ranges for the smallest failing sample",
+        "vary the samples of entries, and print the smallest one that fails",
         "authoring.explore",
         (_targets, _checks, _tests, _execution, _explore),
     ),

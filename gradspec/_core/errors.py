@@ -61,6 +61,10 @@ class CheckFailed(AssertionError):
         self.kind = kind
         self.tensor = tensor
         self.suggestion = suggestion
+        #: The labels of all wrong tensors, where the check knows of more than `tensor`.
+        self.tensors: tuple[str, ...] = ()
+        #: Names the root cause. Failures of a run with the same text here are one finding, whatever their kinds.
+        self.cause = ""
         #: Under what it happened, the outermost first.
         self.circumstances: list[str] = []
         self.place = Place()

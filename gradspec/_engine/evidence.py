@@ -4,10 +4,16 @@ from __future__ import annotations
 
 import attrs
 
+from gradspec._core.errors import CheckFailed
+from gradspec._core.waivers import Waiver
+
 
 @attrs.define
 class Evidence:
     notes: list[str] = attrs.Factory(list)
+    waivers: list[Waiver] = attrs.Factory(list)
+    #: Findings that do not end the case. If nothing fails, they give it the status `warning`.
+    warnings: list[CheckFailed] = attrs.Factory(list)
     has_compared: bool = False
     #: Whether something finite and not zero was compared.
     is_informative: bool = False
@@ -20,6 +26,17 @@ class Evidence:
     def note(self, text: str) -> None:
         if text not in self.notes:
             self.notes.append(text)
+
+    def waive(self, waiver: Waiver) -> None:
+        """Records a waiver once, and notes its reason."""
+        if waiver not in self.waivers:
+            self.waivers.append(waiver)
+        self.note(waiver.reason)
+
+    def warn(self, finding: CheckFailed) -> None:
+        """Records a warning, unless one with the same summary is there already."""
+        if all(finding.summary != earlier.summary for earlier in self.warnings):
+            self.warnings.append(finding.with_traceback(None))
 
     def record(self, is_informative: bool, allowance_used: float | None = None) -> None:
         self.has_compared = True

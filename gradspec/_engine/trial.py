@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import attrs
@@ -18,6 +18,7 @@ from gradspec._core.calls import FunctionInput, invoke, named_tensors
 from gradspec._core.dtypes import at_precision
 from gradspec._core.errors import CheckFailed, NotApplicable, listed, within
 from gradspec._core.rng import derive_seed
+from gradspec._core.waivers import Waiver
 from gradspec._engine.case import Case
 from gradspec._engine.compare.compare import Allowance, compare
 from gradspec._engine.compare.form import Sides
@@ -269,6 +270,27 @@ class Trial:
     def proved(self, allowance_used: float | None = None) -> None:
         """Records that the check compared something by its own means. Without that or `compare`, it cannot pass."""
         self.evidence.record(True, allowance_used)
+
+    def waive(self, rule: str, reason: str, *, tensors: Iterable[str] = (), leaves_unchecked: bool = False) -> None:
+        """Records on the result that the check excused a difference or left a comparison out.
+
+        Args:
+            rule: A short name for the kind of waiver. The summary counts waivers by it.
+            reason: What was excused and why.
+            tensors: The labels of the tensors that it covers.
+            leaves_unchecked: Whether a part of the module went unchecked. Such a pass does not meet `--require`.
+        """
+        self.evidence.waive(Waiver(rule=rule, reason=reason, tensors=tensors, leaves_unchecked=leaves_unchecked))
+
+    def warn(self, finding: CheckFailed) -> None:
+        """Records a finding and lets the check go on. If nothing fails, the case has the status `warning`."""
+        self.evidence.warn(finding)
+
+    def fail_unless_lenient(self, finding: CheckFailed) -> None:
+        """Raises a finding that may well be intended. For an entry with `lenient=True` it only warns."""
+        if not self.entry.lenient:
+            raise finding
+        self.warn(finding)
 
     def note(self, text: str) -> None:
         """Adds a line to the result's message."""

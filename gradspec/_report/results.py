@@ -10,6 +10,7 @@ import attrs
 import torch
 
 from gradspec._core.faults import ErrorMap, Kind, Place
+from gradspec._core.waivers import Waiver
 
 
 class Status(str, enum.Enum):
@@ -22,6 +23,7 @@ class Status(str, enum.Enum):
 
     ERROR = "error"
     FAILED = "failed"
+    WARNING = "warning"
     INCONCLUSIVE = "inconclusive"
     XFAILED = "xfailed"
     PASSED = "passed"
@@ -63,6 +65,7 @@ class Result:
         suggestion: The option of an entry that would declare this behaviour.
         traceback: That of the exception behind a failure.
         allowance_used: The worst error as a share of what was allowed. Above 1, the case fails.
+        waivers: What the check excused or left out. Each has a `rule`, a `reason` and the `tensors` that it covers.
         required: Whether the run demanded a proof of this check.
 
     Examples:
@@ -90,6 +93,7 @@ class Result:
     suggestion: str = attrs.field(default="", repr=False)
     traceback: str = attrs.field(default="", repr=False, eq=False)
     allowance_used: float | None = attrs.field(default=None, repr=False, eq=False)
+    waivers: tuple[Waiver, ...] = attrs.field(default=(), converter=tuple, repr=False)
     required: bool = attrs.field(default=False, repr=False)
 
     @property

@@ -9,6 +9,7 @@ import attrs
 
 from gradspec._core.dtypes import as_dtypes, dtype_name
 from gradspec._core.faults import ErrorMap, Kind, Place
+from gradspec._core.waivers import Waiver
 from gradspec._report.results import Result
 
 _TEXTS = [field.name for field in attrs.fields(Result) if str(field.type) == "str"] + ["dtype", "status"]
@@ -37,6 +38,7 @@ def from_json(fields: dict[str, Any]) -> Result:
         "seconds": float(fields.get("seconds", 0)),
         "kind": fields["kind"] if fields.get("kind") in list(Kind) else None,
         "place": _record(Place, fields.get("place")),
+        "waivers": [_record(Waiver, waiver) for waiver in fields.get("waivers", ())],
         "error_map": _record(ErrorMap, fields.get("error_map")),
     }
     return _record(Result, fields | converted)

@@ -17,6 +17,7 @@ _MARKS = {
     Status.FAILED: ("F", "bold red"),
     Status.ERROR: ("E", "bold red"),
     Status.INCONCLUSIVE: ("?", "yellow"),
+    Status.WARNING: ("w", "yellow"),
     Status.XFAILED: ("x", "cyan"),
     Status.UNSUPPORTED: ("u", "dim"),
     Status.SKIPPED: ("-", "dim"),

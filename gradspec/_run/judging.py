@@ -157,10 +157,12 @@ def judge(check: Check, trial: Trial, rules: Sequence[Rule], claim: bool | None)
         failure = CheckFailed(f"{claimed}, but {refusal}", kind=Kind.BROKEN_CLAIM)
         failure.__cause__ = refusal.__cause__
     except NoVerdict as reason:
-        return Outcome.of_no_verdict(reason)
+        return Outcome.of_warnings(trial.evidence) if trial.evidence.warnings else Outcome.of_no_verdict(reason)
     except unittest.SkipTest as reason:
         return Outcome(Status.SKIPPED, str(reason) or "skipped by a decorator", Kind.RULE)
     else:
+        if trial.evidence.warnings:
+            return Outcome.of_warnings(trial.evidence)
         surprise = unexpected_pass(rules)
         return Outcome(Status.FAILED, surprise, Kind.UNEXPECTED_PASS) if surprise else Outcome.of_pass(trial.evidence)
     is_unexpected = check.name != "forward" and failure.kind is Kind.EXCEPTION and not expecting(rules, failure)

@@ -17,6 +17,7 @@ from gradspec._core.errors import (
     describe,
 )
 from gradspec._core.faults import ErrorMap, Kind, Place
+from gradspec._core.waivers import Waiver
 from gradspec._engine.evidence import Evidence
 from gradspec._report import wording
 from gradspec._report.results import Result, Status
@@ -43,10 +44,22 @@ class Outcome:
     traceback: str = ""
     allowance_used: float | None = None
     error_map: ErrorMap | None = None
+    waivers: tuple[Waiver, ...] = ()
 
     @classmethod
     def of_pass(cls, evidence: Evidence) -> Outcome:
-        return cls(Status.PASSED, "\n".join(evidence.notes), allowance_used=evidence.allowance_used)
+        notes = "\n".join(evidence.notes)
+        return cls(Status.PASSED, notes, allowance_used=evidence.allowance_used, waivers=tuple(evidence.waivers))
+
+    @classmethod
+    def of_warnings(cls, evidence: Evidence) -> Outcome:
+        """The outcome of a case that warned and did not fail. The first warning gives its kind and place."""
+        return attrs.evolve(
+            cls.of_failure(evidence.warnings[0]),
+            status=Status.WARNING,
+            message="\n".join(map(str, evidence.warnings)),
+            waivers=tuple(evidence.waivers),
+        )
 
     @classmethod
     def of_failure(cls, failure: CheckFailed, expected_by: Rule | None = None) -> Outcome:

@@ -154,6 +154,8 @@ class ModuleInfo:
         laws: `Causal`, `Padding`, `Incremental` and `Law` records.
         skips: Rules from `skip`, `xfail` and `tolerance`.
         decorators: More rules, or test decorators.
+        lenient: Whether a broken convention, or a choice that looks deliberate, is a warning instead of a failure.
+            Wrong numbers, lost state and crashes in ordinary use still fail.
         train_and_eval_differ: Whether to run eval mode as well as train mode. Left out, it runs where the two differ.
             False claims that they agree.
         deterministic_eval: Whether eval mode repeats, and changes no state.
@@ -210,6 +212,7 @@ class ModuleInfo:
     laws: tuple[AnyLaw, ...] = attrs.field(default=(), converter=as_laws)
     skips: tuple[Rule, ...] = attrs.field(default=(), converter=as_rules)
     decorators: tuple[Rule, ...] = attrs.field(default=(), converter=as_rules)
+    lenient: bool = attrs.field(default=False, validator=v.boolean)
     train_and_eval_differ: bool | None = attrs.field(default=None, validator=v.optional_boolean)
     deterministic_eval: bool = attrs.field(default=True, validator=v.boolean)
     inplace: bool = attrs.field(default=False, validator=v.boolean)
