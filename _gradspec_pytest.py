@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import importlib.util
 import os
 import sys
 from collections import Counter
@@ -29,6 +28,10 @@ def pytest_addoption(parser: pytest.Parser) -> None:
         group.addoption(f"--gradspec-{name}", action="append", metavar=name.upper(), help=text)
     for name, form in _FORMS.items():
         group.addoption(f"--gradspec-{name}", metavar="FILE", help=f"write gradspec's report as {form}")
+    group.addoption("--gradspec-strict", action="store_true", help="treat gradspec's warnings as failures")
+    group.addoption(
+        "--gradspec-against", metavar="REV", help="also compare with a git revision, or with a folder of snapshots"
+    )
     group.addoption("--gradspec-record", metavar="FILE", help="write entries for the modules that the tests use")
 
 
@@ -52,6 +55,10 @@ def pytest_configure(config: pytest.Config) -> None:
         if values := config.getoption(f"gradspec_{name}"):
             separator = os.pathsep if name == "rules" else ","
             patch.setenv(f"GRADSPEC_{name.upper()}", values[-1] if name == "seed" else separator.join(values))
+    if config.getoption("gradspec_strict"):
+        patch.setenv("GRADSPEC_STRICT", "1")
+    if against := config.getoption("gradspec_against"):
+        patch.setenv("GRADSPEC_AGAINST", against)
     if not hasattr(config, "workerinput"):
         config.pluginmanager.register(_Results(config))
 
@@ -159,7 +166,4 @@ class _Results:
         counts = Counter(result["status"] for result in self.results)
         if unproved := [f"{counts[status]} {status}" for status in ("inconclusive", "unsupported") if counts[status]]:
             line = f"gradspec: the skipped cases include {' and '.join(unproved)}; -rs or --gradspec-html says why"
-            terminalreporter.write_line(line)
-        if self.results and not os.environ.get("GRADSPEC_DEVICE") and importlib.util.find_spec("torch_xla") is None:
-            line = "gradspec: XLA was not tested, since torch_xla is not installed; install the extra 'xla'"
             terminalreporter.write_line(line)

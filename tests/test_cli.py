@@ -67,9 +67,10 @@ def test_list(command):
     assert command("list", *GRAD, "--cases")[1].splitlines()[0] == "test_grad_nn_Tanh_cpu_float64[default]"
 
 
-def test_a_default_run_says_once_if_xla_is_missing(command):
-    output = command("run", "layers.py", "--check", "repr")[1]
-    assert output.count("XLA was not tested") == (importlib.util.find_spec("torch_xla") is None)
+def test_only_a_run_that_asks_for_xla_says_that_it_is_missing(command):
+    assert "XLA was not tested" not in command("run", "layers.py", "--check", "repr")[1]
+    if importlib.util.find_spec("torch_xla") is None:
+        assert command("run", "layers.py", "--check", "repr,spmd")[1].count("XLA was not tested") == 1
 
 
 def test_all_three_files_are_written(command):

@@ -105,12 +105,19 @@ def _snapshot(parser: Parser) -> None:
 
 def _repro(parser: Parser) -> None:
     parser.add_argument("--case", dest="ids", action="append", required=True, metavar="ID", help="a case that fails")
-    parser.add_argument("--against", metavar="DIR", help="the folder of snapshots, for a case of `snapshot`")
+    _against(parser)
+
+
+def _against(parser: Parser) -> None:
+    meaning = "also compare with a git revision, such as origin/main, or with a folder of snapshots"
+    parser.add_argument("--against", metavar="REV", help=meaning)
 
 
 def _verdicts(parser: Parser) -> None:
     add = parser.add_argument
     add("--require", action="append", metavar="A,B", help="checks or groups that must prove something")
+    add("--strict", action="store_const", const=True, help="treat warnings as failures")
+    _against(parser)
     add("-x", "--exitfirst", dest="exit_first", action="store_true", help="stop at the first failure")
     add("--durations", type=_count, nargs="?", const=10, metavar="N", help="list the N slowest checks and cases")
 
@@ -133,7 +140,6 @@ def _explain(parser: Parser) -> None:
 def _run(parser: Parser) -> None:
     parser.add_argument("--last-failed", "--lf", action="store_true", help="only the cases that failed last time")
     parser.add_argument("--watch", action="store_true", help="run again after each change of a file")
-    parser.add_argument("--against", metavar="DIR", help="also compare with the snapshots in this folder")
     parser.add_argument("--no-rules", dest="audit", action="store_const", const=True, help="ignore rules and opt-outs")
 
 

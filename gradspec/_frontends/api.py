@@ -44,6 +44,7 @@ def run(
     seed: int = 0,
     rules: str | os.PathLike[str] | Iterable[Rule] = (),
     require: Names = None,
+    strict: bool = False,
     against: str | os.PathLike[str] | None = None,
 ) -> Report:
     """Runs checks on entries, in this process. A fault in a module is a result, never an exception.
@@ -59,6 +60,7 @@ def run(
         rules: Further rules for all entries, or the path of an expectations file.
         require: Checks or groups that must prove something: an `inconclusive` or `unsupported` case of theirs is not
             ok, nor is it if all are skipped.
+        strict: Whether a warning fails the run.
         against: A folder of snapshots, for the check `snapshot`.
 
     Examples:
@@ -76,6 +78,7 @@ def run(
         seed=seed,
         rules=shared,
         require=require,
+        strict=strict,
         against=os.path.abspath(against) if against else None,
     )
     return _report(plan(entries, options), options)
@@ -91,6 +94,7 @@ def check_module(
     dtypes: DtypeNames = None,
     seed: int = 0,
     require: Names = None,
+    strict: bool = False,
     raise_exception: bool = True,
     **options: Any,
 ) -> Report:
@@ -107,6 +111,7 @@ def check_module(
         dtypes: Others than the module's own.
         seed: As for `run`.
         require: As for `run`.
+        strict: As for `run`.
         raise_exception: Whether a failure raises an AssertionError, whose `report` is the report.
         **options: Those of `ModuleInfo`, such as `batch_dim` or `laws`. `twin` takes an instance.
 
@@ -118,7 +123,7 @@ def check_module(
         raise UsageError(f"check_module takes an nn.Module instance, not {module!r:.80}; for a function, use gradcheck")
     if any(parameter.is_meta for parameter in module.parameters()):
         raise UsageError("the module is on the meta device, and has no values to check")
-    selection = Options(checks=checks, devices=devices, dtypes=dtypes, seed=seed, require=require)
+    selection = Options(checks=checks, devices=devices, dtypes=dtypes, seed=seed, require=require, strict=strict)
     chosen = {"dtypes": selection.dtypes} if selection.dtypes else {}
     entry = instance_entry(module, call_for(module, args, kwargs), **options | chosen)
     tests = [attrs.evolve(test, training=module.training) for test in plan(entry, selection) if test.training]

@@ -21,7 +21,7 @@ from gradspec._modules.cloning import CopyOf
 from gradspec._run.rule_validation import validate_entry, validate_shared_rules
 from gradspec._spec.entry import ModuleInfo
 from gradspec._spec.rules import Address, Rule
-from gradspec._spec.validation import as_tuple, is_int, must_be
+from gradspec._spec.validation import as_tuple, boolean, is_int, must_be
 
 NO_XLA = "XLA was not tested, since torch_xla is not installed; " + Xla.install_hint
 
@@ -51,6 +51,8 @@ class Options:
     rules: tuple[Rule, ...] = ()
     #: Checks or groups whose cases must prove something.
     require: tuple[str, ...] = attrs.field(default=(), converter=as_tuple)
+    #: Whether a warning fails the run.
+    strict: bool = attrs.field(default=False, validator=boolean)
     #: A folder of snapshots.
     against: str | None = None
     forbid_fallback: bool = False
@@ -76,7 +78,16 @@ class Options:
         return check.name in self.require or check.group in self.require
 
     def notes(self) -> list[str]:
-        return [NO_XLA] if self.devices is None and not device_named("xla").is_available() else []
+        """Return the notice that XLA is missing, if the user named a check that needs it and could not run."""
+        xla = device_named("xla")
+        if self.devices is not None or self.checks is None or xla.is_available():
+            return []
+        for name in self.checks:
+            checks = select_checks(name)
+            runs_here = any(check.runs_on(device) for check in checks for device in available_devices())
+            if not runs_here and any(check.runs_on(xla) for check in checks):
+                return [NO_XLA]
+        return []
 
 
 def method_name(

@@ -28,6 +28,7 @@ _VARIABLES = {
     "rules": "GRADSPEC_RULES",
     "require": "GRADSPEC_REQUIRE",
 }
+_SWITCH_VALUES = {"1": True, "true": True, "0": False, "false": False}
 
 
 @attrs.frozen(kw_only=True)
@@ -44,6 +45,7 @@ class Settings:
     rules: list[str] = attrs.Factory(list)
     require: list[str] = attrs.Factory(list)
     seed: int = attrs.field(default=0, validator=must_be("a whole number", is_int))
+    strict: bool = attrs.field(default=False, validator=boolean)
     cpu_fallback: bool = attrs.field(default=True, validator=boolean)
     workers: int | None = attrs.field(
         default=None, validator=must_be("0 or more", lambda n: n is None or (is_int(n) and n >= 0))
@@ -65,6 +67,7 @@ class Settings:
             seed=self.seed,
             against=self.against and os.path.abspath(self.against),
             require=self.require and toml.check_names("require", self.require),
+            strict=self.strict,
             rules=tuple(rule for path in self.rules for rule in read_rules(path)),
             forbid_fallback=not self.cpu_fallback,
             audit=self.audit,
@@ -81,6 +84,8 @@ class Settings:
             yield from ("--against", self.against)
         if indexed := [name for name in self.devices or () if ":" in name]:
             yield from ("--device", ",".join(indexed))
+        if self.strict:
+            yield "--strict"
         if not self.cpu_fallback:
             yield "--no-cpu-fallback"
         if self.audit:
@@ -103,7 +108,7 @@ def _from_project() -> Settings:
         return Settings()
     table = _table(_table(toml.read_toml(path), "tool"), "gradspec")
     try:
-        given = toml.with_known_keys(table, *_LISTS, "seed", "cpu_fallback", "workers", "timeout")
+        given = toml.with_known_keys(table, *_LISTS, "seed", "strict", "cpu_fallback", "workers", "timeout")
         given |= {key: toml.texts(key, given[key]) for key in _LISTS if key in given}
         for key in {"targets", "plugins", "rules"} & given.keys():  # Paths are relative to the file.
             paths = [(each, path.parent / each) for each in given[key]]
@@ -135,4 +140,10 @@ def load_settings() -> Settings:
             changes["seed"] = int(seed)
         except ValueError:
             raise UsageError(f"GRADSPEC_SEED must be a whole number, not {seed!r}") from None
+    if strict := os.environ.get("GRADSPEC_STRICT"):
+        if strict.lower() not in _SWITCH_VALUES:
+            raise UsageError(f"GRADSPEC_STRICT must be 1 or 0, not {strict!r}")
+        changes["strict"] = _SWITCH_VALUES[strict.lower()]
+    if against := os.environ.get("GRADSPEC_AGAINST"):
+        changes["against"] = against
     return attrs.evolve(_from_project(), pythonpath=pytest_pythonpath(), **changes)
