@@ -18,6 +18,8 @@ from gradspec._spec import declarations
 from gradspec._spec import validation as v
 from gradspec._spec.declarations import Autodiff, CustomGradient
 
+_QUICK_CHECKS = ("forward", "unused", "snapshot")
+
 
 @attrs.frozen
 class _Reference:
@@ -46,6 +48,8 @@ class ModuleInput:
         batched: False for a sample without the entry's batch axis.
         autodiff: Replaces the entry's declaration.
         custom_gradients: Are added to the entry's.
+        quick: True for a sample that gets only the checks `forward`, `unused` and `snapshot`. It suits one that runs
+            the same code as another sample, or that is there to show a crash.
 
     Examples:
         >>> sample = ModuleInput(FunctionInput(3, 2, bias=False), FunctionInput(randn(4, 3)), desc="no_bias")
@@ -68,10 +72,16 @@ class ModuleInput:
     custom_gradients: tuple[CustomGradient, ...] = attrs.field(
         default=(), kw_only=True, converter=v.as_tuple, validator=declarations.custom_gradients
     )
+    quick: bool = attrs.field(default=False, kw_only=True, validator=v.boolean)
 
     def __attrs_post_init__(self) -> None:
         for call in filter(None, (self.constructor_input, self.forward_input)):
             trees.require_sane((call.args, call.kwargs))
+
+
+def gets_check(sample: object, check: str) -> bool:
+    """Return whether the check of this name runs on the sample."""
+    return check in _QUICK_CHECKS or not getattr(sample, "quick", False)
 
 
 def reference_call(sample: ModuleInput, module: torch.nn.Module) -> Callable[..., Any]:
