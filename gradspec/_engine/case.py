@@ -26,8 +26,8 @@ class Case:
     dtype: torch.dtype
     training: bool
     seed: int
-    #: The same for all checks of the sample.
-    sample_seed: int = 0
+    #: The same for all checks of the sample. See `weights_seed`.
+    sample_seed: int | None = None
     #: If the module is a part of a larger one: what goes in front of its parameters' names there.
     prefix: str = ""
     #: Which of several devices of one type.
@@ -51,6 +51,11 @@ class Case:
         """For an entry with one sample and one dtype."""
         (sample,) = call_sample_function(entry.module_inputs_func, entry, entry.dtypes[0], training)
         return cls(entry=entry, sample=sample, dtype=entry.dtypes[0], training=training, **fields)
+
+    @property
+    def weights_seed(self) -> int:
+        """The seed of the weights and their perturbation. Checks of one sample share it, and so can share that work."""
+        return self.seed if self.sample_seed is None else self.sample_seed
 
     @property
     def call(self) -> FunctionInput:

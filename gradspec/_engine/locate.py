@@ -25,6 +25,7 @@ _INHERITED_OPTIONS = (
     "supports_forward_ad",
     "backward",
     "allow_cpu_fallback",
+    "lenient",
 )
 _INHERITED_FIELDS = ("device", "device_index", "training", "seed", "sample_seed", "tolerance", "forbid_fallback")
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import Any, TypeVar
 
 import attrs
 import torch
@@ -25,6 +25,7 @@ from gradspec._engine.compare.form import Sides
 from gradspec._engine.compare.rounding import Rounding
 from gradspec._engine.evidence import Evidence
 from gradspec._engine.observation import Observation, as_observation, has_nan, replaying
+from gradspec._engine.subject.construction import Constructor
 from gradspec._engine.subject.subject import Subject, move
 from gradspec._engine.subject.weights import Weights
 from gradspec._engine.variants import discrete, values
@@ -32,6 +33,8 @@ from gradspec._engine.variants.variant import FORWARD_ONLY, PLAIN, RECORDING, Co
 from gradspec._modules.casting import cast_call
 from gradspec._spec.entry import ModuleInfo
 from gradspec._spec.samples import ModuleInput
+
+Fact = TypeVar("Fact")
 
 
 @attrs.frozen(eq=False, slots=False)
@@ -85,6 +88,30 @@ class Trial:
     def call(self) -> FunctionInput:
         """The sample's forward arguments. Copy them before you change them."""
         return self.case.call if self.variant.dtype is None else cast_call(self.case.call, self.variant.dtype)
+
+    @property
+    def constructor(self) -> Constructor:
+        """The sample's constructor, for checks of construction itself. Others use `build`."""
+        return self.subject.constructor
+
+    @property
+    def weights(self) -> Weights:
+        """What is known about the case's weights: which are degenerate, and how they were perturbed."""
+        return self.subject.weights
+
+    @property
+    def is_large(self) -> bool:
+        """Whether the module's own passes cost more than the Python around them."""
+        return self.subject.is_large
+
+    def once_per_sample(self, name: str, find: Callable[[Trial], Fact]) -> Fact:
+        """Returns `find(trial)`, computed once for all checks of this sample, device, dtype and mode.
+
+        `find` gets a new trial with the sample's seed, so the answer does not depend on which check asks first. The
+        answer stays in memory with the sample, so keep it small.
+        """
+        case = attrs.evolve(self.case, seed=self.case.weights_seed)
+        return self.subject.known(name, lambda: find(Trial.of(case)))
 
     def inputs(self, call: FunctionInput | None = None) -> dict[str, Tensor]:
         """The tensors of a call by name."""
@@ -215,7 +242,9 @@ class Trial:
             seed: For the random draws and the cotangents. By default every observation gets the same.
         """
         runner = invoke if run is None else lambda _, call: invoke(run, call)
-        variant = self.variant | Variant(call=call, run=runner, order=order, seed=seed)
+        variant = self.variant | Variant(call=call, run=runner, seed=seed)
+        if order != 1:  # The default leaves the order of the trial's own variant in place.
+            variant |= Variant(order=order)
         if not keep_state:
             return self._noted(self.subject.observe(module, variant))
         # Saving the state would add to a lazy device's graph, and cannot reach what `run` holds.

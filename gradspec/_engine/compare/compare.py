@@ -166,7 +166,9 @@ def compare(
         look_again(wrong)
         wrong = _still_wrong(wrong, allowance)
     if wrong:
-        raise allowance.failure(wrong, sides)
+        failure = allowance.failure(wrong, sides)
+        failure.tensors = tuple(pair.label for pair in wrong)
+        raise failure
     allowance.conclude(pairs, evidence)
     telling = set() if evidence.is_informative else _telling_keys(expected)
     is_informative = any(allowance.is_informative(pair) for pair in pairs if pair.key in telling)

@@ -79,7 +79,7 @@ class Subject:
 
     @property
     def _weights_seed(self) -> int:
-        return self.weights.case.sample_seed if self.constructor.is_instance else self.weights.case.seed
+        return self.weights.case.weights_seed if self.constructor.is_instance else self.weights.case.seed
 
     def _probe(self, module: nn.Module) -> Probe:
         """Things are tried on the case's own sample and device, or on the CPU in place of a lazy one."""

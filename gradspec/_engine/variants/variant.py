@@ -6,7 +6,7 @@ import functools
 import operator
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
-from typing import Any
+from typing import Any, Literal
 
 import attrs
 import torch
@@ -18,46 +18,50 @@ from gradspec._core.calls import FunctionInput, invoke
 Layout = Callable[[Tensor], Tensor]
 Context = Callable[[], AbstractContextManager[Any]]
 Run = Callable[[nn.Module, FunctionInput], Any]
+#: None is an order of its own, so "not given" needs another value.
+Order = int | None | Literal["unset"]
 
 
 @attrs.frozen(kw_only=True, eq=False)
 class Variant:
+    """How a step differs from the plain one. A field that is left at its default changes nothing."""
+
     #: Goes in front of a failure, as in "with strided inputs".
     label: str = ""
     #: What a message calls its results.
     side: str = ""
 
     # The module
-    #: Whether weights that start at or near one value are moved.
+    #: Whether weights that start at or near one value are perturbed.
     moved: bool | None = None
     #: The module and the call are cast to this width.
     dtype: torch.dtype | None = None
-    #: Each changes a new module in place.
+    #: Each function changes a newly built module in place.
     changes: tuple[Callable[[nn.Module], object], ...] = ()
 
     # The call
     call: FunctionInput | None = None
     input_layout: Layout | None = None
-    #: Takes the module and the call, in place of calling the one with the other.
+    #: Takes the module and the call, and runs instead of `module(*args, **kwargs)`.
     run: Run = invoke
 
     # Backward
-    #: The highest derivative. At 0, gradients are off; at None they are on, but backward does not run.
-    order: int | None = 1
+    #: Given as `order=`. See the property of that name.
+    _order: Order = "unset"
     #: Whether to call `backward()` as a training loop does, which fills `.grad`, runs its hooks and frees the graph.
     accumulates: bool = False
     cotangent_layout: Layout | None = None
-    #: By the key of their output. The others are random.
+    #: Cotangents by the key of their output. The other outputs get random ones.
     cotangents: Mapping[tuple[str, ...], Tensor] | None = None
     #: Applied to each gradient inside backward, and to the statistics that normalisations save.
     backward_noise: Layout | None = None
 
     # The surroundings
     contexts: tuple[Context, ...] = ()
-    #: For the random draws and the cotangents.
+    #: Seeds the module's random numbers and the cotangents.
     seed: int | None = None
     records_draws: bool | None = None
-    #: Random draws to play back. One seed gives others in another dtype or layout, or on a device.
+    #: Random numbers to play back. The same seed gives other numbers in another dtype or layout, or on a device.
     draws: Sequence[Draw] | None = None
 
     # What is observed
@@ -69,16 +73,31 @@ class Variant:
     stays_pending: bool = False
 
     @property
+    def order(self) -> int | None:
+        """The highest derivative, 1 by default. At 0 gradients are off. At None they are on, without a backward."""
+        return 1 if self._order == "unset" else self._order
+
+    @property
     def alters_module(self) -> bool:
+        """Whether the variant needs a module of its own."""
         return self.moved is not None or self.dtype is not None or bool(self.changes)
 
     def __or__(self, other: Variant) -> Variant:
-        given = {name: value for name, default in _DEFAULTS if (value := getattr(other, name)) != default}
-        given |= {"changes": self.changes + other.changes, "contexts": self.contexts + other.contexts}
-        return attrs.evolve(self, **given)
+        """Combines two variants. `changes` and `contexts` add up, and in any other field that both set `other` wins."""
+        if other is PLAIN:
+            return self
+        if self is PLAIN:
+            return other
+        arguments = {}
+        for name, keyword, default in _FIELDS:
+            value = getattr(other, name)
+            arguments[keyword] = getattr(self, name) if value == default else value
+        arguments["changes"] = self.changes + other.changes
+        arguments["contexts"] = self.contexts + other.contexts
+        return Variant(**arguments)
 
 
-_DEFAULTS = [(field.name, field.default) for field in attrs.fields(Variant)]
+_FIELDS = [(field.name, field.name.removeprefix("_"), field.default) for field in attrs.fields(Variant)]
 
 PLAIN = Variant()
 NO_GRAD = Variant(order=0)
@@ -91,16 +110,17 @@ EVAL_MODE = Variant(changes=(operator.methodcaller("eval"),))
 
 
 def combined(*variants: Variant) -> Variant:
+    """Returns the variant with the changes of all. Later ones win."""
     return functools.reduce(operator.or_, variants)
 
 
 def under(*contexts: Context) -> Variant:
-    """Forward and backward run inside them."""
+    """Returns a variant in which forward and backward run inside these contexts."""
     return Variant(contexts=contexts)
 
 
 def forward_under(context: Context) -> Variant:
-    """Forward alone runs inside it."""
+    """Returns a variant in which forward, but not backward, runs inside this context."""
 
     def run(module: nn.Module, call: FunctionInput) -> Any:
         with context():
@@ -110,4 +130,5 @@ def forward_under(context: Context) -> Variant:
 
 
 def changing(change: Callable[[nn.Module], object]) -> Variant:
+    """Returns a variant that applies `change` to each newly built module."""
     return Variant(changes=(change,))
