@@ -7,7 +7,8 @@ from helpers import python, results
 from torch import nn
 
 import gradspec
-from gradspec._authoring.coverage import coverage, is_callable_module
+from gradspec._authoring.coverage import coverage
+from gradspec._authoring.packages import is_callable_module
 from gradspec._backends.xla import unpatched
 from gradspec._checks.gradients.helpers.first_order import agrees_with_reference
 from gradspec._core import trees

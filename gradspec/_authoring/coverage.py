@@ -3,27 +3,22 @@
 from __future__ import annotations
 
 import contextlib
-import importlib
-import inspect
-import pkgutil
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from types import ModuleType
 from typing import Any
 
 import attrs
-from torch import nn
 
 from gradspec._authoring.construction import PLACEMENT
+from gradspec._authoring.packages import import_package, is_public_class_of, submodules_of
 from gradspec._core.calls import FunctionInput
-from gradspec._core.errors import UsageError, summarize
+from gradspec._core.errors import UsageError
 from gradspec._core.rng import freeze_rng_state
 from gradspec._engine.subject.construction import Constructor
 from gradspec._modules.constructors import constructor_parameters
 from gradspec._run.samples import samples_of
 from gradspec._spec.entry import ModuleInfo
-
-_NOT_LIBRARY = ("__main__", "setup", "conftest", "tests", "test")
 
 
 @attrs.frozen
@@ -45,28 +40,7 @@ class Coverage:
 
 
 def submodule_names(package: ModuleType) -> list[str]:
-    found = pkgutil.iter_modules(getattr(package, "__path__", []))
-    return [f"{package.__name__}.{each.name}" for each in found if each.name not in _NOT_LIBRARY]
-
-
-def _modules(package: ModuleType, unreadable: list[str]) -> Iterator[ModuleType]:
-    yield package
-    for name in submodule_names(package):
-        try:
-            yield from _modules(importlib.import_module(name), unreadable)
-        except (Exception, SystemExit) as error:
-            unreadable.append(f"{name}: {summarize(error)}")
-
-
-def is_callable_module(value: Any) -> bool:
-    """A container or a base class has no forward of its own."""
-    is_module = isinstance(value, type) and issubclass(value, nn.Module)
-    return is_module and value.forward is not nn.Module.forward and not inspect.isabstract(value)
-
-
-def is_public_class_of(package: str, value: Any) -> bool:
-    is_own = is_callable_module(value) and f"{value.__module__}.".startswith(f"{package}.")
-    return is_own and not value.__name__.startswith("_")
+    return submodules_of(package).names
 
 
 def _is_default(value: Any, default: Any) -> bool:
@@ -105,14 +79,14 @@ def _varied_by_class(entries: Sequence[ModuleInfo]) -> dict[type, set[str]]:
 
 
 def coverage(package: ModuleType, entries: Sequence[ModuleInfo]) -> Coverage:
-    unreadable: list[str] = []
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        values = [value for module in _modules(package, unreadable) for value in list(vars(module).values())]
+        imported = import_package(package)
+        values = [value for module in imported.modules for value in list(vars(module).values())]
         varied = _varied_by_class(entries)
     own = {value for value in values if is_public_class_of(package.__name__, value)}
     if not own:
         raise UsageError(f"{package.__name__} defines no nn.Module class with a forward")
     classes = sorted(own, key=lambda kind: (kind.__module__, kind.__name__))
     options = {kind: {name: name in varied[kind] for name in _options(kind)} for kind in classes if kind in varied}
-    return Coverage([kind for kind in classes if kind not in varied], options, unreadable)
+    return Coverage([kind for kind in classes if kind not in varied], options, imported.omissions)

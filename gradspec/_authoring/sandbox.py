@@ -1,4 +1,4 @@
-"""Workers for code that nobody has vouched for: in an empty folder, offline, and within limits."""
+"""Workers for code that the user has not asked to run: offline, within limits, and unable to change any file."""
 
 from __future__ import annotations
 
@@ -11,45 +11,70 @@ import warnings
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+import attrs
 import torch
 
 from gradspec._authoring.memory import memory_limit
+from gradspec._authoring.protection import protect_files_for_good
 from gradspec._backends.process_state import restoring_process_state
 from gradspec._core.errors import summarize
 from gradspec._workers.pool import Pool, Slot, Task
 from gradspec._workers.post_mortem import Crashed
 
+# Enough for any sample that is small enough to be checked. A wrong guess at a size may ask for far more.
 _MOST_BYTES = 2 * 2**30
 _MOST_WORKERS = 4
-# Each worker imports the user's packages anew.
+# Each worker imports the user's packages anew, which takes about as long as this many tasks.
 _TASKS_WORTH_A_WORKER = 40
-_VARIABLES = {
-    **dict.fromkeys(("HF_HUB_OFFLINE", "TRANSFORMERS_OFFLINE", "HF_DATASETS_OFFLINE"), "1"),
+# With these, libraries use their caches and fail at once, where they would otherwise retry a download.
+_OFFLINE_VARIABLES = {
+    "HF_HUB_OFFLINE": "1",
+    "TRANSFORMERS_OFFLINE": "1",
+    "HF_DATASETS_OFFLINE": "1",
     "WANDB_MODE": "offline",
-    "CUDA_VISIBLE_DEVICES": "",
 }
 _NETWORK_EVENTS = {"socket.connect", "socket.sendto", "socket.getaddrinfo", "socket.gethostbyname"}
 
 
-def _refuse_connections(event: str, _args: object) -> None:
+def _reject_connections(event: str, _args: object) -> None:
     if event in _NETWORK_EVENTS:
         raise PermissionError("gradspec has switched downloads off")
 
 
-def _enter(folder: str, paths: list[str], package: str) -> None:
-    os.chdir(folder)
-    os.environ.update(_VARIABLES)
+def _go_offline() -> None:
+    os.environ.update(_OFFLINE_VARIABLES)
+    sys.addaudithook(_reject_connections)
+
+
+def _protect_and_run(setup: Task, scratch: str, writable: Sequence[str], offline: bool) -> Any:
+    protect_files_for_good(scratch, writable)
+    if offline:
+        _go_offline()
+    return setup.function(*setup.args)
+
+
+def protected_setup(setup: Task, scratch: str, writable: Sequence[str] = (), offline: bool = False) -> Task:
+    """Return a setup task for a worker, which protects the user's files for good and then does `setup`.
+
+    The caller owns the folder `scratch`, and removes it once its workers have ended.
+    """
+    return attrs.evolve(setup, function=_protect_and_run, args=(setup, scratch, writable, offline))
+
+
+def _enter_sandbox(scratch: str, paths: list[str], package: str) -> None:
     sys.path[:] = paths
-    sys.addaudithook(_refuse_connections)
+    protect_files_for_good(scratch, leaves_folder=True)
+    _go_offline()
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""
     torch.set_num_threads(1)
-    with contextlib.suppress(Exception, SystemExit):  # A task will say why.
+    # If the import fails, the first task fails in the same way and reports the reason.
+    with restoring_process_state(), contextlib.suppress(Exception, SystemExit):
         importlib.import_module(package)
 
 
-def _confined(function: Callable[[Any], Any], item: Any) -> Any:
+def _run_within_limits(function: Callable[[Any], Any], item: Any) -> Any:
     with restoring_process_state(), warnings.catch_warnings(), torch.enable_grad():
         warnings.simplefilter("ignore")
-        os.chdir(tempfile.mkdtemp(dir=os.getcwd()))
         try:
             with memory_limit(_MOST_BYTES):
                 return function(item)
@@ -58,18 +83,25 @@ def _confined(function: Callable[[Any], Any], item: Any) -> Any:
 
 
 class Sandbox(contextlib.ExitStack):
-    """Its workers import from `paths`. They import `package` first, outside the limits."""
+    """A pool of protected workers, as a context manager.
+
+    Args:
+        paths: The folders that the workers import from.
+        seconds: The time limit for one task.
+        package: A module that each worker imports first, outside the limits on time and memory.
+    """
 
     def __init__(self, paths: Sequence[str], seconds: float, package: str = "torch") -> None:
         super().__init__()
-        folder = self.enter_context(tempfile.TemporaryDirectory(ignore_cleanup_errors=True))
-        setup = Task(_enter, (folder, list(map(os.path.abspath, paths)), package))
+        scratch = self.enter_context(tempfile.TemporaryDirectory(ignore_cleanup_errors=True))
+        setup = Task(_enter_sandbox, (scratch, list(map(os.path.abspath, paths)), package))
         self._slots = [Slot(setup=setup) for _ in range(min(os.cpu_count() or 1, _MOST_WORKERS))]
         self._seconds = seconds
 
     def answers(self, function: Callable[[Any], Any], items: Sequence[Any]) -> Iterator[tuple[Any, Any]]:
-        """Each item with `function(item)`, as they finish. An exception, a crash or a hang gives a Crashed."""
+        """Yield each item with `function(item)`, as they finish. An exception, a crash or a hang gives a Crashed."""
         pool = Pool(self._slots[: 1 + len(items) // _TASKS_WORTH_A_WORKER])
         self.callback(pool.close)
-        for task, answer in pool.answers([Task(_confined, (function, item), timeout=self._seconds) for item in items]):
+        tasks = [Task(_run_within_limits, (function, item), timeout=self._seconds) for item in items]
+        for task, answer in pool.answers(tasks):
             yield task.args[1], answer

@@ -10,7 +10,7 @@ import math
 import sys
 import textwrap
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import attrs
@@ -77,6 +77,21 @@ def labelled(label: str, source: Source) -> Source:
     return label + source if isinstance(source, str) else attrs.evolve(source, opening=label + source.opening)
 
 
+def aliases_for(home: str, name: str) -> Iterator[str]:
+    """Yield names for `name` from the module `home`, the plainest first: Attention, then BeitAttention."""
+    yield name
+    alias = name
+    for part in reversed(home.split(".")):
+        words = [word for word in part.split("_") if word and word.lower() not in (name.lower(), "modeling")]
+        if name[0].isupper():
+            alias = "".join(word[0].upper() + word[1:] for word in words) + alias
+        else:
+            alias = "_".join([*words, alias])
+        if alias.isidentifier():
+            yield alias
+    yield from (f"{name}_{count}" for count in itertools.count(2))
+
+
 class Writer:
     """Collects the imports and the shared values that the expressions need."""
 
@@ -91,8 +106,11 @@ class Writer:
         if home == "__main__" or not all(map(str.isidentifier, home.split("."))):
             raise Inexpressible(f"{name or home} cannot be imported")
         alias = name
-        while name and self._names.setdefault(alias, (home, name)) != (home, name):
-            alias += "_"
+        if name:
+            alias = next(
+                free for free in aliases_for(home, name) if self._names.get(free, (home, name)) == (home, name)
+            )
+            self._names[alias] = (home, name)
         self.imports.setdefault(home, set()).add(name if alias == name else f"{name} as {alias}")
         return alias
 

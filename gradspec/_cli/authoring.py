@@ -13,6 +13,7 @@ import attrs
 from gradspec._authoring import coverage as measure
 from gradspec._authoring import exploration
 from gradspec._authoring.exploration import Choice, case_at, ranged_samples
+from gradspec._authoring.protection import protected_files
 from gradspec._authoring.repro.scripts import NEEDS_GRADSPEC, Script, candidate_scripts, first_that_shows_fault
 from gradspec._authoring.source import Group, Inexpressible, Writer, labelled, text
 from gradspec._cli import keywords
@@ -36,12 +37,13 @@ from gradspec._workers.post_mortem import Crashed
 def coverage(arguments: argparse.Namespace) -> int:
     settings = settings_from(arguments)
     targets = Targets(settings.pythonpath)
-    found = measure.coverage(targets.load(arguments.package), targets.entries(settings.targets))
+    with protected_files():
+        found = measure.coverage(targets.load(arguments.package), targets.entries(settings.targets))
     unvaried = {
         kind: [name for name, varied in options.items() if not varied] for kind, options in found.options.items()
     }
     sections = {
-        "could not be imported": found.unreadable,
+        "not searched": found.unreadable,
         "no entry": [f"{kind.__module__}.{kind.__name__}" for kind in found.missing],
         "options that no sample varies": [
             f"{kind.__name__}: {', '.join(names)}" for kind, names in unvaried.items() if names
