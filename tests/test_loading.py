@@ -1,4 +1,4 @@
-"""`state_dict`, `meta_init` and `registration`: loading as people do, and what is only a warning for a lenient entry."""
+"""`state_dict`, `meta_init` and `registration`: loading as people do, and the warnings of a lenient entry."""
 
 import fractions
 

@@ -16,8 +16,23 @@ import torch
 from torch import Tensor, nn
 
 from gradspec._spec.rules import Rule
+from gradspec._workers.limits import memory_limit
 
-_CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
+_MISSING_KERNEL = re.compile(
+    r"not implemented for '(BFloat16|Half|ComplexHalf)'|[Uu]nsupported dtype (BFloat16|Half)|"
+    r"Low precision dtypes not supported|could not create a primitive descriptor|does not support bf16|"
+    r"unsupported ScalarType BFloat16|Expected both inputs to be Half, Float or Double tensors but got BFloat16"
+)
+
+
+def is_missing_half_kernel(message: str) -> bool:
+    """Whether an error message is torch's way to say that an operator has no kernel for a 16-bit dtype."""
+    return _MISSING_KERNEL.search(message) is not None
+
+
+def has_bfloat16_kernels() -> bool:
+    """Whether this CPU has fast bfloat16 kernels. Without them, a product is many times slower than in float32."""
+    return torch.backends.mkldnn.is_available() and bool(torch.ops.mkldnn._is_mkldnn_bf16_supported())
 
 
 class Device:
@@ -166,10 +181,9 @@ class Cpu(Device):
         return torch.device("cpu")
 
     def free_memory(self) -> float:
-        """A container's limit lies below what the machine has."""
-        limit = _CONTAINER_LIMIT.read_text().strip() if _CONTAINER_LIMIT.exists() else ""
-        in_container = int(limit) - psutil.Process().memory_info().rss if limit.isdigit() else math.inf
-        return min(psutil.virtual_memory().available, in_container)
+        """The limit of a container or a batch job may lie below what the machine has."""
+        left_in_group = memory_limit() - psutil.Process().memory_info().rss
+        return min(psutil.virtual_memory().available, left_in_group)
 
     def seed(self, seed: int) -> None:
         """The CPU's generator is seeded for every device."""
