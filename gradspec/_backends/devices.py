@@ -17,6 +17,7 @@ from torch import Tensor, nn
 
 from gradspec._spec.rules import Rule
 from gradspec._workers.limits import memory_limit
+from gradspec._workers.pool import ALTERS_WORKER
 
 _MISSING_KERNEL = re.compile(
     r"not implemented for '(BFloat16|Half|ComplexHalf)'|[Uu]nsupported dtype (BFloat16|Half)|"
@@ -60,6 +61,8 @@ class Device:
     is_deterministic: ClassVar[bool] = False
     #: Whether a failed assertion in a kernel shows only later, and spoils the process. It is probed after each case.
     asserts_asynchronously: ClassVar[bool] = False
+    #: Whether a run that names no devices uses it wherever it is available.
+    runs_by_default: ClassVar[bool] = True
     #: A `torch.compile` back end that `device_parity` tries as well.
     compile_backend: ClassVar[str | None] = None
 
@@ -161,6 +164,11 @@ class Device:
         return None
 
 
+def has_python_backends() -> bool:
+    """Whether this torch lets Python define a device, as it does from 2.10 on."""
+    return hasattr(torch._C, "_acc")
+
+
 class Cpu(Device):
     name = "cpu"
     is_deterministic = True
@@ -193,3 +201,7 @@ class Cpu(Device):
 
     def fetch(self, tensors: Sequence[Tensor]) -> list[Tensor]:
         return [tensor.detach().clone() for tensor in tensors]
+
+    def environment_for(self, check: str) -> Mapping[str, str] | None:
+        """`device_placement` installs the simulated device, which stays for the life of the process."""
+        return {ALTERS_WORKER: "1"} if check == "device_placement" and has_python_backends() else None

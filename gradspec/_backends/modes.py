@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -22,6 +22,11 @@ class OperatorMode(TorchDispatchMode):
     supports_higher_order_operators = True
 
     @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        """torch would wrap the handler in a function that imports dynamo, which takes a second. See below."""
+        return False
+
+    @classmethod
     def ignore_compile_internals(cls) -> bool:
         return True
 
@@ -32,6 +37,16 @@ class OperatorMode(TorchDispatchMode):
 
     def dispatch(self, func: Any, types: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         raise NotImplementedError
+
+
+def _hide_from_dynamo(function: Callable[..., Any]) -> None:
+    """Keep dynamo from compiling the function or what it calls, without importing dynamo."""
+    frames: Any = torch._C._dynamo.eval_frame
+    skip = frames._FrameAction.SKIP
+    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+
+
+_hide_from_dynamo(OperatorMode.__torch_dispatch__)
 
 
 @contextmanager

@@ -12,13 +12,14 @@ import torch
 from gradspec._backends.accelerators import Cuda, Mps, Xpu
 from gradspec._backends.devices import Cpu, Device
 from gradspec._backends.process_state import restoring_process_state
+from gradspec._backends.simulated.device import Simulated
 from gradspec._backends.xla import Xla, without_patches
 from gradspec._core.errors import UsageError, entry_code, summarize, unknown
 from gradspec._core.plugins import entry_points
 from gradspec._core.rng import freeze_python_generators, freeze_torch_generators
 
 CPU = Cpu()
-_DEVICES: dict[str, Device] = {device.name: device for device in (CPU, Xla(), Cuda(), Mps(), Xpu())}
+_DEVICES: dict[str, Device] = {device.name: device for device in (CPU, Xla(), Cuda(), Mps(), Xpu(), Simulated())}
 DeviceClass = TypeVar("DeviceClass", bound=type[Device])
 
 
@@ -59,7 +60,7 @@ def known_devices() -> dict[str, Device]:
 
 
 def available_devices() -> list[Device]:
-    return [device for device in known_devices().values() if device.is_available()]
+    return [device for device in known_devices().values() if device.runs_by_default and device.is_available()]
 
 
 def device_named(name: str) -> Device:

@@ -7,6 +7,7 @@ import importlib.machinery
 import importlib.util
 import io
 import marshal
+import os
 import pickle
 import sys
 import types
@@ -38,7 +39,9 @@ class _ByFile:
         return None
 
 
-def _load_and_call(path: list[str], files: dict[str, str], work: bytes) -> Any:
+def _load_and_call(folder: str, path: list[str], files: dict[str, str], work: bytes) -> Any:
+    """In the worker: take the caller's working folder and import paths, and then unpickle the call and make it."""
+    os.chdir(folder)
     if _ByFile not in sys.meta_path:
         sys.meta_path.append(_ByFile)
     _ByFile.files.update(files)
@@ -89,7 +92,7 @@ def call_in_worker(
         raise UsageError(f"pickling raised {summarize(error)}") from None
     files = users_modules()
     _close_if_stale(slot_for(variables), files)
-    answer = slot_for(variables).run(Task(_load_and_call, (sys.path, files, work), variables, timeout))
+    answer = slot_for(variables).run(Task(_load_and_call, (os.getcwd(), sys.path, files, work), variables, timeout))
     if isinstance(answer, Crashed):
         raise answer
     return answer

@@ -18,6 +18,9 @@ from gradspec._workers.worker import LocalWorker
 
 Worker = LocalWorker | RemoteWorker
 DEFAULT_TIMEOUT = 600.0
+#: A task with only this variable can run in an ordinary worker, but leaves it unfit for ordinary tasks. Such tasks
+#: come last, so that no worker has to be replaced, and load the user's code again, for their sake.
+ALTERS_WORKER = "GRADSPEC_ALTERS_WORKER"
 
 
 @attrs.frozen(eq=False)
@@ -30,6 +33,10 @@ class Task:
     timeout: float = DEFAULT_TIMEOUT
     #: Tasks of one group go faster in one process, whose caches they share.
     group: Hashable = None
+
+    @property
+    def alters_worker(self) -> bool:
+        return set(self.variables) == {ALTERS_WORKER}
 
 
 @attrs.frozen
@@ -56,13 +63,15 @@ class Slot:
     _worker: Worker | None = None
     _variables: Mapping[str, str] | None = None
 
-    def _worker_with(self, variables: Mapping[str, str]) -> Worker:
-        if self._worker is not None and variables == self._variables:
+    def _worker_for(self, task: Task) -> Worker:
+        """Return the running worker if it suits the task, and otherwise replace it."""
+        is_suitable = task.variables == self._variables or (task.alters_worker and not self._variables)
+        self._variables = task.variables
+        if self._worker is not None and is_suitable:
             return self._worker
         self.close()
-        self._variables = variables
         try:
-            self._worker = worker = self.start(variables)
+            self._worker = worker = self.start(task.variables)
             if self.setup is not None:
                 _answer_from(worker, self.setup)
         except (Crashed, UsageError, OSError) as error:
@@ -73,7 +82,7 @@ class Slot:
         """The answer, or the exception Crashed. An exception over there is a UsageError here."""
         self.running = task
         try:
-            answer = _answer_from(self._worker_with(task.variables), task)
+            answer = _answer_from(self._worker_for(task), task)
         except Crashed as crash:
             answer = Retiring(crash)
         except BaseException:
@@ -99,8 +108,10 @@ class _Backlog:
     def __init__(self, tasks: Sequence[Task]) -> None:
         self._lock = threading.Lock()
         self._groups: dict[Hashable, deque[Task]] = {}
+        self._last = deque(task for task in tasks if task.alters_worker)
         for task in tasks:
-            self._groups.setdefault(task.group, deque()).append(task)
+            if not task.alters_worker:
+                self._groups.setdefault(task.group, deque()).append(task)
         self._not_begun = deque(self._groups.values())
 
     def for_one_slot(self) -> Iterator[Task]:
@@ -109,7 +120,7 @@ class _Backlog:
             with self._lock:
                 if not own and self._not_begun:
                     own = self._not_begun.popleft()
-                own = own or max(self._groups.values(), key=len, default=own)
+                own = own or max(self._groups.values(), key=len, default=own) or self._last
                 if not own:
                     return
                 task = own.popleft()

@@ -12,6 +12,12 @@ import sys
 from gradspec._core.errors import UsageError, describe
 
 _SET_PARENT_DEATH_SIGNAL = 1
+_is_serving = False
+
+
+def is_worker() -> bool:
+    """Whether this process is one of gradspec's workers, and not the user's own."""
+    return _is_serving
 
 
 def die_with_parent() -> None:
@@ -30,6 +36,8 @@ def _answer(request: bytes) -> bytes:
 
 def serve() -> None:
     """Requests come on standard input and answers go to standard output, both as pickles."""
+    global _is_serving
+    _is_serving = True
     die_with_parent()
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent decides what an interrupt means.
     requests = os.fdopen(os.dup(0), "rb")
