@@ -185,6 +185,7 @@ FAULTY = {
     "deepcopy": entry(linear(lambda self, x: self.project(x), lambda self: {"project": lambda x: x @ self.weight})),
     "factory_kwargs": entry(linear(scaled, lambda self: {"scale": nn.Parameter(torch.ones(5))})),
     "conversion": entry(linear(lambda self, x: x @ self.mixer, lambda self: {"mixer": torch.eye(5)})),
+    "device_placement": applying(lambda x: x + torch.arange(5)),
     "meta_init": entry(linear(scaled, lambda self: {"scale": torch.ones(5)})),
     "batch_independence": applying(lambda x: x.softmax(0), batch_dim=0),
     "training_loop": entry(linear(caching_in_eval, cached=None)),

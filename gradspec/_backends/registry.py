@@ -19,7 +19,8 @@ from gradspec._core.plugins import entry_points
 from gradspec._core.rng import freeze_python_generators, freeze_torch_generators
 
 CPU = Cpu()
-_DEVICES: dict[str, Device] = {device.name: device for device in (CPU, Xla(), Cuda(), Mps(), Xpu(), Simulated())}
+SIMULATED = Simulated()
+_DEVICES: dict[str, Device] = {device.name: device for device in (CPU, Xla(), Cuda(), Mps(), Xpu(), SIMULATED)}
 DeviceClass = TypeVar("DeviceClass", bound=type[Device])
 
 

@@ -5,12 +5,15 @@ import importlib
 _MODULES = {
     "values": ("forward", "precision", "errors"),
     "gradients": ("finite_differences", "forward_ad", "vmap"),
-    "contract": ("layouts", "modes", "state", "copies", "placement", "meta", "batches", "training_loop"),
+    "contract": (
+        *("layouts", "modes", "state", "copies", "placement", "device_placement", "autocast", "meta", "batches"),
+        "training_loop",
+    ),
     "kernels": ("twin", "uninitialized", "bounds", "custom_ops"),
     "laws": ("causality", "padding", "incremental", "law"),
     "jit": ("torchscript", "compilers", "export", "runtimes"),
     "device": ("parity", "compile_once", "replicas", "bounded_shapes"),
-    "thorough": ("edge_values", "training_tricks", "large_offsets", "spmd"),
+    "thorough": ("edge_values", "checkpoint", "large_offsets", "spmd"),
     "distributed": ("data_parallel", "tensor_parallel"),
     "stored": ("snapshot",),
 }

@@ -22,7 +22,7 @@ from gradspec._spec import validation as v
 from gradspec._spec.entry import CLAIMS, ModuleInfo
 
 Function = TypeVar("Function", bound=Callable[[Trial], None])
-DeviceChoice = Literal["all", "cpu", "eager", "accelerators", "lazy", "xla"]
+DeviceChoice = Literal["all", "cpu", "cpu_alone", "eager", "accelerators", "lazy", "xla"]
 DtypeChoice = Literal["each", "one", "one_of_each_kind", "widest_of_each_kind", "full_precision", "below_64_bits"]
 STORED_GROUP = "stored"
 #: Their checks run only when asked for.
@@ -35,6 +35,7 @@ _GROUPS = ("values", "gradients", "contract", "kernels", "laws", "jit", "device"
 _DEVICES: dict[str, tuple[str, Callable[[Device], bool]]] = {
     "all": ("on every device", lambda device: True),
     "cpu": ("on the CPU", lambda device: device.name == "cpu"),
+    "cpu_alone": ("on the CPU", lambda device: device.name == "cpu"),
     "eager": ("on every eager device", lambda device: not device.lazy),
     "accelerators": ("on every device but the CPU", lambda device: device.name != "cpu"),
     "lazy": ("on lazy devices", lambda device: device.lazy),
@@ -115,6 +116,15 @@ class Check:
     def runs_on(self, device: Device) -> bool:
         return _DEVICES[self.devices][1](device)
 
+    def runs_for(self, entry: ModuleInfo, device: Device) -> bool:
+        """Whether the entry gets cases on this device.
+
+        A check for "cpu" needs only one device, so it moves to the accelerators for an entry with no dtypes on the CPU.
+        """
+        if self.devices == "cpu" and not entry.supported_dtypes("cpu"):
+            return not device.lazy
+        return self.runs_on(device)
+
     def chosen_dtypes(self, offered: Dtypes, were_asked_for: bool) -> Dtypes:
         return offered if were_asked_for and self.dtypes not in _EVEN_IF_ASKED else _DTYPES[self.dtypes][1](offered)
 
@@ -156,7 +166,8 @@ def register_check(
     Args:
         name: An identifier that no check or group has.
         group: Every group but `thorough`, `distributed`, `deploy` and `stored` runs by default.
-        devices: Where it runs: "all", "cpu", "eager", "accelerators", "lazy" or "xla".
+        devices: Where it runs: "all", "cpu", "cpu_alone", "eager", "accelerators", "lazy" or "xla". For an entry with
+            no dtypes on the CPU, "cpu" means the eager accelerators, and "cpu_alone" nowhere.
         dtypes: Which of the entry's it takes: "each", "one", "one_of_each_kind", "widest_of_each_kind",
             "full_precision" or "below_64_bits".
         weights: Whether modules are built with their "initial" weights, with "moved" ones, or with "both" in turn.

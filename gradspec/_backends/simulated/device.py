@@ -11,6 +11,7 @@ import torch
 from gradspec._backends.accelerators import Cuda
 from gradspec._backends.devices import Cpu, has_python_backends
 from gradspec._backends.simulated import installation, memory
+from gradspec._backends.simulated.kernels import STATE
 
 
 @functools.cache
@@ -22,6 +23,15 @@ def _has_backward_thread() -> bool:
     except RuntimeError:
         return False
     return True
+
+
+@contextmanager
+def recovering() -> Iterator[None]:
+    """A context after which the device works again, whatever assertion failed in it. A real GPU has nothing like it."""
+    try:
+        yield
+    finally:
+        STATE.failed_assertion = ""
 
 
 class Simulated(Cuda):
@@ -46,6 +56,10 @@ class Simulated(Cuda):
     def session(self) -> Iterator[None]:
         with super().session(), torch.autograd.set_multithreading_enabled(_has_backward_thread()):
             yield
+
+    def torch_device(self, index: int = 0) -> torch.device:
+        self.start()  # Until then torch does not know the name.
+        return super().torch_device(index)
 
     def free_memory(self) -> float:
         return Cpu().free_memory()

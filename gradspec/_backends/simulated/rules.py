@@ -32,6 +32,13 @@ _VALUE_ERRORS = re.compile(
     r"index out of range: -?\d|out of range: tried to access index|out of DATA bounds|Index \d+ of input takes value|"
     r"elements of (input|target) should be between 0 and 1|probability tensor contains|Class values must be"
 )
+#: torch's errors for an argument that must stay on the CPU, such as the lengths of a packed sequence.
+_WANTED_ON_CPU = r"should be a 1D CPU int64 tensor|to be on cpu"
+#: The errors that torch's own code raises for a tensor on the wrong device, in the same way for any accelerator.
+_PLACEMENT_ERRORS = re.compile(
+    rf"{_WANTED_ON_CPU}|(on|at|have) the same device|expected device \S+ but got|device type tensor to numpy|"
+    r"device type for generator|either on cpu or on the same|is not on the expected device"
+)
 
 
 class MixedDevices(RuntimeError):
@@ -57,6 +64,16 @@ def require_one_device(operator: str, arguments: Mapping[str, Any], written: fro
         for tensor in value if isinstance(value, (list, tuple)) else [value]:
             if isinstance(tensor, Tensor) and tensor.is_cpu and not (accepts_scalar and tensor.dim() == 0):
                 raise MixedDevices(operator, name, tensor)
+
+
+def is_placement_error(error: BaseException) -> bool:
+    """Whether the error says that a tensor is on the wrong device, as it would on CUDA."""
+    return _PLACEMENT_ERRORS.search(str(error)) is not None
+
+
+def wants_argument_on_cpu(error: BaseException) -> bool:
+    """Whether the error says that a tensor on the device should have been on the CPU."""
+    return re.search(_WANTED_ON_CPU, str(error)) is not None
 
 
 def is_device_side_assert(error: Exception) -> bool:

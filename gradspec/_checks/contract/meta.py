@@ -43,16 +43,16 @@ def _claims_meta_device(module: nn.Module) -> bool:
 
 def _ordinary_instance(trial: Trial) -> nn.Module:
     """Build the instance that the one from the meta device is compared with."""
-    if trial.subject.constructor.is_instance:
+    if trial.constructor.is_instance:
         raise NotApplicable("it needs a constructor, and there is only an instance")
-    if is_lazy(trial.subject.constructor.build(materialize=False)):
+    if is_lazy(trial.constructor.build(materialize=False)):
         raise NotApplicable("a lazy module has no shapes before its first call")
     return trial.build()
 
 
 def _construct_on_meta(trial: Trial, call: FunctionInput) -> nn.Module:
     """Run the constructor under `torch.device("meta")`, and require that all its tensors are there."""
-    constructor = trial.subject.constructor
+    constructor = trial.constructor
     overrides = {"dtype": trial.dtype} if trial.dtype.is_complex and constructor.takes("dtype") else {}
     with must_work("the constructor under torch.device('meta')"), torch.device("meta"):
         module = constructor.construct(0, call, **overrides)
@@ -69,7 +69,7 @@ def _give_memory(trial: Trial, module: nn.Module, ordinary: nn.Module) -> None:
             f"to_empty returned {returned!r:.40} instead of the module",
             "an override of `to_empty` or `_apply` must end with `return self`",
         )
-    trial.subject.constructor.prepare(module)
+    trial.constructor.prepare(module)
     ordinary_tensors = registered_tensors(ordinary)
     for name, tensor in registered_tensors(module).items():
         if tensor.is_meta:
@@ -187,7 +187,7 @@ def _require_buffers_beside_meta_parameters(trial: Trial, ordinary: nn.Module) -
         return
     marking = FillNewMemory(_mark_unwritten)
     with must_work("the constructor with its parameters on meta"), _parameters_on_meta(), marking:
-        buffers = dict(trial.subject.constructor.construct().named_buffers())
+        buffers = dict(trial.constructor.construct().named_buffers())
     if unwritten := [name for name in unsaved if name in buffers and _is_unwritten(buffers[name], unsaved[name])]:
         raise CheckFailed(
             f"with only the parameters on the meta device, nothing fills {listed(map(repr, unwritten))}",

@@ -249,7 +249,7 @@ def _require_all_loads(trial: Trial) -> None:
     trial.observe(source, order=0, keep_state=True)
     is_set_up_by_call = _was_set_up_by_call(source, new_state, new_flags)
     del new_state
-    target = trial.subject.constructor.build(1, materialize=False)
+    target = trial.constructor.build(1, materialize=False)
     if is_lazy(target) or is_set_up_by_call:
         _require_loads_before_first_call(trial, trial.move(target))
         target = trial.build(variant=1)

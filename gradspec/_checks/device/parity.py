@@ -139,6 +139,6 @@ def check_device_parity(trial: Trial) -> None:
     is_worth_compiling = is_first_sample and trial.dtype == torch.float32 and not expected.drew
     if trial.device.compile_backend and is_worth_compiling and trial.entry.supports_compile is not False:
         _require_compiled(trial, expected, trial.device.compile_backend)
-    if is_lazy(uninitialized := trial.subject.constructor.build(materialize=False)):
+    if is_lazy(uninitialized := trial.constructor.build(materialize=False)):
         with within(f"for a lazy module moved to {trial.device.name} before its first call"):
             trial.observe(trial.move(uninitialized), order=0, keep_state=True)

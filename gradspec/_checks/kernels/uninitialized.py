@@ -55,10 +55,10 @@ def _require_initialized_weights(trial: Trial) -> None:
 
     def constructed_with(value: float) -> Observation:
         with FillNewMemory(_Filler(value)):
-            module = trial.subject.constructor.construct()
-        return trial.observe(trial.move(trial.subject.constructor.prepare(module)), order=None).only(OUTPUT)
+            module = trial.constructor.construct()
+        return trial.observe(trial.move(trial.constructor.prepare(module)), order=None).only(OUTPUT)
 
-    if (names := trial.subject.constructor.unfilled) and difference(
+    if (names := trial.constructor.unfilled) and difference(
         constructed_with(FILLS["garbage"]), constructed_with(0), Fixed()
     ):
         raise CheckFailed(
