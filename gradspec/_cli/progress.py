@@ -17,10 +17,12 @@ from gradspec._report.heartbeat import heartbeat, to_standard_error
 from gradspec._report.results import Result
 
 Item = TypeVar("Item")
+# Often enough to show a CI log that the run is alive.
 _SECONDS_BETWEEN_LINES = 15
 
 
 def with_progress(results: Iterable[Result], total: int, running: Callable[[], list[str]]) -> Iterator[Result]:
+    """Yield the results, and show how many have come. `running` returns the ids of the cases in progress."""
     has_bar = sys.stderr.isatty()
     columns = BarColumn(), MofNCompleteColumn(), TimeElapsedColumn(), TextColumn("{task.description}", "red")
     console = Console(file=sys.stderr, quiet=not has_bar)
@@ -43,7 +45,7 @@ def with_progress(results: Iterable[Result], total: int, running: Callable[[], l
 
 
 def counted(items: Iterable[Item], noun: str, total: int | None = None) -> Iterator[Item]:
-    """For other work than cases."""
+    """Yield the items, and show how many have come. It is for work other than running cases."""
     total = total or operator.length_hint(items)
     has_bar = sys.stderr.isatty()
     last_line = time.monotonic()

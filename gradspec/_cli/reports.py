@@ -9,13 +9,13 @@ from pathlib import Path
 from rich.console import Console
 
 from gradspec._core.errors import UsageError, listed
+from gradspec._core.faults import Kind
 from gradspec._core.files import emit
 from gradspec._core.plain_text import one_line
-from gradspec._report import diff
+from gradspec._report import diff, github
 from gradspec._report.files import ReportFiles
 from gradspec._report.merging import merged
 from gradspec._report.report import Report, rendered
-from gradspec._report.results import Status
 from gradspec._run.drafting import can_be_accepted, draft
 
 
@@ -24,14 +24,21 @@ def files_for(arguments: argparse.Namespace) -> ReportFiles:
 
 
 def publish(report: Report, files: ReportFiles, arguments: argparse.Namespace) -> None:
+    """Write the report to its files, print it, and on GitHub Actions add annotations and a job summary."""
     try:
         files.write(report)
     finally:
-        Console().print(rendered(report, arguments.tb), soft_wrap=True)
+        text = rendered(report, arguments.tb)
+        if github.is_active():
+            print(github.inert(text.plain))
+        else:
+            Console().print(text, soft_wrap=True)
+        for annotation in github.publish(report):
+            print(annotation)
 
 
 def _require_replaceable(path: str, inputs: list[str], by: Report) -> None:
-    """A slip as in `merge --json a.json b.json` must not cost a shard."""
+    """Raise a UsageError if writing the merged report would lose a shard, as `merge --json a.json b.json` would."""
     if any(map(Path(path).samefile, inputs)):
         raise UsageError(f"{path} is one of the reports to merge; choose another name for the result")
     if lost := {result.id for result in Report.load(path).results} - {result.id for result in by.results}:
@@ -51,15 +58,18 @@ def compare(arguments: argparse.Namespace) -> int:
     old = Report.load(arguments.old)
     new = Report.load(arguments.new)
     changes = diff.changes(old, new)
-    print(diff.describe_changes(old, new, changes))
-    return 1 if changes["broke"] or diff.is_partial(old, new) else 0
+    print(github.inert(diff.describe_changes(old, new, changes)))
+    return 1 if changes[diff.BROKE] or diff.is_partial(old, new) else 0
 
 
 def draft_rules(arguments: argparse.Namespace) -> int:
     report = Report.load(arguments.report)
     emit(draft(report), arguments.output)
-    if errors := sum(result.status is Status.ERROR for result in report.results):
-        print(f"{errors} errors are skipped, since no rule can expect one; see `gradspec audit`", file=sys.stderr)
+    if timeouts := sum(result.kind is Kind.TIMEOUT and not result.ok for result in report.results):
+        print(f"{timeouts} cases are expected to time out, so every run will wait for them", file=sys.stderr)
+    if any(can_be_accepted(result) and not (result.place and result.place.file) for result in report.results):
+        advice = "the report is from an earlier release, so these rules match on messages; draft from a new run instead"
+        print(advice, file=sys.stderr)
     if left := [result.id for result in report.results if not result.ok and not can_be_accepted(result)]:
         print(one_line(f"no rule can accept {listed(left, 3)}"), file=sys.stderr)
     if not report.complete:

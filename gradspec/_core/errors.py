@@ -10,11 +10,16 @@ from typing import Any, ClassVar
 
 import attrs
 
-from gradspec._core.faults import ErrorMap, Kind, Place
-from gradspec._core.user_code import users_frames
+from gradspec._core.faults import ErrorMap, Facts, Kind, Place
+from gradspec._core.user_code import SourceLine, users_frames
 
 _LONGEST_SUMMARY = 300
 _OUT_OF_MEMORY = re.compile(r"OutOfMemoryError|out of memory|can't allocate memory|bad_alloc|RESOURCE_EXHAUSTED")
+# Sizes, addresses, generated names and temporary paths change from run to run.
+_VARYING_WORD = re.compile(r"[\w.~-]*(?:[/\\][\w.-]+){2,}|-?\b\w*\d(?:[\w.+-]*\w)?")
+_SEVERAL_NUMBERS = re.compile(r"#(?:, #)+")
+# Long enough to tell torch's errors apart. What follows is mostly advice or a dump of arguments.
+_LONGEST_EXCEPTION_FACT = 120
 _FEWEST_DIGITS = 4
 _MOST_DIGITS = 17
 
@@ -65,7 +70,9 @@ class CheckFailed(AssertionError):
         self.tensors: tuple[str, ...] = ()
         #: Names the root cause. Failures of a run with the same text here are one finding, whatever their kinds.
         self.cause = ""
-        #: Under what it happened, the outermost first.
+        #: Describes the exception behind the failure. Unlike `__cause__`, it survives the trip from another process.
+        self.raised: Facts | None = None
+        #: The circumstances, such as "with strided inputs", the outermost first.
         self.circumstances: list[str] = []
         self.place = Place()
         self.error_map: ErrorMap | None = None
@@ -226,7 +233,33 @@ def failure_from(error: BaseException, lead: str = "", kind: Kind = Kind.EXCEPTI
     failure = CheckFailed(f"{lead} {summarize(error)}".lstrip(), kind=kind)
     failure.locate(source=_last_users_line(error))
     failure.__cause__ = error
+    failure.raised = _exception_facts(error)
     return failure
+
+
+def _exception_facts(error: BaseException) -> Facts:
+    """Describe an exception and the innermost user statement that it passed through."""
+    name, colon, text = summarize(error).partition(":")
+    text = _SEVERAL_NUMBERS.sub("#", _VARYING_WORD.sub("#", text))
+    exception = " ".join(f"{name}{colon}{text}".split())[:_LONGEST_EXCEPTION_FACT].strip()
+    line = SourceLine.parse(_last_users_line(error))
+    return Facts(exception=exception, raised_at=line.statement() if line else "")
+
+
+def facts_of(error: BaseException) -> Facts:
+    """Return what identifies a failure, or an exception that ended a case."""
+    facts = Facts()
+    for link in causes(error):
+        if isinstance(link, CheckFailed) and link.raised is not None:
+            facts = link.raised
+            break
+        if not isinstance(link, (CheckFailed, NoVerdict, NoResult, UsageError)):
+            facts = _exception_facts(link)
+            break
+    if not isinstance(error, CheckFailed):
+        return facts
+    tensors = sorted({error.tensor, *error.tensors} - {""})
+    return attrs.evolve(facts, tensors=tensors, cause=error.cause)
 
 
 @contextmanager

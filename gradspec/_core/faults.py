@@ -1,4 +1,4 @@
-"""What kind of fault a case met, and where. Reports make their text from these records."""
+"""Records that say what went wrong in a case, and where. Reports are rendered from them."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ def _frozen(items: Iterable[Any]) -> tuple[Any, ...]:
 
 
 class Kind(str, enum.Enum):
-    """Why a case did not pass. Equal to its string."""
+    """Why a case did not pass. A member equals its string."""
 
     WRONG_VALUE = "wrong_value"
     WRONG_GRADIENT = "wrong_gradient"
@@ -43,7 +43,7 @@ class Kind(str, enum.Enum):
 
 @attrs.frozen(kw_only=True)
 class Place:
-    """Where a fault lies, as far as that is known."""
+    """Where a bug is. A field that is not known is empty."""
 
     #: The index of the worst element of the wrong tensor.
     element: tuple[int, ...] | None = attrs.field(default=None, converter=attrs.converters.optional(_frozen))
@@ -55,8 +55,14 @@ class Place:
     operator: str = ""
     #: The user's line, as `file:number`.
     source: str = ""
+    #: The file and line to open: those of `source`, or else those of the wrong class. The runner fills them in.
+    file: str = ""
+    line: int | None = None
+    #: The qualified name of the wrong module's class, which tells classes of the same name apart.
+    module_class: str = ""
 
     def lines(self) -> list[str]:
+        """Return the lines that describe this place at the end of a failure's message."""
         lines = []
         if self.submodule:
             lines.append(f"first wrong in submodule {self.submodule!r} ({self.culprit})")
@@ -67,6 +73,23 @@ class Place:
         if self.source:
             lines.append(f"at {self.source}")
         return lines
+
+
+@attrs.frozen(kw_only=True)
+class Facts:
+    """What identifies a failure, whatever the seed, the line numbers and the wording of gradspec's message.
+
+    Drafted rules match on these fields, and findings are grouped by them.
+    """
+
+    #: The labels of all wrong tensors, sorted.
+    tensors: tuple[str, ...] = attrs.field(default=(), converter=_frozen)
+    #: The type and the text of the exception behind the failure, with `#` in place of numbers and paths.
+    exception: str = ""
+    #: The user's statement that raised or crashed, as in "model.py, in forward: return x.view(-1)".
+    raised_at: str = ""
+    #: The root cause, if the check has named one.
+    cause: str = ""
 
 
 @attrs.frozen

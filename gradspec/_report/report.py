@@ -19,12 +19,11 @@ from gradspec._backends.registry import device_named
 from gradspec._core.errors import UsageError, summarize
 from gradspec._core.files import read_text, write_atomically
 from gradspec._report import page, text, wording
-from gradspec._report.findings import Finding, findings_among
+from gradspec._report.findings import Finding, failing_findings, warning_findings
 from gradspec._report.results import Result
 from gradspec._report.stored_results import from_json, to_json
 
 FORMAT = 1
-JSON_ENDING = "\n]}\n"
 _FRAME_ATTRIBUTES = 'sandbox="allow-scripts" title="gradspec report" style="width:100%;height:32rem;border:0"'
 
 
@@ -36,6 +35,7 @@ def _installed(package: str) -> str | None:
 
 
 def environment(seed: int, devices: Sequence[str]) -> dict[str, Any]:
+    """Describe the versions, the machine and the seed of a run."""
     return {
         "gradspec": __version__,
         "torch": str(torch.__version__),
@@ -56,7 +56,7 @@ class Report:
         results: A `Result` for each case.
         environment: The releases, the devices with their hardware, and the seed.
         complete: False if the run was interrupted or stopped.
-        notes: What there is to say about the run as a whole.
+        notes: Remarks on the run as a whole.
 
     Examples:
         >>> run(ModuleInfo(nn.Tanh, inputs=randn(3)), checks="grad", devices="cpu").save("report.json")
@@ -77,7 +77,12 @@ class Report:
     @property
     def findings(self) -> list[Finding]:
         """The results that are not ok, grouped by cause, the most harmful first. Each finding has its `results`."""
-        return findings_among(result for result in self.results if not result.ok)
+        return failing_findings(self.results)
+
+    @property
+    def warnings(self) -> list[Finding]:
+        """The warnings that leave the run green, grouped by cause. In a strict run they are among the `findings`."""
+        return warning_findings(self.results)
 
     def __repr__(self) -> str:
         return rendered(self).plain
@@ -87,11 +92,12 @@ class Report:
         return f"<p>{html.escape(wording.summary(self.results, self.complete))}</p>{frame}"
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Writes JSON. A reader sees the old file or the new one, never a part."""
+        """Write the report as JSON. A reader sees the old file or the new one, never a part of one."""
         write_atomically(path, as_json(self))
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> Report:
+        """Read a report that `save` or `--json` wrote, in this release or an earlier one."""
         content = read_text(path)
         try:
             data = json.loads(content)
@@ -107,10 +113,30 @@ class Report:
         raise UsageError(f"{path} is a report of format {version}, newer than this gradspec's {FORMAT}; upgrade it")
 
 
+def _finding_as_json(finding: Finding) -> dict[str, Any]:
+    first = to_json(finding.results[0])
+    return {
+        **{name: first[name] for name in ("status", "kind", "check", "message", "place")},
+        "entries": list(dict.fromkeys(result.entry for result in finding.results)),
+        "cases": list(dict.fromkeys(result.id for result in finding.results)),
+        "only_in_samples": finding.only_in_samples,
+    }
+
+
+def json_ending(report: Report) -> str:
+    """Return the text of the JSON form after the last result, which a run replaces as it appends results."""
+    ending = "\n]"
+    for name, findings in (("findings", report.findings), ("warnings", report.warnings)):
+        items = ",".join(f"\n{json.dumps(_finding_as_json(finding))}" for finding in findings)
+        ending += f', "{name}": [{items}]'
+    return ending + "}\n"
+
+
 def as_json(report: Report) -> str:
+    """Return the JSON form, with one line for each result and each finding."""
     head = {"format": FORMAT, "environment": report.environment, "complete": report.complete, "notes": report.notes}
     lines = ",\n".join(json.dumps(to_json(result)) for result in report.results)
-    return f'{json.dumps(head)[:-1]}, "results": [\n{lines}{JSON_ENDING}'
+    return f'{json.dumps(head).removesuffix("}")}, "results": [\n{lines}{json_ending(report)}'
 
 
 def as_html(report: Report) -> str:
@@ -118,5 +144,6 @@ def as_html(report: Report) -> str:
 
 
 def rendered(report: Report, with_traceback: bool = False) -> Text:
+    """Return the report as the terminal shows it."""
     summary = Text(wording.summary(report.results, report.complete), "bold green" if report.ok else "bold red")
     return text.render(report.results, report.notes, summary, with_traceback)

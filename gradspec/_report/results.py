@@ -9,7 +9,7 @@ from collections.abc import Iterable, Sequence
 import attrs
 import torch
 
-from gradspec._core.faults import ErrorMap, Kind, Place
+from gradspec._core.faults import ErrorMap, Facts, Kind, Place
 from gradspec._core.waivers import Waiver
 
 
@@ -38,7 +38,20 @@ class Status(str, enum.Enum):
 
 
 RED = (Status.ERROR, Status.FAILED)
-UNPROVED = (Status.INCONCLUSIVE, Status.UNSUPPORTED)
+#: The statuses of a case that ran and verified nothing.
+UNVERIFIED = (Status.INCONCLUSIVE, Status.UNSUPPORTED)
+
+
+@attrs.frozen(kw_only=True)
+class OtherWarning:
+    """A warning of a case after its first. Its fields mean the same as those of `Result`."""
+
+    message: str
+    kind: Kind | None = attrs.field(default=None, converter=attrs.converters.optional(Kind))
+    tensor: str = ""
+    place: Place | None = None
+    suggestion: str = ""
+    facts: Facts = attrs.Factory(Facts)
 
 
 @attrs.frozen(kw_only=True)
@@ -61,12 +74,17 @@ class Result:
         error_map: A coarse picture of where the tensor is wrong.
         kind: Why it did not pass, such as "wrong_gradient", "exception", "crash" or "refusal".
         tensor: The label of the wrong tensor.
-        place: Its `element`, `submodule`, `culprit`, `operator` and `source` line, as far as they are known.
+        place: The `file` and `line` to open, for every failure, error and warning. It also has the wrong `element`,
+            `submodule`, `culprit` and `operator`, and the exact `source` line, as far as they are known.
+        facts: What identifies the failure on any seed: all wrong `tensors`, the `exception`, the statement that it
+            was `raised_at`, and the root `cause` if the check names one.
+        other_warnings: For a case with several warnings, those after the first. The fields above describe the first.
         suggestion: The option of an entry that would declare this behaviour.
         traceback: That of the exception behind a failure.
         allowance_used: The worst error as a share of what was allowed. Above 1, the case fails.
         waivers: What the check excused or left out. Each has a `rule`, a `reason` and the `tensors` that it covers.
-        required: Whether the run demanded a proof of this check.
+        required: Whether the check was named in `require`, so that it must verify the whole module.
+        strict: Whether the run was strict, so that a warning fails it.
 
     Examples:
         >>> (result,) = run(FunctionInfo(torch.detach, inputs=randn(3)), checks="grad", devices="cpu").results
@@ -95,24 +113,65 @@ class Result:
     allowance_used: float | None = attrs.field(default=None, repr=False, eq=False)
     waivers: tuple[Waiver, ...] = attrs.field(default=(), converter=tuple, repr=False)
     required: bool = attrs.field(default=False, repr=False)
+    strict: bool = attrs.field(default=False, repr=False)
+    facts: Facts = attrs.field(factory=Facts, repr=False)
+    other_warnings: tuple[OtherWarning, ...] = attrs.field(default=(), converter=tuple, repr=False)
 
     @property
     def ok(self) -> bool:
-        """False if it failed, is an error, or proves nothing although its check is required to."""
-        return self.status not in RED and not (self.required and self.status in UNPROVED)
+        """Whether the result leaves the run green.
+
+        A failure or an error never does. A warning does not in a strict run. A required check must also verify the
+        whole module, with no warning.
+        """
+        if self.status in RED:
+            return False
+        if self.status is Status.WARNING:
+            return not (self.strict or self.required)
+        return not misses_requirement(self)
+
+
+def is_partial_pass(result: Result) -> bool:
+    """Return whether the case passed, but left a part of the module unchecked."""
+    return result.status is Status.PASSED and any(waiver.leaves_unchecked for waiver in result.waivers)
+
+
+def misses_requirement(result: Result) -> bool:
+    """Return whether the check is required, and verified nothing or only a part of the module in this case."""
+    return result.required and (result.status in UNVERIFIED or is_partial_pass(result))
+
+
+def split_warnings(result: Result) -> list[Result]:
+    """Return a copy of the result for each of its warnings, since each can have a cause of its own."""
+    if not result.other_warnings:
+        return [result]
+    later_text = "".join(f"\n{warning.message}" for warning in result.other_warnings)
+    first = attrs.evolve(result, message=result.message.replace(later_text, ""), other_warnings=())
+    copies = [first]
+    for warning in result.other_warnings:
+        copies.append(attrs.evolve(first, error_map=None, traceback="", **attrs.asdict(warning, recurse=False)))
+    return copies
 
 
 def tally(results: Iterable[Result]) -> dict[Status, int]:
+    """Count the results by status, the most alarming status first."""
     counts = Counter(result.status for result in results)
     return {status: counts[status] for status in Status if counts[status]}
 
 
 def held_to(required: Iterable[str], results: Sequence[Result]) -> list[Result]:
-    """The results of a whole run. Where every case of a required check or group is skipped, they are inconclusive."""
-    idle = set(required) - {name for each in results if each.status != "skipped" for name in (each.check, each.group)}
-    return [
-        attrs.evolve(each, status=Status.INCONCLUSIVE, message=f"every case is skipped: {each.message}", required=True)
-        if each.check in idle or each.group in idle
-        else each
-        for each in results
-    ]
+    """Apply `require` to the results of a whole run.
+
+    A required check or group whose cases were all skipped has verified nothing, so those cases become inconclusive.
+    """
+    never_ran = set(required)
+    for result in results:
+        if result.status is not Status.SKIPPED:
+            never_ran -= {result.check, result.group}
+    judged = []
+    for result in results:
+        if result.check in never_ran or result.group in never_ran:
+            message = f"every case is skipped: {result.message}"
+            result = attrs.evolve(result, status=Status.INCONCLUSIVE, message=message, required=True)
+        judged.append(result)
+    return judged

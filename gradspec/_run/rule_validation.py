@@ -53,9 +53,14 @@ def _never_matches(rule: Rule, entry: ModuleInfo) -> str | None:
 
 
 def validate_shared_rules(rules: Iterable[Rule]) -> None:
+    """Raise a UsageError for a rule from outside the entries that names an unknown check or device."""
+    # A drafted file has thousands of rules, and only a few combinations of these selectors.
+    seen = set()
     for rule in rules:
-        if cause := _unknown_name(rule, late=False):
+        selectors = (rule.checks, rule.device, rule.test_class, rule.is_translated)
+        if selectors not in seen and (cause := _unknown_name(rule, late=False)):
             raise UsageError(f"{rule}: {cause}")
+        seen.add(selectors)
 
 
 def validate_entry(entry: ModuleInfo, late: bool = False) -> None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import inspect
 import re
+import weakref
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, TypeVar
 
@@ -15,18 +16,21 @@ from gradspec._core.calls import FunctionInput
 from gradspec._core.dtypes import Dtypes, as_dtypes, floating_types, is_inexact
 from gradspec._core.errors import UsageError, unknown
 from gradspec._core.signatures import signature_of
+from gradspec._core.user_code import SourceLine, users_line
 from gradspec._spec import declarations
 from gradspec._spec import validation as v
 from gradspec._spec.declarations import Autodiff, Backward, CustomGradient
 from gradspec._spec.laws import AnyLaw, as_laws
-from gradspec._spec.rules import DtypeNames, Rule
+from gradspec._spec.rules import Address, DtypeNames, Registries, Rule, Skip, rules_of
 from gradspec._spec.samples import ModuleInput
 from gradspec._spec.short_form import ShortForm, ranges_of
-from gradspec._spec.torch_rules import as_rules
+from gradspec._spec.torch_rules import CHECK_FOR_TEST, as_rules
 from gradspec._spec.twin import Twin, as_twin
 
 _DEVICE_DTYPES = re.compile(r"dtypesIf(\w+)")
 Entry = TypeVar("Entry", bound=type)
+#: The line at which the user made each entry. It is kept outside the entry, whose fields are its options.
+_DECLARATION_LINES: weakref.WeakKeyDictionary[ModuleInfo, str] = weakref.WeakKeyDictionary()
 
 
 def name_of(module_cls: Any) -> str:
@@ -125,6 +129,7 @@ def explains_misuse(cls: Entry) -> Entry:
         except UsageError as error:
             name = options.get("name") or name_of(args[0] if args else options.get(subject))
             raise UsageError(f"entry {name}: {error}") from None
+        _DECLARATION_LINES[self] = users_line()
 
     cls.__init__ = __init__  # type: ignore[misc]
     return cls
@@ -291,7 +296,7 @@ class ModuleInfo:
         """Whether second order is tried."""
         return self.claim("supports_gradgrad") is not False
 
-    @property
+    @functools.cached_property
     def rules(self) -> tuple[Rule, ...]:
         return self.skips + self.decorators
 
@@ -311,16 +316,34 @@ class ModuleInfo:
         return self.device_dtypes.get(device_type, self.dtypes)
 
     def should_skip(self, cls_name: str, test_name: str, device_type: str, dtype: torch.dtype) -> bool:
-        """Whether a rule skips this test whole: every sample, in every mode."""
-        from gradspec._run.rule_matching import skips_whole_test  # Only there are groups and devices known.
-
-        return skips_whole_test(self, cls_name, test_name, device_type, dtype)
+        """Return whether the entry's rules skip this test for every sample and in every mode."""
+        check = CHECK_FOR_TEST.get(test_name, test_name).removeprefix("test_")
+        for training in self.modes:
+            address = Address(
+                entry=self.name,
+                check=check,
+                group=Registries.group_of(check),
+                device=device_type,
+                dtype=dtype,
+                training=training,
+                is_eager=Registries.is_eager(device_type),
+                test_class=cls_name,
+            )
+            if not any(rule.applies(address) for rule in rules_of(Skip, self.rules)):
+                return False
+        return True
 
 
 CLAIMS = tuple(name for name in inspect.signature(ModuleInfo).parameters if name.startswith("supports_"))
 
 
+def declaration_line(entry: ModuleInfo) -> SourceLine | None:
+    """Return the user's line that made the entry, or None if gradspec made it."""
+    return SourceLine.parse(_DECLARATION_LINES.get(entry, ""))
+
+
 def with_samples(entry: ModuleInfo, samples: Iterable[ModuleInput]) -> ModuleInfo:
+    """Return a copy of the entry with other samples."""
     options: dict[str, Any] = {str(field.alias): getattr(entry, field.name) for field in attrs.fields(ModuleInfo)}
     options |= dict.fromkeys(("init", "inputs", "reference_fn", "module_inputs_func"))
     options["samples"] = samples

@@ -13,7 +13,8 @@ from packaging.version import Version
 from typing_extensions import Unpack
 
 from gradspec._core.dtypes import Dtypes, as_dtypes
-from gradspec._core.errors import Exceptions, UsageError, causes, unknown
+from gradspec._core.errors import CheckFailed, Exceptions, UsageError, causes, facts_of, listed, unknown
+from gradspec._core.faults import Facts, Kind
 from gradspec._core.tolerances import Tolerance
 from gradspec._spec import validation as v
 
@@ -25,7 +26,7 @@ DtypeNames = torch.dtype | str | Iterable[torch.dtype | str] | None
 
 @attrs.frozen(kw_only=True)
 class Address:
-    """Where a case is. `check` is a check's name, or the name of a user's test without `test_`."""
+    """The fields of a case that rules select on. `check` is a check's name, or the name of a user's test without `test_`."""
 
     entry: str
     check: str
@@ -38,6 +39,19 @@ class Address:
     sample: str | None = None
     #: For a check with several cases on one sample, such as one for each law.
     variant: str | None = None
+
+
+class Registries:
+    """Look-ups in the tables of checks and devices, which rules need to match a group or the device "eager".
+
+    Those tables import this module, so it cannot import them. `_run.rule_matching` installs the look-ups instead, and
+    is loaded together with every public name.
+    """
+
+    #: Returns the group of a check, or "" for an unknown name.
+    group_of: ClassVar[Callable[[str], str]]
+    #: Returns whether a device is eager. An unknown one counts as eager.
+    is_eager: ClassVar[Callable[[str], bool]]
 
 
 def _as_versions(given: str | SpecifierSet | None) -> SpecifierSet | None:
@@ -75,9 +89,9 @@ class Rule:
     torch: SpecifierSet | None = attrs.field(default=None, converter=_as_versions)
     test_class: str | None = None
     active_if: bool | Callable[[dict[str, Any]], bool] = True
-    #: The file and the rule's number, if it was read from one. Its names then match in any letter case,
+    #: The file and the rule's number, if it was read from a file.
     source: str = ""
-    #: unless it says this.
+    #: Whether letter case matters in the entry and sample names of a rule from a file. In other rules it always does.
     exact_case: bool = attrs.field(default=False, validator=v.boolean)
     #: Written for PyTorch's suite, so it may name tests, devices and dtypes that do not exist here.
     borrowed: bool = False
@@ -85,34 +99,42 @@ class Rule:
     is_translated: bool = False
 
     def _lists(self, name: str | None, names: tuple[str, ...]) -> bool:
-        if self.source and not self.exact_case and name is not None:
-            return not names or name.casefold() in map(str.casefold, names)
-        return not names or name in names
+        """Return whether a selector matches the name. An empty selector matches every name."""
+        if not names or name in names:
+            return True
+        ignores_case = bool(self.source) and not self.exact_case
+        return ignores_case and name is not None and name.casefold() in map(str.casefold, names)
 
     def covers_device(self, name: str, is_eager: bool) -> bool:
         return not self.device or name in self.device or (is_eager and EAGER in self.device)
 
-    def selects(self, at: Address) -> bool:
-        """Whether the selectors match. A rule for one sample does not match a whole test."""
-        names = {name.removeprefix("test_") for name in self.checks}
+    def selects(self, address: Address) -> bool:
+        """Return whether the selectors match. A rule for one sample does not match the address of a whole test."""
+        checks = {name.removeprefix("test_") for name in self.checks}
+        # PyTorch's rules name its class TestModule, which stands for the built-in checks in a class of any name.
+        test_classes = (None, address.test_class, "TestModule" if address.group else None)
+        with_variant = f"{address.sample}:{address.variant}"
         return (
-            (not names or at.check in names or at.group in names)
-            and self.test_class in (None, at.test_class, "TestModule" if at.group else None)
-            and self._lists(at.entry, self.entry)
-            and self.covers_device(at.device, at.is_eager)
-            and (not self.dtype or at.dtype in self.dtype)
-            and (self._lists(at.sample, self.sample) or self._lists(f"{at.sample}:{at.variant}", self.sample))
-            and self.mode in (None, "train" if at.training else "eval")
+            (not checks or address.check in checks or address.group in checks)
+            and self.test_class in test_classes
+            and self._lists(address.entry, self.entry)
+            and self.covers_device(address.device, address.is_eager)
+            and (not self.dtype or address.dtype in self.dtype)
+            and (self._lists(address.sample, self.sample) or self._lists(with_variant, self.sample))
+            and self.mode in (None, "train" if address.training else "eval")
         )
 
     def fits_release(self) -> bool:
+        """Return whether the rule is for the installed version of torch."""
         return self.torch is None or Version(torch.__version__).base_version in self.torch
 
-    def applies(self, at: Address) -> bool:
-        if not self.selects(at) or not self.fits_release():
+    def applies(self, address: Address) -> bool:
+        """Return whether the rule selects the case, is for this version of torch, and is active."""
+        if not self.selects(address) or not self.fits_release():
             return False
         if callable(self.active_if):
-            return bool(self.active_if({"device": at.device, "dtype": at.dtype, "training": at.training}))
+            case = {"device": address.device, "dtype": address.dtype, "training": address.training}
+            return bool(self.active_if(case))
         return bool(self.active_if)
 
     def __str__(self) -> str:
@@ -132,10 +154,42 @@ class ExpectedFailure(Rule):
     raises: Exceptions = attrs.field(default=(), converter=v.as_tuple, validator=v.exception_types)
     match: str = attrs.field(default="", validator=v.pattern)
 
-    def expects(self, failure: BaseException) -> bool:
-        """Whether the failure is the one that this rule describes."""
-        is_kind = not self.raises or any(isinstance(cause, self.raises) for cause in causes(failure))
-        return is_kind and re.search(self.match, str(failure)) is not None
+    # The fields below come from expectation files, where `gradspec draft` writes them.
+    #: "warning" to expect only a warning, or "error" to expect an error. By default a failure or a warning is expected.
+    status: str | None = attrs.field(default=None, validator=v.among((None, "warning", "error")))
+    kind: Kind | None = None
+    #: All wrong tensors. One more, or one fewer, is another failure.
+    tensors: tuple[str, ...] = attrs.field(default=(), converter=v.as_tuple, validator=v.names)
+    #: The start of `Facts.exception`, such as the exception's type alone.
+    exception: str = ""
+    raised_at: str = ""
+
+    def mismatch(self, status: str, kind: Kind | None, facts: Facts, message: str) -> str:
+        """Say how a failure, warning or error differs from the one that is expected. Return "" if it does not."""
+        accepted_statuses = (self.status,) if self.status else ("failed", "warning")
+        if status not in accepted_statuses:
+            return f"it expects the status {self.status or 'failed'}"
+        if self.kind not in (None, kind):
+            return f"it expects the kind {self.kind}, not {kind}"
+        if self.tensors:
+            if new := sorted(set(facts.tensors) - set(self.tensors)):
+                return f"it does not cover {listed(new)}"
+            if fixed := sorted(set(self.tensors) - set(facts.tensors)):
+                return f"it also expects a wrong {listed(fixed)}"
+        if self.exception and not re.match(rf"{re.escape(self.exception)}(?!\w)", facts.exception):
+            return f"it expects {self.exception}"
+        if self.raised_at and self.raised_at != facts.raised_at:
+            return f"it expects it at {self.raised_at}"
+        if re.search(self.match, message) is None:
+            return f"it expects a message that matches {self.match!r}"
+        return ""
+
+    def mismatch_with(self, failure: BaseException, status: str = "failed") -> str:
+        """Like `mismatch`, for a failure or warning that is still an exception object."""
+        if self.raises and not any(isinstance(cause, self.raises) for cause in causes(failure)):
+            return f"it expects {listed(exception.__name__ for exception in self.raises)}"
+        kind = failure.kind if isinstance(failure, CheckFailed) else Kind.EXCEPTION
+        return self.mismatch(status, kind, facts_of(failure), str(failure))
 
 
 @attrs.frozen(kw_only=True)
