@@ -95,7 +95,7 @@ def describe_changes(old: Report, new: Report, by_title: dict[str, list[Result]]
         if old.environment.get(key) != value:
             lines.append(one_line(f"{key}: {old.environment.get(key)} -> {value}"))
     for finding in findings_among(by_title[BROKE], new.results):
-        lines += ["", *(line.plain for line in text.failure(finding))]
+        lines += ["", *(line.plain for line in text.finding_lines(finding))]
     if warnings := findings_among(by_title[_NEW_WARNINGS], new.results):
         lines += ["", f"{_NEW_WARNINGS}:"]
         lines += [f"  {wording.warning_line(warning.results, warning.only_in_samples)}" for warning in warnings]

@@ -12,7 +12,7 @@ from gradspec._report import wording
 from gradspec._report.findings import Finding
 from gradspec._report.heartbeat import to_standard_error
 from gradspec._report.report import Report
-from gradspec._report.text import failure
+from gradspec._report.text import finding_lines
 
 # The runner obeys a line that starts with "::" after any white space, and "##[" anywhere in a line.
 _COMMAND_START = re.compile(r"^([^\S\n]*):(?=:)", re.MULTILINE)
@@ -50,7 +50,7 @@ def _in_workspace(file: str) -> str:
 
 def _annotation(level: str, finding: Finding) -> str:
     first = finding.results[0]
-    title, *lines = (line.plain.removeprefix("  ") for line in failure(finding))
+    title, *lines = (line.plain.removeprefix("  ") for line in finding_lines(finding))
     properties = {}
     if first.place and first.place.file:
         properties = {"file": _in_workspace(first.place.file), "line": str(first.place.line)}
@@ -80,7 +80,7 @@ def job_summary(report: Report) -> str:
     blocks = [f"## gradspec {'passed' if report.ok else 'failed'}", wording.summary(report.results, report.complete)]
     if findings := report.findings:
         blocks.append(f"### {wording.counted(len(findings), 'finding')}")
-        blocks += [_literal_block([line.plain for line in failure(finding)]) for finding in findings]
+        blocks += [_literal_block([line.plain for line in finding_lines(finding)]) for finding in findings]
     sections = {
         "Warnings": [wording.warning_line(warning.results, warning.only_in_samples) for warning in report.warnings],
         "Not verified": wording.reasons(report.results),

@@ -76,15 +76,15 @@ class Result:
         tensor: The label of the wrong tensor.
         place: The `file` and `line` to open, for every failure, error and warning. It also has the wrong `element`,
             `submodule`, `culprit` and `operator`, and the exact `source` line, as far as they are known.
-        facts: What identifies the failure on any seed: all wrong `tensors`, the `exception`, the statement that it
-            was `raised_at`, and the root `cause` if the check names one.
-        other_warnings: For a case with several warnings, those after the first. The fields above describe the first.
         suggestion: The option of an entry that would declare this behaviour.
         traceback: That of the exception behind a failure.
         allowance_used: The worst error as a share of what was allowed. Above 1, the case fails.
         waivers: What the check excused or left out. Each has a `rule`, a `reason` and the `tensors` that it covers.
         required: Whether the check was named in `require`, so that it must verify the whole module.
         strict: Whether the run was strict, so that a warning fails it.
+        facts: What identifies the failure on any seed: all wrong `tensors`, the `exception`, the statement that it
+            was `raised_at`, and the root `cause` if the check names one.
+        other_warnings: For a case with several warnings, those after the first. The fields above describe the first.
 
     Examples:
         >>> (result,) = run(FunctionInfo(torch.detach, inputs=randn(3)), checks="grad", devices="cpu").results

@@ -107,7 +107,12 @@ def _further_cases(results: Sequence[Result]) -> list[Text]:
     return [Text(line, "dim") for line in lines]
 
 
-def failure(finding: Finding, with_traceback: bool = False) -> list[Text]:
+def failure(results: Sequence[Result]) -> list[Text]:
+    """Return the lines for results that are known to have one cause."""
+    return finding_lines(Finding(list(results)))
+
+
+def finding_lines(finding: Finding, with_traceback: bool = False) -> list[Text]:
     """Return the lines for one finding: its first case in full, and the names of some others."""
     first = finding.results[0]
     style = _MARKS[first.status][1] if first.ok else "bold red"
@@ -135,7 +140,7 @@ def _warnings(results: list[Result], in_full: bool) -> list[list[Text]]:
     """Return one block with a line for each cause, or with `in_full` a block for each, as for a failure."""
     warnings = warning_findings(results)
     if in_full:
-        return [failure(warning, with_traceback=True) for warning in warnings]
+        return [finding_lines(warning, with_traceback=True) for warning in warnings]
     if not warnings:
         return []
     title = Text.assemble(("warnings", "bold yellow"), (" (--tb shows them in full):", "dim"))
@@ -147,6 +152,6 @@ def render(results: list[Result], notes: Sequence[str], summary: Text, with_trac
     """Return the whole report. Failures come last, where they are still on the screen when the run ends."""
     blocks = [_matrix(results), _unverified(results), *_warnings(results, with_traceback)]
     undecided = findings_among(result for result in results if result.kind is Kind.UNDECIDED and result.ok)
-    blocks += [failure(finding, with_traceback) for finding in undecided + failing_findings(results)]
+    blocks += [finding_lines(finding, with_traceback) for finding in undecided + failing_findings(results)]
     blocks.append([*(Text(one_line(note)) for note in notes), summary])
     return Text("\n\n").join(Text("\n").join(block) for block in blocks if block)

@@ -26,7 +26,7 @@ DtypeNames = torch.dtype | str | Iterable[torch.dtype | str] | None
 
 @attrs.frozen(kw_only=True)
 class Address:
-    """The fields of a case that rules select on. `check` is a check's name, or the name of a user's test without `test_`."""
+    """The fields of a case that rules select on. `check` names a check, or a user's test without `test_`."""
 
     entry: str
     check: str
