@@ -59,9 +59,9 @@ def positions(sizes: Sequence[int], taps: Sequence[Taps]) -> Tensor:
 
 def windows(x: Tensor, taps: Sequence[Taps], fill: float = 0.0) -> tuple[Tensor, Tensor]:
     """The values of each window over the last axes, and their `positions`."""
-    at = positions(x.shape[-len(taps) :], taps)
+    at = positions(x.shape[-len(taps) :], taps).to(x.device)
     return torch.where(at < 0, fill, x.flatten(-len(taps))[..., at.clamp(min=0)]), at
 
 
 def one_hot(at: Tensor, count: int, like: Tensor) -> Tensor:
-    return (at[..., None] == torch.arange(count)).to(like.dtype)
+    return (at.to(like.device)[..., None] == torch.arange(count, device=like.device)).to(like.dtype)

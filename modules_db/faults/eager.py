@@ -142,6 +142,11 @@ FAULTS = [
         ),
     ),
     fault(
+        "a lazy InstanceNorm that is loaded before its first call keeps num_features=0, and rejects every input",
+        "LazyInstanceNorm1d",
+        fails("state_dict", nn("LazyInstanceNorm*d"), "to match num_features", sample="tracking"),
+    ),
+    fault(
         "under autocast, AdaptiveLogSoftmaxWithLoss raises because it mixes dtypes",
         "index_copy_",
         fails("autocast", nn("AdaptiveLogSoftmaxWithLoss"), "same dtype", device=EVERY_EAGER_DEVICE),

@@ -313,4 +313,5 @@ def check_device_placement(trial: Trial) -> None:
         if not call_tensors(trial.call) and not registered_tensors(placement.module):
             raise NotApplicable("neither the inputs nor the module have a tensor to put on a device")
         placement.require_outputs_on_device(seen[0])
-        trial.evidence.record(any(has_information(output.cpu()) for output in seen[0].outputs.values()))
+        outputs = [output for observation in seen for output in observation.outputs.values()]
+        trial.evidence.record(any(has_information(output.cpu()) for output in outputs))

@@ -42,8 +42,8 @@ def _checkpointed_reentrant(module: nn.Module, call: FunctionInput) -> Any:
 def check_checkpoint(trial: Trial) -> None:
     """Activation checkpointing changes no output and no gradient.
 
-    Both forms are tried. The reentrant one runs its first forward without gradients, and needs an input that
-    requires grad.
+    Both forms are tried. The reentrant one needs an input that requires grad. It is tried in train mode only,
+    since its first forward runs without gradients, where a module in eval mode may take a path for inference.
 
     Catches: a counter that forward advances, so that the recomputation differs.
 
@@ -58,7 +58,7 @@ def check_checkpoint(trial: Trial) -> None:
     plain = trial.varied(Variant(side="plain"))
     variants = [Variant(run=_checkpointed, label="under activation checkpointing", side="checkpointed")]
     has_gradient = any(output.requires_grad for output in plain.plain.raw_outputs())
-    if has_gradient and any(tensor.requires_grad for tensor in call_tensors(trial.call)):
+    if trial.training and has_gradient and any(tensor.requires_grad for tensor in call_tensors(trial.call)):
         label = "under reentrant activation checkpointing"
         variants.append(Variant(run=_checkpointed_reentrant, label=label, side="checkpointed"))
     plain.invariant_under(*variants, only=(OUTPUT, GRADIENT))
