@@ -160,7 +160,11 @@ def test_coverage(command):
     )
     status, output = command("coverage", "library", "entries.py", "--fail-under", "50")
     assert status == 0 and "1 of 2 classes" in output
-    for line in ("  library.blocks.Untested\n", "  Tested: eps\n", "library.needs_more: ModuleNotFoundError"):
+    for line in (
+        "  library.blocks.Untested\n",
+        "  Tested: eps\n",
+        "library.needs_more could not be imported: ModuleNotFoundError",
+    ):
         assert line in output
     assert command("coverage", "library", "entries.py", "--fail-under", "51")[0] == 1
     assert command("coverage", "library", "entries.py", "--fail-under-options", "51")[0] == 1

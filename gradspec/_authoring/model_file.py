@@ -4,36 +4,52 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
+from gradspec._authoring.anonymous import AnonymousWriter
 from gradspec._authoring.entry_file import Draft, Sample, entry_file
 from gradspec._authoring.facts import declarations_of, suggestions_for
 from gradspec._authoring.portable import PortableWriter, evaluated
+from gradspec._authoring.pruning import pruned
 from gradspec._authoring.recording import Seen
-from gradspec._authoring.source import Inexpressible
-from gradspec._core.calls import invoke
+from gradspec._authoring.repeatable_run import outputs_of
+from gradspec._authoring.source import Group, Inexpressible
 from gradspec._core.errors import UsageError, entry_code, listed
+from gradspec._core.tensors import dense
 from gradspec._modules.casting import own_dtype
 from gradspec._modules.cloning import clone_module
+from gradspec._modules.constructors import constructor_parameters
 from gradspec._spec.entry import name_of
-from gradspec._spec.short_form import materialize
 
 
 def _sample(use: Seen, omissions: list[str]) -> Sample:
-    writer = PortableWriter()
-    writer.named(type(use.module))
+    """Write one use of a submodule, without its data. Add a line to `omissions` for each argument that is left out."""
+    kind = type(use.module)
+    writer = AnonymousWriter()
+    writer.named(kind)  # It raises for a class that cannot be imported.
     if use.constructor is None:
         raise Inexpressible("its constructor arguments could not be worked out; `gradspec record -- SCRIPT` sees them")
+    dtype = own_dtype(use.module, use.call)
     inputs, left_out = writer.forward_input(use.module.forward, use.call)
+    ordered_inputs, _ = AnonymousWriter(keeps_order=True).forward_input(use.module.forward, use.call)
+    if ordered_inputs != inputs and not _gives_finite_values(use, inputs):
+        inputs = ordered_inputs
     if left_out:
         with entry_code(f"without {listed(list(left_out))}, for which there is no source, forward"):
-            invoke(
-                clone_module(use.module), materialize(evaluated(inputs), "cpu", own_dtype(use.module, use.call), False)
-            )
+            outputs_of(clone_module(use.module), evaluated(inputs), dtype)
     omissions += [f"{use.path}: the argument {name} is left out, since {why}" for name, why in left_out.items()]
-    return Sample(writer.function_input(use.constructor), inputs, {"desc": use.path} | declarations_of(use.module))
+    init = writer.function_input(use.constructor, constructor_parameters(kind))
+    return pruned(kind, Sample(init, inputs, {"desc": use.path} | declarations_of(use.module), dtype=dtype))
+
+
+def _gives_finite_values(use: Seen, inputs: Group) -> bool:
+    try:
+        outputs, _ = outputs_of(clone_module(use.module), evaluated(inputs), own_dtype(use.module, use.call))
+    except Exception:
+        return False
+    return all(dense(output).isfinite().all() for output in outputs)
 
 
 def model_file(recording: Iterable[tuple[type, list[Seen]]]) -> tuple[str, list[str]]:
-    """The source, and a line for each thing that it leaves out."""
+    """Return the source of the file, and a line for each thing that it leaves out."""
     omissions: list[str] = []
     drafts = []
     for kind, uses in recording:

@@ -18,6 +18,7 @@ from gradspec._authoring.memory import memory_limit
 from gradspec._authoring.protection import protect_files_for_good
 from gradspec._backends.process_state import restoring_process_state
 from gradspec._core.errors import summarize
+from gradspec._workers.limits import usable_cores
 from gradspec._workers.pool import Pool, Slot, Task
 from gradspec._workers.post_mortem import Crashed
 
@@ -25,7 +26,7 @@ from gradspec._workers.post_mortem import Crashed
 _MOST_BYTES = 2 * 2**30
 _MOST_WORKERS = 4
 # Each worker imports the user's packages anew, which takes about as long as this many tasks.
-_TASKS_WORTH_A_WORKER = 40
+_TASKS_WORTH_A_WORKER = 8
 # With these, libraries use their caches and fail at once, where they would otherwise retry a download.
 _OFFLINE_VARIABLES = {
     "HF_HUB_OFFLINE": "1",
@@ -95,13 +96,18 @@ class Sandbox(contextlib.ExitStack):
         super().__init__()
         scratch = self.enter_context(tempfile.TemporaryDirectory(ignore_cleanup_errors=True))
         setup = Task(_enter_sandbox, (scratch, list(map(os.path.abspath, paths)), package))
-        self._slots = [Slot(setup=setup) for _ in range(min(os.cpu_count() or 1, _MOST_WORKERS))]
+        self._slots = [Slot(setup=setup) for _ in range(min(usable_cores(), _MOST_WORKERS))]
         self._seconds = seconds
 
-    def answers(self, function: Callable[[Any], Any], items: Sequence[Any]) -> Iterator[tuple[Any, Any]]:
-        """Yield each item with `function(item)`, as they finish. An exception, a crash or a hang gives a Crashed."""
+    def answers(
+        self, function: Callable[[Any], Any], items: Sequence[Any], seconds: float | None = None
+    ) -> Iterator[tuple[Any, Any]]:
+        """Yield each item with `function(item)`, as they finish. An exception, a crash or a hang gives a Crashed.
+
+        `seconds` replaces the time limit for these items.
+        """
         pool = Pool(self._slots[: 1 + len(items) // _TASKS_WORTH_A_WORKER])
         self.callback(pool.close)
-        tasks = [Task(_run_within_limits, (function, item), timeout=self._seconds) for item in items]
+        tasks = [Task(_run_within_limits, (function, item), timeout=seconds or self._seconds) for item in items]
         for task, answer in pool.answers(tasks):
             yield task.args[1], answer

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import argparse
 import contextlib
 import importlib
 import io
 import os
 import signal
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from gradspec._cli.arguments import parse
 from gradspec._core.errors import UsageError
@@ -19,22 +20,44 @@ INTERRUPTED = 130
 
 
 def print_misuse(error: UsageError) -> None:
+    """Print the error as one line."""
     print(f"gradspec: {printable(' '.join(str(error).splitlines()))}", file=sys.stderr)
 
 
+def _action_of(arguments: argparse.Namespace) -> Callable[[argparse.Namespace], int]:
+    """Import the function that carries out the command. The import is late, so that `--help` needs no torch."""
+    name = "watching.watch" if getattr(arguments, "watch", False) else arguments.action
+    module, _, function = name.partition(".")
+    return getattr(importlib.import_module(f"{__package__}.{module}"), function)
+
+
+def _treat_sigterm_as_interrupt() -> None:
+    """Make SIGTERM end the command as Ctrl-C does, with a report. In a forked child it keeps its meaning."""
+    previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
+
+    def restore() -> None:
+        if signal.getsignal(signal.SIGTERM) is signal.default_int_handler:
+            signal.signal(signal.SIGTERM, previous)
+
+    if hasattr(os, "register_at_fork"):
+        os.register_at_fork(after_in_child=restore)
+
+
 def main(words: Sequence[str] | None = None) -> int:
+    """Run the command line, and return the exit status."""
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="backslashreplace")
     try:
         arguments = parse(words)
-        is_fresh = "torch" not in sys.modules
-        name = "watching.watch" if getattr(arguments, "watch", False) else arguments.action
-        module, _, function = name.partition(".")
-        action = getattr(importlib.import_module(f"{__package__}.{module}"), function)
-        if is_fresh:
+        # If torch is imported already, another program has called this function, and the process is that program's.
+        owns_process = "torch" not in sys.modules
+        action = _action_of(arguments)
+        if owns_process:
             ForkServer.start()
-            signal.signal(signal.SIGTERM, signal.default_int_handler)
+            # A script that `record` runs must find the signals as it would without gradspec.
+            if not getattr(arguments, "script", None):
+                _treat_sigterm_as_interrupt()
         status = action(arguments)
         sys.stdout.flush()
         return status

@@ -9,15 +9,14 @@ from typing import Any
 
 import pytest
 
-from gradspec._authoring.live.recorder import Recorder
-from gradspec._backends.interception import listening
+from gradspec._authoring.live.program import recording_program
 from gradspec._cli.recording import Recording
 from gradspec._core.errors import UsageError
 from gradspec._core.files import require_new
 
 
 class RecordingPlugin:
-    """Each xdist worker has one too, and sends what it has seen to the controller's."""
+    """Records a test session. Each xdist worker has its own plugin, and sends its drafts to the controller."""
 
     def __init__(self, config: pytest.Config, output: str) -> None:
         try:
@@ -25,10 +24,9 @@ class RecordingPlugin:
         except UsageError as error:
             raise pytest.UsageError(str(error)) from None
         self._recording = Recording(output)
-        self._recorder = Recorder()
         self._lines: list[str] = []
         stack = contextlib.ExitStack()
-        stack.enter_context(listening(self._recorder))
+        self._recorder = stack.enter_context(recording_program())
         config.add_cleanup(stack.close)
 
     @pytest.hookimpl(optionalhook=True)

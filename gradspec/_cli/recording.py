@@ -11,18 +11,18 @@ from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from shlex import quote
 from types import ModuleType
+from typing import Any
 
 import attrs
 from torch import nn
 
 from gradspec._authoring.entry_file import NOT_TRIED, Draft, entry_file, holds_package
-from gradspec._authoring.live.recorder import Recorder
+from gradspec._authoring.live.finishing import Finished, finished
+from gradspec._authoring.live.program import recording_program
 from gradspec._authoring.model_file import model_file
 from gradspec._authoring.recording import recorded
-from gradspec._authoring.rehearsal import rehearsed
 from gradspec._authoring.sandbox import Sandbox
 from gradspec._authoring.scan.scanning import classes_in, guessed
-from gradspec._backends.interception import listening
 from gradspec._cli.main import INTERRUPTED, print_misuse
 from gradspec._cli.progress import counted
 from gradspec._cli.targets import Targets
@@ -34,8 +34,8 @@ from gradspec._run.settings import load_settings
 from gradspec._workers.post_mortem import Crashed
 
 _SECONDS_FOR_A_GUESS = 30
-# These include the import of the project.
-_SECONDS_FOR_A_REHEARSAL = 120
+# This includes the import of the project, and the search for further samples.
+_SECONDS_FOR_A_CLASS = 300
 
 
 def _next_command(output: str | None) -> str:
@@ -64,9 +64,28 @@ def _finished(sandbox: Sandbox, finish: Callable[[Draft], Draft], drafts: Sequen
     return [done[key] for key in sorted(done)]
 
 
+def _entries_from(sandbox: Sandbox, drafts: Sequence[Draft]) -> Finished:
+    """Finish each class's draft in the sandbox. An interrupt keeps what is done.
+
+    A draft that was not finished loses its samples, since they still hold all of the program's settings.
+    """
+    by_class = {(draft.home, draft.name): Finished([attrs.evolve(draft, samples=())], []) for draft in drafts}
+    waiting = [draft for draft in drafts if draft.samples]
+    with contextlib.suppress(KeyboardInterrupt):
+        for draft, answer in counted(sandbox.answers(finished, waiting), "entries", len(waiting)):
+            if isinstance(answer, Crashed):
+                answer = Finished([attrs.evolve(draft, samples=(), problem=str(answer))], [])
+            by_class[draft.home, draft.name] = answer
+    answers = [by_class[key] for key in sorted(by_class)]
+    return Finished(
+        [draft for answer in answers for draft in answer.drafts],
+        [remark for answer in answers for remark in answer.remarks],
+    )
+
+
 @attrs.define
 class Recording:
-    """What the processes of one program have used. Make it before the program runs."""
+    """Collects what the processes of one program have called. Create it before the program runs."""
 
     output: str
     _drafts: dict[tuple[str, str], Draft] = attrs.Factory(dict)
@@ -75,6 +94,7 @@ class Recording:
     _usual_paths: set[str] = attrs.Factory(lambda: set(map(os.path.abspath, sys.path)))
 
     def add(self, drafts: Iterable[Draft], paths: Iterable[str]) -> None:
+        """Add the drafts of one process, and the folders that it imported from."""
         self._paths |= dict.fromkeys(os.path.normpath(self._folder / path) for path in paths)
         for draft in drafts:
             known = self._drafts.setdefault((draft.home, draft.name), draft)
@@ -82,32 +102,35 @@ class Recording:
                 self._drafts[draft.home, draft.name] = attrs.evolve(draft, samples=[*known.samples, *draft.samples])
 
     def _is_own(self, draft: Draft) -> bool:
-        """Whether its package lies in the project, also if the copy that ran is an installed one."""
+        """Return whether the class's package lies in the project, also if the copy that ran is an installed one."""
         folders = [*filter(is_own_file, self._paths), str(self._folder), str(self._folder / "src")]
         return draft.home == "__main__" or any(holds_package(folder, draft.home) for folder in folders)
 
     def write(self) -> list[str]:
-        """The project's own classes and functions, or if there are none, those of its libraries. Returns a summary."""
-        if not (drafts := list(self._drafts.values())):
+        """Write entries for the project's own classes or, if it has none, for its libraries'. Return a summary."""
+        drafts = list(self._drafts.values())
+        if not drafts:
             raise UsageError("nothing was recorded: only torch's own modules were called, or only compiled code")
-        with Sandbox(list(self._paths), _SECONDS_FOR_A_REHEARSAL) as sandbox:
-            drafts = _finished(sandbox, rehearsed, list(filter(self._is_own, drafts)) or drafts)
-        added = [path for path in self._paths if path not in self._usual_paths]
+        own_drafts = list(filter(self._is_own, drafts))
+        with Sandbox(list(self._paths), _SECONDS_FOR_A_CLASS) as sandbox:
+            entries, remarks = _entries_from(sandbox, own_drafts or drafts)
+        added_paths = [path for path in self._paths if path not in self._usual_paths]
         output = str(self._folder / self.output)
-        emit(entry_file(drafts, "recorded from a running program", folders=added, output=output), output)
-        return _summary(drafts, self.output)
+        emit(entry_file(entries, "recorded from a running program", remarks, added_paths, output), output)
+        return [*remarks, *_summary(entries, self.output)]
 
 
-def _exit_status(script: str) -> int:
-    """Runs it as Python would."""
+def _run_script(script: str) -> int:
+    """Run the script as Python would, and return its exit status."""
     main = sys.modules["__main__"] = ModuleType("__main__")
     main.__file__ = os.path.abspath(script)
     try:
         exec(compile(Path(script).read_bytes(), main.__file__, "exec", dont_inherit=True), vars(main))
     except SystemExit as request:
-        if not isinstance(request.code, int | None):
-            print(request.code, file=sys.stderr)
-        return request.code if isinstance(request.code, int) else int(request.code is not None)
+        if request.code is None or isinstance(request.code, int):
+            return request.code or 0
+        print(request.code, file=sys.stderr)
+        return 1
     except KeyboardInterrupt:
         return INTERRUPTED
     except Exception:
@@ -121,16 +144,16 @@ def _record_script(arguments: argparse.Namespace) -> int:
     if not Path(script).is_file():
         raise UsageError(f"{script}: no such file; after -- comes a Python script, and then its arguments")
     if arguments.output is None:
-        raise UsageError("the script has standard output to itself, so give -o FILE")
+        raise UsageError("give -o FILE, since the script prints to standard output")
     recording = Recording(arguments.output)
-    process = os.getpid()
+    main_process = os.getpid()
     sys.argv = list(arguments.script)
     sys.path.insert(0, str(Path(script).resolve().parent))
-    with listening(recorder := Recorder()):
-        status = _exit_status(script)
-    if os.getpid() != process:  # A child that the script has forked also ends here.
-        return status
-    recording.add(recorder.drafts(), sys.path)
+    with recording_program() as recorder:
+        status = _run_script(script)
+        if os.getpid() != main_process:  # A child that the script has forked also ends here.
+            return status
+        recording.add(recorder.drafts(), sys.path)
     try:
         _tell(recording.write())
     except UsageError as error:
@@ -139,11 +162,14 @@ def _record_script(arguments: argparse.Namespace) -> int:
     return status
 
 
-def _record_example(arguments: argparse.Namespace) -> int:
-    target, colon, name = arguments.target.rpartition(":")
-    target, name = (target, name) if colon and name.isidentifier() else (arguments.target, "example")
+def _load_example(word: str) -> Sequence[Any]:
+    """Return the `(model, args)` or `(model, args, kwargs)` that `FILE` or `FILE:NAME` names."""
+    target, colon, name = word.rpartition(":")
+    if not (colon and name.isidentifier()):
+        target, name = word, "example"
     form = "(model, args) or (model, args, kwargs)"
-    if not hasattr(module := Targets(load_settings().pythonpath).load(target), name):
+    module = Targets(load_settings().pythonpath).load(target)
+    if not hasattr(module, name):
         raise UsageError(f"{target} has no {name!r}; it must be {form}, or a function that returns one")
     example = getattr(module, name)
     if callable(example) and not isinstance(example, nn.Module):
@@ -151,8 +177,13 @@ def _record_example(arguments: argparse.Namespace) -> int:
             example = example()
     if not (isinstance(example, (tuple, list)) and len(example) in (2, 3)):
         raise UsageError(f"{name} must be {form}, not a {type(example).__name__}")
-    kwargs = example[2] if example[2:] else None
-    found = recorded(example[0], example[1], kwargs, track=lambda calls: counted(calls, "calls"))
+    return example
+
+
+def _record_example(arguments: argparse.Namespace) -> int:
+    model, args, *rest = _load_example(arguments.target)
+    kwargs = rest[0] if rest else None
+    found = recorded(model, args, kwargs, track=lambda calls: counted(calls, "calls"))
     source, omissions = model_file(counted(found.items(), "entries"))
     emit(source, arguments.output)
     _tell([*omissions, _next_command(arguments.output)])
@@ -160,6 +191,7 @@ def _record_example(arguments: argparse.Namespace) -> int:
 
 
 def record(arguments: argparse.Namespace) -> int:
+    """Run `gradspec record`."""
     if bool(arguments.target) == bool(arguments.script):
         raise UsageError("record takes either a file with an example, or -- and a script; see `gradspec record --help`")
     require_new(arguments.output)

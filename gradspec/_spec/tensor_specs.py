@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.utils.weak import WeakTensorKeyDictionary
 
-from gradspec._core.dtypes import is_inexact, widest
+from gradspec._core.dtypes import at_precision, is_inexact, widest
 from gradspec._core.errors import UsageError
 from gradspec._core.tensors import with_gaps
 from gradspec._spec.ranges import Varying
@@ -107,8 +107,14 @@ class TensorSpec:
     high: Any = math.inf
     share: float = 0.5
     requires_grad: bool = False
+    #: The dtype of whole numbers. A floating one stands for the dtype of the case.
+    dtype: torch.dtype = torch.int64
 
     def make(self, device: str | torch.device, dtype: torch.dtype, requires_grad: bool) -> Tensor:
+        """Draw the tensor for a case with this device and dtype."""
+        if self.kind == "integer" and self.dtype != torch.int64:
+            numbers = torch.randint(int(self.low), self.high, self.shape)
+            return numbers.to(device, at_precision(self.dtype, dtype))
         if self.kind == "integer":
             return make_tensor(self.shape, dtype=torch.int64, device=device, low=self.low, high=self.high)
         if self.kind == "mask":
@@ -164,13 +170,14 @@ def rand(*shape: Shape, low: float = 0.0, high: float = 1.0, requires_grad: bool
     return TensorSpec("uniform", _as_shape(shape), low, high, requires_grad=requires_grad)
 
 
-def randint(*shape: Shape, high: int | Varying, low: int = 0) -> TensorSpec:
-    """Stands for a tensor of int64 indices.
+def randint(*shape: Shape, high: int | Varying, low: int = 0, dtype: torch.dtype = torch.int64) -> TensorSpec:
+    """Stands for a tensor of whole numbers, such as indices or labels.
 
     Args:
         *shape: Sizes, or ranges of sizes.
         high: The bound above, which is left out.
-        low: The least index.
+        low: The least number.
+        dtype: Their dtype. With a floating one, as for the targets of a binary loss, each case uses its own.
 
     Examples:
         >>> ModuleInfo(nn.Embedding, init=(10, 4), inputs=randint(2, 5, high=10))
@@ -178,7 +185,9 @@ def randint(*shape: Shape, high: int | Varying, low: int = 0) -> TensorSpec:
     """
     if not (is_int(low) and (isinstance(high, Varying) or (is_int(high) and low < high))):
         raise UsageError(f"low and high must be whole numbers with low < high, not {low} and {high}")
-    return TensorSpec("integer", _as_shape(shape), low, high)
+    if not isinstance(dtype, torch.dtype) or dtype == torch.bool or dtype.is_complex:
+        raise UsageError(f"randint takes an integer or floating dtype, not {dtype!r}; for a boolean mask use randmask")
+    return TensorSpec("integer", _as_shape(shape), low, high, dtype=dtype)
 
 
 def randmask(*shape: Shape, p: float = 0.5) -> TensorSpec:
