@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 from collections.abc import Iterator
 
+from gradspec._checks.stored.revisions import revision_in
 from gradspec._checks.stored.snapshot_files import read_manifest
 from gradspec._cli import cache
 from gradspec._cli.main import INTERRUPTED
@@ -17,6 +18,7 @@ from gradspec._core.plain_text import one_line
 from gradspec._report import wording
 from gradspec._report.report import Report
 from gradspec._report.results import Result, held_to
+from gradspec._run.baseline_notes import baseline_notes
 from gradspec._run.cases import PlannedCase
 
 
@@ -50,7 +52,7 @@ def execute(
         was_interrupted = True
     results = [by_id[case.id] for case in cases if case.id in by_id]
     is_complete = len(results) == len(cases)
-    notes = [*session.job.options.notes(), *selection.notes]
+    notes = [*session.job.options.notes(), *selection.notes, *baseline_notes(results)]
     if not is_complete:
         notes.append(f"{'interrupted' if was_interrupted else 'stopped'} after {len(results)} of {len(cases)} cases")
     elif not selection.whole:
@@ -62,8 +64,9 @@ def run_session(arguments: argparse.Namespace, session: Session) -> int:
     files = files_for(arguments)
     if arguments.timeout is not None and session.settings.workers == 0:
         raise UsageError("--timeout needs a worker to end; it cannot go with -n 0")
-    if session.settings.against is not None:
-        read_manifest(session.settings.against)  # A folder that is no snapshot is bad usage.
+    baseline = session.job.options.against
+    if baseline is not None and revision_in(baseline) is None:
+        read_manifest(baseline)  # A damaged folder is bad usage, and not an error of each case.
     selection = select(arguments, session, will_run=True)
     report, was_interrupted = execute(selection, session, arguments.exit_first, getattr(arguments, "watch", False))
     cache.remember_failures(report.results)
@@ -81,7 +84,8 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def show_list(arguments: argparse.Namespace) -> int:
-    with open_session(arguments) as session:
+    """Print the entries or their cases. That builds the modules, which must not change the user's files."""
+    with open_session(arguments, protects_files=True) as session:
         cases = select(arguments, session).cases
     if arguments.cases:
         print("\n".join(one_line(case.id) for case in cases))

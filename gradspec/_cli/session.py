@@ -5,14 +5,17 @@ from __future__ import annotations
 import argparse
 import contextlib
 import functools
-import os
+import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import attrs
 
+from gradspec._authoring.protection import protected_files
+from gradspec._authoring.sandbox import protected_setup
 from gradspec._backends import dynamo
 from gradspec._backends.registry import device_named
+from gradspec._checks.stored.old_worker import end_worker
 from gradspec._cli.job import Job, call_on_job, key_of, load_in_worker
 from gradspec._core.errors import UsageError
 from gradspec._report.results import Result, Status
@@ -24,6 +27,7 @@ from gradspec._run.settings import Settings, load_settings, require_known_projec
 from gradspec._spec.entry import ModuleInfo
 from gradspec._workers.fork_server import ForkServer
 from gradspec._workers.gateway import RemoteWorker, open_gateways
+from gradspec._workers.limits import usable_cores
 from gradspec._workers.pool import DEFAULT_TIMEOUT, Pool, Slot, Task
 from gradspec._workers.post_mortem import Crashed
 
@@ -50,22 +54,32 @@ def _workers_worth_starting(cases: Sequence[PlannedCase]) -> int:
     if any(device_named(name).has_one_owner() for name in {case.test.device for case in cases}):
         return 1
     cost = sum(_COST_OF_A_SLOW_CASE if is_slow(case) else 1 for case in cases)
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return max(1, min(cores, cost // _CASES_WORTH_A_WORKER))
+    return max(1, min(usable_cores(), cost // _CASES_WORTH_A_WORKER))
 
 
 class Session:
-    """With `workers=0`, everything runs in this process."""
+    """Loads a command's entries, and runs their cases in workers. With `workers=0`, everything runs in this process.
 
-    def __init__(self, settings: Settings, gateways: Sequence[str] = ()) -> None:
-        self.settings = settings
+    With `protects_files`, the user's code cannot change any file. With `offline`, workers cannot download anything.
+    """
+
+    def __init__(
+        self, settings: Settings, gateways: Sequence[str] = (), protects_files: bool = False, offline: bool = False
+    ) -> None:
+        self.settings = settings = attrs.evolve(settings, baseline=settings.find_baseline())
+        self._protects_files = protects_files
+        self._cleanup = contextlib.ExitStack()
         self._gateways = [gateway for spec in gateways for gateway in open_gateways(spec)]
         self._lost: dict[ModuleInfo, Outcome] = {}
         self._waiting: dict[Task, PlannedCase] = {}
-        self.job = Job(settings)
+        with self._protection():
+            self.job = Job(settings)
         require_known_project_names()
         # Importing the user's code may rightly take longer than a case may.
         self._setup = Task(load_in_worker, (settings,), timeout=max(settings.timeout, DEFAULT_TIMEOUT))
+        if protects_files and not self._gateways:
+            scratch = self._cleanup.enter_context(tempfile.TemporaryDirectory(ignore_cleanup_errors=True))
+            self._setup = protected_setup(self._setup, scratch, offline=offline)
         self._pool = Pool([Slot(functools.partial(RemoteWorker, gateway=each), self._setup) for each in self._gateways])
         self._spare = Slot(setup=self._setup)
         self._grow_to(1)
@@ -78,6 +92,12 @@ class Session:
         self._spare.close()
         for gateway in self._gateways:
             gateway.exit()
+        end_worker(self.settings.baseline)
+        self._cleanup.close()
+
+    def _protection(self) -> contextlib.AbstractContextManager[object]:
+        """Return the context in which this process runs the user's code."""
+        return protected_files() if self._protects_files else contextlib.nullcontext()
 
     def _grow_to(self, count: int) -> None:
         while not self._gateways and self.settings.workers != 0 and len(self._pool.slots) < count:
@@ -97,7 +117,8 @@ class Session:
     def call(self, function: Callable[..., Any], *args: Any, like: PlannedCase | None = None) -> Any:
         """`function(job, *args)`, in a process that suits the case `like`. A crash is returned, not raised."""
         if not self._pool.slots:
-            return function(self.job, *args)
+            with self._protection():
+                return function(self.job, *args)
         return self._pool.slots[0].run(self._task(like, function, *args))
 
     def call_aside(self, function: Callable[..., Any], *args: Any) -> Any:
@@ -137,7 +158,7 @@ class Session:
             if known := outcome_without_running(case, self.job.options) or self._lost.get(case.test.entry):
                 yield result_of(case, self.job.options, known)
             elif not self._pool.slots:
-                yield from_json(self.job.run(key_of(case.test), case.sample))
+                yield from_json(self.call(Job.run, key_of(case.test), case.sample))
             else:
                 waiting[self._task(case, Job.run, key_of(case.test), case.sample)] = case
         self._grow_to(self.settings.workers or _workers_worth_starting(list(waiting.values())))
@@ -147,5 +168,5 @@ class Session:
             yield self.result_from(waiting[task], answer)
 
 
-def open_session(arguments: argparse.Namespace) -> Session:
-    return Session(settings_from(arguments), getattr(arguments, "gateways", None) or ())
+def open_session(arguments: argparse.Namespace, protects_files: bool = False) -> Session:
+    return Session(settings_from(arguments), getattr(arguments, "gateways", None) or (), protects_files)

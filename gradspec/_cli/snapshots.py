@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from gradspec._checks.registry import STORED_GROUP
-from gradspec._checks.stored.snapshot import take_snapshot
+from gradspec._checks.stored.capture import take_snapshot
 from gradspec._checks.stored.snapshot_files import MANIFEST, encoded, read_manifest, snapshot_name, write_manifest
 from gradspec._cli.job import Job, TestKey, key_of
 from gradspec._cli.selection import select

@@ -6,15 +6,15 @@ import importlib.util
 import os
 import re
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from types import ModuleType
-from typing import Any
 
 from gradspec._cli.entry_search import files_with_entries
 from gradspec._cli.import_roots import ImportRoots
 from gradspec._core.errors import UsageError, describe
 from gradspec._run.plan import as_entries
+from gradspec._spec.discovery import entries_of_module
 from gradspec._spec.entry import ModuleInfo
 
 _RELATIVE_IMPORT = re.compile(rb"^from\s+(\.+)", re.MULTILINE)
@@ -56,17 +56,6 @@ def _import_under_free_name(path: Path, name: str) -> ModuleType:
         sys.modules[name] = importlib.util.module_from_spec(spec)
         spec.loader.exec_module(sys.modules[name])
     return sys.modules[name]
-
-
-def _entries_in(value: Any, seen: set[int]) -> Iterator[ModuleInfo]:
-    if isinstance(value, ModuleInfo):
-        yield value
-    elif isinstance(value, (list, tuple, set, frozenset, dict)) and id(value) not in seen:
-        seen.add(id(value))
-        for item in value.values() if isinstance(value, dict) else value:
-            yield from _entries_in(item, seen)
-    elif isinstance(value, type) and hasattr(value, "_gradspec_suite"):
-        yield from value._gradspec_suite.entries
 
 
 class Targets:
@@ -112,8 +101,7 @@ class Targets:
             raise UsageError(f"{target} failed to import: {' '.join(describe(error).splitlines())}") from None
 
     def _entries_of_module(self, target: str) -> list[ModuleInfo]:
-        values = [value for name, value in vars(self.load(target)).items() if not name.startswith("__")]
-        found = list(_entries_in(values, set()))
+        found = entries_of_module(self.load(target))
         if self._last_root is not None:
             self._root_of_entry = dict.fromkeys(found, self._last_root) | self._root_of_entry
         return found

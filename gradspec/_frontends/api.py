@@ -9,10 +9,13 @@ from typing import Any
 import attrs
 from torch import nn
 
+from gradspec._checks.stored.old_worker import end_worker
+from gradspec._checks.stored.revisions import baseline_folder
 from gradspec._core.errors import CheckFailed, UsageError
 from gradspec._modules.instances import call_for, instance_entry
 from gradspec._report.report import Report, environment
 from gradspec._report.results import held_to
+from gradspec._run.baseline_notes import baseline_notes
 from gradspec._run.expectations import read_rules
 from gradspec._run.modes import cases_in_both_modes, forget_modes
 from gradspec._run.plan import Options, Test, plan
@@ -31,8 +34,10 @@ def _report(tests: Sequence[Test], options: Options) -> Report:
     finally:
         forget_samples()
         forget_modes()
+        end_worker(options.against)
     devices = list(dict.fromkeys(test.device for test in tests))
-    return Report(held_to(options.require, results), environment(options.seed, devices), notes=options.notes())
+    notes = [*options.notes(), *baseline_notes(results)]
+    return Report(held_to(options.require, results), environment(options.seed, devices), notes=notes)
 
 
 def run(
@@ -61,7 +66,7 @@ def run(
         require: Checks or groups that must prove something: an `inconclusive` or `unsupported` case of theirs is not
             ok, nor is it if all are skipped.
         strict: Whether a warning fails the run.
-        against: A folder of snapshots, for the check `snapshot`.
+        against: A git revision or a folder of snapshots, which the check `snapshot` compares with.
 
     Examples:
         >>> report = run(ModuleInfo(nn.Tanh, inputs=randn(3)), checks="grad", devices="cpu", require="grad")
@@ -79,7 +84,7 @@ def run(
         rules=shared,
         require=require,
         strict=strict,
-        against=os.path.abspath(against) if against else None,
+        against=baseline_folder(against) if against else None,
     )
     return _report(plan(entries, options), options)
 

@@ -53,7 +53,7 @@ class Options:
     require: tuple[str, ...] = attrs.field(default=(), converter=as_tuple)
     #: Whether a warning fails the run.
     strict: bool = attrs.field(default=False, validator=boolean)
-    #: A folder of snapshots.
+    #: The folder with the snapshots or the exported revision to compare with.
     against: str | None = None
     forbid_fallback: bool = False
     #: Runs what is skipped or declared unsupported, and ignores tolerances.

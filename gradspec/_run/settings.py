@@ -11,6 +11,7 @@ import attrs
 
 from gradspec._backends.registry import device_named, split_index
 from gradspec._checks.registry import select_checks
+from gradspec._checks.stored.revisions import baseline_folder
 from gradspec._core.dtypes import as_dtypes
 from gradspec._core.errors import UsageError
 from gradspec._core.files import read_text
@@ -38,7 +39,10 @@ class Settings:
     targets: list[str] = attrs.Factory(list)
     #: Files to import for what they register.
     plugins: list[str] = attrs.Factory(list)
+    #: A git revision or a folder of snapshots, as the user wrote it.
     against: str | None = None
+    #: The folder that `against` stands for, once the command has found it. Its workers then need not export it again.
+    baseline: str | None = None
     checks: list[str] | None = None
     devices: list[str] | None = None
     dtypes: list[str] | None = None
@@ -65,7 +69,7 @@ class Settings:
             devices=self.devices and toml.lower_words("devices", self.devices),
             dtypes=self.dtypes and toml.words("dtypes", self.dtypes),
             seed=self.seed,
-            against=self.against and os.path.abspath(self.against),
+            against=self.find_baseline(),
             require=self.require and toml.check_names("require", self.require),
             strict=self.strict,
             rules=tuple(rule for path in self.rules for rule in read_rules(path)),
@@ -73,6 +77,12 @@ class Settings:
             audit=self.audit,
             command=tuple(self._command()),
         )
+
+    def find_baseline(self) -> str | None:
+        """Return the folder that `against` stands for. A revision is exported the first time."""
+        if self.baseline is not None and os.path.isdir(self.baseline):  # A worker may be on another machine.
+            return self.baseline
+        return baseline_folder(self.against) if self.against else None
 
     def _command(self) -> Iterator[str]:
         yield from ("gradspec", "run", *self.targets)

@@ -1,1 +1,1 @@
-"""Today's results against stored ones."""
+"""Today's results against those of a git revision, or against stored ones."""

@@ -1,110 +1,281 @@
-"""`snapshot`: the module still gives the outputs and gradients that `gradspec snapshot` stored."""
+"""`snapshot`: the module still does what it did in a git revision, or when `gradspec snapshot` stored its results."""
 
 from __future__ import annotations
 
+import contextlib
 import functools
+import os
+from collections.abc import Callable, Iterable, Iterator
 
 import attrs
-from torch import Tensor, nn
+import torch
+from torch import nn
 
-from gradspec._backends.registry import CPU
 from gradspec._checks.registry import STORED_GROUP, register_check
-from gradspec._checks.stored.snapshot_files import Snapshot, read_snapshot, snapshot_name
-from gradspec._core.calls import FunctionInput, map_call, named_tensors
-from gradspec._core.dtypes import is_inexact
-from gradspec._core.errors import CheckFailed, UsageError, listed, must_work
+from gradspec._checks.shared.first_difference import first_difference, locate_at, path_of_wrong_tensor, users_class_at
+from gradspec._checks.stored.capture import functions_that_run, layer_calls
+from gradspec._checks.stored.changed_lines import likeliest_edit
+from gradspec._checks.stored.checkpoints import explain_failed_load, load_weights
+from gradspec._checks.stored.initial_weights import Distribution
+from gradspec._checks.stored.interface import Interface, breaking_changes, interface_of, new_options_in
+from gradspec._checks.stored.old_worker import NoCodeInRevision, OldRun, run_old_code
+from gradspec._checks.stored.replay import Replay
+from gradspec._checks.stored.revisions import ACCEPT_TRAILER, Revision, revision_in
+from gradspec._checks.stored.snapshot_files import Details, Snapshot, read_manifest, read_snapshot, snapshot_name
+from gradspec._core.errors import CheckFailed, Inconclusive, NotApplicable, UsageError, failure_from, listed
 from gradspec._core.faults import Kind
-from gradspec._core.layouts import has_stored_values, stored_values, with_stored_values
-from gradspec._core.rng import cotangent_for
-from gradspec._core.tensors import as_comparable, is_plain
+from gradspec._core.source_files import source_file
 from gradspec._engine import Trial
-from gradspec._engine.observation import BUFFER, GRADIENT, OUTPUT, Observation, Part, Parts, derived, replaying
-from gradspec._engine.variants.variant import MOVED_WEIGHTS, RECORDING, Variant, changing
+from gradspec._engine.observation import GRADIENT, OUTPUT
+from gradspec._engine.variants.variant import MOVED_WEIGHTS
 
-_SIDES = ("now", "the snapshot")
-
-
-def _saved_tensors(module: nn.Module) -> dict[str, Tensor]:
-    return {name: each for name, each in module.state_dict().items() if isinstance(each, Tensor) and is_plain(each)}
-
-
-def _storable_inputs(module: nn.Module, call: FunctionInput) -> dict[str, Tensor]:
-    return {name: each for name, each in named_tensors(module.forward, call).items() if has_stored_values(each)}
+#: The messages of cases that were not compared for these reasons start with these words.
+NEW = "new since"
+ACCEPTED = "accepted in a commit message"
+# With these, code rejects a choice or a keyword that it does not know.
+_REJECTIONS = ("ValueError", "AssertionError", "NotImplementedError", "KeyError", "unexpected keyword argument")
 
 
-def _numeric(seen: Observation) -> Observation:
-    """With numbers and arrays as tensors, and without what is neither."""
-    parts = {key: Part(label, as_comparable(value)) for key, (label, value) in seen.parts.items()}
-    return attrs.evolve(seen, parts={key: part for key, part in parts.items() if isinstance(part.value, Tensor)})
+class _Comparison:
+    """Compares today's module with a snapshot, and traces a difference to a layer.
+
+    `complete_details` returns the snapshot's details with the trace of the layers and the initial distributions.
+    """
+
+    def __init__(self, trial: Trial, snapshot: Snapshot, source: str, complete_details: Callable[[], Details | None]):
+        self._trial = trial
+        self._snapshot = snapshot
+        self._source = source
+        self._complete_details = complete_details
+        #: Today's module, once it has been built.
+        self.module: nn.Module | None = None
+        #: Whether the difference lies in what the constructor does, and not in a step.
+        self.is_in_constructor = True
+
+    def _build(self) -> nn.Module:
+        try:
+            return self._trial.probing.build()
+        except UsageError as error:
+            if self._snapshot.details is None or error.__cause__ is None:
+                raise
+            # The same sample worked before, so the entry is not to blame.
+            raise failure_from(error.__cause__, "the constructor raised") from error.__cause__
+
+    def _require_checkpoint_loads(self, module: nn.Module) -> None:
+        try:
+            load_weights(module, self._snapshot)
+        except CheckFailed as failure:
+            explained = explain_failed_load(failure, module, self._snapshot)
+            if self._snapshot.details is None and explained is not failure:
+                # Rules that were drafted for a snapshot of an early release match this first line.
+                failure.details.append(explained.summary)
+                raise
+            raise explained from explained.__cause__
+
+    def _old_distributions(self) -> dict[str, Distribution]:
+        details = self._complete_details()
+        return details.initial_distributions if details else {}
+
+    def _path_of_first_difference(self, replay: Replay, failure: CheckFailed) -> str | None:
+        details = self._complete_details()
+        is_gradient = failure.tensor.startswith(GRADIENT)
+        if details is None or not (is_gradient or OUTPUT in failure.tensor):
+            return None
+        calls = layer_calls(replay.trial.probing)
+        found = first_difference(calls, details.layers, self._trial.dtype, in_backward=is_gradient)
+        return found.layer.path if found else None
+
+    def run(self) -> None:
+        self.module = module = self._build()
+        replay = None
+        try:
+            self._require_checkpoint_loads(module)
+            replay = Replay(self._trial, self._snapshot, self._source)
+            replay.compare_trainable()
+            replay.compare_initial_weights(self._old_distributions)
+            self.is_in_constructor = False
+            replay.compare_results()
+        except CheckFailed as failure:
+            path = None
+            if replay is not None and not self.is_in_constructor:
+                path = self._path_of_first_difference(replay, failure)
+            locate_at(failure, module, path or path_of_wrong_tensor(module, failure) or "")
+            raise
 
 
-def _with_stored_outputs(trial: Trial, seen: Observation, stored: Parts) -> Observation:
-    """A snapshot may be from a release that stored no numbers."""
-    numbers = [key for key, part in seen.of_kind(OUTPUT).items() if not isinstance(part.value, Tensor)]
-    if absent := [seen.parts[key].label for key in numbers if key not in stored and seen.parts[key].value is not None]:
-        trial.note(f"not in the snapshot, so not compared: {listed(absent)}")
-    return _numeric(seen).where(lambda key: key in stored or key not in numbers)
+def _interface_failure(changes: list[str]) -> CheckFailed:
+    return CheckFailed(changes[0], *changes[1:], kind=Kind.BROKEN_CONTRACT)
 
 
-def take_snapshot(trial: Trial, run_seed: int) -> Snapshot:
-    trial = trial.varied(MOVED_WEIGHTS)
-    module = trial.module
-    seen = _numeric(trial.step(RECORDING))
-    weights = _saved_tensors(module)
-    outputs = {key: part.value for key, part in seen.of_kind(OUTPUT).items() if is_inexact(part.value.dtype)}
-    return Snapshot(
-        run_seed=run_seed,
-        seed=trial.seed,
-        weights=weights,
-        inputs={name: stored_values(each) for name, each in _storable_inputs(module, trial.call).items()},
-        cotangents={key: cotangent_for(each, trial.seed, key) for key, each in outputs.items()},
-        # Buffers outside the state_dict are the module's own business, and a refactoring may rename them.
-        results=seen.where(lambda key: key[0] != BUFFER or key[1] in weights).parts,
-        draws=seen.draws,
-    )
+def _compare_with_interface(comparison: _Comparison, changes: list[str]) -> None:
+    """Run the comparison. A changed default is the likely cause of its failure, or else a failure of its own."""
+    try:
+        comparison.run()
+    except CheckFailed as failure:
+        failure.details += changes
+        raise
+    except Inconclusive:
+        if not changes:
+            raise
+    if changes:
+        comparison.is_in_constructor = True
+        raise _interface_failure(changes)
 
 
-def _stored_call(module: nn.Module, call: FunctionInput, stored: dict[str, Tensor]) -> FunctionInput:
-    inputs = _storable_inputs(module, call)
-    forms = [{name: tuple(stored_values(each).shape) for name, each in side.items()} for side in (inputs, stored)]
-    if forms[0] != forms[1]:
-        raise UsageError(f"the sample has changed: its inputs are {forms[0]}, and the snapshot's {forms[1]}")
-    values = {id(each): with_stored_values(each, stored[name]).detach() for name, each in inputs.items()}
-    return map_call(lambda each: values.get(id(each), each).requires_grad_(each.requires_grad), call)
+def _changed_class(trial: Trial, module: nn.Module | None, failure: CheckFailed) -> type | None:
+    """Return the user's class in which a failure lies."""
+    if module is not None:
+        return users_class_at(module, failure.place.submodule)
+    maker = trial.entry.module_cls
+    return maker if isinstance(maker, type) and source_file(maker) else None
 
 
-def _load_weights(module: nn.Module, weights: dict[str, Tensor]) -> None:
-    storable = _saved_tensors(module)
-    rest = {name: value for name, value in module.state_dict().items() if name not in storable}
-    with must_work("loading the snapshot's weights"):
-        module.load_state_dict(rest | weights)
+def _todays_interface(trial: Trial) -> Interface:
+    module = None
+    if not isinstance(trial.entry.module_cls, type):  # Only the result of a factory shows its forward.
+        with contextlib.suppress(CheckFailed, UsageError):
+            module = trial.probing.module
+    return interface_of(trial.entry.module_cls, trial.sample, module)
 
 
-def _with_rounding_of(current: Observation, stored: Parts) -> Observation:
-    """The stored results cannot be run again, so they borrow the movement that rounding gives the current ones."""
+def _check_against_folder(trial: Trial, folder: str) -> None:
+    case = trial.case
+    snapshot = read_snapshot(folder, snapshot_name(case.entry.name, case.sample_name, case.dtype, case.training))
+    details = snapshot.details
+    sample = case.samples(seed=snapshot.run_seed)[case.sample_name]
+    case = attrs.evolve(case, sample=sample, seed=snapshot.seed, sample_seed=details.weights_seed if details else None)
+    trial = Trial.of(case, evidence=trial.evidence)
+    comparison = _Comparison(trial, snapshot, "the snapshot", lambda: details)
+    changes = breaking_changes(details.interface, _todays_interface(trial)) if details else []
+    try:
+        _compare_with_interface(comparison, changes)
+    except CheckFailed as failure:
+        if cls := _changed_class(trial, comparison.module, failure):
+            failure.cause = f"{cls.__module__}.{cls.__qualname__} differs from its snapshot"
+        failure.details.append("if the change is intended, take new snapshots with `gradspec snapshot --replace`")
+        raise
 
-    def shifted(moved: Observation) -> Parts:
-        parts = dict(stored)
-        for key in stored.keys() & current.parts.keys():
-            label, value = stored[key]
-            now = current.parts[key].value
-            if (
-                moved is not current
-                and is_inexact(value.dtype)
-                and getattr(moved.parts[key].value, "shape", None) == value.shape == now.shape
-            ):
-                parts[key] = Part(label, value + (moved.parts[key].value - now).cpu())
-        return parts
 
-    return derived(shifted, current)
+class _RevisionCheck:
+    """Compares one case with the code of a git revision."""
+
+    def __init__(self, trial: Trial, revision: Revision) -> None:
+        self._trial = trial
+        self._revision = revision
+        self._interface = _todays_interface(trial)
+        self._comparison: _Comparison | None = None
+
+    def _complete_details(self) -> Details | None:
+        snapshot = run_old_code(self._trial, self._revision, self._interface, is_complete=True).snapshot
+        return snapshot.details if snapshot else None
+
+    def _skip_if_accepted(self, *names: str) -> None:
+        for name in names:
+            if name in self._revision.accepted:
+                raise NotApplicable(f"{ACCEPTED}: {name}")
+
+    def _skip_if_option_is_new(self, old: OldRun) -> None:
+        if options := new_options_in(self._trial.sample, old.interface, self._interface):
+            name = self._trial.entry.name
+            raise NotApplicable(f"{NEW} {self._revision.name}: the option {listed(map(repr, options))} of {name}")
+
+    def _raises_today(self) -> bool:
+        try:
+            return self._trial.probing.attempt(MOVED_WEIGHTS) is None
+        except UsageError:  # The constructor raised.
+            return True
+
+    def _judge_without_snapshot(self, old: OldRun) -> None:
+        """End a case for which the old code gave no results."""
+        name = self._revision.name
+        if old.lacks:
+            raise NotApplicable(f"{NEW} {name}: {old.lacks}")
+        if isinstance(old.stop, NoCodeInRevision):
+            raise Inconclusive(str(old.stop))
+        if old.stop is not None and not old.raised:
+            raise old.stop
+        if self._raises_today():
+            raise NotApplicable(f"the sample raises both now and with {name}, where {old.raised}")
+        if old.stop is not None:  # Only the old code imports something that is not there.
+            raise old.stop
+        if changes := breaking_changes(old.interface, self._interface, compares_names="TypeError" in old.raised):
+            raise _interface_failure(changes)
+        self._skip_if_option_is_new(old)
+        if any(rejection in old.raised for rejection in _REJECTIONS):
+            case = self._trial.case
+            raise NotApplicable(f"{NEW} {name}: {case.entry.name}[{case.sample_name}]\nwith {name}, {old.raised}")
+        raise Inconclusive(f"the sample works now, but there is nothing to compare with: with {name}, {old.raised}")
+
+    def _compare(self) -> None:
+        old = run_old_code(self._trial, self._revision, self._interface)
+        if old.snapshot is None:
+            return self._judge_without_snapshot(old)
+        for waiver in old.waivers:
+            self._trial.waive(waiver.rule, waiver.reason, leaves_unchecked=waiver.leaves_unchecked)
+        details = functools.cache(self._complete_details)
+        self._comparison = _Comparison(self._trial, old.snapshot, self._revision.name, details)
+        changes = breaking_changes(old.interface, self._interface)
+        try:
+            _compare_with_interface(self._comparison, changes)
+        except CheckFailed:
+            if not changes:  # Old code that takes any keyword ignores a new option without raising.
+                self._skip_if_option_is_new(old)
+            raise
+
+    def _trace_to_edit(self, failure: CheckFailed) -> Iterator[str]:
+        """Give a failure the line of the edit and its cause. Yield the names under which it can be accepted."""
+        module = self._comparison.module if self._comparison else None
+        is_in_constructor = self._comparison is None or self._comparison.is_in_constructor
+        cls = _changed_class(self._trial, module, failure)
+        functions = functions_that_run(self._trial)
+        edit = likeliest_edit(self._revision, functions, module, cls or object, is_in_constructor)
+        if edit is not None:
+            name, file = edit.owner or edit.function, edit.file
+            if not failure.place.source:  # An exception has a line of its own.
+                failure.locate(source=f"{edit.file}:{edit.line}")
+        elif cls is not None:
+            name, file = cls.__name__, source_file(cls) or ""
+        else:
+            return
+        path = os.path.relpath(file, self._revision.checkout)
+        failure.cause = f"{name} in {path} has changed since {self._revision.name}"
+        yield name
+        if cls is not None:
+            yield cls.__name__
+
+    def run(self) -> None:
+        self._skip_if_accepted(self._trial.entry.name)
+        try:
+            self._compare()
+        except CheckFailed as failure:
+            names = [*self._trace_to_edit(failure), self._trial.entry.name]
+            self._skip_if_accepted(*names)
+            advice = f"add the line `{ACCEPT_TRAILER}: {names[0]}` to a commit message"
+            failure.details.append(f"if the change is intended, {advice}")
+            raise
+
+
+def samples_in_eval_mode(folder: str, entry: str, samples: Iterable[str], dtype: torch.dtype) -> list[str]:
+    """Return those of the samples that are also compared in eval mode.
+
+    With a revision that is all of them, since the modes may have differed there even if they agree today.
+    """
+    if revision_in(folder) is not None:
+        return list(samples)
+    try:
+        stored = read_manifest(folder)["snapshots"]
+    except UsageError:  # The cases of train mode report a folder that cannot be read.
+        return []
+    return [sample for sample in samples if snapshot_name(entry, sample, dtype, training=False) in stored]
 
 
 @register_check("snapshot", group=STORED_GROUP)
 def check_snapshot(trial: Trial) -> None:
-    """The module still gives the outputs, gradients and buffers that `gradspec snapshot` stored.
+    """The module still does what it did in a git revision, or when `gradspec snapshot` stored its results.
 
-    It replays the stored weights, inputs, cotangents and draws, on any device and torch release and under any seed. It
-    runs with `--against DIR`.
+    It runs with `--against REV` or `--against DIR`. It loads the old weights as a checkpoint, and replays the old
+    inputs and random numbers. Then it compares outputs, gradients and buffers, which parameters train, the
+    distribution of the initial weights, and the defaults of the options. A failure names the first layer that differs.
 
     Catches: a refactoring that swaps GELU for its approximation.
 
@@ -112,21 +283,14 @@ def check_snapshot(trial: Trial) -> None:
 
         output differs: worst at [4, 3], now 2.7504, the snapshot 2.7499 (allowed 5.8e-05; 8 of 20 elements)
 
-    Fix: If the change is meant, take new snapshots with `gradspec snapshot --replace`.
+    Fix: Undo the change. If it is intended, add the line `Gradspec-Accept: ClassName` to a commit message, or take new
+    snapshots with `gradspec snapshot --replace`.
     """
-    case = trial.case
-    if case.snapshots is None:
-        raise UsageError("it needs a folder of snapshots: pass --against DIR")
-    stored = read_snapshot(case.snapshots, snapshot_name(case.entry.name, case.sample_name, case.dtype, case.training))
-    case = attrs.evolve(case, sample=case.samples(seed=stored.run_seed)[case.sample_name], seed=stored.seed)
-    draws = replaying(Observation({}, drew=bool(stored.draws) and case.device is not CPU, draws=stored.draws))
-    weights = changing(functools.partial(_load_weights, weights=stored.weights))
-    trial = Trial.of(case, draws | weights | Variant(cotangents=stored.cotangents), trial.evidence)
-    trial = trial.varied(Variant(call=_stored_call(trial.probing.module, trial.call, stored.inputs)))
-    current = _with_stored_outputs(trial, trial.probing.step(), stored.results)
-    if lost := [part.label for key, part in current.of_kind(OUTPUT, GRADIENT).items() if key not in stored.results]:
-        raise CheckFailed(f"the snapshot has no {listed(lost)}", kind=Kind.WRONG_STRUCTURE, tensor=lost[0])
-    actual = current
-    if trial.device.lazy:
-        actual = _with_stored_outputs(trial, trial.observe(trial.build(), keep_state=True), stored.results)
-    trial.compare(actual, _with_rounding_of(current, stored.results), _SIDES)
+    folder = trial.case.snapshots
+    if folder is None:
+        raise UsageError("it needs something to compare with: pass --against with a git revision or a folder")
+    revision = revision_in(folder)
+    if revision is None:
+        _check_against_folder(trial, folder)
+    else:
+        _RevisionCheck(trial, revision).run()

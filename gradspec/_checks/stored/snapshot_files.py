@@ -14,6 +14,9 @@ import torch
 from torch import Tensor
 
 from gradspec._backends.draws import Draw
+from gradspec._checks.shared.layer_trace import LayerCall
+from gradspec._checks.stored.initial_weights import Distribution
+from gradspec._checks.stored.interface import Interface, Signature
 from gradspec._core.dtypes import dtype_name
 from gradspec._core.errors import UsageError, summarize
 from gradspec._core.files import PathLike, read_text, write_atomically
@@ -26,6 +29,39 @@ MANIFEST = "snapshot.json"
 _LONGEST_NAME = 80
 #: The tensors of a file are grouped under these names.
 _SECTIONS = ("weights", "inputs", "cotangents", "results", "draws")
+_OPTIONAL_SECTION = "inference"
+#: The details are JSON. They lie in the tensor file as bytes, since they would swell the manifest.
+_DETAILS = "details"
+_Section = list[tuple[dict[str, Any], Tensor]]
+
+
+@attrs.frozen(kw_only=True)
+class Details:
+    """What a snapshot knows of the module besides the tensors of one step."""
+
+    weights_seed: int
+    #: The metadata of the state_dict, by the path of the submodule.
+    versions: dict[str, dict[str, Any]]
+    #: The names of the parameters that require a gradient.
+    trainable: list[str]
+    #: The inputs and parameters to which backward gave no gradient.
+    without_gradient: list[str]
+    interface: Interface
+    #: A hash of each tensor of the state_dict, as the constructor left it under `weights_seed`.
+    initial_digests: dict[str, str]
+    initial_distributions: dict[str, Distribution]
+    layers: list[LayerCall]
+
+    @classmethod
+    def from_json(cls, fields: dict[str, Any]) -> Details:
+        converted = {
+            "interface": {label: Signature(**signature) for label, signature in fields["interface"].items()},
+            "initial_distributions": {
+                name: Distribution(**distribution) for name, distribution in fields["initial_distributions"].items()
+            },
+            "layers": [LayerCall.from_json(call) for call in fields["layers"]],
+        }
+        return cls(**{name: fields[name] for name in attrs.fields_dict(cls)} | converted)
 
 
 @attrs.frozen(kw_only=True)
@@ -40,6 +76,9 @@ class Snapshot:
     cotangents: dict[Key, Tensor]
     results: Parts
     draws: list[Draw]
+    #: The outputs of eval mode without gradients. Snapshots of gradspec 0.3 have neither these nor details.
+    inference: Parts = attrs.Factory(dict)
+    details: Details | None = None
 
 
 def snapshot_name(entry: str, sample: str, dtype: torch.dtype, training: bool) -> str:
@@ -50,24 +89,34 @@ def _digest(content: bytes) -> str:
     return hashlib.sha256(content).hexdigest()
 
 
+def _described_parts(parts: Parts) -> _Section:
+    return [({"key": key, "label": label}, tensor) for key, (label, tensor) in parts.items()]
+
+
 def encoded(name: str, snapshot: Snapshot) -> tuple[dict[str, Any], bytes]:
-    """Its record for the manifest, and the content of its file."""
+    """Return a snapshot's record for the manifest, and the content of its file."""
     import safetensors.torch
 
-    described: dict[str, list[tuple[dict[str, Any], Tensor]]] = {
-        "weights": [({"name": key}, each) for key, each in snapshot.weights.items()],
-        "inputs": [({"name": key}, each) for key, each in snapshot.inputs.items()],
-        "cotangents": [({"key": key}, each) for key, each in snapshot.cotangents.items()],
-        "results": [({"key": key, "label": label}, each) for key, (label, each) in snapshot.results.items()],
-        "draws": [({"distribution": distribution}, each) for distribution, each in snapshot.draws],
+    sections: dict[str, _Section] = {
+        "weights": [({"name": key}, tensor) for key, tensor in snapshot.weights.items()],
+        "inputs": [({"name": key}, tensor) for key, tensor in snapshot.inputs.items()],
+        "cotangents": [({"key": key}, tensor) for key, tensor in snapshot.cotangents.items()],
+        "results": _described_parts(snapshot.results),
+        "draws": [({"distribution": distribution}, tensor) for distribution, tensor in snapshot.draws],
+        _OPTIONAL_SECTION: _described_parts(snapshot.inference),
     }
     tensors = {}
     record: dict[str, Any] = {"run_seed": snapshot.run_seed, "seed": snapshot.seed}
-    for section, items in described.items():
+    for section, items in sections.items():
         record[section] = [facts | {"complex": tensor.is_complex()} for facts, tensor in items]
-        for at, (_, tensor) in enumerate(items):
-            tensor = contiguous(tensor.detach().cpu())
-            tensors[f"{section}.{at}"] = torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
+        for index, (_, tensor) in enumerate(items):
+            values = contiguous(tensor.detach().cpu())
+            if values.is_complex():  # safetensors has no complex dtype.
+                values = torch.view_as_real(values.resolve_conj())
+            tensors[f"{section}.{index}"] = values
+    if snapshot.details is not None:
+        text = json.dumps(attrs.asdict(snapshot.details))
+        tensors[_DETAILS] = torch.frombuffer(bytearray(text.encode()), dtype=torch.uint8)
     content = safetensors.torch.save(tensors)
     stem = re.sub(r"[^A-Za-z0-9]+", "_", name)[:_LONGEST_NAME]
     file = f"{stem}_{derive_seed(name):08x}.safetensors"
@@ -95,22 +144,43 @@ def _parsed(path: Path, text: str) -> dict[str, Any]:
 
 
 def read_manifest(folder: PathLike) -> dict[str, Any]:
+    """Return the manifest of a folder. Raise UsageError if it is missing, damaged or of a later format."""
     path = Path(folder, MANIFEST)
     return _parsed(path, read_text(path))
 
 
-def _sections(record: dict[str, Any], content: bytes) -> dict[str, list[tuple[dict[str, Any], Tensor]]]:
+def _section(name: str, described: list[dict[str, Any]], tensors: dict[str, Tensor]) -> _Section:
+    """Pair the manifest's facts about each tensor of a section with the tensor from the file."""
+    section = []
+    for index, facts in enumerate(described):
+        tensor = tensors[f"{name}.{index}"]
+        section.append((facts, torch.view_as_complex(tensor) if facts["complex"] else tensor))
+    return section
+
+
+def _as_parts(section: _Section) -> Parts:
+    return {tuple(facts["key"]): Part(facts["label"], tensor) for facts, tensor in section}
+
+
+def _decoded(record: dict[str, Any], content: bytes) -> Snapshot:
     import safetensors.torch
 
     tensors = safetensors.torch.load(content)
-
-    def tensor(name: str, facts: dict[str, Any]) -> Tensor:
-        return torch.view_as_complex(tensors[name]) if facts["complex"] else tensors[name]
-
-    return {
-        section: [(facts, tensor(f"{section}.{at}", facts)) for at, facts in enumerate(record[section])]
-        for section in _SECTIONS
-    }
+    sections = {name: _section(name, record[name], tensors) for name in _SECTIONS}
+    details = None
+    if _DETAILS in tensors:
+        details = Details.from_json(json.loads(tensors[_DETAILS].numpy().tobytes()))
+    return Snapshot(
+        run_seed=int(record["run_seed"]),
+        seed=int(record["seed"]),
+        weights={facts["name"]: tensor for facts, tensor in sections["weights"]},
+        inputs={facts["name"]: tensor for facts, tensor in sections["inputs"]},
+        cotangents={tuple(facts["key"]): tensor for facts, tensor in sections["cotangents"]},
+        results=_as_parts(sections["results"]),
+        draws=[Draw(tuple(facts["distribution"]), tensor) for facts, tensor in sections["draws"]],
+        inference=_as_parts(_section(_OPTIONAL_SECTION, record.get(_OPTIONAL_SECTION, []), tensors)),
+        details=details,
+    )
 
 
 def read_snapshot(folder: PathLike, name: str) -> Snapshot:
@@ -122,16 +192,7 @@ def read_snapshot(folder: PathLike, name: str) -> Snapshot:
         content = path.read_bytes()
         if _digest(content) != record["sha256"]:
             raise UsageError(f"{path} is damaged: its checksum is not the one in {MANIFEST}")
-        sections = _sections(record, content)
-        return Snapshot(
-            run_seed=int(record["run_seed"]),
-            seed=int(record["seed"]),
-            weights={facts["name"]: each for facts, each in sections["weights"]},
-            inputs={facts["name"]: each for facts, each in sections["inputs"]},
-            cotangents={tuple(facts["key"]): each for facts, each in sections["cotangents"]},
-            results={tuple(facts["key"]): Part(facts["label"], each) for facts, each in sections["results"]},
-            draws=[Draw(tuple(facts["distribution"]), each) for facts, each in sections["draws"]],
-        )
+        return _decoded(record, content)
     except OSError as error:
         raise UsageError(f"cannot read {error.filename}: {error.strerror}") from None
     except (KeyError, TypeError) as error:
