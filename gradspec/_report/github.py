@@ -33,6 +33,7 @@ def inert(text: str) -> str:
 
 
 def _escaped_message(text: str) -> str:
+    text = text.replace("##[", r"##\x5b")
     return text.replace("%", "%25").replace("\r", "%0D").replace("\n", "%0A")
 
 
