@@ -108,7 +108,10 @@ class _Results:
         self.has_lost_results = False
         self.unproved: list[str] = []
         self.files = None
+        self.report: Any = None
         paths = {form: config.getoption(f"gradspec_{form}") for form in _FORMS}
+        if "-" in paths.values():
+            raise pytest.UsageError("pytest needs standard output for itself; give gradspec's report a file")
         if any(paths.values()) and not config.option.collectonly:
             from gradspec._core.errors import UsageError
             from gradspec._report.files import ReportFiles
@@ -135,11 +138,12 @@ class _Results:
 
     def pytest_sessionfinish(self, session: pytest.Session, exitstatus: int) -> None:
         demands_proof = any(result["required"] or os.environ.get("GRADSPEC_REQUIRE") for result in self.results)
-        if self.files is None and not demands_proof:
+        if self.files is None and not self.results:
             return
         from gradspec._report.report import Report
         from gradspec._report.results import held_to
         from gradspec._report.stored_results import from_json
+        from gradspec._run.baseline_notes import baseline_notes
         from gradspec._run.settings import load_settings
         from gradspec._run.toml_files import check_names
 
@@ -157,10 +161,17 @@ class _Results:
             results = held_to(required, results)
         if self.unproved:
             session.exitstatus = pytest.ExitCode.TESTS_FAILED
+        environment = _environment([result.device for result in results])
+        self.report = Report(results, environment, is_complete, baseline_notes(results))
         if self.files is not None:
-            self.files.write(Report(results, _environment([result.device for result in results]), is_complete))
+            self.files.write(self.report)
 
     def pytest_terminal_summary(self, terminalreporter: Any) -> None:
+        if self.report is not None and self.report.results:
+            from gradspec._report.pytest_summary import summary_lines
+
+            for line in [*summary_lines(self.report), *(f"gradspec: {note}" for note in self.report.notes)]:
+                terminalreporter.write_line(line)
         for name in self.unproved:
             terminalreporter.write_line(f"gradspec: {name} is required to prove something, but no case ran", red=True)
         counts = Counter(result["status"] for result in self.results)

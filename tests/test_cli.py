@@ -111,7 +111,7 @@ def test_drafted_rules_accept_the_findings_and_stay_strict(command):
     command("run", "broken.py", *GRAD, "--json", "r.json")
     assert [command("draft", "r.json", "-o", "known.toml")[0] for _ in range(2)] == [0, 2]
     known = [*GRAD[1:], "--rules", "known.toml", "--seed", "9"]
-    assert ending(command, "run", "broken.py", "layers.py", *known) == (0, {"xfailed": 2, "passed": 2, "skipped": 1})
+    assert ending(command, "run", "broken.py", "layers.py", *known) == (0, {"xfailed": 3, "passed": 2})
     for changed in ("fixed.py", "raises.py"):
         assert ending(command, "run", changed, *known) == (1, {"failed": 2, "passed": 2})
     assert command("run", "layers.py", *known, "--no-rules")[0] == 1

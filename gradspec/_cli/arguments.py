@@ -91,7 +91,7 @@ def _execution(parser: Parser) -> None:
 def _reports(parser: Parser) -> None:
     for name, form in (("json", "JSON"), ("junit", "JUnit XML"), ("html", "one HTML page")):
         parser.add_argument(f"--{name}", metavar="FILE", help=f"write the report as {form}; - is standard output")
-    parser.add_argument("--tb", action="store_true", help="show the traceback of each exception")
+    parser.add_argument("--tb", action="store_true", help="show tracebacks, and warnings in full")
 
 
 def _new_file(parser: Parser) -> None:

@@ -17,7 +17,7 @@ from gradspec._core.dtypes import as_dtypes, dtype_name
 from gradspec._report.report import environment
 from gradspec._report.stored_results import to_json
 from gradspec._run.cases import PlannedCase, cases_of
-from gradspec._run.modes import samples_with_two_modes
+from gradspec._run.modes import EvalSamples, Probe, samples_with_two_modes
 from gradspec._run.plan import Test
 from gradspec._run.runner import run_case
 from gradspec._run.samples import require_sound_entry
@@ -53,8 +53,8 @@ class Job:
         require_sound_entry(self.test(keys[0]).entry, self.options.seed)
         return [[case.sample for case in cases_of(self.test(key), self.options.seed)] for key in keys]
 
-    def samples_with_two_modes(self, key: TestKey) -> list[str]:
-        return samples_with_two_modes(self.test(key), self.options)
+    def samples_with_two_modes(self, key: TestKey, probe: Probe | None = None) -> EvalSamples:
+        return samples_with_two_modes(self.test(key), self.options, probe)
 
     def environment(self, devices: list[str]) -> dict[str, Any]:
         return environment(self.options.seed, devices)

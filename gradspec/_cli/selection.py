@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import functools
 import re
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -17,7 +18,7 @@ from gradspec._core.dtypes import dtype_name
 from gradspec._core.errors import UsageError, unknown
 from gradspec._report.merging import digest_of
 from gradspec._run.cases import ALL_SAMPLES, PlannedCase
-from gradspec._run.modes import with_eval_mode
+from gradspec._run.modes import EvalSamples, probe_in_workers, with_eval_mode
 from gradspec._run.plan import Test, plan, require_planned
 from gradspec._spec.entry import ModuleInfo
 from gradspec._workers.post_mortem import Crashed
@@ -70,17 +71,19 @@ def _may_match(case: PlannedCase, matches: Callable[[str], bool]) -> bool:
 
 
 def _in_both_modes(cases: list[PlannedCase], session: Session) -> list[PlannedCase]:
-    differing: dict[tuple[ModuleInfo, str], Any] = {}
+    """Add the cases in eval mode. A sample that crashes or hangs the probe gets them too, and they report it."""
+    answers: dict[tuple[ModuleInfo, str], EvalSamples] = {}
 
-    def samples_with_two_modes(test: Test) -> list[str]:
-        """A module that crashes here crashes in its cases too."""
-        if (key := (test.entry, test.device)) not in differing:
-            differing[key] = (
-                [] if session.is_lost(test.entry) else session.call_aside(Job.samples_with_two_modes, key_of(test))
-            )
-        return [] if isinstance(differing[key], Crashed) else differing[key]
+    def eval_samples(test: Test) -> EvalSamples:
+        if session.is_lost(test.entry):
+            return {}
+        key = test.entry, test.device
+        if key not in answers:
+            ask = functools.partial(session.call_aside, Job.samples_with_two_modes, key_of(test))
+            answers[key] = probe_in_workers(ask)
+        return answers[key]
 
-    return with_eval_mode(cases, session.job.options, samples_with_two_modes)
+    return with_eval_mode(cases, session.job.options, eval_samples)
 
 
 def _with_ids(cases: list[PlannedCase], ids: Sequence[str]) -> list[PlannedCase]:
@@ -128,6 +131,8 @@ def select(arguments: argparse.Namespace, session: Session, will_run: bool = Fal
         cases = _with_ids(cases, ids)
     if matches is not None and not (cases := [case for case in cases if matches(case.id)]):
         raise UsageError(f"nothing is selected: no case matches -k {keyword!r}")
+    if not cases:
+        raise UsageError("nothing is selected: all samples have quick=True, which leaves out the chosen checks")
     if getattr(arguments, "require", None):  # What only the settings require may be left out by hand.
         require_planned(job.options.require, [case.test for case in cases])
     shard = getattr(arguments, "shard", None)

@@ -20,7 +20,7 @@ from gradspec._spec.entry import ModuleInfo
 _RELATIVE_IMPORT = re.compile(rb"^from\s+(\.+)", re.MULTILINE)
 
 
-def _root_and_packages(path: Path) -> tuple[Path, list[str]]:
+def root_and_packages(path: Path) -> tuple[Path, list[str]]:
     """The folder that must be on `sys.path`, and the packages between it and the file."""
     levels = max(map(len, _RELATIVE_IMPORT.findall(path.read_bytes())), default=0)
     root = path.parent
@@ -73,7 +73,7 @@ class Targets:
 
     def _import_file(self, path: Path) -> ModuleType:
         """Under the name that it would have anyway, so that its classes can be pickled."""
-        root, packages = _root_and_packages(path)
+        root, packages = root_and_packages(path)
         parts = packages if path.stem == "__init__" else [*packages, path.stem]
         self._roots.activate(root)
         self._last_root = root

@@ -12,6 +12,7 @@ from torch import nn
 from gradspec._checks.stored.old_worker import end_worker
 from gradspec._checks.stored.revisions import baseline_folder
 from gradspec._core.errors import CheckFailed, UsageError
+from gradspec._frontends.python_warnings import show_warnings
 from gradspec._modules.instances import call_for, instance_entry
 from gradspec._report.report import Report, environment
 from gradspec._report.results import held_to
@@ -133,6 +134,8 @@ def check_module(
     entry = instance_entry(module, call_for(module, args, kwargs), **options | chosen)
     tests = [attrs.evolve(test, training=module.training) for test in plan(entry, selection) if test.training]
     report = _report(tests, selection)
+    if raise_exception:
+        show_warnings(report.results)
     if raise_exception and not report.ok:
         failure = CheckFailed(f"\n{report!r}")
         vars(failure)["report"] = report

@@ -15,11 +15,8 @@ def baseline_notes(results: Iterable[Result]) -> list[str]:
     """Return a note on what is new, and one on the accepted changes. Their cases are skipped, and would go unseen."""
     subjects: dict[str, dict[str, None]] = {}
     for result in results:
-        if (
-            result.check == "snapshot"
-            and result.status is Status.SKIPPED
-            and result.message.startswith((NEW, ACCEPTED))
-        ):
+        is_skipped = result.check == "snapshot" and result.status is Status.SKIPPED
+        if is_skipped and result.message.startswith((NEW, ACCEPTED)):
             reason, _, subject = result.message.partition("\n")[0].partition(": ")
             subjects.setdefault(reason, {})[subject] = None
     return [f"not compared, as {reason}: {listed(names, _MOST_NAMED)}" for reason, names in subjects.items()]

@@ -93,7 +93,7 @@ def _versions(module: nn.Module) -> dict[str, dict[str, Any]]:
 
 def _inference_outputs(trial: Trial, seen: Observation) -> Parts:
     """Return the outputs of eval mode without gradients, where many modules take a fast path of their own."""
-    if trial.training or not trial.entry.differentiable:
+    if trial.training or not trial.entry.differentiable or not seen.parts:
         return {}
     inferred = trial.attempt(NO_GRAD, replaying(seen))
     return {} if inferred is None else numeric(inferred).of_kind(OUTPUT)
@@ -107,7 +107,9 @@ def take_snapshot(trial: Trial, run_seed: int, is_complete: bool = True) -> Snap
     """
     perturbed = trial.varied(MOVED_WEIGHTS)
     module = perturbed.module
-    seen = numeric(perturbed.step(RECORDING))
+    is_called = trial.sample.forward_input is not None  # Otherwise there is only the constructor's work to record.
+    seen = numeric(perturbed.step(RECORDING)) if is_called else Observation({})
+    inputs = storable_inputs(module, trial.call) if is_called else {}
     weights = saved_tensors(module)
     outputs = {key: part.value for key, part in seen.of_kind(OUTPUT).items() if is_inexact(part.value.dtype)}
     details = Details(
@@ -124,7 +126,7 @@ def take_snapshot(trial: Trial, run_seed: int, is_complete: bool = True) -> Snap
         run_seed=run_seed,
         seed=trial.seed,
         weights=weights,
-        inputs={name: stored_values(tensor) for name, tensor in storable_inputs(module, trial.call).items()},
+        inputs={name: stored_values(tensor) for name, tensor in inputs.items()},
         cotangents={key: cotangent_for(output, trial.seed, key) for key, output in outputs.items()},
         # Buffers outside the state_dict are the module's own business, and a refactoring may rename them.
         results=seen.where(lambda key: key[0] != BUFFER or key[1] in weights).parts,

@@ -76,7 +76,7 @@ class _Request:
     sample_position: int
     maker: Packed
     constructor_input: _PackedCall
-    forward_input: _PackedCall
+    forward_input: _PackedCall | None
     interface: Interface
     case_fields: dict[str, Any]
     is_complete: bool
@@ -103,10 +103,9 @@ class _OldCase:
         self.waivers: list[Waiver] = []
         self.maker = self._unpack(request.maker)
         self._require_subject_is_old()
-        self.sample = ModuleInput(
-            self._call(request.constructor_input, lambda sample: sample.constructor_input),
-            self._call(request.forward_input, lambda sample: sample.forward_input),
-        )
+        self.sample = ModuleInput(self._call(request.constructor_input, lambda sample: sample.constructor_input))
+        if request.forward_input is not None:
+            self.sample.forward_input = self._call(request.forward_input, lambda sample: sample.forward_input)
 
     def _unpack(self, packed: Packed) -> Any:
         return unpack(packed, self.revision, self._request.entries)
@@ -249,7 +248,7 @@ def run_old_code(trial: Trial, revision: Revision, interface: Interface, is_comp
         sample_position=list(case.samples()).index(case.sample_name),
         maker=pack(case.entry.module_cls, revision, entries),
         constructor_input=packed(case.sample.constructor_input),
-        forward_input=packed(case.call),
+        forward_input=None if case.sample.forward_input is None else packed(case.call),
         interface=interface,
         case_fields={name: getattr(case, name) for name in ("dtype", "training", "seed", "sample_seed")},
         is_complete=is_complete,

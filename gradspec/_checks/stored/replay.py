@@ -98,7 +98,9 @@ class Replay:
         loaded = trial.varied(loading, Variant(cotangents=snapshot.cotangents))
         self.module = loaded.probing.module
         self.keys = KeyMap(self.module, snapshot, trial.on_cpu.constructor.build)
-        self._drawing_anew = loaded.varied(Variant(call=_stored_call(self.module, trial.call, snapshot.inputs)))
+        self._drawing_anew = loaded
+        if trial.sample.forward_input is not None:
+            self._drawing_anew = loaded.varied(Variant(call=_stored_call(self.module, trial.call, snapshot.inputs)))
         drew = bool(snapshot.draws) and trial.device is not CPU
         self.trial = self._drawing_anew.varied(replaying(Observation({}, drew=drew, draws=snapshot.draws)))
 
@@ -194,6 +196,8 @@ class Replay:
 
     def compare_results(self) -> None:
         """Compare outputs, gradients and buffers, and in eval mode also the outputs without gradients."""
+        if self.trial.sample.forward_input is None and self._snapshot.weights:
+            return self.trial.proved()  # The state is all that there is to compare.
         stored = self._stored_results()
         try:
             if not self._draws_alike():

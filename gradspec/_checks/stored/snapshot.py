@@ -180,10 +180,15 @@ class _RevisionCheck:
             raise NotApplicable(f"{NEW} {self._revision.name}: the option {listed(map(repr, options))} of {name}")
 
     def _raises_today(self) -> bool:
+        trial = self._trial.probing.varied(MOVED_WEIGHTS)
         try:
-            return self._trial.probing.attempt(MOVED_WEIGHTS) is None
-        except UsageError:  # The constructor raised.
+            if trial.sample.forward_input is None:
+                trial.build()
+            else:
+                trial.step()
+        except (CheckFailed, UsageError):
             return True
+        return False
 
     def _judge_without_snapshot(self, old: OldRun) -> None:
         """End a case for which the old code gave no results."""
