@@ -11,6 +11,9 @@ import torch
 from torch import Tensor
 from torch.autograd.function import BackwardCFunction
 
+from gradspec._backends.modes import FunctionMode
+
+_ASSIGN_DATA = Tensor.data.__set__  # type: ignore[attr-defined]
 _NO_SUCH_DERIVATIVE = r"(?i)is not implemented|once_differentiable|double.?backward|second.(order|derivative)"
 
 
@@ -39,8 +42,10 @@ def backward(
 
 
 def _run(*arguments: Any, accumulate_grad: bool) -> Any:
-    engine = torch.autograd.Variable._execution_engine
-    return engine.run_backward(*arguments, allow_unreachable=True, accumulate_grad=accumulate_grad)
+    # Unlike a direct call of the engine, this hands the caller's context variables to a device's backward thread.
+    return torch.autograd.graph._engine_run_backward(
+        *arguments, allow_unreachable=True, accumulate_grad=accumulate_grad
+    )
 
 
 def _accumulated(roots: Any, seeds: Any, create_graph: bool, leaves: Sequence[Tensor]) -> list[Tensor | None]:
@@ -112,6 +117,11 @@ def graph_leaves(outputs: Iterable[Tensor]) -> list[Tensor]:
     return leaves_among(graph_nodes(outputs))
 
 
+def source_leaves(tensor: Tensor) -> list[Tensor]:
+    """Returns the leaves that a tensor is computed from. For a leaf, that is the tensor itself."""
+    return [tensor] if tensor.grad_fn is None else graph_leaves([tensor])
+
+
 def require_differentiable(gradients: Iterable[Tensor]) -> None:
     """`once_differentiable` leaves a node that raises only if all leaves are asked for, and else gives nothing."""
     if any(node.name() == "torch::autograd::Error" for node in graph_nodes(gradients)):
@@ -173,25 +183,46 @@ def watching_backward(nodes: Sequence[Any], watch: Callable[[Any, Callable[..., 
             del node.apply, node.apply_boxed
 
 
+def is_function_context(value: object) -> bool:
+    """Whether it is the `ctx` that an `autograd.Function` gets as its first argument."""
+    return isinstance(value, BackwardCFunction)
+
+
+def is_in_function_forward() -> bool:
+    """Whether the forward of an `autograd.Function` is running. Unlike `no_grad`, that turns forward mode off too."""
+    return not torch._C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()
+
+
 @contextmanager
-def recording_calls(function: Any, record: Callable[[tuple[Any, ...]], None]) -> Iterator[None]:
-    """Passes on the arguments of each call of an `autograd.Function`."""
-    own = vars(function).get("forward")
-    original = function.forward
+def replacing_method(function: Any, name: str, replacement: Callable[..., Any]) -> Iterator[None]:
+    """Runs `replacement(original, *args)` in place of the forward or backward of an `autograd.Function`."""
+    own = vars(function).get(name)
+    original = getattr(function, name)
 
-    def forward(*args: Any) -> Any:
-        record(args[1:] if args and isinstance(args[0], BackwardCFunction) else args)
-        return original(*args)
+    def method(*args: Any) -> Any:
+        return replacement(original, *args)
 
-    forward.__wrapped__ = original  # type: ignore[attr-defined]
-    function.forward = staticmethod(forward)
+    method.__wrapped__ = original  # type: ignore[attr-defined]
+    setattr(function, name, staticmethod(method))
     try:
         yield
     finally:
         if own is None:
-            del function.forward
+            delattr(function, name)
         else:
-            function.forward = own
+            setattr(function, name, own)
+
+
+@contextmanager
+def recording_calls(function: Any, record: Callable[[tuple[Any, ...]], None]) -> Iterator[None]:
+    """Calls `record` with the arguments of each call of an `autograd.Function`."""
+
+    def forward(original: Callable[..., Any], *args: Any) -> Any:
+        record(args[1:] if args and is_function_context(args[0]) else args)
+        return original(*args)
+
+    with replacing_method(function, "forward", forward):
+        yield
 
 
 def with_undefined_cotangent(output: Tensor) -> Tensor:
@@ -208,6 +239,15 @@ def changing_saturated_outputs(change: Callable[[Tensor], Tensor]) -> Any:
         return change(tensor).detach() if saturates else tensor.detach()
 
     return torch.autograd.graph.saved_tensors_hooks(pack, lambda tensor: tensor)
+
+
+class RejectDataAssignment(FunctionMode):
+    """Raises for `tensor.data = value` inside a torch.func transform, where torch would crash the process."""
+
+    def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func == _ASSIGN_DATA and any(map(torch._C._functorch.is_functorch_wrapped_tensor, args)):
+            raise NotImplementedError("assigning to a tensor's .data is not supported inside a torch.func transform")
+        return func(*args, **(kwargs or {}))
 
 
 def autograd_vmap(function: Callable[..., Any]) -> Callable[..., Any]:

@@ -20,6 +20,8 @@ from gradspec._numerics.slope_test import Agreement, SlopeTest, allowed_by_user,
 
 _MOST_MOVES = 2
 _MOST_OTHERS_NAMED = 5
+# After the first wrong gradient, this many more suspects are screened. Each costs a few evaluations.
+_MOST_OTHERS_SCREENED = 64
 # Large enough to rise above rounding, and small enough to stay on one side of most kinks.
 _STEP_TO_SEE_AN_EFFECT = 1e-6
 _SMOOTH_NEARBY = "choose a sample away from its kinks and jumps"
@@ -110,7 +112,7 @@ class _Examination:
             try:
                 self._look_closely(screen, suspect)
             except CheckFailed as failure:
-                failure.details += self._other_wrong_variables(suspect, suspects)
+                self._name_other_wrong_variables(failure, suspect, suspects)
                 raise
             screen.seeks_faults_only = bool(self.doubts)
         self._record_gap(screen.largest_accepted_gap)
@@ -126,11 +128,15 @@ class _Examination:
     def _record_gap(self, relative_gap: float) -> None:
         self.proof.resolution = max(self.proof.resolution, relative_gap)
 
-    def _other_wrong_variables(self, first: Suspect, rest: Iterator[Suspect]) -> list[str]:
-        candidates = itertools.islice(rest, _MOST_OTHERS_NAMED)
-        wrong = [each.variable for each in candidates if each.is_clear_cut or self._is_missing(each)]
-        names = dict.fromkeys(str(self.point.function.variables[at]) for at in wrong if at != first.variable)
-        return [f"also wrong: {', '.join(names)}"] if names else []
+    def _name_other_wrong_variables(self, failure: CheckFailed, first: Suspect, rest: Iterator[Suspect]) -> None:
+        """Adds to the failure the other variables whose gradient is clearly wrong."""
+        most = _MOST_OTHERS_NAMED if self.point.options.is_costly else _MOST_OTHERS_SCREENED
+        suspects = itertools.islice(rest, most)
+        wrong = [suspect.variable for suspect in suspects if suspect.is_clear_cut or self._is_missing(suspect)]
+        variables = list(dict.fromkeys([first.variable, *wrong]))
+        failure.tensors = tuple(map(self.point.gradient_label, variables))
+        if others := [self.point.function.variables[variable] for variable in variables[1:]]:
+            failure.details.append(f"also wrong: {listed(others, _MOST_OTHERS_NAMED)}")
 
     def _is_missing(self, suspect: Suspect) -> bool:
         return suspect.projection.gradients[suspect.variable] is None and _has_effect(self.point, suspect)

@@ -85,11 +85,12 @@ class _Rows:
         if torch.equal(generator_state, trial.device.rng_state()):
             trial.compare(actual, expected, ("then", "before"))
         else:
-            trial.note("how much it draws depends on the values, so only gradients show the rows to be separate")
+            reason = "how much it draws depends on the values, so only gradients show the rows to be separate"
+            trial.waive("data_dependent_randomness", reason, tensors=expected.outputs, leaves_unchecked=True)
             trial.evidence.record(any(map(has_information, expected.gradients.values())))
 
     def scaled(self, factors: Tensor) -> FunctionInput | None:
-        """The batch with a factor on each row of the inputs whose range allows it, if the module takes that."""
+        """Returns the batch with a factor on each row of the inputs, or None if that is outside their domain."""
         call = self.batch()
         tensors = call_tensors(call)
         originals = call_tensors(self.trial.call)
@@ -100,7 +101,19 @@ class _Rows:
             )
         call = with_tensors(call, tensors)
         seen = self.trial.attempt(NO_GRAD, Variant(call=call)) if free else None
-        return call if seen and all(each.isfinite().all() for each in seen.outputs.values()) else None
+        if seen is None:
+            return None
+        if _is_finite(seen):
+            return call
+        # A row that overflows alone is out of the domain. If none does, the batch has spoiled the results, as where a
+        # softmax subtracts the maximum of the whole batch.
+        rows_alone = (self.axis.select(call, [row]) for row in range(self.size))
+        results = (self.trial.attempt(NO_GRAD, Variant(call=row)) for row in rows_alone)
+        return call if all(result is not None and _is_finite(result) for result in results) else None
+
+
+def _is_finite(seen: Observation) -> bool:
+    return all(output.isfinite().all() for output in seen.outputs.values())
 
 
 def _picked(tensor: Tensor, axis: int, rows: Sequence[int]) -> Tensor:
@@ -108,7 +121,7 @@ def _picked(tensor: Tensor, axis: int, rows: Sequence[int]) -> Tensor:
 
 
 def _require_beside_louder_rows(rows: _Rows, factor: float) -> None:
-    """The others grow or, where their range ends, all start quiet."""
+    """Compares row 0 before and after the other rows grow. If their range does not allow that, all start small."""
     for own in (1.0, 1 / factor):
         level = torch.full((rows.size,), own, dtype=torch.float64)
         before = rows.scaled(level)
@@ -157,6 +170,7 @@ def check_batch_independence(trial: Trial) -> None:
         for row in (0, rows.size - 1):
             _require_batch_of_one(rows, row)
     if trial.case.tolerance is not None:
-        return trial.note("far louder rows were not tried, since they would magnify what the tolerance rule allows")
+        reason = "far louder rows were not tried, since they would magnify what the tolerance rule allows"
+        return trial.waive("large_rows_not_tried", reason)
     for factor in _LOUDER:
         _require_beside_louder_rows(rows, factor)

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import io
 import pickle
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -23,6 +25,7 @@ from gradspec._modules.attributes import hook_tables, plain_tensors, registered_
 
 
 def _storages(module: nn.Module) -> dict[int, str]:
+    """Returns the name of a tensor of the module for the address of each storage."""
     tensors = registered_tensors(module) | plain_tensors(module)
     return {
         each.untyped_storage().data_ptr(): name for name, each in tensors.items() if is_plain(each) and each.numel()
@@ -30,6 +33,7 @@ def _storages(module: nn.Module) -> dict[int, str]:
 
 
 def _require_independent_copy(trial: Trial, original: nn.Module, copied: nn.Module) -> None:
+    """Fails if the copy shares memory with the original, or gives other results once the original has changed."""
     theirs = _storages(original)
     for address, name in _storages(copied).items():
         if address in theirs:
@@ -44,8 +48,8 @@ def _require_independent_copy(trial: Trial, original: nn.Module, copied: nn.Modu
         trial.compare(actual, expected, ("the copy", "the original"))
 
 
-def _pickled_and_loaded(module: nn.Module) -> nn.Module:
-    """A class defined inside a test function has no name to pickle by, which is no fault of the module."""
+def _pickled_and_loaded(module: Any) -> Any:
+    """Returns a copy made by pickle. A module class defined in a function has no name, and is passed as it is."""
     local_classes: list[type] = []
 
     class Writer(pickle.Pickler):
@@ -68,6 +72,56 @@ def _pickled_and_loaded(module: nn.Module) -> nn.Module:
     return Reader(io.BytesIO(file.getvalue())).load()
 
 
+def _cannot_copy(value: object, make_copy: Callable[[Any], Any]) -> bool:
+    try:
+        make_copy(value)
+    except Exception:
+        return True
+    return False
+
+
+def _attribute_at_fault(module: nn.Module, make_copy: Callable[[Any], Any]) -> tuple[str, nn.Module, str, Any] | None:
+    """Returns the first attribute that cannot be copied: its layer's path, that layer, its own path and its value."""
+    for prefix, layer in module.named_modules():
+        # `__getstate__` may leave an attribute out, so a layer that copies has none at fault.
+        if not _cannot_copy(layer, make_copy):
+            continue
+        if any(_cannot_copy(child, make_copy) for child in layer.children()):
+            continue
+        for path, value in vars(layer).items():
+            if _cannot_copy(value, make_copy):
+                while isinstance(value, (list, tuple, dict)):
+                    items = value.items() if isinstance(value, dict) else enumerate(value)
+                    inner = next((pair for pair in items if _cannot_copy(pair[1], make_copy)), None)
+                    if inner is None:
+                        break
+                    path = f"{path}[{inner[0]!r}]"
+                    value = inner[1]
+                return prefix, layer, path, value
+    return None
+
+
+@contextlib.contextmanager
+def _naming_attribute(module: nn.Module, make_copy: Callable[[Any], Any], participle: str) -> Iterator[None]:
+    """Adds to a failure the attribute that cannot be copied, and the line that defines it if it is a function."""
+    try:
+        yield
+    except CheckFailed as failure:
+        if found := _attribute_at_fault(module, make_copy):
+            prefix, layer, path, value = found
+            owner = type(layer).__name__
+            whole_path = f"{prefix}.{path}".lstrip(".")
+            failure.details.append(f"the attribute {whole_path!r} of {owner} cannot be {participle}")
+            failure.cause = f"{owner}.{path.partition('[')[0]} cannot be copied"
+            failure.locate(submodule=prefix, culprit=owner if prefix else "")
+            if code := getattr(getattr(value, "func", value), "__code__", None):
+                # Many classes may hold the same lambda, and one change fixes them all.
+                source = f"{code.co_filename}:{code.co_firstlineno}"
+                failure.cause = f"the function at {source} cannot be copied"
+                failure.locate(source=source)
+        raise
+
+
 @register_check("pickle", group="contract", devices="cpu", dtypes="one", weights="moved", lacks=lacks_module)
 def check_pickle(trial: Trial) -> None:
     """A pickled and loaded copy behaves the same, and shares nothing with the original.
@@ -83,12 +137,13 @@ def check_pickle(trial: Trial) -> None:
     module = trial.build()
     if any(map(parametrize.is_parametrized, module.modules())):
         raise Unsupported("torch saves a parametrized module through its state_dict only")
-    with must_work("pickling"):
+    with _naming_attribute(module, _pickled_and_loaded, "pickled"), must_work("pickling"):
         copied = _pickled_and_loaded(module)
     _require_independent_copy(trial, module, copied)
 
 
 def _is_old_reparametrization(module: nn.Module) -> bool:
+    """Whether a hook of `torch.nn.utils` recomputes a weight, as the old weight_norm and pruning do."""
     hooks = (hook for each in module.modules() for table in hook_tables(each) for hook in table.values())
     return any(type(hook).__module__.startswith("torch.nn.utils") for hook in hooks)
 
@@ -112,6 +167,6 @@ def check_deepcopy(trial: Trial) -> None:
     module = trial.build()
     if _is_old_reparametrization(module) and any(each.grad_fn for each in plain_tensors(module).values()):
         raise Unsupported("torch cannot deep-copy a module under the old weight_norm or under pruning")
-    with must_work("copy.deepcopy"):
+    with _naming_attribute(module, copy.deepcopy, "copied"), must_work("copy.deepcopy"):
         copied = copy.deepcopy(module)
     _require_independent_copy(trial, module, copied)

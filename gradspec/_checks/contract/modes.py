@@ -10,8 +10,11 @@ import torch
 from torch import nn
 
 from gradspec._checks.registry import register_check
+from gradspec._checks.shared.eval_state import training_operation_in_eval, warns_of_moving_state
 from gradspec._checks.shared.facts import lacks_module
 from gradspec._checks.shared.inputs import changed_inputs, draws_numbers
+from gradspec._checks.shared.leniency import report_explained
+from gradspec._checks.shared.torch_bugs import run_naming_fast_path_bugs
 from gradspec._core.errors import CheckFailed, NotApplicable, within
 from gradspec._core.faults import Kind
 from gradspec._core.tolerances import exact, same_algorithm
@@ -26,7 +29,8 @@ _CALLS_IF_RANDOM = 60
 
 
 def _with_and_without_inplace(trial: Trial) -> tuple[nn.Module, nn.Module]:
-    if trial.subject.constructor.takes("inplace"):
+    """Builds the module twice, with its `inplace` argument or attribute on and off."""
+    if trial.constructor.takes("inplace"):
         return trial.build(inplace=True), trial.build(inplace=False)
     inplace, plain = trial.build(), trial.build()
     if not isinstance(getattr(plain, "inplace", None), bool):
@@ -64,6 +68,7 @@ def check_inplace(trial: Trial) -> None:
 
 @contextmanager
 def _advising(advice: str, option: str) -> Iterator[None]:
+    """Adds the option that declares this behaviour to any failure inside but an exception."""
     try:
         yield
     except CheckFailed as failure:
@@ -73,6 +78,7 @@ def _advising(advice: str, option: str) -> Iterator[None]:
 
 
 def _require_steady_eval(trial: Trial) -> None:
+    """Fails if calls in eval mode change a parameter or a buffer, or give different outputs."""
     module = trial.build()
     state = copied_state(module)
     calls = _CALLS_IF_RANDOM if draws_numbers(trial) else _CALLS
@@ -90,13 +96,35 @@ def _require_steady_eval(trial: Trial) -> None:
             trial.judge(again, first, allowance, ("later", "first"))
 
 
+def _report_unsteady_eval(trial: Trial, failure: CheckFailed) -> None:
+    """Raises the failure, unless the entry is lenient and its eval mode is stateful or random by design."""
+    if failure.kind is Kind.EXCEPTION:
+        raise failure
+    if operation := training_operation_in_eval(trial):
+        name, source = operation
+        failure.details.append(f"{name} still runs as in train mode")
+        failure.locate(source=source)
+        raise failure
+    if warns_of_moving_state(trial):
+        return
+    if failure.kind is Kind.BROKEN_CONTRACT and failure.tensor not in trial.module.state_dict():
+        return trial.fail_unless_lenient(failure)  # A cache or a counter. `training_loop` finds a stale one.
+    if failure.kind is Kind.BROKEN_CONTRACT or not draws_numbers(trial.varied(EVAL_MODE)):
+        failure.cause = f"{trial.entry.name}: state moves in eval mode"
+        raise failure
+    explanation = "it draws random numbers in eval mode, as a sampler or an augmentation does"
+    report_explained(trial, failure, explanation, cause=f"{trial.entry.name}: random in eval mode")
+
+
 def _require_equal_modes(trial: Trial, evaluating: Trial) -> None:
+    """Compares train mode with eval mode, under many seeds if the module is random."""
     for seed in range(_CALLS_IF_RANDOM if draws_numbers(trial) else 1):
         expected = evaluating.step(Variant(seed=seed)).only(OUTPUT, GRADIENT)
         trial.compare(trial.step(Variant(seed=seed)), expected, ("train", "eval"))
 
 
 def _require_training_to_resume(trial: Trial) -> None:
+    """Fails if a call in eval mode changes what train mode computes afterwards."""
     training = trial.varied(changing(lambda module: module.train()))
     if (expected := training.attempt(FORWARD_ONLY)) is None:  # The sample is for eval mode alone.
         return
@@ -114,7 +142,8 @@ def _require_training_to_resume(trial: Trial) -> None:
 def check_train_eval(trial: Trial) -> None:
     """Eval mode repeats, changes no state, and leaves train mode as it was.
 
-    With `train_and_eval_differ=False`, the two modes must also agree.
+    With `train_and_eval_differ=False`, the two modes must also agree. For a lenient entry, sampling or a moving state
+    in eval mode is a warning. Dropout that stays on, and running statistics that keep moving, still fail.
 
     Catches: `F.dropout` without `training=self.training`.
 
@@ -127,9 +156,13 @@ def check_train_eval(trial: Trial) -> None:
     evaluating = trial.varied(EVAL_MODE)
     is_claimed = trial.entry.train_and_eval_differ is False
     if trial.entry.deterministic_eval:
-        with _advising("if that is on purpose,", "deterministic_eval=False"):
-            _require_steady_eval(evaluating)
-        _require_training_to_resume(trial)
+        try:
+            with _advising("if that is on purpose,", "deterministic_eval=False"):
+                _require_steady_eval(evaluating)
+        except CheckFailed as failure:
+            _report_unsteady_eval(trial, failure)
+        if not warns_of_moving_state(trial):  # Such state carries over into train mode too.
+            _require_training_to_resume(trial)
     elif not is_claimed:
         raise NotApplicable("deterministic_eval=False, and the modes are not claimed to agree")
     if is_claimed:
@@ -150,6 +183,11 @@ def check_grad_mode(trial: Trial) -> None:
 
     Fix: Do not cache while gradients may be needed, and make a fast path equal the plain one.
     """
+    run_naming_fast_path_bugs(trial, _require_same_without_gradients)
+
+
+def _require_same_without_gradients(trial: Trial) -> None:
+    """Compares a call under each mode, and a training step after it, with the same calls made with gradients on."""
     baseline = trial.build()
     expected = trial.observe(baseline, order=None, keep_state=True)
     later = trial.observe(baseline)

@@ -30,14 +30,18 @@ def not_on_meta(tensor: Tensor) -> str | None:
 
 
 def require_each(tensors: dict[str, Tensor], setting: str, objection: Objection) -> None:
+    """Fails if there is an objection to any of the tensors. `setting` starts the message."""
     wrong = {name: found for name, tensor in tensors.items() if (found := objection(tensor))}
     if wrong:
         described = listed((f"{name!r} is {found}" for name, found in wrong.items()), 4)
-        raise CheckFailed(f"{setting}, {described}", tensor=next(iter(wrong)))
+        failure = CheckFailed(f"{setting}, {described}", tensor=next(iter(wrong)))
+        failure.tensors = tuple(wrong)
+        raise failure
 
 
 @contextmanager
 def naming_plain_tensors(module: nn.Module, objection: Objection) -> Iterator[None]:
+    """Adds to a failure the tensors in plain attributes to which there is an objection."""
     try:
         yield
     except CheckFailed as failure:
@@ -48,7 +52,7 @@ def naming_plain_tensors(module: nn.Module, objection: Objection) -> Iterator[No
 
 
 def converted_arguments(trial: Trial, change: Callable[[Any], Any]) -> FunctionInput:
-    """Whoever asks a constructor for a dtype or a device also passes tensors and layers that have it."""
+    """Returns the constructor's arguments with tensors and layers changed, as a caller would pass them."""
 
     def convert(leaf: Any) -> Any:
         if isinstance(leaf, nn.Parameter):

@@ -95,7 +95,11 @@ def _under_fsdp(trial: Trial, rank: Rank, split: splits.Split, saves: bool = Fal
 
 
 def _explained(training: Training, dealer: splits.Dealer, trial: Trial, rank: Rank) -> bool:
-    """On each rank. It returns whether the module itself talks to the other."""
+    """Runs on each rank: trains, and compares with the references.
+
+    Returns whether the module may assume shards of one size. It may if it has collectives of its own, unless it sends
+    its size or a count with them: then it is written for shards of any size.
+    """
     trial = trial.varied(Variant(accumulates=True, extras=parameters_after))
     split = splits.split_by(dealer, trial)
     trial = trial.varied(Variant(cotangents=split.cotangents))
@@ -106,24 +110,29 @@ def _explained(training: Training, dealer: splits.Dealer, trial: Trial, rank: Ra
             raise NotApplicable("the module has no parameter or buffer, and sends nothing")
         if dealer is splits.in_halves:
             trial.note(f"the ranks compute what {reference} does")
-    return rank.module_has_sent
+    return rank.module_has_sent and not rank.module_exchanges_sizes
 
 
 def _try_each_split(trial: Trial, first: Training, later: Training) -> None:
+    """Checks equal shards, then shards that take different branches, and then shards of different sizes."""
+
     def explained(training: Training, dealer: splits.Dealer) -> bool:
         return on_ranks(trial, functools.partial(_explained, training, dealer))
 
-    module_has_sent = explained(first, splits.in_halves)
+    may_assume_equal_shards = explained(first, splits.in_halves)
     with within("with shards that take different branches"), contextlib.suppress(NotApplicable):
         explained(later, splits.by_branch)
     try:
         with within("with shards of different sizes"), contextlib.suppress(NotApplicable):
             explained(later, splits.unequally)
-    except (CheckFailed, NoVerdict, NoResult):
-        if not module_has_sent:
+    except (CheckFailed, NoVerdict, NoResult) as error:
+        # gloo aborts a rank on tensors of different sizes. Any other lack of a result has nothing to do with shards.
+        is_unrelated = isinstance(error, NoResult) and error.kind not in (Kind.CRASH, Kind.TIMEOUT)
+        if is_unrelated or not may_assume_equal_shards:
             raise
         # Most gathers and means over ranks assume this, and a DistributedSampler sees to it.
-        trial.note("only with shards of one size: with others, its collectives fail or give another result")
+        reason = "only with shards of one size: with others, its collectives fail or give another result"
+        trial.waive("equal_shards_only", reason, tensors=getattr(error, "tensors", ()))
 
 
 def _check(trial: Trial, first: Training, later: Training) -> None:
@@ -132,7 +141,7 @@ def _check(trial: Trial, first: Training, later: Training) -> None:
     try:
         _try_each_split(trial, first, later)
     except LocalLayers as layers:
-        trial.note(f"put into eval mode, since they work on each rank's own rows: {layers}")
+        trial.waive("layers_in_eval_mode", f"put into eval mode, since they work on each rank's own rows: {layers}")
         _try_each_split(trial.varied(in_eval_mode(LOCAL_LAYERS)), first, later)
 
 
@@ -147,8 +156,8 @@ def check_ddp(trial: Trial) -> None:
 
     It needs `batch_dim`, and wraps the module with the keywords of `ddp`. One of the two references must explain the
     outputs, the gradients and the state, and parameters must stay equal on both ranks. The first of three steps is a
-    warm-up. It also tries shards that take different branches, and shards of different sizes. Where the module's own
-    collectives need equal shards, a note says so. In eval mode it runs forward alone.
+    warm-up. It also tries shards that take different branches, and shards of different sizes. The latter are waived
+    if the module's own collectives need equal shards, unless it exchanges sizes. In eval mode it runs forward alone.
 
     Catches: a sum over the ranks that autograd does not know of.
 

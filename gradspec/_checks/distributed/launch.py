@@ -88,7 +88,7 @@ class _Job:
             error = NoResult(f"on rank {number}, the check ended with {raised!r}")
             error.__cause__ = raised
         cause = "".join(traceback.format_exception(error.__cause__)) if error and error.__cause__ else ""
-        weights = {name: getattr(trial.subject.weights, name) for name in ("moves", "remarks")}
+        weights = {name: getattr(trial.weights, name) for name in ("moves", "remarks")}
         # A copy has no traceback, whose frames hold the module and its group.
         return _Answer(value, copy.copy(error), cause, weights, trial.evidence)
 
@@ -143,7 +143,7 @@ def on_ranks(trial: Trial, function: Callable[[Trial, Rank], Any]) -> Any:
         answers = _answers(_Job(function, trial.case, trial.variant, folder, PATIENCE))
         whereabouts = last_collectives(folder)
     for field, value in answers[0].weights.items():
-        setattr(trial.subject.weights, field, value)
+        setattr(trial.weights, field, value)
     for answer in answers:
         if isinstance(answer.error, CheckFailed):
             answer.error.details += whereabouts
@@ -153,4 +153,8 @@ def on_ranks(trial: Trial, function: Callable[[Trial, Rank], Any]) -> Any:
         trial.evidence.record(evidence.is_informative, evidence.allowance_used)
         for note in evidence.notes:
             trial.note(note)
+        for waiver in evidence.waivers:
+            trial.evidence.waive(waiver)
+        for warning in evidence.warnings:
+            trial.warn(warning)
     return answers[0].value

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -17,6 +18,7 @@ from gradspec._core.faults import Kind
 # Both ranks do like work, so a rank may lag by this many times the other's own time, at any speed.
 _LAG = 4
 _RAISED = "raised"
+_EXCHANGE_OF_SIZES = re.compile(rf"\w*allgather\w* of {distributed.RANKS} int|allreduce of 1 int")
 
 
 class Abandoned(BaseException):
@@ -40,6 +42,8 @@ class Rank:
         #: Whether the module's own code has issued a collective, and whether anything has.
         self.module_has_sent = False
         self.has_sent = False
+        #: Whether the module's own code has gathered or summed one integer from each rank, such as its number of rows.
+        self.module_exchanges_sizes = False
         self._device = device
         self._patience = patience
         self._inbox = Connection(os.open(folder / f"to{number}", os.O_RDWR))
@@ -67,6 +71,7 @@ class Rank:
     def _before(self, collective: Collective) -> None:
         self.has_sent = True
         self.module_has_sent |= bool(collective.line)
+        self.module_exchanges_sizes |= bool(collective.line and _EXCHANGE_OF_SIZES.match(collective.what))
         self._last = str(collective)
         self._whereabouts.write_text(self._last)
         if collective.is_joint:

@@ -14,6 +14,7 @@ from gradspec._checks.gradients.helpers.second_order import SecondOrder
 from gradspec._checks.registry import register_check
 from gradspec._checks.shared.facts import lacks_backward
 from gradspec._checks.shared.on_device import with_draws_of
+from gradspec._checks.shared.torch_bugs import FIRST_ORDER_BUGS, SECOND_ORDER_BUGS, run_naming_torch_bugs
 from gradspec._core.errors import CheckFailed, Unsupported, within
 from gradspec._engine import Trial
 from gradspec._engine.observation import GRADIENT, SECOND_ORDER
@@ -54,8 +55,9 @@ def check_grad(trial: Trial) -> None:
     """Backward gives the derivative of forward, for every input and parameter.
 
     The truth is finite differences in float64, at the initial weights and at moved ones. Backward must also repeat,
-    take any cotangent, and be right when only some tensors require grad. It cannot tell an intended gradient from a
-    wrong one.
+    take any cotangent, and be right when only some tensors require grad. If a stop-gradient that is written out, or
+    a straight-through estimator, explains the whole difference, the message names its line. For a lenient entry that
+    is a warning, unless it also keeps a parameter from training.
 
     Catches: a hand-written backward that averages the gradient of a bias over the batch, where it should sum.
 
@@ -68,7 +70,8 @@ def check_grad(trial: Trial) -> None:
     Fix: Correct backward. Declare a gradient that is not the derivative on purpose with `custom_gradients`, and a
     backward that runs only once or overwrites its cotangent with `backward=Backward(...)`.
     """
-    _prove_on_any_device(trial, first_order, 1)
+    check = functools.partial(_prove_on_any_device, prove_order=first_order, order=1)
+    run_naming_torch_bugs(trial, check, FIRST_ORDER_BUGS)
 
 
 @_register("gradgrad", claim="supports_gradgrad", diagnose=functools.partial(name_function_at_fault, SecondOrder()))
@@ -87,4 +90,5 @@ def check_gradgrad(trial: Trial) -> None:
     Fix: Write backward with differentiable operations on saved tensors. Otherwise mark it `once_differentiable`, which
     makes the case `unsupported`, or set `supports_gradgrad=False`.
     """
-    _prove_on_any_device(trial, SecondOrder(), 2)
+    check = functools.partial(_prove_on_any_device, prove_order=SecondOrder(), order=2)
+    run_naming_torch_bugs(trial, check, SECOND_ORDER_BUGS)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -12,11 +13,14 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 from gradspec._backends.autograd import (
+    RejectDataAssignment,
     backward,
     graph_nodes,
     has_handwritten_backward,
     is_from_custom_operator,
+    leaves_among,
     node_name,
+    nodes_from,
 )
 from gradspec._backends.modes import uncompiled
 from gradspec._checks.gradients.helpers import declared
@@ -24,6 +28,7 @@ from gradspec._checks.gradients.helpers.lifting import prove_transform, saturati
 from gradspec._checks.registry import register_check
 from gradspec._checks.shared.axes import halves
 from gradspec._checks.shared.facts import lacks_backward
+from gradspec._checks.shared.torch_bugs import FORWARD_TWICE_BUGS, SECOND_ORDER_BUGS, WorkAround, run_naming_torch_bugs
 from gradspec._core import tolerances
 from gradspec._core.dtypes import epsilon
 from gradspec._core.errors import CheckFailed, Inconclusive, NotApplicable, Unsupported, listed, number, within
@@ -148,17 +153,22 @@ def _tangents_of(results: Sequence[Tensor | None]) -> list[Tensor | None]:
     return [None if each is None else dense(each.detach()).clone() for each in found]
 
 
-@contextmanager
-def _declining_custom_operators(function: ModuleFunction) -> Iterator[None]:
-    """An operator with `register_autograd` cannot have a forward mode, and torch gives it a zero tangent."""
+def _require_apart_from_custom_operators(function: ModuleFunction, adjoint: _Adjoint, variables: list[int]) -> None:
+    """Compares the two modes. A difference in a variable that feeds a custom operator makes the case unsupported.
+
+    An operator with `register_autograd` cannot have a forward mode, and torch gives it a zero tangent.
+    """
     try:
-        yield
+        adjoint.require(variables)
     except CheckFailed as failure:
-        nodes = list(filter(is_from_custom_operator, graph_nodes(function.forward(function.values).results)))
-        if failure.kind is not Kind.WRONG_GRADIENT or not nodes:
+        forward = function.forward(function.values)
+        operators = list(filter(is_from_custom_operator, graph_nodes(forward.results)))
+        if failure.kind is not Kind.WRONG_GRADIENT or not operators:
             raise
+        feeding = set(map(id, leaves_among(nodes_from(operators))))
+        adjoint.require([variable for variable in variables if id(forward.leaves[variable]) not in feeding])
         raise Unsupported(
-            f"a custom operator has no forward mode, and gives a zero tangent: {node_name(nodes[0])}"
+            f"a custom operator has no forward mode, and gives a zero tangent: {node_name(operators[0])}"
         ) from None
 
 
@@ -198,20 +208,26 @@ def _require_forward_twice(trial: Trial, outer: BackwardFunction, reverse_twice:
     def along(scalar: Callable[..., Tensor], direction: list[Tensor]) -> Callable[..., Tensor]:
         return lambda *tensors: torch.func.jvp(scalar, tensors, tuple(map(function.send, direction)))[1]
 
-    function.restart()
-    with may_decline("forward mode twice"), function.surroundings(), uncompiled():
-        got = along(along(projected, first), list(second.values()))(
-            *(function.send(each.clone()) for each in start)
-        ).item()
+    def forward_twice() -> float:
+        second_derivative = along(along(projected, first), list(second.values()))
+        function.restart()
+        with may_decline("forward mode twice"), function.surroundings(), RejectDataAssignment():
+            return second_derivative(*(function.send(value.clone()) for value in start)).item()
+
+    got = forward_twice()
     wanted = terms.value
-    if abs(got - wanted) > _allowed_gap(trial, [terms], start, 0.0) + tolerances.SATURATION_RESIDUE:
-        found = (
-            "jacfwd(jacfwd(f)) is wrong, by a fault of one of torch's own operations: a second derivative is "
-            f"{number(got, wanted)} by forward mode twice, and {number(wanted, got)} by reverse mode twice"
-        )
-        if trial.entry.supports_forward_ad:
-            raise CheckFailed(found, kind=Kind.WRONG_GRADIENT)
-        trial.note(found)  # Its author can do nothing about it, and has claimed nothing.
+    allowed = _allowed_gap(trial, [terms], start, 0.0) + tolerances.SATURATION_RESIDUE
+    if not abs(got - wanted) > allowed:
+        return
+    values = f"{number(got, wanted)} by forward mode twice, and {number(wanted, got)} by reverse mode twice"
+    with WorkAround(FORWARD_TWICE_BUGS) as workaround:
+        is_torchs_bug = abs(forward_twice() - wanted) <= allowed and workaround.lines
+    if not is_torchs_bug:
+        raise CheckFailed(f"jacfwd(jacfwd(f)) is wrong: a second derivative is {values}", kind=Kind.WRONG_GRADIENT)
+    text = f"jacfwd(jacfwd(f)) is wrong, by a fault of one of torch's own operations: a second derivative is {values}"
+    if trial.entry.supports_forward_ad:
+        raise CheckFailed(text, *(bug.description for bug in workaround.lines), kind=Kind.WRONG_GRADIENT)
+    trial.waive("torch_forward_twice", text)  # Its author can do nothing about it, and has claimed nothing.
 
 
 def _require_forward_mode(trial: Trial, function: ModuleFunction, outputs: list[Tensor]) -> None:
@@ -224,9 +240,8 @@ def _require_forward_mode(trial: Trial, function: ModuleFunction, outputs: list[
         with _duals(function, values, tangents, requires_grad=False) as duals:
             return _tangents_of(function.functional(*duals))
 
-    with _declining_custom_operators(function):
-        first_order = _Adjoint(trial, function, kept, push)
-        first_order.require(variables)
+    first_order = _Adjoint(trial, function, kept, push)
+    _require_apart_from_custom_operators(function, first_order, variables)
     is_handwritten = first_order.is_handwritten
     del first_order  # Its gradients are as large as the module.
     if not trial.entry.supports_gradgrad:
@@ -238,7 +253,7 @@ def _require_forward_mode(trial: Trial, function: ModuleFunction, outputs: list[
         if not is_handwritten:  # torch.func refuses most such functions.
             _require_forward_twice(trial, outer, reverse_twice)
     except (Unsupported, Inconclusive) as reason:
-        trial.note(f"first order only; nested, {reason}")
+        trial.waive("first_order_only", f"first order only; nested, {reason}")
 
 
 @register_check(
@@ -254,8 +269,8 @@ def _require_forward_mode(trial: Trial, function: ModuleFunction, outputs: list[
 def check_forward_ad(trial: Trial) -> None:
     """Forward mode agrees with reverse mode, and so does forward over reverse.
 
-    It cannot see a fault that both modes share. It also applies forward mode twice. Only torch's own operations take
-    part in that, so a difference there fails only with `supports_forward_ad=True`, and is a note otherwise.
+    It cannot see a bug that both modes share. It also applies forward mode twice. Torch gets that wrong for its
+    normalisations; such a difference fails only with `supports_forward_ad=True`, and is waived otherwise.
 
     Catches: a `jvp` that lacks a factor.
 
@@ -265,4 +280,4 @@ def check_forward_ad(trial: Trial) -> None:
 
     Fix: Correct `jvp`, or set `supports_forward_ad=False`.
     """
-    prove_transform(trial, _require_forward_mode)
+    run_naming_torch_bugs(trial, functools.partial(prove_transform, prove=_require_forward_mode), SECOND_ORDER_BUGS)

@@ -9,11 +9,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from gradspec._backends.autograd import RejectDataAssignment
 from gradspec._backends.draws import math_attention
-from gradspec._backends.modes import uncompiled
 from gradspec._checks.gradients.helpers import declared
 from gradspec._checks.gradients.helpers.lifting import prove_transform
 from gradspec._checks.registry import register_check
+from gradspec._checks.shared.torch_bugs import VMAP_BUGS, run_naming_torch_bugs
 from gradspec._core.errors import Unsupported, within
 from gradspec._core.refusals import may_decline
 from gradspec._core.rng import generator, noise_like
@@ -61,7 +62,7 @@ class _Batch:
         ]
         axes = tuple(axis if at in self.mapped else None for at in range(len(stacked)))
         self.function.restart()
-        with self.function.surroundings(), uncompiled():
+        with self.function.surroundings(), RejectDataAssignment():
             return torch.vmap(function, axes)(*map(self.function.send, stacked))
 
     @functools.cached_property
@@ -134,7 +135,7 @@ def _require_batches(trial: Trial, function: ModuleFunction, _outputs: list[Tens
     refusals = [_refusal_of(name, part) for name, part in parts.items()]
     for name, other in () if refusals[0] else _other_batches(batch):
         if refusal := _refusal_of(name, other):
-            trial.note(str(refusal))
+            trial.waive("vmap_axis_rejected", str(refusal))
     for refusal in filter(None, refusals):
         raise refusal
 
@@ -162,4 +163,4 @@ def check_vmap(trial: Trial) -> None:
 
     Fix: Correct the rule, or set `supports_vmap=False`.
     """
-    prove_transform(trial, _require_batches)
+    run_naming_torch_bugs(trial, functools.partial(prove_transform, prove=_require_batches), VMAP_BUGS)

@@ -28,9 +28,11 @@ from gradspec._modules.attributes import retie, ties
 
 
 def _highest_order(trial: Trial) -> int:
+    """Returns the highest derivative that an export of this module keeps."""
     nodes = graph_nodes(trial.step(FORWARD_ONLY).raw_outputs())
     if dropped := next(filter(is_custom, nodes), None):
-        trial.note(f"export drops the custom backward {node_name(dropped)}; compared outputs and buffers")
+        reason = f"export drops the custom backward {node_name(dropped)}; compared outputs and buffers"
+        trial.waive("export_drops_backward", reason, tensors=trial.plain.gradients, leaves_unchecked=True)
         return 0
     if any(node_name(node).startswith("ScaledDotProduct") for node in nodes):
         return 1  # An export is tied to the strides of a fused attention kernel, which has no second derivative.
@@ -57,7 +59,8 @@ class _Exporter:
     def _captured(self, program: Any) -> Captured:
         module = program.module()
         if retie(module, ties(self.flat)):
-            self.trial.note("loading the export unties shared parameters; they were tied again to compare gradients")
+            reason = "loading the export unties shared parameters; they were tied again to compare gradients"
+            self.trial.waive("export_unties", reason, tensors=[name for names in ties(self.flat) for name in names])
         return Captured(run=self.flat.in_place_of(module), owner=inner_of(module), order=self.order, frozen=True)
 
 
@@ -88,4 +91,4 @@ def check_export(trial: Trial) -> None:
         elif trial.entry.supports_export:
             raise reloaded
         else:
-            trial.note(f"compared, but not saved; {reloaded}")
+            trial.waive("not_saved", f"compared, but not saved; {reloaded}")

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import attrs
@@ -12,9 +13,10 @@ import torch
 from torch import Tensor, nn
 
 from gradspec._backends.draws import OtherDraws, Record, Replay
+from gradspec._checks.jit.compiled_branch import require_working_branch
 from gradspec._checks.registry import register_check
 from gradspec._core.calls import FunctionInput, sent_to
-from gradspec._core.errors import CheckFailed, Exceptions, Inconclusive, within
+from gradspec._core.errors import CheckFailed, Exceptions, Inconclusive, Unsupported, within
 from gradspec._core.faults import Kind
 from gradspec._core.refusals import ANY_EXCEPTION, may_decline
 from gradspec._core.tensors import same_values
@@ -63,7 +65,19 @@ WITHOUT_GRADIENTS = Step("without gradients", draw=1, order=0)
 USUAL_STEPS = (FIRST_CALL, SECOND_CALL, NEW_VALUES, WITHOUT_GRADIENTS)
 
 
+@contextlib.contextmanager
+def _compiler_may_decline(trial: Trial, side: str, refusals: Exceptions) -> Iterator[None]:
+    """An exception of these types means "not supported", unless a bug in the module's own branch has caused it."""
+    try:
+        with may_decline(side, refusals):
+            yield
+    except Unsupported:
+        require_working_branch(trial, side)
+        raise
+
+
 def _numeric(seen: Observation) -> Observation:
+    """Returns the observation with only its tensors and arrays."""
     return seen.where(lambda key: isinstance(seen.parts[key].value, (Tensor, np.ndarray)))
 
 
@@ -93,7 +107,7 @@ class SideBySide:
             if step.draw == 0 and step.order < 2:
                 raise
         before.restore()
-        self.trial.note(f"not compared {step.circumstance}, where eager itself fails")
+        self.trial.waive("eager_fails", f"not compared {step.circumstance}, where eager itself fails")
         return None
 
     def _comparable(self, expected: Observation) -> Observation:
@@ -123,7 +137,8 @@ class SideBySide:
         if expected is None:
             return
         states = (before, SavedState(self.captured.owner)) if expected.drew else ()
-        with may_decline(self.side, self.refusals if self.last is None else ()), within(step.circumstance):
+        refusals = self.refusals if self.last is None else ()
+        with _compiler_may_decline(self.trial, self.side, refusals), within(step.circumstance):
             self.last = self._actual(self.trial, call, step)
             try:
                 self._compare(self.last, expected)
@@ -158,7 +173,8 @@ class SideBySide:
                 raise failure from None
             raise Inconclusive(f"{self.side} draws random numbers in its own way; test eval mode too") from None
         self._compare(actual, expected)
-        self.trial.note(f"{self.side} makes other random draws than eager; compared under its draws")
+        reason = f"{self.side} makes other random draws than eager; compared under its draws"
+        self.trial.waive("other_random_numbers", reason)
 
     def steps(self, *steps: Step) -> SideBySide:
         for step in steps:
@@ -178,7 +194,11 @@ def side_by_side(
     eager = trial.build()
     trial.observe(eager, order=None)  # If this raises, no compiler is to blame.
     copied = trial.build()
-    with may_decline(side, refusals), torch.set_grad_enabled(trial.entry.differentiable), preserving(copied) as state:
+    with (
+        _compiler_may_decline(trial, side, refusals),
+        torch.set_grad_enabled(trial.entry.differentiable),
+        preserving(copied) as state,
+    ):
         state.keep_later_hooks()  # A compiler may work through hooks of its own.
         captured = capture(copied, sent_to(trial.case.place, trial.call))
     return SideBySide(trial, side, eager, captured, SavedState(eager), refusals)

@@ -8,6 +8,7 @@ from typing import Any
 from torch import nn
 
 from gradspec._backends import dynamo
+from gradspec._checks.jit.compiled_branch import require_working_branch
 from gradspec._checks.jit.side_by_side import (
     FIRST_CALL,
     NEW_VALUES,
@@ -48,7 +49,10 @@ def compiled_beside_eager(
 
 
 def require_graph_ran(trial: Trial, backend: dynamo.Counting) -> None:
+    """Requires that some compiled graph has run, and that the graph has no break if the entry says so."""
     breaks = dynamo.graph_breaks()
+    if breaks or not backend.ran:  # Dynamo falls back to eager on many an exception, which then takes another branch.
+        require_working_branch(trial, "compiled")
     if breaks and trial.entry.fullgraph:
         raise CheckFailed("the entry asks for a full graph, but it breaks", *breaks[:3], kind=Kind.BROKEN_CLAIM)
     if not backend.ran:
@@ -68,7 +72,7 @@ def compiles_like_eager(trial: Trial, backend: dynamo.Backend, refusals: Excepti
             with may_decline("without gradients, dynamo", dynamo.own_errors() if step is WITHOUT_GRADIENTS else ()):
                 pair.step(step)
             if counting.ran == ran:
-                trial.note(f"no compiled graph ran {step.circumstance}")
+                trial.waive("not_compiled", f"no compiled graph ran {step.circumstance}")
 
 
 def compiled_with(backend: dynamo.Backend) -> Runner:

@@ -28,6 +28,7 @@ from gradspec._core.calls import FunctionInput, call_tensors
 from gradspec._core.errors import CheckFailed, NotApplicable, Unsupported, must_work, within
 from gradspec._core.faults import Kind
 from gradspec._core.refusals import may_decline
+from gradspec._core.user_code import users_frames
 from gradspec._engine import Trial
 from gradspec._engine.observation import OUTPUT, Observation
 from gradspec._spec.declarations import Autodiff
@@ -89,7 +90,7 @@ def _require_reloads(trial: Trial, compiler: _Scripter, pair: SideBySide) -> Non
         except Unsupported as refusal:
             if trial.entry.claim(compiler.claim):
                 raise
-            trial.note(f"compared, but not saved; {refusal}")
+            trial.waive("not_saved", f"compared, but not saved; {refusal}")
             return
         with within(f"saved to {medium} and loaded"):
             pair.replace(compiler.captured(module)).steps(FIRST_CALL)
@@ -164,14 +165,21 @@ def _optimised(trial: Trial, fuse: bool) -> torchscript.Placement:
 
 
 def _optimised_as_far_as_it_goes(trial: Trial, declared: Autodiff | None) -> torchscript.Placement:
-    """Fusion without LLVM is a debugging mode with faults of its own, which users never meet."""
+    """Compares the optimised graphs with fusion, and without it if only the forced fusion fails.
+
+    Fusion on a CPU without LLVM is a debugging mode with bugs of its own, which users never meet. Where torch fuses
+    by default, nothing is excused.
+    """
     try:
         return _optimised(trial, fuse=True)
     except CheckFailed as failure:
-        if trial.device.name != "cpu" or (declared is not None and declared.fusible):
+        is_forced = trial.device.name == "cpu" and not torch._C._llvm_enabled()
+        is_in_users_code = failure.__cause__ is not None and users_frames(failure.__cause__)
+        if not is_forced or is_in_users_code or (declared is not None and declared.fusible):
             raise
         found = _optimised(trial, fuse=False)
-        trial.note(f"compared without fusion; forced on for the CPU, it fails {failure.headline}")
+        reason = f"compared without fusion; forced on for the CPU, it fails {failure.headline}"
+        trial.waive("forced_fusion", reason, tensors=failure.tensors, leaves_unchecked=True)
         return found
 
 
@@ -185,7 +193,8 @@ def _require_graphs_on_their_own(trial: Trial) -> None:
         with within("with the forward and backward graphs run on their own"):
             side_by_side(trial, "the symbolic gradient", capture).steps(FIRST_CALL)
     except Unsupported:
-        trial.note("only parts of the graph have a symbolic derivative; compared inside the executor")
+        reason = "only parts of the graph have a symbolic derivative; compared inside the executor"
+        trial.waive("partly_symbolic", reason)
 
 
 @register_compiler_check("jit_autodiff", lacks=lacks_backward)

@@ -11,6 +11,9 @@ from gradspec._core.faults import Kind
 from gradspec._engine import Trial
 from gradspec._engine.variants.variant import FORWARD_ONLY
 
+#: Starts the cause of a failure whose gradient is lost by accident, as through `.item()`. No option should silence it.
+LOST_GRADIENT = "the gradient is lost through"
+
 
 def in_single_precision(trial: Trial) -> Trial:
     """The same case in float32, with the sample as the entry makes it in that."""
@@ -40,8 +43,10 @@ def _lacks_backward(trial: Trial) -> bool:
 
 
 def advise_on_missing_backward(trial: Trial, failure: CheckFailed) -> None:
+    """Suggests `differentiable=False` for a failure of backward, if the module gives no gradient at all."""
     is_about_backward = (
         failure.kind in (Kind.WRONG_GRADIENT, Kind.MISSING_GRADIENT) or "backward raised" in failure.summary
     )
-    if is_about_backward and _lacks_backward(trial):
+    if is_about_backward and not failure.cause.startswith(LOST_GRADIENT) and _lacks_backward(trial):
+        failure.cause = f"{trial.entry.name}: no gradient passes through it"
         failure.advise("no gradient passes through it; if it is meant for inference only,", "differentiable=False")

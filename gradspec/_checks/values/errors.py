@@ -34,7 +34,7 @@ def _require_error(declared: ErrorModuleInput, stage: str, action: Callable[[], 
 def _is_raised_without_values(trial: Trial, declared: ErrorModuleInput) -> bool:
     """Then it is about shapes or options, and comes before any kernel starts."""
     try:
-        invoke(trial.subject.constructor.build(materialize=False).to("meta"), sent_to(torch.device("meta"), trial.call))
+        invoke(trial.constructor.build(materialize=False).to("meta"), sent_to(torch.device("meta"), trial.call))
     except Exception as error:
         return isinstance(error, declared.error_type) and "meta" not in str(error).lower()
     return False
@@ -61,7 +61,7 @@ def check_errors(trial: Trial) -> None:
     if declared is None:
         raise NotApplicable("the entry declares no error inputs")
     if declared.error_on is ModuleErrorEnum.CONSTRUCTION_ERROR:
-        _require_error(declared, "the constructor", trial.subject.constructor.construct)
+        _require_error(declared, "the constructor", trial.constructor.construct)
     elif trial.sample.forward_input is None:
         raise UsageError("a forward error needs a forward input")
     else:
@@ -69,6 +69,6 @@ def check_errors(trial: Trial) -> None:
             raise NotApplicable(
                 "the error depends on values, and a failed assertion in a kernel would spoil the process"
             )
-        module = trial.move(trial.subject.constructor.build(materialize=False))
+        module = trial.move(trial.constructor.build(materialize=False))
         _require_error(declared, "forward", functools.partial(_call, trial, module))
     trial.proved()

@@ -4,43 +4,51 @@ from __future__ import annotations
 
 from gradspec._backends.registry import CPU
 from gradspec._checks.registry import register_check
-from gradspec._checks.shared.inputs import changed_inputs, is_inplace, written_buffers
+from gradspec._checks.shared.inputs import changed_inputs, written_buffers, written_outside_inplace_layers
 from gradspec._checks.shared.obstacles import float64_obstacle
 from gradspec._checks.shared.on_device import with_draws_of
 from gradspec._checks.shared.references import recording_own_calls, repeats_call
-from gradspec._core.calls import FunctionInput, call_tensors
+from gradspec._checks.values.nans import require_no_nan
 from gradspec._core.dtypes import widest
-from gradspec._core.errors import CheckFailed, NotApplicable, NothingCompared, UsageError, describe, failure_from
+from gradspec._core.errors import (
+    CheckFailed,
+    NotApplicable,
+    NothingCompared,
+    UsageError,
+    describe,
+    failure_from,
+    listed,
+)
 from gradspec._core.faults import Kind
-from gradspec._core.tensors import computable, dense, index_label, same_values, writable
+from gradspec._core.tensors import same_values, writable
 from gradspec._engine import Trial
-from gradspec._engine.observation import BUFFER, OUTPUT, Observation, replaying
+from gradspec._engine.observation import OUTPUT, Observation, replaying
 from gradspec._engine.variants.variant import FORWARD_ONLY, IN_FLOAT64, RECORDING
 from gradspec._spec.samples import reference_call
 
 _SIDES = ("module", "reference")
 
 
-def _require_no_nan(call: FunctionInput, seen: Observation) -> None:
-    if not all(computable(dense(each.detach())).isfinite().all() for each in call_tensors(call)):
+def _require_unchanged_inputs(trial: Trial, seen: Observation) -> None:
+    """Fails if forward wrote to an input, unless the entry says so or a layer with `inplace=True` did it."""
+    if trial.entry.inplace or not (changed := changed_inputs(trial, seen)):
         return
-    for label, value in seen.tensors(OUTPUT, BUFFER).items():
-        if (bad := value.isnan()).any():
-            where = index_label(int(bad.flatten().nonzero()[0]), value.shape)
-            raise CheckFailed(
-                f"{label}{where} is NaN, from finite inputs ({int(bad.sum())} of {bad.numel()} elements)",
-                kind=Kind.NOT_FINITE,
-                tensor=label,
-            )
+    if unexpected := written_outside_inplace_layers(trial, changed):
+        failure = CheckFailed(f"forward changed its input {unexpected[0]!r}", tensor=unexpected[0])
+        failure.tensors = tuple(unexpected)
+        failure.advise("if that is on purpose,", "inplace=True")
+        raise failure
+    trial.waive("inplace_layer", f"a layer with inplace=True writes to {listed(map(repr, changed))}", tensors=changed)
 
 
 def _is_own_result(trial: Trial, seen: Observation) -> bool:
+    """Whether these outputs are exactly the module's own."""
     own = trial.step(FORWARD_ONLY).outputs
     return own.keys() == seen.outputs.keys() and all(map(same_values, own.values(), seen.outputs.values()))
 
 
 def _reference_outputs(trial: Trial) -> Observation:
-    """With the buffers that it has written to, such as running statistics."""
+    """Returns the reference's outputs, and the buffers that it has written to, such as running statistics."""
     module = trial.module
     detached = trial.with_layout(inputs=lambda tensor: writable(tensor.detach()))
     try:
@@ -58,13 +66,14 @@ def _reference_outputs(trial: Trial) -> Observation:
 
 
 def _require_wide_reference(trial: Trial, actual: Observation) -> None:
+    """Compares the outputs with those of the reference in float64."""
     drawn = trial.on_cpu.step(RECORDING, FORWARD_ONLY)
     expected = _reference_outputs(trial.on_cpu.varied(IN_FLOAT64, replaying(drawn)))
     trial.compare(actual, expected, _SIDES, exact_dtype=False)
 
 
 def _require_reference(trial: Trial, actual: Observation) -> None:
-    """In a narrow dtype the reference may be the one that rounds badly, or may not run at all."""
+    """Compares the outputs with the reference's, and with those in float64 if it rounds badly or does not run."""
     is_narrow = widest(trial.dtype) != trial.dtype
     try:
         expected = _reference_outputs(trial.on_cpu)
@@ -87,8 +96,9 @@ def _require_reference(trial: Trial, actual: Observation) -> None:
 def check_forward(trial: Trial) -> None:
     """The outputs equal those of the sample's reference.
 
-    Finite inputs must give no NaN, and forward must leave its inputs alone. Buffers that the reference writes are
-    compared too. Without a reference it cannot judge values, and the message says so.
+    Finite inputs, and masks of -inf, must give no NaN. Forward must leave its inputs alone, except through a layer with
+    `inplace=True`. Buffers that the reference writes are compared too. Without a reference it cannot judge values, and
+    the message says so. For a lenient entry, running in float32 and not in float64 is a warning.
 
     Catches: the tanh approximation of GELU, where the reference has the exact one.
 
@@ -101,17 +111,15 @@ def check_forward(trial: Trial) -> None:
     """
     if obstacle := float64_obstacle(trial):
         obstacle.advise("it runs in float32, and not in float64; if that is on purpose,", 'dtypes="float32"')
-        raise obstacle
+        obstacle.cause = f"{trial.entry.name}: no float64"
+        return trial.fail_unless_lenient(obstacle)
     if trial.device is CPU:
         actual = trial.step(FORWARD_ONLY)
     elif trial.sample.reference_fn is None:
         actual = trial.observe(trial.build(), order=None, keep_state=True)
     else:
         actual = with_draws_of(trial.on_cpu.step(RECORDING, FORWARD_ONLY), trial.varied(FORWARD_ONLY))
-    if not is_inplace(trial) and (changed := changed_inputs(trial, actual)):
-        failure = CheckFailed(f"forward changed its input {changed[0]!r}", tensor=changed[0])
-        failure.advise("if that is on purpose,", "inplace=True")
-        raise failure
+    _require_unchanged_inputs(trial, actual)
     if trial.sample.reference_fn is not None:
         _require_reference(trial, actual)
     elif not actual.outputs:
@@ -119,4 +127,4 @@ def check_forward(trial: Trial) -> None:
     else:
         trial.note("the sample has no reference; checked for NaN and for changed inputs")
         trial.evidence.record(any(output.isfinite().any() for output in actual.outputs.values()))
-    _require_no_nan(trial.call, actual)
+    require_no_nan(trial, actual)

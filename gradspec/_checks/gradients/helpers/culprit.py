@@ -26,8 +26,11 @@ def _calls_of(trial: Trial, function: Any) -> list[tuple[FunctionInput, str]]:
     return calls
 
 
-def _line_of(function: Any, calling_line: str) -> str:
-    """That of its backward. A factory makes many Functions with one backward, which their callers tell apart."""
+def line_of_backward(function: Any, calling_line: str) -> str:
+    """Returns the line of an autograd Function's backward, or else the line that calls the Function.
+
+    A factory makes many Functions with one backward, and only their callers tell them apart.
+    """
     code = getattr(inspect.unwrap(function.backward), "__code__", None)
     is_telling = code is not None and is_users_file(code.co_filename) and "<locals>" not in function.__qualname__
     return f"{code.co_filename}:{code.co_firstlineno}" if code and is_telling else calling_line
@@ -40,5 +43,5 @@ def name_function_at_fault(check: CheckFunction, trial: Trial, failure: CheckFai
     for function, name in names.items():
         for call, line in _calls_of(trial, function)[:_MOST_CALLS_TRIED]:
             if fails(trial_of(trial, FunctionModule(function.apply), call), check):
-                failure.locate(culprit=name, source=failure.place.source or _line_of(function, line))
+                failure.locate(culprit=name, source=failure.place.source or line_of_backward(function, line))
                 return

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -11,8 +11,10 @@ import attrs
 import torch
 
 from gradspec._checks.gradients.helpers import declared
-from gradspec._checks.gradients.helpers.backward_contract import Breach, breach_of_contract
+from gradspec._checks.gradients.helpers.backward_contract import RUNS_ONCE, Breach, breach_of_contract
+from gradspec._checks.gradients.helpers.intent import examine_allowing_stops
 from gradspec._checks.gradients.helpers.lifting import lifted
+from gradspec._checks.gradients.helpers.masks import waive_masks_without_gradient
 from gradspec._checks.gradients.helpers.parts_first import explaining_in_parts
 from gradspec._checks.gradients.helpers.saved_tensors import blaming_overwrites
 from gradspec._checks.shared.references import independent_gradients
@@ -28,7 +30,7 @@ from gradspec._engine.observation import GRADIENT
 from gradspec._engine.proving import CheckFunction, has_final_weights
 from gradspec._engine.variants.values import redrawn
 from gradspec._modules.casting import cast_call
-from gradspec._numerics.engine import Proof, examine
+from gradspec._numerics.engine import Proof
 from gradspec._numerics.function import DifferenceOptions
 from gradspec._numerics.point import Point
 
@@ -42,8 +44,8 @@ def difference_options(trial: Trial, step: float | None, may_stop: bool = False,
         trial.case.tolerance,
         trial.case.is_tolerance_strict,
         exhaustive=entry.exhaustive,
-        is_costly=trial.subject.is_large,
-        stops_early=may_stop and trial.subject.is_large,
+        is_costly=trial.is_large,
+        stops_early=may_stop and trial.is_large,
         nondet_tol=entry.gradcheck_nondet_tol,
         **options,
     )
@@ -116,7 +118,9 @@ def agrees_with_reference(trial: Trial) -> bool:
     return True
 
 
-def _examine_with_contract(trial: Trial, point: Point, find_breach: Breach, obstacle: str) -> None:
+def _examine_with_contract(
+    trial: Trial, point: Point, examine: Callable[[], Proof], find_breach: Breach, obstacle: str
+) -> None:
     """A wrong number says more than a breach that follows from it, so the breach comes second."""
     if obstacle and trial.entry.twin is not None:
         _carry_over_from_twin(trial)
@@ -125,7 +129,7 @@ def _examine_with_contract(trial: Trial, point: Point, find_breach: Breach, obst
         return
     try:
         with naming_obstacle(obstacle):
-            proof = examine(point)
+            proof = examine()
     except Inconclusive as doubt:
         if not isinstance(doubt, NotRepeatable) and (breach := find_breach()):
             raise breach from breach.__cause__
@@ -147,7 +151,8 @@ def _examine_with_contract(trial: Trial, point: Point, find_breach: Breach, obst
 
 
 def _point_of(trial: Trial, function: ModuleFunction, forward: GraphPass, step: float | None, may_stop: bool) -> Point:
-    options = difference_options(trial, step, may_stop, exempt=declared.exempt_pairs(trial, function))
+    exempt = declared.exempt_pairs(trial, function) | waive_masks_without_gradient(trial, function, forward)
+    options = difference_options(trial, step, may_stop, exempt=exempt)
     if not any(output.numel() for output in forward.outputs) or not any(value.numel() for value in function.values):
         _require_zero_gradients(trial, forward)
     return Point(function, function.values, options, generator(trial.seed, "grad"), forward)
@@ -156,17 +161,33 @@ def _point_of(trial: Trial, function: ModuleFunction, forward: GraphPass, step: 
 def _prove_at_sample(trial: Trial, may_stop: bool, step: float | None) -> None:
     function, forward, obstacle = lifted(trial)
     point = _point_of(trial, function, forward, step, may_stop)
+
+    def remake_point() -> Point:
+        options = attrs.evolve(point.options, stops_early=False)
+        return Point(function, function.values, options, generator(trial.seed, "grad"))
+
+    examine = functools.partial(examine_allowing_stops, trial, function, point, remake_point)
     with blaming_overwrites(function):
         # On a lazy device, each variation of the contract would be a compilation.
         has_contract = has_final_weights(trial) and point.projections and not trial.device.lazy
         breach = breach_of_contract(point, function, forward) if has_contract else lambda: None
         del forward  # Its graph is as large as the module.
-        _examine_with_contract(trial, point, breach, obstacle)
+        _examine_with_contract(trial, point, examine, breach, obstacle)
     is_all_exempt = len(point.options.exempt) == len(function.variables) * len(function.output_names)
     if not declared.require_declared_references(trial, function) and is_all_exempt:
         raise NotApplicable("every gradient is declared custom, and none has a reference")
 
 
 def first_order(trial: Trial, step: float | None = None) -> None:
-    check, prove_at = (functools.partial(each, step=step) for each in (first_order, _prove_at_sample))
-    until_informative(trial, functools.partial(explaining_in_parts, check, prove_at))
+    """Checks the first derivative by finite differences, with a fixed `step` if one is given."""
+    check = functools.partial(first_order, step=step)
+    check_at_sample = functools.partial(_prove_at_sample, step=step)
+    try:
+        until_informative(trial, functools.partial(explaining_in_parts, check, check_at_sample))
+    except CheckFailed as failure:
+        if failure.kind is not Kind.EXCEPTION or failure.suggestion != RUNS_ONCE:
+            raise
+        # A second backward raises, which misleads nobody and matters only with retain_graph=True.
+        trial.fail_unless_lenient(failure)
+        entry = attrs.evolve(trial.entry, backward=attrs.evolve(trial.entry.backward, repeatable=False))
+        check(Trial.of(attrs.evolve(trial.case, entry=entry), trial.variant, trial.evidence))

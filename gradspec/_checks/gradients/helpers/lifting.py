@@ -166,6 +166,6 @@ def prove_transform(trial: Trial, prove: Transform) -> None:
 
     Both sides are exact, so a large module of torch's own operations needs float64 only to confirm a difference.
     """
-    if not is_double(trial.dtype) and trial.subject.is_large and _holds_in_float32(trial, prove):
+    if not is_double(trial.dtype) and trial.is_large and _holds_in_float32(trial, prove):
         return trial.note("checked in float32, since it is large and all its derivatives are torch's own")
     return prove(trial, *_transformable(lifted(trial, under(math_attention))))

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
+import itertools
 from collections.abc import Sequence
 
 import attrs
 import torch
 from torch import Tensor
 
-from gradspec._backends.autograd import is_missing_derivative
+from gradspec._backends.autograd import has_handwritten_backward, is_missing_derivative
 from gradspec._backends.draws import math_attention
 from gradspec._checks.gradients.helpers import declared
 from gradspec._checks.gradients.helpers.backward_contract import SameGradients
@@ -19,15 +21,26 @@ from gradspec._checks.gradients.helpers.first_order import (
     record_proof,
     until_informative,
 )
+from gradspec._checks.gradients.helpers.intent import examine_allowing_stops
 from gradspec._checks.gradients.helpers.lifting import lifted, saturation_residue
+from gradspec._checks.gradients.helpers.masks import waive_masks_without_gradient
 from gradspec._checks.gradients.helpers.parts_first import explaining_in_parts
-from gradspec._core.errors import CheckFailed, NotApplicable, NothingCompared, Unsupported, UsageError, within
+from gradspec._checks.shared.leniency import report_explained
+from gradspec._core.errors import (
+    CheckFailed,
+    Inconclusive,
+    NotApplicable,
+    NothingCompared,
+    Unsupported,
+    UsageError,
+    within,
+)
 from gradspec._core.faults import Kind
 from gradspec._core.rng import generator, noise_like
-from gradspec._engine import BackwardFunction, Trial
+from gradspec._engine import BackwardFunction, ModuleFunction, Trial
 from gradspec._engine.proving import has_final_weights
 from gradspec._engine.variants.variant import under
-from gradspec._numerics.engine import examine
+from gradspec._numerics.engine import Proof
 from gradspec._numerics.point import Point
 
 
@@ -36,6 +49,42 @@ def _condensed(backward: BackwardFunction, gradients: list[Tensor | None]) -> li
     count = len(backward.wrt)
     finite = [each if each is None or each.isfinite().all() else each.nan_to_num(0.0, 0.0, 0.0) for each in gradients]
     return [*backward.condensed(finite[:count], backward.values[:count]), *finite[count:]]
+
+
+def _examine(trial: Trial, function: ModuleFunction, backward: BackwardFunction, point: Point) -> Proof:
+    """Compares the second derivative with finite differences of the first."""
+
+    def remake_point() -> Point:
+        again = BackwardFunction(function, function.values, backward.cotangents, backward.wrt, backward.gapped)
+        options = attrs.evolve(point.options, stops_early=False)
+        return Point(again, again.values, options, generator(trial.seed, "gradgrad"))
+
+    try:
+        return examine_allowing_stops(trial, function, point, remake_point)
+    except CheckFailed as failure:
+        if function.parameters and not function.shares_parameters and not failure.cause:
+            failure.details.append("forward writes to its parameters, which autograd does not see")
+        raise
+
+
+def _report_singular_point(
+    trial: Trial, function: ModuleFunction, backward: BackwardFunction, point: Point, failure: CheckFailed
+) -> None:
+    """Reports a second derivative that is not finite, and then checks those that are.
+
+    Torch's own formulas give that only where no second derivative exists, as for a norm at zero.
+    """
+    explanation = "the gradient is finite, but the sample is on a kink, where its own derivative is not"
+    report_explained(trial, failure, explanation, cause=f"{trial.entry.name}: no second derivative at a kink")
+    point = Point(backward, backward.values, attrs.evolve(point.options, stops_early=False), point.source)
+    gradients = map(point.total_gradient, range(len(point.values)))
+    singular = [
+        index for index, gradient in enumerate(gradients) if gradient is not None and not gradient.isfinite().all()
+    ]
+    exempt = frozenset(itertools.product(singular, range(len(point.outputs))))
+    point.options = attrs.evolve(point.options, exempt=exempt)
+    with contextlib.suppress(Inconclusive):  # The warning already says that the case is no pass.
+        _examine(trial, function, backward, point)
 
 
 @attrs.frozen(kw_only=True)
@@ -53,9 +102,12 @@ class SecondOrder:
             if is_missing_derivative(failure.__cause__):
                 raise Unsupported(f"there is no second derivative: {failure.__cause__}") from failure.__cause__
             failure.suggestion = ""  # No CustomGradient declares a second derivative.
-            if failure.kind in (Kind.EXCEPTION, Kind.MISSING_GRADIENT):
+            if failure.kind in (Kind.EXCEPTION, Kind.MISSING_GRADIENT) and not failure.cause:
                 failure.advise("if the module is not meant to be differentiated twice,", "supports_gradgrad=False")
-            raise
+            if failure.kind is not Kind.EXCEPTION or trial.entry.claim("supports_gradgrad") or not trial.attempt():
+                raise
+            # One backward works, and the second one raises. That misleads nobody, and few modules ever need it.
+            trial.fail_unless_lenient(failure)
 
     def _cotangents(self, outputs: list[Tensor], chosen: list[int], source: torch.Generator) -> dict[int, Tensor]:
         if self.cotangents is None:
@@ -67,7 +119,8 @@ class SecondOrder:
 
     def _prove_at_sample(self, trial: Trial, may_stop: bool) -> None:
         function, forward, obstacle = lifted(trial, under(math_attention))
-        variables, outputs = declared.undeclared(function, declared.exempt_pairs(trial, function))
+        exempt = declared.exempt_pairs(trial, function) | waive_masks_without_gradient(trial, function, forward)
+        variables, outputs = declared.undeclared(function, exempt)
         outputs = [at for at in outputs if forward.results[at].requires_grad and forward.results[at].numel()]
         if not variables or not outputs or not any(function.values[at].numel() for at in variables):
             raise NotApplicable("there is no gradient to differentiate")
@@ -79,11 +132,18 @@ class SecondOrder:
         options = difference_options(
             trial, self.step, may_stop and self.cotangents is None, merge_outputs=True, residue=residue
         )
+        is_handwritten = has_handwritten_backward(forward.results)
         del forward  # Its graph is as large as the module.
         backward = BackwardFunction(function, function.values, cotangents, variables, bool(self.gapped))
         point = Point(backward, backward.values, options, source)
-        with naming_obstacle(obstacle):
-            proof = examine(point)
+        try:
+            with naming_obstacle(obstacle):
+                proof = _examine(trial, function, backward, point)
+        except CheckFailed as failure:
+            if failure.kind is not Kind.NOT_FINITE or is_handwritten:
+                raise
+            _report_singular_point(trial, function, backward, point, failure)
+            return
         if has_final_weights(trial) and not trial.device.lazy:
             self._require_one_backward(point, backward)
         record_proof(trial, point, proof, obstacle)
