@@ -24,7 +24,8 @@ def frozen_statistics(trial: Trial) -> Variant:
     frozen = [name for name in sorted(owners) if not isinstance(module.get_submodule(name), _INSTANCE_NORMS)]
     if not frozen:
         return PLAIN
-    trial.note(f"put into eval mode, since they track statistics: {listed(name or 'the module' for name in frozen)}")
+    layers = listed(name or "the module" for name in frozen)
+    trial.waive("layers_in_eval_mode", f"put into eval mode, since they track statistics: {layers}", tensors=written)
 
     def freeze(module: nn.Module) -> None:
         for name in frozen:

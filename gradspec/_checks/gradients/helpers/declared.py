@@ -38,7 +38,8 @@ def exempt_pairs(trial: Trial, function: ModuleFunction) -> Pairs:
         variables, outputs = _covered(declared, function)
         pairs |= {(variable, output) for variable in variables for output in outputs}
         if variables and declared.reference is None:
-            trial.note(f"not checked, as declared: {declared.reason}")
+            tensors = [f"gradient of {function.variables[variable]}" for variable in variables]
+            trial.waive("declared_gradient", f"not checked, as declared: {declared.reason}", tensors=tensors)
     return frozenset(pairs)
 
 

@@ -91,8 +91,9 @@ class _HeldFunction:
         for position in positions:
             value = values[position]
             noise = noise_like(value, source).to(value.device)
-            # A relative change keeps signs, and so stays in the domain. An all-zero tensor needs an absolute one.
-            values[position] = value + _PROBE_STEP * (noise * value.nan_to_num(0.0, 0.0, 0.0) if value.any() else noise)
+            # A relative change keeps signs, and so stays in the domain. Zeros move upward.
+            change = torch.where(value == 0, noise.abs().to(value.dtype), noise * value.nan_to_num(0.0, 0.0, 0.0))
+            values[position] = value + _PROBE_STEP * change
         return values
 
     def stops_that_matter(self) -> list[Stop]:
