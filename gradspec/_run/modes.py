@@ -9,7 +9,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import itertools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 import attrs
@@ -18,7 +18,7 @@ import torch
 from gradspec._backends.registry import device_named
 from gradspec._checks.registry import STORED_GROUP, known_checks
 from gradspec._checks.shared.inputs import draws_numbers
-from gradspec._checks.stored.snapshot_files import read_manifest, snapshot_name
+from gradspec._checks.stored.snapshot import samples_in_eval_mode
 from gradspec._core.errors import UsageError, facts_of
 from gradspec._core.faults import Facts
 from gradspec._core.function_module import FunctionMaker
@@ -195,19 +195,6 @@ def forget_modes() -> None:
     _probe_crashing_entry.cache_clear()
 
 
-def _stored_in_eval_mode(test: Test, cases: Sequence[PlannedCase], folder: str) -> EvalSamples:
-    """Return the samples for which the folder holds a snapshot in eval mode."""
-    try:
-        stored = read_manifest(folder)["snapshots"]
-    except UsageError:  # The cases in train mode report a folder that cannot be read.
-        return {}
-    found = {}
-    for case in cases:
-        if snapshot_name(test.entry.name, case.sample, test.dtype, training=False) in stored:
-            found[case.sample] = ALL_CHECKS
-    return found
-
-
 def with_eval_mode(
     cases: Iterable[PlannedCase], options: Options, probe: Callable[[Test], EvalSamples]
 ) -> list[PlannedCase]:
@@ -219,7 +206,9 @@ def with_eval_mode(
         if not finds_out_modes(test):
             continue
         if test.check.group == STORED_GROUP and options.against:
-            eval_samples = _stored_in_eval_mode(test, train_cases, options.against)
+            names = [case.sample for case in train_cases]
+            stored = samples_in_eval_mode(options.against, test.entry.name, names, test.dtype)
+            eval_samples = dict.fromkeys(stored, ALL_CHECKS)
         else:
             eval_samples = dict(probe(test))
         eval_test = attrs.evolve(test, training=False)
