@@ -1,4 +1,4 @@
-"""The exception for misuse, and those with which a check gives a verdict other than a pass."""
+"""The exception for misuse, the exceptions that give a check's verdict, and helpers for their messages."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ _SEVERAL_NUMBERS = re.compile(r"#(?:, #)+")
 # Long enough to tell torch's errors apart. What follows is mostly advice or a dump of arguments.
 _LONGEST_EXCEPTION_FACT = 120
 _FEWEST_DIGITS = 4
-_MOST_DIGITS = 17
+_MOST_DIGITS = 17  # Enough to tell any two float64 values apart.
 
 
 class UsageError(ValueError):
@@ -37,7 +37,7 @@ class UsageError(ValueError):
 
 
 class CheckFailed(AssertionError):
-    """Fails a case: the module or the back end is wrong. Any AssertionError does, but this one has more to say.
+    """Fails a case because the module or the backend is wrong. Any AssertionError does too, but carries no details.
 
     Args:
         summary: What is wrong, in one line.
@@ -77,22 +77,23 @@ class CheckFailed(AssertionError):
         self.place = Place()
         self.error_map: ErrorMap | None = None
         self.allowance_used: float | None = None
-        #: Something smaller than the module that shows the fault, for a script that reproduces it.
+        #: Something smaller than the module that shows the bug, for a script that reproduces it.
         self.witness: Any = None
         #: The trial of the submodule that it was found in, if not in the whole.
         self.part: Any = None
 
     def locate(self, **fields: Any) -> None:
-        """Adds to what is known of the fault's place."""
+        """Set fields of `place`, and keep the others."""
         self.place = attrs.evolve(self.place, **fields)
 
     def advise(self, advice: str, option: str) -> None:
-        """Names the entry's option, such as `inplace=True`, that declares this behaviour."""
+        """Add a line that names the entry's option, such as `inplace=True`, that declares this behaviour."""
         self.details.append(f"{advice} set {option} on the entry")
         self.suggestion = option
 
     @property
     def headline(self) -> str:
+        """The first line of the message: the circumstances, and then the summary."""
         return ": ".join([*self.circumstances, self.summary])
 
     def __str__(self) -> str:
@@ -100,7 +101,7 @@ class CheckFailed(AssertionError):
 
 
 class NoResult(Exception):
-    """The case could not go on, which says nothing about the module. No check takes it for a fault or a refusal."""
+    """Ends a case as an `error`: it could not go on, which says nothing about the module. No check catches it."""
 
     def __init__(self, message: str, kind: Kind = Kind.INTERNAL) -> None:  # Pickle needs the default.
         super().__init__(message)
@@ -108,7 +109,7 @@ class NoResult(Exception):
 
 
 class NoVerdict(Exception):
-    """A check ended without proving anything."""
+    """The base of the exceptions that end a check which neither passed nor failed."""
 
     kind: ClassVar[Kind]
 
@@ -127,7 +128,7 @@ class Inconclusive(NoVerdict):
 
 
 class NothingCompared(Inconclusive):
-    """All that was compared was zero, not finite or empty."""
+    """Everything that was compared was zero, not finite or empty."""
 
     kind = Kind.NOTHING_COMPARED
 
@@ -137,7 +138,7 @@ class NotRepeatable(Inconclusive):
 
 
 class Unsupported(NoVerdict):
-    """Ends a case as `unsupported`: a back end declined the module. If the entry claims support, the case fails.
+    """Ends a case as `unsupported`: a backend does not support the module. If the entry claims support, the case fails.
 
     Examples:
         >>> @register_check("on_my_chip")
@@ -151,7 +152,7 @@ class Unsupported(NoVerdict):
 
 
 class Unavailable(Unsupported):
-    """The back end does not exist here, which says nothing about the module."""
+    """The backend is not installed or usable here, which says nothing about the module."""
 
     refutes_claim = False
 
@@ -170,7 +171,7 @@ class NotApplicable(NoVerdict):
 
 
 def unknown(kind: str, name: object, known: Iterable[str]) -> str:
-    """Says that `name` is no known `kind`, with the nearest one or else the choices."""
+    """Return the message for an unknown name, which suggests the nearest known one or else lists the choices."""
     choices = list(known)
     nearest = difflib.get_close_matches(str(name).lower(), choices, n=1)
     advice = f"did you mean {nearest[0]!r}?" if nearest else f"choose from {', '.join(choices) or 'none'}"
@@ -178,15 +179,16 @@ def unknown(kind: str, name: object, known: Iterable[str]) -> str:
 
 
 def listed(names: Iterable[object], most: int = 6) -> str:
-    """The first few names, separated by commas."""
+    """Join the first `most` names with commas, and add an ellipsis if there are more."""
     texts = [str(name) for name in names]
     return ", ".join(texts[:most]) + (", ..." if texts[most:] else "")
 
 
 def number(value: complex, beside: complex | None = None) -> str:
-    """A number in four digits, or in as many as tell it from `beside`."""
+    """Format a number with four digits, or with as many as it takes to tell it from `beside`."""
     if isinstance(value, int):
         return str(value)
+    # Adding 0 turns a negative zero into a positive one.
     for digits in range(_FEWEST_DIGITS, _MOST_DIGITS):
         if beside is None or f"{value:.{digits}g}" != f"{beside:.{digits}g}":
             return f"{value + 0:.{digits}g}"
@@ -194,7 +196,7 @@ def number(value: complex, beside: complex | None = None) -> str:
 
 
 def summarize(error: BaseException) -> str:
-    """An exception in one line."""
+    """Return an exception's type and the first line of its text."""
     lines = [line.strip() for line in str(error).splitlines() if line.strip()]
     if not lines:
         return type(error).__name__
@@ -212,13 +214,13 @@ def _last_users_line(error: BaseException) -> str:
 
 
 def describe(error: BaseException) -> str:
-    """An exception in one line, and under it the last place in the user's code that it passed."""
+    """Return an exception's summary and, on a second line, the innermost user code in its traceback."""
     line = _last_users_line(error)
     return f"{summarize(error)}\nat {line}" if line else summarize(error)
 
 
 def causes(error: BaseException | None) -> Iterator[BaseException]:
-    """The exception, and those that it was raised from."""
+    """Yield the exception, and then each that it was raised from."""
     while error is not None:
         yield error
         error = error.__cause__ or getattr(error, "inner_exception", None)  # The second is torch.compile's way.
@@ -229,7 +231,7 @@ def is_out_of_memory(error: BaseException) -> bool:
 
 
 def failure_from(error: BaseException, lead: str = "", kind: Kind = Kind.EXCEPTION) -> CheckFailed:
-    """The failure that an exception amounts to. `lead` goes in front of it."""
+    """Turn an exception into a failure at the user's line. The message starts with `lead`."""
     failure = CheckFailed(f"{lead} {summarize(error)}".lstrip(), kind=kind)
     failure.locate(source=_last_users_line(error))
     failure.__cause__ = error
@@ -264,7 +266,7 @@ def facts_of(error: BaseException) -> Facts:
 
 @contextmanager
 def must_work(action: str) -> Iterator[None]:
-    """An exception inside is the module's or the back end's fault."""
+    """Turn an exception inside the block into a failure, since the module or the backend caused it."""
     try:
         yield
     except (CheckFailed, NoVerdict, NoResult, UsageError):
@@ -277,7 +279,7 @@ def must_work(action: str) -> Iterator[None]:
 
 @contextmanager
 def entry_code(action: str) -> Iterator[None]:
-    """An exception inside means that the entry is broken."""
+    """Turn an exception inside the block into a UsageError, since the entry's own code caused it."""
     try:
         yield
     except (CheckFailed, NoVerdict, NoResult, UsageError):
@@ -288,7 +290,7 @@ def entry_code(action: str) -> Iterator[None]:
 
 @contextmanager
 def within(circumstance: str) -> Iterator[None]:
-    """Says in front of a failure under what circumstance it happened."""
+    """Put a circumstance, such as "with strided inputs", in front of any failure raised inside the block."""
     try:
         yield
     except CheckFailed as failure:
@@ -299,7 +301,7 @@ def within(circumstance: str) -> Iterator[None]:
 
 @contextmanager
 def explaining(*details: str) -> Iterator[None]:
-    """Adds lines to a failure, such as its likely cause."""
+    """Add lines, such as the likely cause, to any failure raised inside the block."""
     try:
         yield
     except CheckFailed as failure:

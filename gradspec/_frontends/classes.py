@@ -56,7 +56,7 @@ def suite(entries: ModuleInfo | Iterable[ModuleInfo], checks: Names = None, name
         ['test_grad_nn_Tanh_cpu_float64']
     """
     chosen = None if checks is None else as_tuple(checks)
-    select_checks(chosen)  # Refuses unknown names.
+    select_checks(chosen)  # Raises for unknown names.
 
     def test_was_instantiated(self: TestCase) -> None:
         self.fail(f"{type(self).__name__} is a template: pass it to instantiate_device_type_tests")
@@ -66,6 +66,8 @@ def suite(entries: ModuleInfo | Iterable[ModuleInfo], checks: Names = None, name
 
 
 def _check_method(test: Test, options: Options) -> Callable[[GeneratedTest], None]:
+    """Return the test method that runs all cases of a built-in or registered check."""
+
     def method(self: GeneratedTest) -> None:
         __tracebackhide__ = True
         try:
@@ -79,7 +81,7 @@ def _check_method(test: Test, options: Options) -> Callable[[GeneratedTest], Non
 
 
 def _suite_options(held: Suite, options: Options) -> Options:
-    """The suite's checks, narrowed by those of the run."""
+    """Return the run's options, with only the checks that both the suite and the run select."""
     if options.checks is None:
         return attrs.evolve(options, checks=held.checks)
     names = [name for name in options.checks if not _is_own_test(name)]
@@ -93,6 +95,7 @@ def _is_own_test(name: str) -> bool:
 
 
 def _members(template: type, device: Device, options: Options) -> dict[str, Any]:
+    """Return the test methods of the class for one device, by name."""
     members: dict[str, Any] = {}
     if held := getattr(template, "_gradspec_suite", None):
         for test in expand(held.entries, _suite_options(held, options), [device]):
@@ -114,7 +117,7 @@ def _device_types(names: Names) -> list[str]:
     kinds = [split_index(name)[0] for name in as_tuple(names)]
     for kind in kinds:
         if not is_torch_device_type(kind):
-            device_named(kind)  # Refuses an unknown one.
+            device_named(kind)  # Raises for an unknown one.
     return kinds
 
 
@@ -131,7 +134,10 @@ def _say_once(note: str) -> None:
 
 
 def _require_some_test(cls: type, settings: Settings, options: Options, devices: list[Device]) -> None:
-    """The run's own selection may rightly leave one class of several empty. The plugin refuses it if all are."""
+    """Raise a UsageError for a template that gives no test.
+
+    Under pytest, the run's selection may rightly leave one class of several empty, so the plugin decides instead.
+    """
     if os.environ.get("PYTEST_VERSION") and (settings.checks or settings.devices or settings.dtypes):
         EMPTY_TEMPLATES.append(cls.__name__)
     elif held := getattr(cls, "_gradspec_suite", None):
@@ -174,10 +180,9 @@ def instantiate_device_type_tests(
     source = scope.get("__file__")
     settings = attrs.evolve(load_settings(), targets=[os.path.relpath(source)] if source else [])
     options = settings.options() if source else attrs.evolve(settings.options(), command=())
-    refused = [
-        name for name, is_allowed in (("lazy", include_lazy), ("mps", allow_mps), ("xpu", allow_xpu)) if not is_allowed
-    ]
-    devices = _devices(options, [*as_tuple(except_for), *refused], only_for)
+    allowed = {"lazy": include_lazy, "mps": allow_mps, "xpu": allow_xpu}
+    excluded = [name for name, is_allowed in allowed.items() if not is_allowed]
+    devices = _devices(options, [*as_tuple(except_for), *excluded], only_for)
     members = {device: _members(cls, device, options) for device in devices}
     if only_for and not _devices(Options(), None, only_for):
         _say_once(f"{cls.__name__} has no class, since there is no {' or '.join(_device_types(only_for))} device")

@@ -25,8 +25,10 @@ Function = Callable[..., Any]
 
 
 def bounds_of(atol: float | None, rtol: float | None) -> Tolerance | None:
-    if any(each is not None and not (isinstance(each, (int, float)) and each >= 0) for each in (atol, rtol)):
-        raise UsageError(f"atol and rtol must be numbers, 0 or more, not {atol!r} and {rtol!r}")
+    """Return the tolerance that the caller asked for, or None if it is left to be derived."""
+    for bound in (atol, rtol):
+        if bound is not None and not (isinstance(bound, (int, float)) and bound >= 0):
+            raise UsageError(f"atol and rtol must be numbers, 0 or more, not {atol!r} and {rtol!r}")
     return None if atol is None and rtol is None else Tolerance(atol or 0.0, rtol or 0.0)
 
 
@@ -62,7 +64,10 @@ def function_trial(
 def differentiable_trial(
     func: Function, call: FunctionInput, bounds: Tolerance | None = None, target: Sequence[Tensor] = (), **options: Any
 ) -> Iterator[Trial]:
-    """With a `target`, or inputs that `func` closes over, it varies those very tensors, and then puts them back."""
+    """Yield a running trial for checking the gradients of `func`.
+
+    It varies copies of the inputs. A `target`, or inputs that `func` closes over, are varied in place and restored.
+    """
     if not target and not any(tensor.requires_grad for tensor in call_tensors(call)):
         raise UsageError("no input requires grad, so there is no gradient to check")
     in_place = target or (closed_over(func, call) if callable(func) and not isinstance(func, nn.Module) else [])

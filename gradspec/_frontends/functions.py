@@ -37,10 +37,11 @@ class GradientCheckFailed(CheckFailed, GradcheckError):
     """It is an AssertionError, and also the RuntimeError that torch's gradcheck raises."""
 
 
-def _holds(prove_all: Callable[[], None], raise_exception: bool) -> bool:
+def _holds(check_all: Callable[[], None], raise_exception: bool) -> bool:
+    """Run the checks, and return whether they pass or raise as torch's gradcheck does."""
     try:
         with torch.inference_mode(False), torch.enable_grad():
-            prove_all()
+            check_all()
     except (CheckFailed, NoVerdict) as reason:
         if not raise_exception:
             return False
@@ -53,7 +54,7 @@ def _holds(prove_all: Callable[[], None], raise_exception: bool) -> bool:
 
 
 @attrs.frozen
-class _Prover:
+class _GradientChecker:
     eps: float | None
     bounds: Tolerance | None
     nondet_tol: float
@@ -64,7 +65,7 @@ class _Prover:
         if self.eps is not None and not (isinstance(self.eps, (int, float)) and self.eps > 0):
             raise UsageError(f"eps must be a positive number, not {self.eps!r}")
 
-    def prove(self, func: Function, inputs: Any, check: CheckFunction | None = None) -> None:
+    def check(self, func: Function, inputs: Any, check: CheckFunction | None = None) -> None:
         options: dict[str, Any] = {
             "gradcheck_nondet_tol": self.nondet_tol,
             "exhaustive": self.exhaustive,
@@ -79,7 +80,7 @@ def _call_of(inputs: Any, masked: bool | None) -> FunctionInput:
 
 
 def _unshared(func: Function) -> Function:
-    """A module's state must not change, as it would with each call."""
+    """Return a copy of a module, so that calls do not change the user's own. A function is returned as it is."""
     return clone_module(func) if isinstance(func, nn.Module) else func
 
 
@@ -102,7 +103,7 @@ def gradcheck(
     fast_mode: bool = False,
     masked: bool | None = None,
 ) -> bool:
-    """Returns True if the gradients of `func(*inputs)` are proved right, for the inputs that require grad.
+    """Returns True if the gradients of `func(*inputs)` match finite differences, for the inputs that require grad.
 
     Otherwise it raises an exception that is an AssertionError and a RuntimeError, also if the numerics cannot decide.
     `func` may close over inputs, as over a module whose parameters are passed.
@@ -120,8 +121,8 @@ def gradcheck(
         check_grad_dtypes: Changes nothing: the dtypes of gradients are always checked.
         check_batched_grad: Whether backward must work under vmap.
         check_batched_forward_grad: Whether forward mode must work under vmap.
-        check_forward_ad: Whether to prove forward mode too.
-        check_backward_ad: Whether to prove backward.
+        check_forward_ad: Whether to check forward mode too.
+        check_backward_ad: Whether to check backward.
         fast_mode: Changes nothing: there is one method, and it is the fast one.
         masked: With False, the zeros that a sparse input leaves out are varied too.
 
@@ -132,18 +133,18 @@ def gradcheck(
     if not check_forward_ad and (check_batched_forward_grad or not check_backward_ad):
         raise UsageError("check_batched_forward_grad=True and check_backward_ad=False need check_forward_ad=True")
     declared = Backward(takes_undefined_cotangent=check_undefined_grad)
-    prover = _Prover(eps, bounds_of(atol, rtol), nondet_tol, exhaustive, declared)
+    checker = _GradientChecker(eps, bounds_of(atol, rtol), nondet_tol, exhaustive, declared)
     call = _call_of(inputs, masked)
 
-    def prove_all() -> None:
+    def check_all() -> None:
         if check_backward_ad:
-            prover.prove(func, call.args)
+            checker.check(func, call.args)
         if check_batched_grad:
             gradcheck_options.require_batched_gradients(_unshared(func), call)
         if check_forward_ad:
-            gradcheck_options.require_forward_mode(_unshared(func), call, prover.prove, check_batched_forward_grad)
+            gradcheck_options.require_forward_mode(_unshared(func), call, checker.check, check_batched_forward_grad)
 
-    return _holds(prove_all, raise_exception)
+    return _holds(check_all, raise_exception)
 
 
 def gradgradcheck(
@@ -166,7 +167,7 @@ def gradgradcheck(
     fast_mode: bool = False,
     masked: bool | None = None,
 ) -> bool:
-    """Returns True if the gradients of the gradients of `func(*inputs)` are proved right. It fails as `gradcheck` does.
+    """Returns True if the second derivatives of `func(*inputs)` are right. It fails as `gradcheck` does.
 
     Args:
         func: A function or a module.
@@ -182,8 +183,8 @@ def gradgradcheck(
         check_undefined_grad: As for `gradcheck`, at second order.
         check_grad_dtypes: As for `gradcheck`.
         check_batched_grad: As for `gradcheck`, at second order.
-        check_fwd_over_rev: Whether to prove forward mode over backward.
-        check_rev_over_rev: Whether to prove backward over backward.
+        check_fwd_over_rev: Whether to check forward mode over backward.
+        check_rev_over_rev: Whether to check backward over backward.
         fast_mode: As for `gradcheck`.
         masked: As for `gradcheck`.
 
@@ -193,15 +194,15 @@ def gradgradcheck(
     """
     if not check_fwd_over_rev and not check_rev_over_rev:
         raise UsageError("check_rev_over_rev=False needs check_fwd_over_rev=True")
-    prover = _Prover(eps, bounds_of(atol, rtol), nondet_tol, exhaustive)
+    checker = _GradientChecker(eps, bounds_of(atol, rtol), nondet_tol, exhaustive)
     call = _call_of(inputs, masked)
     cotangents = None
     if grad_outputs is not None:
-        cotangents = [each for each in trees.tensor_values(grad_outputs) if is_inexact(each.dtype)]
+        cotangents = [tensor for tensor in trees.tensor_values(grad_outputs) if is_inexact(tensor.dtype)]
 
-    def prove_all() -> None:
+    def check_all() -> None:
         if check_rev_over_rev:
-            prover.prove(
+            checker.check(
                 func,
                 call.args,
                 SecondOrder(step=eps, cotangents=cotangents, gapped=gen_non_contig_grad_outputs or None),
@@ -212,9 +213,9 @@ def gradgradcheck(
         if check_batched_grad:
             gradcheck_options.require_batched_gradients(gradients, with_cotangents)
         if check_fwd_over_rev:
-            gradcheck_options.require_forward_mode(gradients, with_cotangents, prover.prove, is_batched=False)
+            gradcheck_options.require_forward_mode(gradients, with_cotangents, checker.check, is_batched=False)
 
-    return _holds(prove_all, raise_exception)
+    return _holds(check_all, raise_exception)
 
 
 Jacobian = tuple[tuple[Tensor, ...], ...]

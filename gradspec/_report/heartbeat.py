@@ -17,7 +17,12 @@ def to_standard_error(line: str) -> None:
 
 @contextmanager
 def heartbeat(running: Callable[[], Iterable[str]], say: Callable[[str], object] = to_standard_error) -> Iterator[None]:
-    """A case is named at each beat from the second that finds it running."""
+    """While the block runs, report every ten seconds each case that was already running at the previous beat.
+
+    Args:
+        running: Returns the names of the cases in progress.
+        say: Gets each line.
+    """
     ended = threading.Event()
 
     def beat() -> None:
@@ -25,8 +30,9 @@ def heartbeat(running: Callable[[], Iterable[str]], say: Callable[[str], object]
         while not ended.wait(_SECONDS_BETWEEN_BEATS):
             now = time.monotonic()
             since = {name: since.get(name, now) for name in running()}
-            for name in (name for name, start in since.items() if start < now):
-                say(f"{name} has run for over {now - since[name]:.0f} s")
+            for name, start in since.items():
+                if start < now:
+                    say(f"{name} has run for over {now - start:.0f} s")
 
     threading.Thread(target=beat, daemon=True).start()
     try:

@@ -1,4 +1,4 @@
-"""TOML as people save and type it."""
+"""Reads TOML files, and accepts the spellings that people type: any letter case, and one value or a list."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ def _singular(key: str) -> str:
 
 
 def with_known_keys(table: Any, *names: str) -> dict[str, Any]:
-    """The table under these names, whatever the case of its keys, singular or plural, and with `-` or `_`."""
+    """Return the table with its keys spelled as in `names`. They may differ in case, number, and `-` for `_`."""
     if not isinstance(table, dict):
         raise UsageError(f"it must be a table, not {table!r:.80}")
     found: dict[str, Any] = {}
@@ -43,15 +43,16 @@ def with_known_keys(table: Any, *names: str) -> dict[str, Any]:
 
 
 def texts(key: str, value: Any) -> list[str]:
+    """Return a string, or a list of strings, as a list. `key` names the value in the error."""
     listed = value if isinstance(value, list) else [value]
-    if not listed or not all(isinstance(each, str) and each.strip() for each in listed):
+    if not listed or not all(isinstance(text, str) and text.strip() for text in listed):
         raise UsageError(f"{key} must be a text or a list of texts, not {value!r:.80}")
     return listed
 
 
 def words(key: str, value: Any) -> list[str]:
-    """Names that hold no comma, so `"a, b"` is two of them."""
-    found = [word.strip() for each in texts(key, value) for word in each.split(",") if word.strip()]
+    """Like `texts`, but commas also separate, so `"a, b"` gives two names."""
+    found = [word.strip() for text in texts(key, value) for word in text.split(",") if word.strip()]
     return texts(key, found)
 
 
@@ -60,6 +61,6 @@ def lower_words(key: str, value: Any) -> list[str]:
 
 
 def check_names(key: str, value: Any) -> list[str]:
-    """In the case that they were registered in."""
+    """Return names of checks or groups. A check's name gets the letter case in which it was registered."""
     known = {name.lower(): name for name in known_checks()}
     return [known.get(word, word) for word in lower_words(key, value)]

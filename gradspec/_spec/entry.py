@@ -34,10 +34,10 @@ _DECLARATION_LINES: weakref.WeakKeyDictionary[ModuleInfo, str] = weakref.WeakKey
 
 
 def name_of(module_cls: Any) -> str:
-    """`nn_Linear` for a module of torch.nn; for another, the name of its class or factory."""
+    """Return an entry's default name: that of its class or factory, with a prefix as in `nn_Linear` for torch's."""
     while isinstance(module_cls, functools.partial):
         module_cls = module_cls.func
-    module_cls = getattr(module_cls, "_orig", module_cls)  # torch_xla stands in for nn.GRU.
+    module_cls = getattr(module_cls, "_orig", module_cls)  # torch_xla replaces nn.GRU, and keeps the original there.
     name = re.sub(r"\W", "", getattr(module_cls, "__name__", type(module_cls).__name__))
     home = getattr(module_cls, "__module__", None) or ""
     if home.startswith(("torch.nn.", "torch.ao.nn.")):
@@ -46,7 +46,7 @@ def name_of(module_cls: Any) -> str:
 
 
 def written_call(given: Any) -> FunctionInput | None:
-    """A call as users write it: a tuple, a dict of keywords, one value or a FunctionInput."""
+    """Convert a call as users write it (a tuple, a dict of keywords or one value) to a FunctionInput."""
     if given is None or isinstance(given, FunctionInput):
         return given
     if isinstance(given, dict):
@@ -78,10 +78,11 @@ def _dtypes_by_device(given: Mapping[str, DtypeNames]) -> dict[str, Dtypes]:
 
 
 def _axes_by_argument(given: Mapping[str, int | Iterable[int]]) -> dict[str, tuple[int, ...]]:
-    axes = {name: v.as_tuple(each) for name, each in given.items()} if isinstance(given, Mapping) else None
-    if axes is None or not all(isinstance(name, str) and all(map(v.is_int, each)) for name, each in axes.items()):
-        raise UsageError(f"dynamic_axes must be a dict such as {{'x': (0, 1)}}, not {given!r:.80}")
-    return axes
+    if isinstance(given, Mapping):
+        by_name = {name: v.as_tuple(axes) for name, axes in given.items()}
+        if all(isinstance(name, str) and all(map(v.is_int, axes)) for name, axes in by_name.items()):
+            return by_name
+    raise UsageError(f"dynamic_axes must be a dict such as {{'x': (0, 1)}}, not {given!r:.80}")
 
 
 def _ddp_keywords(given: Mapping[str, Any]) -> dict[str, Any]:
@@ -100,12 +101,16 @@ def _is_module_maker(value: object) -> bool:
     return callable(value) and not isinstance(value, torch.nn.Module)
 
 
+def _is_optional_axis(value: Any) -> bool:
+    return value is None or (v.is_int(value) and value >= 0)
+
+
 def _is_name(value: object) -> bool:
     return not value or (isinstance(value, str) and re.fullmatch(r"\w+", value) is not None)
 
 
 def _with_device_dtypes(options: dict[str, Any]) -> dict[str, Any]:
-    """Turns PyTorch's `dtypesIfCUDA=` and its kin into `device_dtypes=`."""
+    """Turn PyTorch's options of the form `dtypesIfCUDA=` into `device_dtypes=`."""
     spelled = {key: found[1].lower() for key in options if (found := _DEVICE_DTYPES.fullmatch(key))}
     if not spelled:
         return options
@@ -115,7 +120,7 @@ def _with_device_dtypes(options: dict[str, Any]) -> dict[str, Any]:
 
 
 def explains_misuse(cls: Entry) -> Entry:
-    """Makes the constructor name the entry in its errors, and suggest the nearest option for an unknown one."""
+    """Make the constructor name the entry in its errors, and suggest the nearest option for an unknown one."""
     construct = vars(cls)["__init__"]
     subject, *known = list(inspect.signature(construct).parameters)[1:]
 
@@ -138,11 +143,11 @@ def explains_misuse(cls: Entry) -> Entry:
 @explains_misuse
 @attrs.frozen(kw_only=True, eq=False, repr=False)
 class ModuleInfo:
-    """One module, its samples, and the facts that the checks hold it to.
+    """One module, its samples, and the facts about it that the checks test.
 
     Give the samples in exactly one way: `init` and `inputs`, `samples`, or `module_inputs_func`. An entry is validated
-    when it is made. Each `supports_*` option has three values: with None the check is tried and a refusal is
-    `unsupported`, with True a refusal fails, and False skips the check.
+    when it is made. Each `supports_*` option has three values: with None the check runs, and a "not supported"
+    error gives `unsupported`; with True such an error fails; and False skips the check.
 
     Args:
         module_cls: An `nn.Module` class, or a function that returns a module.
@@ -174,11 +179,11 @@ class ModuleInfo:
         gradcheck_nondet_tol: How far two backward passes may differ.
         exhaustive: Whether `grad` and `gradgrad` also compare the full Jacobians.
         custom_gradients: `CustomGradient` records, for gradients that are not the derivative on purpose.
-        backward: A `Backward` record, for the liberties that a hand-written backward takes.
+        backward: A `Backward` record, for the conventions that a hand-written backward breaks on purpose.
         supports_gradgrad: Second derivatives, in every check.
         supports_script: `jit_script`.
         supports_trace: `jit_trace`.
-        supports_compile: `torch.compile` and AOTAutograd, with any back end.
+        supports_compile: `torch.compile` and AOTAutograd, with any backend.
         supports_export: `export`, and the inference runtimes.
         supports_forward_ad: `forward_ad`.
         supports_vmap: `vmap`.
@@ -222,9 +227,7 @@ class ModuleInfo:
     deterministic_eval: bool = attrs.field(default=True, validator=v.boolean)
     inplace: bool = attrs.field(default=False, validator=v.boolean)
     module_memformat_affects_out: bool = attrs.field(default=False, validator=v.boolean)
-    batch_dim: int | None = attrs.field(
-        default=None, validator=v.must_be("an axis, 0 or more", lambda at: at is None or (v.is_int(at) and at >= 0))
-    )
+    batch_dim: int | None = attrs.field(default=None, validator=v.must_be("an axis, 0 or more", _is_optional_axis))
     dynamic_axes: dict[str, tuple[int, ...]] = attrs.field(factory=dict, converter=_axes_by_argument)
     parallel: Callable[..., torch.nn.Module] | None = attrs.field(default=None, validator=v.optional_callable)
     ddp: dict[str, Any] = attrs.field(factory=dict, converter=_ddp_keywords)
@@ -306,10 +309,10 @@ class ModuleInfo:
         return (True, False) if self.train_and_eval_differ else (True,)
 
     def claim(self, option: str) -> bool | None:
-        """What the entry says in so many words for a `supports_*` option, or None."""
+        """Return the value that the entry gives a `supports_*` option, or None if it leaves that open."""
         if option != "supports_gradgrad":
             return getattr(self, option)
-        # Second order runs backward again.
+        # A second derivative runs backward again, so it needs a backward that can run twice.
         return self._supports_gradgrad if self.backward.repeatable and self.differentiable else False
 
     def supported_dtypes(self, device_type: str) -> Dtypes:
@@ -351,9 +354,10 @@ def with_samples(entry: ModuleInfo, samples: Iterable[ModuleInput]) -> ModuleInf
 
 
 def call_sample_function(function: Callable[..., Any], entry: Any, dtype: torch.dtype, training: bool) -> Any:
-    """Samples are always made on the CPU, so that every device gets the same values."""
+    """Call an entry's sample function. It always gets the CPU, so that every device is tested on the same values."""
     offered = {"device": "cpu", "dtype": dtype, "requires_grad": is_inexact(dtype), "training": training}
     parameters = signature_of(function).parameters
-    if "training" not in parameters and not any(each.kind is each.VAR_KEYWORD for each in parameters.values()):
+    takes_any_keyword = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
+    if "training" not in parameters and not takes_any_keyword:
         del offered["training"]
     return function(entry, **offered)

@@ -208,7 +208,7 @@ class AllowList(Rule):
 
 @attrs.frozen(kw_only=True)
 class Decoration(Rule):
-    """A test decorator whose meaning is not known. It is put around the case."""
+    """A test decorator that cannot be translated to another rule. The case runs inside it."""
 
     action = "decorate"
 
@@ -219,6 +219,7 @@ Chosen = TypeVar("Chosen", bound=Rule)
 
 
 def rules_of(kind: type[Chosen], rules: Iterable[Rule]) -> list[Chosen]:
+    """Return the rules of one class, in order."""
     return [rule for rule in rules if isinstance(rule, kind)]
 
 
@@ -308,6 +309,7 @@ def as_bounds(atol: float, rtol: float) -> Tolerance:
 
 
 def widest_tolerance(rules: Iterable[Rule]) -> Tolerance | None:
+    """Return the largest `atol` and `rtol` among the tolerance rules, or None if there is no such rule."""
     found = None
     for rule in rules_of(WiderTolerance, rules):
         found = rule.bounds.widened(found)

@@ -37,7 +37,7 @@ def putting_back(tensors: Sequence[Tensor]) -> Iterator[None]:
 
 def closed_over(func: Callable[..., Any], call: FunctionInput) -> list[Tensor]:
     """The inputs that must be changed in place, since `func`, given copies, still reads some of them."""
-    leaves = [each for each in call_tensors(call) if each.requires_grad and each.is_leaf and is_plain(each)]
+    leaves = [tensor for tensor in call_tensors(call) if tensor.requires_grad and tensor.is_leaf and is_plain(tensor)]
     copies = copy_call(call)
     try:
         before = _outputs(func, copies)
@@ -58,7 +58,7 @@ class InPlace(nn.Module):
         self, func: Callable[..., Any], call: FunctionInput, tensors: Sequence[Tensor], data: Sequence[Tensor]
     ) -> None:
         super().__init__()
-        names = {id(each): name for name, each in named_tensors(func, call).items()}
+        names = {id(tensor): name for name, tensor in named_tensors(func, call).items()}
         for position, (tensor, values) in enumerate(zip(tensors, data, strict=True)):
             tensor.data = values.clone()
             name = names.get(id(tensor), f"target[{position}]").replace(".", "_")
@@ -70,5 +70,5 @@ def in_place_entry(
     func: Callable[..., Any], call: FunctionInput, tensors: Sequence[Tensor], **options: Any
 ) -> ModuleInfo:
     """Use it inside `putting_back(tensors)`."""
-    maker = functools.partial(InPlace, func, call, tensors, [each.data for each in tensors])
+    maker = functools.partial(InPlace, func, call, tensors, [tensor.data for tensor in tensors])
     return ModuleInfo(maker, inputs=FunctionInput(), dtypes=tensors[0].dtype, **options)

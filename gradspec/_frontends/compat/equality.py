@@ -85,7 +85,7 @@ class Equality:
         if failure := difference(actual, expected, Fixed(self._allowance), _SIDES, self.exact_dtype):
             yield str(failure)
         values = [as_comparable(leaf.value) for leaf in trees.leaves(second)]
-        if not self.equal_nan and any(isinstance(each, Tensor) and each.isnan().any() for each in values):
+        if not self.equal_nan and any(isinstance(value, Tensor) and value.isnan().any() for value in values):
             yield f"{label} holds NaN, and equal_nan is False"
 
     def differences(self, first: Any, second: Any, label: str = "value") -> Iterator[str]:
@@ -94,8 +94,8 @@ class Equality:
         if _is_sequence(first) and _is_sequence(second):
             if len(first) != len(second):
                 yield f"{label} differs in length: first {len(first)}, second {len(second)}"
-            for at, (one, other) in enumerate(zip(first, second, strict=False)):
-                yield from self.differences(one, other, f"{label}[{at}]")
+            for index, (one, other) in enumerate(zip(first, second, strict=False)):
+                yield from self.differences(one, other, f"{label}[{index}]")
         elif isinstance(first, Mapping) and isinstance(second, Mapping):
             if first.keys() != second.keys():
                 yield f"{label} differs in structure: first has {list(first)}; second has {list(second)}"

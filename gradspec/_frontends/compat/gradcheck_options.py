@@ -23,18 +23,18 @@ from gradspec._engine import Fixed, difference
 from gradspec._engine.observation import observed
 
 Function = Callable[..., Any]
-#: Proves the gradients of a function at these inputs, or raises.
-Prover = Callable[[Function, Any], object]
+#: Checks the gradients of a function at these inputs, or raises.
+Checker = Callable[[Function, Any], object]
 _BATCH = 2
 
 
 def _floating_outputs(func: Function, call: FunctionInput) -> list[Tensor]:
     with must_work("forward"), freeze_rng_state():
-        return [each for each in trees.tensors(invoke(func, call)) if is_inexact(each.dtype)]
+        return [tensor for tensor in trees.tensors(invoke(func, call)) if is_inexact(tensor.dtype)]
 
 
 def _differentiable(tensors: Iterable[Tensor]) -> list[Tensor]:
-    return [each for each in tensors if each.requires_grad and is_plain(each)]
+    return [tensor for tensor in tensors if tensor.requires_grad and is_plain(tensor)]
 
 
 def _roots(func: Function, call: FunctionInput) -> list[Tensor]:
@@ -47,13 +47,13 @@ def require_undefined_gradients(func: Function, call: FunctionInput) -> None:
     with within("for undefined cotangents (check_undefined_grad)"):
         with must_work("backward"):
             found = backward(roots, list(map(torch.ones_like, roots)), leaves) if roots and leaves else []
-        if any(each is not None and dense(each).nan_to_num().any() for each in found):
+        if any(tensor is not None and dense(tensor).nan_to_num().any() for tensor in found):
             raise CheckFailed("a gradient is not zero", kind=Kind.WRONG_GRADIENT)
 
 
 def _require_like_a_loop(function: Function, like: Sequence[Tensor], batched: Function) -> None:
     source = generator("batch")
-    rows = [[noise_like(each, source).to(each.device) for each in like] for _ in range(_BATCH)]
+    rows = [[noise_like(tensor, source).to(tensor.device) for tensor in like] for _ in range(_BATCH)]
     looped = [torch.stack(column) for column in zip(*(function(*row) for row in rows), strict=True)]
     with must_work("vmap"):
         found = batched(*(torch.stack(column) for column in zip(*rows, strict=True)))
@@ -66,16 +66,16 @@ def _require_like_a_loop(function: Function, like: Sequence[Tensor], batched: Fu
 def require_batched_gradients(func: Function, call: FunctionInput) -> None:
     roots = _roots(func, call)
     leaves = [
-        each
-        for each in _differentiable(call_tensors(call))
-        if id(each) in map(id, graph_leaves(roots)) or not each.is_leaf
+        tensor
+        for tensor in _differentiable(call_tensors(call))
+        if id(tensor) in map(id, graph_leaves(roots)) or not tensor.is_leaf
     ]
 
     def pull(*cotangents: Tensor, is_batched: bool = False) -> list[Tensor]:
         found = torch.autograd.grad(
             roots, leaves, cotangents, retain_graph=True, allow_unused=True, is_grads_batched=is_batched
         )
-        return [each for each in found if each is not None]
+        return [tensor for tensor in found if tensor is not None]
 
     if roots and leaves:
         with within("for batched cotangents (check_batched_grad)"):
@@ -83,21 +83,21 @@ def require_batched_gradients(func: Function, call: FunctionInput) -> None:
 
 
 def _pushed(
-    func: Function, call: FunctionInput, varied: Tensor, at: Tensor, tangent: Tensor
+    func: Function, call: FunctionInput, varied: Tensor, point: Tensor, tangent: Tensor
 ) -> tuple[list[Tensor], list[Tensor]]:
-    """Outputs and their tangents, with the input `varied` at another point."""
+    """Return the outputs and their tangents by forward mode, with `point` in place of the input `varied`."""
     with forward_ad.dual_level(), torch.enable_grad():
-        dual = forward_ad.make_dual(at, tangent)
+        dual = forward_ad.make_dual(point, tangent)
         pairs = map(
             forward_ad.unpack_dual,
-            _floating_outputs(func, map_call(lambda each: dual if each is varied else each, call)),
+            _floating_outputs(func, map_call(lambda tensor: dual if tensor is varied else tensor, call)),
         )
         found = [(value.detach(), torch.zeros_like(value) if slope is None else slope) for value, slope in pairs]
     return [value for value, _ in found], [slope for _, slope in found]
 
 
 def _along(func: Function, call: FunctionInput, varied: Tensor, direction: Tensor) -> Function:
-    """A function of the distance along a direction, whose backward is made of what forward mode says."""
+    """Return a function of the distance along a direction, whose backward gives forward mode's derivative."""
 
     def moved(distance: Tensor) -> Tensor:
         return (varied.detach() + distance.detach().to(varied.device) * direction).requires_grad_()
@@ -112,7 +112,7 @@ def _along(func: Function, call: FunctionInput, varied: Tensor, direction: Tenso
     return values
 
 
-def require_forward_mode(func: Function, call: FunctionInput, prove: Prover, is_batched: bool) -> None:
+def require_forward_mode(func: Function, call: FunctionInput, check_gradients: Checker, is_batched: bool) -> None:
     source = generator("forward mode")
     for name, varied in named_tensors(func, call).items():
         if not varied.requires_grad:
@@ -120,7 +120,7 @@ def require_forward_mode(func: Function, call: FunctionInput, prove: Prover, is_
         direction = noise_like(varied, source).to(varied.device)
         distance = torch.zeros((), dtype=varied.dtype.to_real(), requires_grad=True)
         with within(f"in forward mode, along a direction in {name!r}"), contextlib.suppress(NothingCompared):
-            prove(_along(func, call, varied, direction), distance)
+            check_gradients(_along(func, call, varied, direction), distance)
         if is_batched:
 
             def push(tangent: Tensor, varied: Tensor = varied) -> list[Tensor]:
@@ -133,19 +133,19 @@ def require_forward_mode(func: Function, call: FunctionInput, prove: Prover, is_
 def gradient_function(
     func: Function, call: FunctionInput, cotangents: Sequence[Tensor] | None
 ) -> tuple[Function, FunctionInput]:
-    """Backward as a function of the inputs and the cotangents, with a call of it."""
+    """Return backward as a function of the inputs and the cotangents, and arguments for it."""
     outputs = _floating_outputs(func, map_call(torch.clone, call))
     source = generator("cotangents")
-    seeds = cotangents or [noise_like(each, source).to(each.device) for each in outputs]
+    seeds = cotangents or [noise_like(tensor, source).to(tensor.device) for tensor in outputs]
 
     def gradients(inputs: tuple[Any, ...], cotangents: list[Tensor]) -> list[Tensor]:
         inner = FunctionInput(*inputs)
         pairs = [pair for pair in zip(_floating_outputs(func, inner), cotangents, strict=True) if pair[0].requires_grad]
         leaves = _differentiable(call_tensors(inner))
         found = backward([root for root, _ in pairs], [seed for _, seed in pairs], leaves, create_graph=True)
-        return [each for each in found if each is not None]
+        return [tensor for tensor in found if tensor is not None]
 
-    return gradients, FunctionInput(call.args, [each.detach().requires_grad_() for each in seeds])
+    return gradients, FunctionInput(call.args, [tensor.detach().requires_grad_() for tensor in seeds])
 
 
 def with_all_elements_stored(call: FunctionInput) -> FunctionInput:

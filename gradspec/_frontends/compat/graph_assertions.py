@@ -100,7 +100,10 @@ class GraphAssertions(unittest.TestCase):
         """
         __tracebackhide__ = True
         highest_order = 0 if no_grad else 2 - no_gradgrad
-        orders = [0, *[min(highest_order, 1)] * _CALLS_UNTIL_OPTIMISED, *([2] if highest_order == 2 else [])]
+        # TorchScript optimises a graph only after a few calls, so the first-order comparison is repeated.
+        orders = [0] + [min(highest_order, 1)] * _CALLS_UNTIL_OPTIMISED
+        if highest_order == 2:
+            orders.append(2)
         trial = function_trial(FunctionModule(reference_func), as_call(args, kwargs), bounds=self._tolerance)
         with running_on(trial.device, trial.case.device_index):
             reference = trial.build()
