@@ -31,32 +31,34 @@ from gradspec._spec.laws import AnyLaw, Causal, Padding
 #: A module, and one call of it.
 Use = tuple[nn.Module, FunctionInput]
 _SEQUENCE_AXES = 3
+_CHECK_OF_LAW: dict[type, str] = {Causal: "causality", Padding: "padding"}
 _DROPOUT_FUNCTION = re.compile(r"dropout|attention|rrelu|bernoulli_")
 _DROPOUT_LAYER = re.compile(r"Drop|StochasticDepth|Nois[ey]")
 _NO_BACKWARD = re.compile(r"no autograd formula|derivative for .* not implemented|must implement either the backward")
 
 
 def _holds(check: str, module: nn.Module, call: FunctionInput, **options: Any) -> bool:
+    """Return whether a check passes on the module and the call, with these options on the entry."""
     entry = instance_entry(module, call, **options)
-    options_ = Options(checks=check, devices="cpu")
-    (test,) = plan(entry, options_)
+    run_options = Options(checks=check, devices="cpu")
+    (test,) = plan(entry, run_options)
     # Where a fact fails, nobody asks in which submodule.
     test = attrs.evolve(test, training=module.training, check=attrs.evolve(test.check, locate=False))
-    return all(result.status is Status.PASSED for result in run_cases(cases_of(test, 0), options_))
+    return all(result.status is Status.PASSED for result in run_cases(cases_of(test, 0), run_options))
 
 
 def _batch_dim_of(uses: Sequence[Use]) -> int | None:
-    """The first axis along which, in every use, rows know nothing of each other."""
+    """Return the first axis along which the rows are independent in every use."""
     # Only a sequence has its batch second. The channels of an image may be as independent, and are no batch.
     is_sequence = all(each.dim() <= _SEQUENCE_AXES for _, call in uses for each in call_tensors(call)[:1])
     for dim in (0, 1) if is_sequence else (0,):
-        if all(_holds("batch_independence", module, call, batch_dim=dim) for module, call in uses):
+        if all(has_batch_axis(use, dim) for use in uses):
             return dim
     return None
 
 
 def _has_no_backward(module: nn.Module, call: FunctionInput) -> bool:
-    """Only where torch says so. An output that is merely detached may be a fault."""
+    """Return whether torch says that an operation has no derivative. A merely detached output may be a bug."""
     try:
         with freeze_rng_state(), torch.enable_grad():
             outputs = trees.tensors(invoke(clone_module(module), map_call(torch.clone, copy_call(call))))
@@ -81,8 +83,8 @@ class _FindDraws(FunctionMode):
         return result
 
 
-def _is_random_on_purpose(module: nn.Module, call: FunctionInput) -> bool:
-    """As an augmentation or a sampler is. Anything like a dropout that draws in eval mode may be a fault."""
+def is_random_on_purpose(module: nn.Module, call: FunctionInput) -> bool:
+    """Return whether eval mode is random as an augmentation or a sampler is. A dropout in eval mode may be a bug."""
     evaluated = clone_module(module).eval()
     draws = _FindDraws()
     with contextlib.suppress(Exception), freeze_rng_state(), torch.no_grad(), draws:
@@ -92,32 +94,24 @@ def _is_random_on_purpose(module: nn.Module, call: FunctionInput) -> bool:
     return bool(draws.names) and not is_dropout
 
 
-def facts_of(uses: Sequence[Use], seeks_batch: bool = True) -> dict[str, Any]:
-    """As options of an entry."""
-    facts: dict[str, Any] = {"deterministic_eval": False} if any(_is_random_on_purpose(*use) for use in uses) else {}
-    if all(_has_no_backward(*use) for use in uses):
-        return facts | {"differentiable": False}
-    batch_dim = _batch_dim_of(uses) if seeks_batch else None
-    return facts if batch_dim is None else facts | {"batch_dim": batch_dim}
-
-
 def declarations_of(module: nn.Module) -> dict[str, Any]:
-    """As options of a sample."""
+    """Return the options that a sample of this module needs, such as for an embedding's padding row."""
     rows = [
         CustomGradient(wrt=f"{name}.weight".lstrip("."), reason="the row padding_idx gets no gradient")
-        for name, each in module.named_modules()
-        if isinstance(each, nn.Embedding) and each.padding_idx is not None
+        for name, layer in module.named_modules()
+        if isinstance(layer, nn.Embedding) and layer.padding_idx is not None
     ]
     return {"custom_gradients": rows} if rows else {}
 
 
 def _candidates(module: nn.Module, call: FunctionInput, dim: int) -> Iterator[AnyLaw]:
+    """Yield the laws that are worth trying on a call whose positions lie along `dim`."""
     tensors = named_tensors(module.forward, call)
     first = next(iter(tensors.values()))
     # A floating matrix is rows of features, and has no positions.
     if not is_plain(first) or first.dim() < (3 if is_inexact(first.dtype) else 2):
         return
-    if not _holds("batch_independence", module, call, batch_dim=dim):  # Else it is causal, but only trivially.
+    if not has_batch_axis((module, call), dim):  # Else it is causal, but only trivially.
         yield Causal(dim=dim)
     for name in argument_names(module.forward, call)[1:]:
         if name in tensors and tensors[name].dim() == 2 and is_mask(tensors[name]):
@@ -125,16 +119,42 @@ def _candidates(module: nn.Module, call: FunctionInput, dim: int) -> Iterator[An
 
 
 def _laws_that_hold(uses: Sequence[Use], batch_dim: int | None) -> list[AnyLaw]:
-    checks = {Causal: "causality", Padding: "padding"}
+    """Return the laws that the first use suggests, and that hold on all."""
     module, call = uses[0]
     if not call_tensors(call):
         return []
     candidates = _candidates(module, call, dim=0 if batch_dim == 1 else 1)
-    return [law for law in candidates if all(_holds(checks[type(law)], *use, laws=law) for use in uses)]
+    return [law for law in candidates if not any(broken_laws(use, [law]) for use in uses)]
+
+
+def facts_of(uses: Sequence[Use], is_small: bool = True) -> dict[str, Any]:
+    """Return the options of an entry that hold on all of these uses. Every way of writing entries infers them here.
+
+    The batch axis and the laws take several passes to find, so they are sought only for a small module.
+    """
+    facts: dict[str, Any] = {}
+    if any(is_random_on_purpose(*use) for use in uses):
+        facts["deterministic_eval"] = False
+    if all(_has_no_backward(*use) for use in uses):
+        facts["differentiable"] = False
+    elif is_small:
+        if (batch_dim := _batch_dim_of(uses)) is not None:
+            facts["batch_dim"] = batch_dim
+        if laws := _laws_that_hold(uses, batch_dim):
+            facts["laws"] = laws
+    return facts | {"lenient": True}
+
+
+def has_batch_axis(use: Use, batch_dim: int) -> bool:
+    """Return whether the rows along this axis are independent of each other."""
+    return _holds("batch_independence", *use, batch_dim=batch_dim)
+
+
+def broken_laws(use: Use, laws: Sequence[AnyLaw]) -> list[str]:
+    """Return the names of the checks whose laws do not hold on this use."""
+    return [_CHECK_OF_LAW[type(law)] for law in laws if not _holds(_CHECK_OF_LAW[type(law)], *use, laws=law)]
 
 
 def suggestions_for(uses: Sequence[Use]) -> dict[str, Any]:
-    """The facts, with the dtypes that were seen and the laws that held."""
-    options: dict[str, Any] = {"dtypes": tuple(dict.fromkeys(own_dtype(*use) for use in uses))} | facts_of(uses)
-    laws = _laws_that_hold(uses, options.get("batch_dim"))
-    return options | ({"laws": laws} if laws else {})
+    """Return the facts, with the dtypes that were seen."""
+    return {"dtypes": tuple(dict.fromkeys(own_dtype(*use) for use in uses))} | facts_of(uses)

@@ -1,90 +1,135 @@
-"""`scan`: finds a package's classes, and drafts an entry for each. All of the package's code runs in a sandbox."""
+"""Writes an entry for each class of a target: finds a first sample, learns from other classes, and varies it."""
 
 from __future__ import annotations
 
-import contextlib
-import doctest
-import importlib
-import inspect
-import sys
-from typing import Any
+import functools
+from collections.abc import Callable, Sequence
 
 import attrs
 import torch
-from torch import nn
 
-from gradspec._authoring.coverage import is_public_class_of, submodule_names
-from gradspec._authoring.entry_file import Draft, Sample
-from gradspec._authoring.live.recorder import Recorder
-from gradspec._authoring.portable import PortableWriter, evaluated
+from gradspec._authoring.entry_file import Draft
+from gradspec._authoring.portable import evaluated
 from gradspec._authoring.rehearsal import rehearsed
-from gradspec._authoring.sandbox import Sandbox
-from gradspec._authoring.scan.search import Search
-from gradspec._backends.interception import listening
-from gradspec._core.errors import UsageError
-from gradspec._core.rng import seed_globals
-from gradspec._workers.post_mortem import Crashed
+from gradspec._authoring.sampling.attempts import MOST_WEIGHTS_AT_ALL, Attempt, Runner, Stage
+from gradspec._authoring.sampling.crashes import Cause
+from gradspec._authoring.sampling.interface import Config, Guess, Interface
+from gradspec._authoring.sampling.option_values import Sizes, stated_choices
+from gradspec._authoring.sampling.search import Found, search
+from gradspec._authoring.sampling.varied_samples import sample_of, varied_samples
+from gradspec._authoring.scan.discovery import Contents
+from gradspec._authoring.scan.lessons import Teacher, documented_guesses, taught_guesses, teachers_of
+from gradspec._core import trees
 
-_SMALLEST_EXAMPLE = 16
-_LARGEST_EXAMPLE = 100_000
-
-
-def _first_draft(kind: type[nn.Module]) -> Draft:
-    """What is left to finish if the class ends its worker."""
-    try:
-        search = Search(kind)
-        return Draft(kind.__module__, kind.__name__, PortableWriter().named(kind), [search.sample(search.start())])
-    except (TypeError, ValueError) as reason:
-        return Draft(kind.__module__, kind.__name__, problem=str(reason))
+_CPU_SECONDS = 10
+# Wall time, after which a worker is ended. It leaves room for a busy machine above the limits on CPU time.
+SECONDS_FOR_A_SEARCH = 90
+_SECONDS_FOR_VARIATION = 400
 
 
-def _contents(names: tuple[str, str]) -> tuple[list[Draft], list[str]]:
-    """A draft for each class in a module of the package, and the modules below it."""
-    package, name = names
-    module = importlib.import_module(name)
-    kinds = [value for value in list(vars(module).values()) if is_public_class_of(package, value)]
-    return list(map(_first_draft, kinds)), submodule_names(module)
+@attrs.frozen
+class Scanned:
+    """A class on its way to an entry. The draft has a `problem` until its sample works."""
+
+    draft: Draft
+    sizes: Sizes = attrs.Factory(Sizes)
+    #: Whether the sample shows a crash that is the library's fault.
+    crashes: bool = False
+    #: Whether the constructor works, so that its options can be varied even if no inputs were found.
+    is_built: bool = False
+    teachers: Sequence[Teacher] = ()
+    #: False once the class has ended a worker or hung, which it would only do again.
+    is_searchable: bool = True
 
 
-def classes_in(package: str, sandbox: Sandbox) -> tuple[list[Draft], list[str]]:
-    """And a line for each module that could not be imported."""
-    drafts: dict[tuple[str, str], Draft] = {}
-    unreadable = []
-    waiting = [package]
-    while waiting:
-        answers = sandbox.answers(_contents, [(package, name) for name in waiting])
-        waiting = []
-        for (_, name), answer in sorted(answers):
-            if isinstance(answer, Crashed):
-                unreadable.append(f"{name} could not be imported: {' '.join(str(answer).splitlines())}")
-            else:
-                drafts = {(draft.home, draft.name): draft for draft in answer[0]} | drafts
-                waiting += answer[1]
-    if not drafts:
-        raise UsageError(unreadable[0] if unreadable else f"{package} defines no nn.Module class with a forward")
-    return list(drafts.values()), unreadable
+def _has_only_sure_values(interface: Interface, guess: Guess) -> bool:
+    """Return whether the options hold only numbers, flags and stated choices, and no word or layer that we made up."""
+    for name, parameter in interface.options(guess.init).items():
+        value = guess.init.get(name)
+        is_plain = all(isinstance(leaf.value, (int, float, Config, type(None))) for leaf in trees.leaves(value))
+        if not is_plain and repr(value) not in map(repr, stated_choices(interface, parameter)):
+            return False
+    return True
 
 
-def _examples(kind: type[nn.Module]) -> list[Sample]:
-    """The calls that its docstring makes, less those of only a few numbers."""
-    top = kind.__module__.partition(".")[0]
-    names: dict[str, Any] = {"torch": torch, "nn": nn, top: sys.modules[top], **vars(sys.modules[kind.__module__])}
-    seed_globals(0)
-    recorder = Recorder()
-    with contextlib.suppress(ValueError):  # It may be indented unevenly.
-        for statement in doctest.DocTestParser().get_examples(inspect.cleandoc(kind.__doc__ or "")):
-            with listening(recorder), contextlib.suppress(Exception, SystemExit):
-                exec(statement.source, names)
-    own = [draft for draft in recorder.drafts() if (draft.home, draft.name) == (kind.__module__, kind.__name__)]
-    return [sample for draft in own for sample in draft.samples if _SMALLEST_EXAMPLE <= sample.size <= _LARGEST_EXAMPLE]
+def _is_library_at_fault(interface: Interface, attempt: Attempt) -> bool:
+    """Return whether a crash is a finding although no sample of the class works."""
+    if attempt.crash is None or not _has_only_sure_values(interface, attempt.guess):
+        return False
+    # Eval mode is a neighbour that works, unless training asks for more arguments, such as targets.
+    only_in_training = attempt.stage is Stage.TRAIN_MODE and "None" not in attempt.crash.summary
+    return attempt.crash.cause is Cause.MISTAKE or (attempt.crash.cause is Cause.ACCIDENT and only_in_training)
 
 
-def guessed(draft: Draft) -> Draft:
-    """An example comes first, since its author knew the valid ranges."""
-    kind = evaluated(draft.subject)
-    if (examples := _examples(kind)) and not (documented := rehearsed(attrs.evolve(draft, samples=examples))).problem:
-        return documented
-    search = Search(kind)
-    guess, problem = search.best()
-    found = attrs.evolve(draft, samples=[search.sample(guess)], problem=problem)
-    return found if problem else rehearsed(found)
+def _searched(interface: Interface, seeds: Sequence[Guess]) -> Found:
+    found = search(Runner(interface, _CPU_SECONDS), seeds)
+    if found.best.crash is not None and found.best.crash.is_too_large:
+        return search(Runner(interface, 2 * _CPU_SECONDS, most_weights=MOST_WEIGHTS_AT_ALL), seeds)
+    return found
+
+
+def with_first_sample(scanned: Scanned) -> Scanned:
+    """Search for a sample that works. An example or a lesson comes first, since its author knew the valid ranges."""
+    interface = Interface(evaluated(scanned.draft.subject))
+    seeds = taught_guesses(interface, scanned.teachers) if scanned.teachers else documented_guesses(interface)
+    if scanned.teachers and not seeds:
+        return scanned
+    found = _searched(interface, seeds)
+    crashes = not found.best.works and _is_library_at_fault(interface, found.at_defaults)
+    attempt = found.at_defaults if crashes else found.best
+    if scanned.teachers and not attempt.works:
+        return scanned
+    problem = attempt.crash.summary if attempt.crash else "" if attempt.works else "no inputs were found in time"
+    samples = [sample_of(interface, attempt.guess)] if attempt.guess.inputs is not None or crashes else []
+    draft = attrs.evolve(scanned.draft, samples=samples or scanned.draft.samples, problem=problem)
+    return Scanned(draft, found.sizes, crashes, is_built=bool(samples) and attempt.stage > Stage.CONSTRUCTOR)
+
+
+def with_all_samples(scanned: Scanned) -> Scanned:
+    """Vary a sample that works. A class that has none gets an entry only if there is a crash to show."""
+    draft = scanned.draft
+    if not draft.problem:
+        return attrs.evolve(scanned, draft=rehearsed(draft, scanned.sizes))
+    (sample,) = draft.samples
+    crashing = [attrs.evolve(sample, options={"quick": True})] if scanned.crashes else []
+    if scanned.is_built:
+        interface = Interface(evaluated(draft.subject))
+        constructor_only = attrs.evolve(interface.guess_from(*[evaluated(sample.init)] * 2), inputs=None)
+        crashing += varied_samples(interface, [constructor_only], scanned.sizes, torch.float32).crashing
+    if not crashing:
+        return scanned
+    notes = [] if scanned.crashes else [f"no sample works, so only the constructor was tried: {draft.problem}"]
+    draft = attrs.evolve(draft, samples=crashing, options={"lenient": True}, problem="", notes=notes)
+    return attrs.evolve(scanned, draft=draft)
+
+
+#: Applies a function to each item in the sandbox, within the seconds given. It is given a title for its progress.
+Stepper = Callable[[Callable[[Scanned], Scanned], Sequence[Scanned], str, float], list[Scanned]]
+
+
+def scanned_drafts(contents: Contents, run_step: Stepper) -> list[Draft]:
+    """Return the finished draft of each class of the target."""
+    state = {draft.key: Scanned(draft) for draft in (*contents.drafts, *contents.outer)}
+
+    def advance(function: Callable[[Scanned], Scanned], title: str, seconds: float, chosen: Sequence[Scanned]) -> None:
+        for scanned in run_step(function, chosen, title, seconds):
+            state[scanned.draft.key] = scanned
+
+    def current(drafts: Sequence[Draft], has_problem: bool) -> list[Scanned]:
+        chosen = [state[draft.key] for draft in drafts if draft.samples]
+        return [scanned for scanned in chosen if bool(scanned.draft.problem) == has_problem]
+
+    find = functools.partial(advance, with_first_sample, "classes", SECONDS_FOR_A_SEARCH)
+    vary = functools.partial(advance, with_all_samples, "entries", _SECONDS_FOR_VARIATION)
+    find(current(contents.drafts, has_problem=True))
+    unsolved = [scanned.draft for scanned in current(contents.drafts, has_problem=True)]
+    outer = contents.outer if unsolved else []
+    find(current(outer, has_problem=True))
+    vary(current([*contents.drafts, *outer], has_problem=False))
+
+    finished = [scanned.draft for scanned in state.values()]
+    pupils = [attrs.evolve(state[draft.key], teachers=teachers_of(draft, finished)) for draft in unsolved]
+    find([pupil for pupil in pupils if pupil.teachers and pupil.is_searchable])
+    remaining = [state[draft.key] for draft in unsolved]
+    vary([scanned for scanned in remaining if not scanned.draft.problem or scanned.crashes or scanned.is_built])
+    return [state[draft.key].draft for draft in contents.drafts]

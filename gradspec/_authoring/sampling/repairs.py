@@ -1,0 +1,199 @@
+"""The changes that may make a failed guess work, the likeliest first."""
+
+from __future__ import annotations
+
+import itertools
+import re
+from collections.abc import Iterable, Iterator
+from inspect import Parameter
+from typing import Any
+
+import attrs
+
+from gradspec._authoring.sampling import input_values, option_values
+from gradspec._authoring.sampling.attempts import Attempt, Stage
+from gradspec._authoring.sampling.crashes import Cause, Crash
+from gradspec._authoring.sampling.hints import distinct, quoted_words
+from gradspec._authoring.sampling.input_values import Shape, main_shape, parameter_named, resized, specs_in
+from gradspec._authoring.sampling.interface import EXTRA, Config, Guess, Interface, is_required, untyped
+from gradspec._authoring.sampling.option_values import Sizes
+
+_LARGEST_SIZE = 1024
+_MOST_NUMBERS = 8
+# Later shapes are unlikely for an input other than the main one.
+_SHAPES_FOR_OTHER_INPUTS = 12
+_MENTIONS_NONE = re.compile(r"None|required|must (be|specify|provide|pass)|provided|specified|missing")
+
+
+def _interleaved(sources: Iterable[Iterable[Guess]]) -> Iterator[Guess]:
+    """Take one guess from each source in turn, so that a long source does not use up the attempts."""
+    rounds = itertools.zip_longest(*sources)
+    return (guess for guesses in rounds for guess in guesses if guess is not None)
+
+
+def _numbers_in(message: str) -> list[int]:
+    numbers = distinct(map(int, re.findall(r"(?<![\d.])\d{1,9}(?!\.?\d)", message)))
+    return [number for number in numbers if 0 < number <= _LARGEST_SIZE][:_MOST_NUMBERS]
+
+
+def _with_length(sequence: Any, length: int) -> Any:
+    return type(sequence)([*sequence, *[sequence[-1]] * length][:length])
+
+
+@attrs.frozen
+class Repairs:
+    """Proposes guesses near a failed one. It never changes the options and arguments that are `fixed`."""
+
+    interface: Interface
+    sizes: Sizes
+    fixed: frozenset[str] = frozenset()
+    #: Whether the shapes of the inputs are what is being tried, and so must stay.
+    keeps_shapes: bool = False
+    #: Whether flags that the error does not name may be flipped too.
+    flips_flags: bool = True
+    #: False if only the constructor has to work.
+    chooses_inputs: bool = True
+
+    def of(self, attempt: Attempt) -> Iterator[Guess]:
+        """Yield the guesses to try after this attempt."""
+        guess = attempt.guess
+        crash = attempt.crash or Crash(Cause.REJECTED, "")
+        shapes = input_values.main_shapes(self.interface, guess, self.sizes, attempt.first_layer)
+        if attempt.stage is Stage.BUILT:
+            yield from self._other_main_shapes(guess, shapes[:1])
+            return
+        if attempt.stage > Stage.BUILT:
+            yield from self._added_inputs(guess, crash)
+            # Eval mode has accepted these shapes, so other ones would only steer around the crash.
+            if not self.keeps_shapes and not (attempt.stage is Stage.TRAIN_MODE and crash.cause is not Cause.REJECTED):
+                yield from self._other_inputs(attempt, crash, shapes)
+        yield from self._other_options(guess, crash)
+
+    def _free(self, names: Iterable[str]) -> list[str]:
+        return [name for name in dict.fromkeys(names) if name not in self.fixed]
+
+    # Inputs
+
+    def _values(self, name: str, shape: Shape) -> list[Any]:
+        parameter = parameter_named(self.interface, name)
+        return input_values.values_for(self.interface, parameter, shape or (option_values.BATCH,), self.sizes)
+
+    def _added_inputs(self, guess: Guess, crash: Crash) -> Iterator[Guess]:
+        """Give an optional argument that the error asks for."""
+        given = guess.inputs or {}
+        unset = [name for name, each in self.interface.arguments.items() if each.default is None and name not in given]
+        named = [name for name in unset if name in crash.words]
+        wanted = [*named, *unset] if _MENTIONS_NONE.search(crash.summary) else named
+        if self.interface.takes_other_arguments and "required positional" in crash.summary:
+            missing = re.findall(r"'(\w+)'", crash.summary)[0]
+            for value in self._values(missing, main_shape(guess))[:2]:
+                yield guess.with_inputs({f"{EXTRA}{len(given)}": value})
+        yield from _interleaved(
+            [guess.with_inputs({name: value}) for value in self._values(name, main_shape(guess))[:3]]
+            for name in self._free(wanted)
+        )
+
+    def _other_inputs(self, attempt: Attempt, crash: Crash, shapes: list[Shape]) -> Iterator[Guess]:
+        guess = attempt.guess
+        names = self._free(guess.inputs or ())
+        suspects = [name for name in reversed(names) if name in crash.words]
+        if attempt.stage >= Stage.OUTPUT:
+            yield from self._other_ranges(guess)
+        one_at_a_time = [self._other_values(guess, name, shapes) for name in distinct([*suspects, *reversed(names)])]
+        sources = [self._other_main_shapes(guess, shapes), self._resized_inputs(guess, crash, suspects)]
+        yield from _interleaved([*sources, *one_at_a_time])
+
+    def _other_main_shapes(self, guess: Guess, shapes: list[Shape]) -> Iterator[Guess]:
+        for shape in shapes:
+            inputs = input_values.inputs_at(self.interface, guess, shape, self.sizes)
+            yield guess.with_inputs({name: inputs[name] for name in self._free(inputs)})
+
+    def _other_ranges(self, guess: Guess) -> Iterator[Guess]:
+        """Move all inputs into the domain of a logarithm or a root at once."""
+        for position in (1, 2):
+            values = {name: self._values(name, main_shape(guess)) for name in self._free(guess.inputs or ())}
+            yield guess.with_inputs({name: each[position] for name, each in values.items() if each[position:]})
+
+    def _other_values(self, guess: Guess, name: str, shapes: list[Shape]) -> Iterator[Guess]:
+        """Change one argument: its kind of value first, and then its shape."""
+        assert guess.inputs is not None
+        shape = main_shape(guess)
+        values = self._values(name, shape)
+        if len(guess.inputs) > 1 and shape:
+            with_same_batch = [(shape[0], *other[1:]) for other in shapes[:_SHAPES_FOR_OTHER_INPUTS]]
+            smaller = [(shape[0], self.sizes.width), shape[:1], (*shape[:2], *(size // 2 or 1 for size in shape[2:]))]
+            larger = [(*shape[:2], *(size * 2 for size in shape[2:])), shape[1:] or shape]
+            values += [self._values(name, other)[0] for other in distinct([*smaller, *larger, *with_same_batch])]
+        return (guess.with_inputs({name: value}) for value in values)
+
+    def _resized_inputs(self, guess: Guess, crash: Crash, suspects: list[str]) -> Iterator[Guess]:
+        """Use the numbers of the message, which often gives the size that was expected beside the one that came."""
+        inputs = guess.inputs or {}
+        numbers = _numbers_in(crash.summary)
+        present = distinct(size for spec in specs_in(inputs) for size in spec.shape[1:] or spec.shape)
+        olds = [size for size in present if size in numbers] or [size for size in present if size == self.sizes.width]
+        for old, new in itertools.product(olds, reversed(numbers)):
+            if old == new:
+                continue
+            yield guess.with_inputs(resized(inputs, old, new))
+            for name in distinct([*suspects, *inputs]) if len(inputs) > 1 else ():
+                yield guess.with_inputs({name: resized(inputs[name], old, new)})
+
+    # Options
+
+    def _other_options(self, guess: Guess, crash: Crash) -> Iterator[Guess]:
+        options = self.interface.options(guess.init)
+        if self.interface.takes_other_options:
+            options |= {name: untyped(name, None) for name in crash.inner_options if name not in options}
+        free = [name for name in self._free(options) if not option_values.DOWNLOAD_NAME.search(name)]
+        named = [name for name in free if options[name].name in crash.words or name in crash.inner_options]
+        unset = [name for name in free if guess.init.get(name, options[name].default) is None]
+        if not _MENTIONS_NONE.search(crash.summary):
+            unset = [name for name in unset if option_values.SIZE_NAME.search(name)]
+        in_message = [name for name in named if re.search(rf"\b{options[name].name}\b", crash.summary)]
+        guessed = [name for name in free if name in guess.init]
+
+        def changes_of(names: list[str]) -> Iterator[Guess]:
+            return _interleaved(self._other_settings(guess, name, options[name], crash) for name in names)
+
+        yield from changes_of(distinct([*in_message, *(name for name in named if name in unset or name in guessed)]))
+        yield from self._other_lengths(guess, options)
+        yield from self._other_configs(guess)
+        yield from changes_of(distinct([*guessed, *unset]))
+        if self.flips_flags:
+            flags = [name for name in free if option_values.is_flag(options[name])]
+            yield from changes_of(distinct([*named, *flags]))
+
+    def _other_settings(self, guess: Guess, name: str, parameter: Parameter, crash: Crash) -> Iterator[Guess]:
+        current = guess.init.get(name, parameter.default)
+        equal_widths = attrs.evolve(self.sizes, output_width=self.sizes.width)
+        values = option_values.values_for(self.interface, parameter, equal_widths)
+        if isinstance(current, str) or parameter.name in crash.words:
+            words = quoted_words(crash.summary) + re.findall(r"[\[{(, ](\w+)(?=[,\]})])", crash.summary)
+            values += [word for word in words if not word.isdigit()] if isinstance(current, str) else []
+            values += quoted_words(crash.summary) if is_required(parameter) else []
+        if type(current) is int:
+            values += _numbers_in(crash.summary) if parameter.name in crash.words else []
+            values += [current * 2, *self.interface.hints.compared_values(parameter.name)]
+        if is_required(parameter) and not option_values.annotation_text(parameter):
+            values += [[current, current], None]
+        if not is_required(parameter) and name in guess.init:
+            values.insert(1, Parameter.empty)
+        return (guess.with_init({name: value}) for value in distinct(values))
+
+    def _other_lengths(self, guess: Guess, options: dict[str, Parameter]) -> Iterator[Guess]:
+        """Change the lengths of the guessed sequences together, since they count the same stages or axes."""
+        guessed = [name for name in self._free(options) if name in guess.init and is_required(options[name])]
+        sequences = [name for name in guessed if isinstance(guess.init[name], (tuple, list)) and guess.init[name]]
+        spatial = [name for name in sequences if option_values.SPATIAL_NAME.search(name)]
+        by_stage = [name for name in sequences if name not in spatial]
+        for names, length in [(by_stage, 4), (by_stage, 3), (spatial, 3), (by_stage, 5), (by_stage, 1), (spatial, 2)]:
+            yield guess.with_init({name: _with_length(guess.init[name], length) for name in names})
+
+    def _other_configs(self, guess: Guess) -> Iterator[Guess]:
+        for name, parameter in self.interface.options({}).items():
+            if not isinstance(guess.init.get(name), Config) or any(key.startswith(f"{name}.") for key in self.fixed):
+                continue
+            without_fields = {key: Parameter.empty for key in guess.init if key.startswith(f"{name}.")}
+            for kind in self.interface.config_classes(parameter):
+                yield guess.with_init(without_fields | option_values.config_options(self.interface, name, kind, self.sizes))

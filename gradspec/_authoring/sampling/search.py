@@ -1,0 +1,98 @@
+"""Searches for a guess with which a class works. It always goes on from the attempt that got furthest."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterable, Iterator
+
+import attrs
+
+from gradspec._authoring.sampling.attempts import Attempt, Runner
+from gradspec._authoring.sampling.interface import Guess
+from gradspec._authoring.sampling.option_values import SIZE_PLANS, Sizes, first_options
+from gradspec._authoring.sampling.repairs import Repairs
+
+_ATTEMPTS_FOR_A_PLAN = 250
+# A sample whose gradient is zero is kept if this many more attempts find no better one.
+_ATTEMPTS_FOR_A_SLOPE = 25
+
+
+def attempts_from(runner: Runner, start: Attempt, repairs: Repairs) -> Iterator[Attempt]:
+    """Yield new attempts, each a repair of the furthest one so far that has repairs left."""
+    open_attempts = [(start, repairs.of(start))]
+    seen = {start}
+    failures = {(start.progress, start.crash and start.crash.summary)}
+    while open_attempts:
+        furthest = max(open_attempts, key=lambda pair: pair[0].progress)
+        guess = next(furthest[1], None)
+        if guess is None:
+            open_attempts.remove(furthest)
+            continue
+        attempt = runner.attempt(guess)
+        if attempt in seen:
+            continue
+        seen.add(attempt)
+        yield attempt
+        # An attempt that fails like an earlier one has the same repairs, and would only crowd out the others.
+        failure = (attempt.progress, attempt.crash and attempt.crash.summary)
+        if failure not in failures:
+            failures.add(failure)
+            open_attempts.append((attempt, repairs.of(attempt)))
+
+
+def repaired(runner: Runner, start: Attempt, repairs: Repairs, most_attempts: int, finishes: bool = False) -> Attempt:
+    """Return the first attempt that works, or else the one that got furthest. That may be `start`.
+
+    With `finishes`, the search goes on when the runner's time is up, since a finding depends on its answer.
+    """
+    furthest = start
+    for attempt in () if start.works else itertools.islice(attempts_from(runner, start, repairs), most_attempts):
+        # Without inputs to try, a module that can be built is all that was asked for.
+        if attempt.works or (attempt.crash is None and not repairs.chooses_inputs):
+            return attempt
+        if attempt.progress > furthest.progress:
+            furthest = attempt
+        if runner.is_exhausted and (not finishes or runner.is_overdue):
+            break
+    return furthest
+
+
+def _with_slope(runner: Runner, working: Attempt, repairs: Repairs) -> Attempt:
+    """Look near a working attempt for one whose gradient is not zero."""
+    if not working.is_flat:
+        return working
+    nearby = itertools.islice(attempts_from(runner, working, repairs), _ATTEMPTS_FOR_A_SLOPE)
+    return next((attempt for attempt in nearby if attempt.works and not attempt.is_flat), working)
+
+
+@attrs.frozen
+class Found:
+    """The end of a search."""
+
+    #: The attempt that works, or else the one that got furthest.
+    best: Attempt
+    sizes: Sizes
+    #: The furthest attempt that changed no flag or choice, and so shows what the class does at its defaults.
+    at_defaults: Attempt
+
+
+def search(runner: Runner, seeds: Iterable[Guess] = ()) -> Found:
+    """Search from the given guesses, and then from first guesses of growing size."""
+    interface = runner.interface
+    seeded = [runner.attempt(seed) for seed in seeds]
+    furthest_seed = sorted(seeded, key=lambda attempt: not attempt.works)[:1]
+    starts = [(attempt.guess, SIZE_PLANS[0]) for attempt in furthest_seed]
+    starts += [(Guess(first_options(interface, sizes)), sizes) for sizes in SIZE_PLANS]
+    failed: list[tuple[Attempt, Sizes]] = []
+    for guess, sizes in starts:
+        repairs = Repairs(interface, sizes, flips_flags=False)
+        best = repaired(runner, runner.attempt(guess), repairs, _ATTEMPTS_FOR_A_PLAN)
+        if best.works:
+            best = _with_slope(runner, best, repairs)
+            return Found(best, sizes, best)
+        failed.append((best, sizes))
+        if runner.is_exhausted:
+            break
+    at_defaults, sizes = max(failed, key=lambda pair: pair[0].stage)
+    best = repaired(runner, at_defaults, Repairs(interface, sizes), 2 * _ATTEMPTS_FOR_A_PLAN)
+    return Found(best, sizes, at_defaults)
