@@ -23,7 +23,7 @@ from gradspec._core.errors import UsageError, unknown
 from gradspec._core.files import require_new, write_atomically
 from gradspec._core.plain_text import one_line
 
-_EAGER_GROUPS = ("values", "gradients", "contract", "kernels", "laws")
+_EAGER_GROUPS = ["values", "gradients", "contract", "kernels", "laws"]
 
 
 def _named(targets: Targets, word: str) -> Any:
@@ -77,7 +77,7 @@ def _check_target(arguments: argparse.Namespace) -> int:
     eager_devices = [device.name for device in available_devices() if not device.lazy]
     devices = settings.devices or (None if settings.checks else eager_devices)
     settings = attrs.evolve(settings, targets=[path], checks=settings.checks or _EAGER_GROUPS, devices=devices)
-    with Session(settings) as session:
+    with Session(settings, protects_files=True, offline=True) as session:
         status = run_session(arguments, session)
     print("", *map(one_line, summary), sep="\n")
     return status

@@ -144,7 +144,7 @@ class Runner:
             if guess.inputs is not None:
                 self._call(module, attempt, is_search)
         except (Exception, SystemExit) as error:
-            attempt.crash = crash_from(error, self.interface)
+            attempt.crash = crash_from(error, self.interface, guess)
         return attempt
 
     def _kept_module(self, attempt: Attempt) -> nn.Module:

@@ -13,7 +13,8 @@ import attrs
 from torch import nn
 
 from gradspec._authoring.sampling.hints import is_imported_in_file
-from gradspec._authoring.sampling.interface import Interface
+from gradspec._authoring.sampling.interface import Guess, Interface
+from gradspec._core import trees
 from gradspec._core.errors import is_out_of_memory, summarize
 from gradspec._core.user_code import is_users_file
 
@@ -133,7 +134,16 @@ def _statement_at(frame: FrameType, number: int) -> str:
     return text
 
 
-def _cause(error: BaseException, interface: Interface, frames: list[tuple[FrameType, int]]) -> Cause:
+def _blames_given_layer(error: BaseException, guess: Guess) -> bool:
+    """Return whether the error says that a layer of the guess is not the kind of layer that the class needs."""
+    given = [leaf.value for leaf in trees.leaves((guess.init, guess.inputs))]
+    kinds = {value if isinstance(value, type) else type(value) for value in given if isinstance(value, (nn.Module, type))}
+    if isinstance(error, AttributeError):
+        return type(getattr(error, "obj", None)) in kinds
+    return isinstance(error, TypeError) and any(f"{kind.__name__}." in str(error) for kind in kinds)
+
+
+def _cause(error: BaseException, interface: Interface, guess: Guess, frames: list[tuple[FrameType, int]]) -> Cause:
     if isinstance(error, NotFinite):
         return Cause.NOT_FINITE
     if not frames or isinstance(error, (Unusable, NotImplementedError, SystemExit)) or is_out_of_memory(error):
@@ -143,10 +153,12 @@ def _cause(error: BaseException, interface: Interface, frames: list[tuple[FrameT
     package = interface.kind.__module__.partition(".")[0]
     if _is_deliberate(error, package) or _lacks_dependency(error, frame, line) or _NOT_THE_MODULE.search(str(error)):
         return Cause.REJECTED
+    if _blames_given_layer(error, guess):
+        return Cause.REJECTED
     return Cause.MISTAKE if _is_mistake(error, interface, line) else Cause.ACCIDENT
 
 
-def crash_from(error: BaseException, interface: Interface) -> Crash:
+def crash_from(error: BaseException, interface: Interface, guess: Guess) -> Crash:
     """Classify an exception that building or calling the module raised."""
     passed = traceback.walk_tb(error.__traceback__)
     frames = [(frame, number) for frame, number in passed if is_users_file(frame.f_code.co_filename)]
@@ -158,7 +170,7 @@ def crash_from(error: BaseException, interface: Interface) -> Crash:
             parameters = frame.f_code.co_varnames[: frame.f_code.co_argcount + frame.f_code.co_kwonlyargcount]
             inner += [name for name in parameters if name in words and frame.f_locals.get(name, 0) is None]
     return Crash(
-        _cause(error, interface, frames),
+        _cause(error, interface, guess, frames),
         summarize(error),
         tuple(number for _, number in frames),
         words,

@@ -116,7 +116,9 @@ def _shapes_of_rank(rank: int, width: int, plane: Shape) -> list[Shape]:
 def main_shapes(interface: Interface, guess: Guess, sizes: Sizes, layer: FirstLayer) -> list[Shape]:
     """Return the shapes to try for the main input, the likeliest first."""
     stated = [value for value in _set_values(interface, guess, option_values.INPUT_WIDTH_NAME) if type(value) is int]
-    widths = distinct(width for width in [*stated, layer.width, sizes.width, 3, 1, 2] if width and width > 0)
+    # A first layer with one channel more often works on a pooled input than on the input itself.
+    first_width = None if layer.width == 1 else layer.width
+    widths = distinct(width for width in [*stated, first_width, sizes.width, 3, 1, 2] if width and width > 0)
     planes = distinct([*_stated_planes(interface, guess), (ROWS, COLUMNS), *_LARGER_PLANES, (COLUMNS, COLUMNS)])
     ranks = _ranks(interface, layer)
     choices = [(rank, width, plane) for rank in ranks for width in widths for plane in planes]

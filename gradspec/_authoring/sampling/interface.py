@@ -144,8 +144,8 @@ class Interface:
         self.maker = maker or kind
         self.hints = Hints(kind)
         self.arguments = _forward_parameters(kind)
-        self._constructor = constructor_parameters(self.maker)
-        if self.maker is kind:
+        self._constructor = constructor_parameters(inspect.unwrap(self.maker))
+        if inspect.unwrap(self.maker) is kind:
             self._constructor |= _named_parameters(kind.__init__)
         self.takes_other_options = _has_parameter_of_kind(kind.__init__, Parameter.VAR_KEYWORD)
         self.takes_other_arguments = _has_parameter_of_kind(kind.forward, Parameter.VAR_POSITIONAL)

@@ -29,7 +29,7 @@ DROP_RATE_NAME = re.compile(r"drop|^p$")
 #: Such an option makes the constructor download weights.
 DOWNLOAD_NAME = re.compile(r"pre_?train|download|load_weights|^weights$|(encoder|backbone)_weights")
 _SPATIAL_RANK_NAME = re.compile(r"^(spatial_dims?|n_?dims?|num_spatial_dims|dimensions|dims)$")
-_LAYER_NAME = r"(^|_)(backbone|base|model|module|fn|net|nn|layer|block|encoder|decoder|mlp|branch|head|body)s?\d?$"
+_LAYER_NAME = r"(^|(?<!^d)_)(backbone|base|model|module|fn|net|nn|layer|block|encoder|decoder|mlp|branch|head|body)s?\d?$"
 
 
 @attrs.frozen

@@ -64,8 +64,7 @@ class Repairs:
             return
         if attempt.stage > Stage.BUILT:
             yield from self._added_inputs(guess, crash)
-            # Eval mode has accepted these shapes, so other ones would only steer around the crash.
-            if not self.keeps_shapes and not (attempt.stage is Stage.TRAIN_MODE and crash.cause is not Cause.REJECTED):
+            if not self.keeps_shapes:
                 yield from self._other_inputs(attempt, crash, shapes)
         yield from self._other_options(guess, crash)
 
@@ -121,7 +120,9 @@ class Repairs:
         values = self._values(name, shape)
         if len(guess.inputs) > 1 and shape:
             with_same_batch = [(shape[0], *other[1:]) for other in shapes[:_SHAPES_FOR_OTHER_INPUTS]]
-            smaller = [(shape[0], self.sizes.width), shape[:1], (*shape[:2], *(size // 2 or 1 for size in shape[2:]))]
+            widths = [value for value in guess.init.values() if type(value) is int and 1 < value <= _LARGEST_SIZE]
+            rows = [(shape[0], width) for width in distinct([self.sizes.width, *widths])[:_MOST_NUMBERS]]
+            smaller = [*rows, shape[:1], (*shape[:2], *(size // 2 or 1 for size in shape[2:]))]
             larger = [(*shape[:2], *(size * 2 for size in shape[2:])), shape[1:] or shape]
             values += [self._values(name, other)[0] for other in distinct([*smaller, *larger, *with_same_batch])]
         return (guess.with_inputs({name: value}) for value in values)

@@ -24,10 +24,11 @@ def attempts_from(runner: Runner, start: Attempt, repairs: Repairs) -> Iterator[
     failures = {(start.progress, start.crash and start.crash.summary)}
     while open_attempts:
         furthest = max(open_attempts, key=lambda pair: pair[0].progress)
+        open_attempts.remove(furthest)
         guess = next(furthest[1], None)
         if guess is None:
-            open_attempts.remove(furthest)
             continue
+        open_attempts.append(furthest)  # At the end, so that attempts which got equally far take turns.
         attempt = runner.attempt(guess)
         if attempt in seen:
             continue
