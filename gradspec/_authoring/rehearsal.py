@@ -71,7 +71,10 @@ def _working(maker: Maker, samples: Iterable[Sample], dtype: torch.dtype) -> tup
             except Exception as error:
                 problem = problem or summarize(error)
             else:
-                kept[sample.init.flat(), inputs.flat()] = Sample(sample.init, inputs, facts.declarations_of(use[0])), use
+                kept[sample.init.flat(), inputs.flat()] = (
+                    Sample(sample.init, inputs, facts.declarations_of(use[0])),
+                    use,
+                )
                 break
     return list(kept.values()), problem
 

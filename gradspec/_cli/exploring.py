@@ -108,7 +108,9 @@ def _search_neighbours(session: Session, case: PlannedCase, examples: int) -> _O
         result = attrs.evolve(session.result_from(PlannedCase(case.test, name), answer), again="")
         tried[result.status] += 1
         if result.status in RED:
-            failures.setdefault((result.kind, result.tensor, result.place and result.place.source), (result, sources[name]))
+            failures.setdefault(
+                (result.kind, result.tensor, result.place and result.place.source), (result, sources[name])
+            )
             if name == case.address.sample:
                 break
     return _Outcome(tried, list(failures.values()))

@@ -129,7 +129,9 @@ def summary_lines(drafts: Sequence[Draft]) -> list[str]:
     lines.append(f"{len(written)} of {len(drafts)} have an entry, with {samples} sample{'s' * (samples != 1)} in all")
     reach = sum((draft.reach for draft in written), Reach())
     if reach.total:
-        lines[-1] += f"; they run {reach.reached} of {reach.total} branches in __init__ and forward ({reach.percent:.0f}%)"
+        lines[-1] += (
+            f"; they run {reach.reached} of {reach.total} branches in __init__ and forward ({reach.percent:.0f}%)"
+        )
     if notes := sum(len(draft.notes) for draft in written):
         lines.append(f"crashes that may be the fault of a guessed value: {notes}; the file of entries lists them")
     return lines

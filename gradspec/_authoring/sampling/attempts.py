@@ -54,7 +54,7 @@ class Attempt:
     crash: Crash | None = None
     #: The weights that the constructor registered, or the distinct layers that forward has called.
     steps: int = 0
-    first_layer: FirstLayer = FirstLayer()
+    first_layer: FirstLayer = attrs.Factory(FirstLayer)
     weights: int = 0
     #: The branches taken, the classes of the layers, and whether random numbers were drawn.
     features: frozenset[Hashable] = frozenset()

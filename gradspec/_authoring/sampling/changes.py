@@ -153,6 +153,12 @@ def _is_same(value: Any, current: Any) -> bool:
     return value == current if are_numbers else repr(value) == repr(current)
 
 
+def _is_large_default(parameter: Parameter) -> bool:
+    """Return whether the default is a size that the search has replaced to keep the sample small."""
+    is_small = parameter.default is None or (type(parameter.default) is int and parameter.default <= 3)
+    return bool(option_values.SIZE_NAME.search(parameter.name)) and not is_small
+
+
 def _option_changes(interface: Interface, base: Guess, sizes: Sizes) -> Iterator[list[Change]]:
     for name, parameter in interface.options(base.init).items():
         is_left_alone = _NOT_VARIED.search(name) or option_values.DOWNLOAD_NAME.search(parameter.name)
@@ -168,9 +174,7 @@ def _option_changes(interface: Interface, base: Guess, sizes: Sizes) -> Iterator
         if current is None and not is_flag(parameter) and not interface.config_classes(parameter):
             values = option_values.values_for(interface, parameter, sizes)[:3]
             groups.append([(value, _validity_of_guess(value)) for value in values])
-        elif name in base.init and not is_required(parameter) and not option_values.SIZE_NAME.search(name):
-            groups.append([(parameter.default, Validity.PLAUSIBLE)])
-        elif name in base.init and parameter.default == 3 and current == 2:  # The number of spatial axes.
+        elif name in base.init and not is_required(parameter) and not _is_large_default(parameter):
             groups.append([(parameter.default, Validity.PLAUSIBLE)])
         for group in groups:
             others = [(value, validity) for value, validity in group if not _is_same(value, current)]
@@ -265,5 +269,7 @@ def changes_for(interface: Interface, base: Guess, sizes: Sizes) -> list[list[Ch
         groups += [*_argument_changes(interface, base, sizes), *_size_changes(base), *_rank_changes(base)]
         groups += _length_changes(base)
     groups = [[change for change in group if change.init or change.inputs] for group in groups]
-    by_values = {repr([(change.init, change.inputs) for change in group]): group for group in reversed(groups) if group}
-    return sorted(reversed(by_values.values()), key=lambda group: group[0].validity is not Validity.STATED)
+    by_values: dict[str, list[Change]] = {}
+    for group in filter(None, groups):
+        by_values.setdefault(repr([(change.init, change.inputs) for change in group]), group)
+    return sorted(by_values.values(), key=lambda group: group[0].validity is not Validity.STATED)

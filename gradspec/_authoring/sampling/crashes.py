@@ -137,7 +137,9 @@ def _statement_at(frame: FrameType, number: int) -> str:
 def _blames_given_layer(error: BaseException, guess: Guess) -> bool:
     """Return whether the error says that a layer of the guess is not the kind of layer that the class needs."""
     given = [leaf.value for leaf in trees.leaves((guess.init, guess.inputs))]
-    kinds = {value if isinstance(value, type) else type(value) for value in given if isinstance(value, (nn.Module, type))}
+    kinds = {
+        value if isinstance(value, type) else type(value) for value in given if isinstance(value, (nn.Module, type))
+    }
     if isinstance(error, AttributeError):
         return type(getattr(error, "obj", None)) in kinds
     return isinstance(error, TypeError) and any(f"{kind.__name__}." in str(error) for kind in kinds)

@@ -162,7 +162,12 @@ def _tensors(name: str, shape: Shape, width: int) -> list[Any]:
         r"edge_type": lambda: [randint(_EDGES, high=2)],
         r"^(batch|index)(_[a-z])?$|type_vec|node_type": lambda: [randint(batch, high=2), signed],
         r"lengths?$|_lens$": lambda: [randint(batch, low=2, high=4)],
-        r"target|label|^gt$|true": lambda: [unit, *labels, randint(batch, 1, *shape[2:], high=2), randint(batch, high=3)],
+        r"target|label|^gt$|true": lambda: [
+            unit,
+            *labels,
+            randint(batch, 1, *shape[2:], high=2),
+            randint(batch, high=3),
+        ],
         r"(^|_)ids?$|idx|ind(ex|ices)|^tokens?$|positions": lambda: [
             randint(*tokens, high=4),
             randint(batch, high=4),
@@ -172,8 +177,15 @@ def _tensors(name: str, shape: Shape, width: int) -> list[Any]:
         r"time_?steps?$": lambda: [rand(batch, low=0.1, high=0.9, requires_grad=False), randint(batch, high=4), signed],
         r"^rois?$|boxes$": lambda: [torch.tensor([[0, 0.3, 0.6, 3.4, 2.7], [0, 1.2, 0.4, 4.6, 2.3]]), signed],
         r"emb$|^cond|^t$|^pooled": lambda: [randn(batch, width), signed, randn(batch)],
-        r"rope|rotary|freqs|position_emb|^(cos|sin)$": lambda: [randn(tokens[1], width // 2), randn(*tokens, width // 2)],
-        r"im(g|age)\d?$|rgb|prob|var$|sigma|std|depth|weights?$": lambda: [unit, signed, rand(batch, low=0.1, high=0.9)],
+        r"rope|rotary|freqs|position_emb|^(cos|sin)$": lambda: [
+            randn(tokens[1], width // 2),
+            randn(*tokens, width // 2),
+        ],
+        r"im(g|age)\d?$|rgb|prob|var$|sigma|std|depth|weights?$": lambda: [
+            unit,
+            signed,
+            rand(batch, low=0.1, high=0.9),
+        ],
     }
     for pattern, make in rules.items():
         if re.search(pattern, name):

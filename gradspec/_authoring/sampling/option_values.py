@@ -20,7 +20,9 @@ BATCH, TOKENS, ROWS, COLUMNS, CLASSES, WIDTH = 5, 7, 4, 6, 9, 8
 _SIZE = r"dim|chan|chs?$|feat|size|width|hidden|embe?d|planes|filters|units|^d_|_d$"
 #: A number with such a name is made small even if it has a default.
 SIZE_NAME = re.compile(rf"{_SIZE}|heads?$|groups$|depths?$|layers?$|blocks$|classes|experts$|resolution|_len(gth)?$")
-IMAGE_SIZE_NAME = re.compile(r"(img|image|feat|feature_map|fmap|input|grid|orig|sample|spatial)_(size|shape)|resolution")
+IMAGE_SIZE_NAME = re.compile(
+    r"(img|image|feat|feature_map|fmap|input|grid|orig|sample|spatial)_(size|shape)|resolution"
+)
 INPUT_WIDTH_NAME = re.compile(r"^(n|num_)?in(p|put)?_?(ch|feat|dim|planes|size$)|(dim|chs?|channels)_in$")
 OUTPUT_WIDTH_NAME = re.compile(r"^(num_)?out(put)?_?(ch|feat|dim|planes)|(dim|chs?|channels)_out$")
 #: A sequence with such a name has one item for each spatial axis. Others have one for each stage of a network.
@@ -29,7 +31,9 @@ DROP_RATE_NAME = re.compile(r"drop|^p$")
 #: Such an option makes the constructor download weights.
 DOWNLOAD_NAME = re.compile(r"pre_?train|download|load_weights|^weights$|(encoder|backbone)_weights")
 _SPATIAL_RANK_NAME = re.compile(r"^(spatial_dims?|n_?dims?|num_spatial_dims|dimensions|dims)$")
-_LAYER_NAME = r"(^|(?<!^d)_)(backbone|base|model|module|fn|net|nn|layer|block|encoder|decoder|mlp|branch|head|body)s?\d?$"
+_LAYER_NAME = (
+    r"(^|(?<!^d)_)(backbone|base|model|module|fn|net|nn|layer|block|encoder|decoder|mlp|branch|head|body)s?\d?$"
+)
 
 
 @attrs.frozen
@@ -60,7 +64,11 @@ def annotation_text(parameter: Parameter) -> str:
     """Return the annotation in lower case and without module names. It is empty if there is none."""
     if parameter.annotation is Parameter.empty:
         return ""
-    text = parameter.annotation if isinstance(parameter.annotation, str) else inspect.formatannotation(parameter.annotation)
+    text = (
+        parameter.annotation
+        if isinstance(parameter.annotation, str)
+        else inspect.formatannotation(parameter.annotation)
+    )
     return re.sub(r"\b(\w+\.)+", "", text).lower()
 
 

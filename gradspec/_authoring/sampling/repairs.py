@@ -197,4 +197,6 @@ class Repairs:
                 continue
             without_fields = {key: Parameter.empty for key in guess.init if key.startswith(f"{name}.")}
             for kind in self.interface.config_classes(parameter):
-                yield guess.with_init(without_fields | option_values.config_options(self.interface, name, kind, self.sizes))
+                yield guess.with_init(
+                    without_fields | option_values.config_options(self.interface, name, kind, self.sizes)
+                )

@@ -85,7 +85,10 @@ def varied_samples(interface: Interface, guesses: Sequence[Guess], sizes: Sizes,
         working = _written(interface, selection.full) | _written(interface, selection.quick, quick=True)
     crashing = _written(interface, variation.findings.values(), quick=True)
     arcs: list[Arc] = [
-        feature for attempt in (*given, *working, *crashing) for feature in attempt.features if isinstance(feature, tuple)
+        feature
+        for attempt in (*given, *working, *crashing)
+        for feature in attempt.features
+        if isinstance(feature, tuple)
     ]
     samples = dict(working)
     with contextlib.suppress(Inexpressible):

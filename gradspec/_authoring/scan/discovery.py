@@ -80,7 +80,8 @@ def _class_contents(names: tuple[str, str]) -> Contents | str:
     home, name = names
     module = importlib.import_module(home)
     if not hasattr(module, name):
-        return f"{home}: {unknown('class', name, [key for key, value in vars(module).items() if is_callable_module(value)])}"
+        classes = [key for key, value in vars(module).items() if is_callable_module(value)]
+        return f"{home}: {unknown('class', name, classes)}"
     kind = getattr(module, name)
     if not is_callable_module(kind):
         return f"{home}:{name} is no nn.Module class with a forward; to check a function or a factory, give --input"

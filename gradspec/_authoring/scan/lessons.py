@@ -43,7 +43,11 @@ class Teacher:
 def teachers_of(draft: Draft, finished: Sequence[Draft]) -> list[Teacher]:
     """Return the finished drafts that contain the class, and then those from its file."""
     working = [other for other in finished if other.key != draft.key and other.inner_classes]
-    outer = [Teacher(other.subject, other.inner_classes[draft.key], True) for other in working if draft.key in other.inner_classes]
+    outer = [
+        Teacher(other.subject, other.inner_classes[draft.key], True)
+        for other in working
+        if draft.key in other.inner_classes
+    ]
     siblings = [Teacher(other.subject, other.samples[0], False) for other in working if other.home == draft.home]
     return outer[:_MOST_TEACHERS] + siblings[:_MOST_TEACHERS]
 
@@ -88,7 +92,9 @@ def _watched_guesses(interface: Interface, teacher: Teacher) -> list[Guess]:
 def _borrowed_guesses(interface: Interface, teacher: Teacher) -> list[Guess]:
     """Take over the values that a class in the same file gives to parameters of the same names."""
     assert teacher.sample.inputs is not None
-    theirs = Interface(evaluated(teacher.subject)).guess_from(evaluated(teacher.sample.init), evaluated(teacher.sample.inputs))
+    theirs = Interface(evaluated(teacher.subject)).guess_from(
+        evaluated(teacher.sample.init), evaluated(teacher.sample.inputs)
+    )
     own_names = interface.options({})
     init = {name: value for name, value in theirs.init.items() if name.partition(".")[0] in own_names}
     inputs = {name: value for name, value in (theirs.inputs or {}).items() if name in interface.arguments}
@@ -102,5 +108,7 @@ def taught_guesses(interface: Interface, teachers: Sequence[Teacher]) -> list[Gu
     guesses = []
     for teacher in teachers:
         with contextlib.suppress(Exception):  # The class is then left with the other lessons.
-            guesses += _watched_guesses(interface, teacher) if teacher.is_outer else _borrowed_guesses(interface, teacher)
+            guesses += (
+                _watched_guesses(interface, teacher) if teacher.is_outer else _borrowed_guesses(interface, teacher)
+            )
     return guesses

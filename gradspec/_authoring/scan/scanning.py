@@ -133,3 +133,6 @@ def scanned_drafts(contents: Contents, run_step: Stepper) -> list[Draft]:
     remaining = [state[draft.key] for draft in unsolved]
     vary([scanned for scanned in remaining if not scanned.draft.problem or scanned.crashes or scanned.is_built])
     return [state[draft.key].draft for draft in contents.drafts]
+
+
+classes_in = guessed = None
