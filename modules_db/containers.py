@@ -125,6 +125,8 @@ entries = [
             "default": sample(call(nn.Linear(5, 3)), t(2, 5)),
             "keyword": sample(call(nn.Linear(3, 1), dim=1), input=t(1, 2, 3)),
         },
+        # Where there is a GPU, DataParallel moves its module there, so it has no CPU cases.
+        device_dtypes={"cpu": (), "xla": ()} if torch.cuda.device_count() else {"xla": torch.float32},
     ),
     entry(
         weight_norm,

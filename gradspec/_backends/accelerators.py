@@ -13,37 +13,46 @@ import torch
 from torch import nn
 
 from gradspec._backends.devices import Device
+from gradspec._backends.process_state import setting_variable
 from gradspec._core.dtypes import Dtypes
 
 _TF32_OPERATIONS = ("matmul", "conv", "rnn")
 
 
 def _tf32_settings() -> list[tuple[Callable[[Any], object], Any, Any]]:
-    """For each switch: its setter, its value, and its value for off. A process keeps to one of torch's two APIs."""
+    """Return each TF32 switch as its setter, its present value, and its value for off.
+
+    torch has an older and a newer set of switches. Where the newer one has been used, reading an older one raises. The
+    older cuDNN switch only makes convolutions inherit the newer global one, so it cannot turn that off.
+    """
+    newer = [
+        (
+            functools.partial(torch._C._set_fp32_precision_setter, "cuda", operation),
+            torch._C._get_fp32_precision_getter("cuda", operation),
+            "ieee",
+        )
+        for operation in _TF32_OPERATIONS
+    ]
+    if "tf32" in (torch._C._get_fp32_precision_getter(backend, "all") for backend in ("generic", "cuda")):
+        return newer
     try:
         return [
             (torch._C._set_cudnn_allow_tf32, torch._C._get_cudnn_allow_tf32(), False),
             (torch.set_float32_matmul_precision, torch.get_float32_matmul_precision(), "highest"),
         ]
-    except RuntimeError:  # Once `fp32_precision` is set, reading the older flags raises.
-        return [
-            (
-                functools.partial(torch._C._set_fp32_precision_setter, "cuda", each),
-                torch._C._get_fp32_precision_getter("cuda", each),
-                "ieee",
-            )
-            for each in _TF32_OPERATIONS
-        ]
+    except RuntimeError:
+        return newer
 
 
 @contextmanager
 def without_tf32() -> Iterator[None]:
-    """cuDNN rounds float32 products to ten bits by default, and no allowance that wide would catch much."""
+    """A context with full float32 products. cuDNN and Triton's `tl.dot` round them to ten bits by default."""
     settings = _tf32_settings()
     try:
         for setter, _, off in settings:
             setter(off)
-        yield
+        with setting_variable("TRITON_F32_DEFAULT", "ieee"):
+            yield
     finally:
         for setter, before, _ in settings:
             setter(before)

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from gradspec._backends.modes import sparing_compilations
+from gradspec._backends.process_state import setting_variable
 from gradspec._core.errors import Exceptions, Unavailable, summarize
 
 #: What torch otherwise imports at the first dispatch mode, meta tensor, compilation or export. That takes seconds.
@@ -79,9 +80,12 @@ def require_working_inductor(place: torch.device) -> None:
 
 
 def preload() -> None:
-    for name in LOADED_LATE:
-        with contextlib.suppress(ImportError):  # Releases differ.
-            importlib.import_module(name)
+    """Import the compilers without starting CUDA's driver, so that a fork of this process can still use the GPU."""
+    # On torch 2.9 and 2.10 these imports ask whether CUDA is available. With this variable, NVML answers that.
+    with setting_variable("PYTORCH_NVML_BASED_CUDA_CHECK", "1"):
+        for name in LOADED_LATE:
+            with contextlib.suppress(ImportError):  # Releases differ.
+                importlib.import_module(name)
 
 
 def backend_names() -> list[str]:

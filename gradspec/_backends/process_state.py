@@ -68,7 +68,22 @@ _SETTINGS = (
 
 
 @contextmanager
+def setting_variable(name: str, value: str) -> Iterator[None]:
+    """A context in which an environment variable has this value."""
+    before = os.environ.get(name)
+    os.environ[name] = value
+    try:
+        yield
+    finally:
+        if before is None:
+            os.environ.pop(name, None)
+        else:
+            os.environ[name] = before
+
+
+@contextmanager
 def restoring_process_state() -> Iterator[None]:
+    """A context that puts back each process-wide setting that is changed inside it."""
     before = [setting.get() for setting in _SETTINGS]
     try:
         yield

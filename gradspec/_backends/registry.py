@@ -121,7 +121,10 @@ def using_device(device: Device, index: int = 0) -> Iterator[None]:
         device.selecting(index),
         device.session(),
     ):
-        yield
+        try:
+            yield
+        finally:
+            is_spoiled(device)  # However the case ends, a worker whose device is unusable must know it.
 
 
 @contextmanager

@@ -24,7 +24,8 @@ class _DeviceModule:
     """`torch.simulated`, with the functions of `torch.cuda` that torch's own code asks of every backend."""
 
     def is_available(self) -> bool:
-        return True
+        """Code that looks for an accelerator, as DataParallel does, must behave as in any other worker."""
+        return False
 
     def is_initialized(self) -> bool:
         return True

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from gradspec._backends.simulated.memory import NAME
+from gradspec._core.errors import causes
 
 #: For each operator, the arguments that CUDA accepts on the CPU, since it copies them to the device itself.
 _COPIED_ARGUMENTS = {
@@ -41,15 +42,22 @@ _PLACEMENT_ERRORS = re.compile(
 )
 
 
-class MixedDevices(RuntimeError):
-    """An operator got a CPU tensor beside tensors on the device."""
+def _mixed_devices(operator: str, argument: str, tensor: Tensor) -> RuntimeError:
+    """Return CUDA's error for a CPU tensor beside tensors on the device. `misplaced_tensor` finds the tensor in it."""
+    error = RuntimeError(
+        f"Expected all tensors to be on the same device, but {operator} got {argument!r} on {tensor.device} "
+        f"and other tensors on {NAME}:0"
+    )
+    vars(error)["misplaced_tensor"] = tensor
+    return error
 
-    def __init__(self, operator: str, argument: str, tensor: Tensor) -> None:
-        super().__init__(
-            f"Expected all tensors to be on the same device, but {operator} got {argument!r} on {tensor.device} "
-            f"and other tensors on {NAME}:0"
-        )
-        self.tensor = tensor
+
+def misplaced_tensor(error: BaseException) -> Tensor | None:
+    """Return the CPU tensor that a kernel of the device rejected with this error, or with one of its causes."""
+    for cause in causes(error):
+        if "misplaced_tensor" in vars(cause):
+            return vars(cause)["misplaced_tensor"]
+    return None
 
 
 def require_one_device(operator: str, arguments: Mapping[str, Any], written: frozenset[str]) -> None:
@@ -63,7 +71,7 @@ def require_one_device(operator: str, arguments: Mapping[str, Any], written: fro
         accepts_scalar = name not in written and operator not in _REJECTING_CPU_SCALARS
         for tensor in value if isinstance(value, (list, tuple)) else [value]:
             if isinstance(tensor, Tensor) and tensor.is_cpu and not (accepts_scalar and tensor.dim() == 0):
-                raise MixedDevices(operator, name, tensor)
+                raise _mixed_devices(operator, name, tensor)
 
 
 def is_placement_error(error: BaseException) -> bool:

@@ -17,7 +17,7 @@ from gradspec._backends.modes import uncompiled
 from gradspec._backends.registry import SIMULATED, using_device
 from gradspec._backends.simulated.device import recovering
 from gradspec._backends.simulated.origins import TraceCpuTensors
-from gradspec._backends.simulated.rules import MixedDevices, is_placement_error, wants_argument_on_cpu
+from gradspec._backends.simulated.rules import is_placement_error, misplaced_tensor, wants_argument_on_cpu
 from gradspec._checks.registry import register_check
 from gradspec._core import trees
 from gradspec._core.calls import FunctionInput, argument_names, call_tensors, invoke, map_arguments
@@ -207,7 +207,7 @@ class _Placement:
         trace, failure, _ = self.traced()
         failure = failure or first_failure
         error = failure.__cause__ or failure
-        tensor = next((cause.tensor for cause in causes(error) if isinstance(cause, MixedDevices)), None)
+        tensor = misplaced_tensor(error)
         origin = "" if tensor is None else trace.line_of(tensor)
         root = None if tensor is None else trace.root_of(tensor)
         attributes = plain_tensors(self.module) if self.module is not None else {}
@@ -293,7 +293,7 @@ def check_device_placement(trial: Trial) -> None:
 
     Message:
 
-        forward raised MixedDevices: Expected all tensors to be on the same device, but add got 'other' on cpu and other
+        forward raised RuntimeError: Expected all tensors to be on the same device, but add got 'other' on cpu and other
         tensors on simulated:0
 
     Fix: Pass `device=x.device` where the tensor is made, or keep it with `register_buffer`. Key a cache by the device.

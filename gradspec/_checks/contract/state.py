@@ -126,6 +126,7 @@ def _require_used_parameters(trial: Trial, module: nn.Module, seen: Observation)
         tensor=min(unused),
     )
     failure.tensors = tuple(sorted(unused))
+    failure.cause = f"{trial.entry.name}: no gradient reaches {listed(sorted(unused))}"
     # A spare parameter changes no result. One that does change the output without a gradient is for `grad` to judge.
     trial.fail_unless_lenient(failure)
 

@@ -14,7 +14,7 @@ from gradspec._backends.autograd import is_missing_derivative
 from gradspec._checks.registry import register_check
 from gradspec._checks.shared.on_device import STEPPING, with_draws_of
 from gradspec._checks.shared.operator_search import name_operator
-from gradspec._core.errors import CheckFailed, Unsupported, within
+from gradspec._core.errors import CheckFailed, NotApplicable, Unsupported, within
 from gradspec._core.faults import Kind
 from gradspec._core.refusals import may_decline
 from gradspec._engine import Trial
@@ -64,7 +64,7 @@ def _require_same_results(trial: Trial) -> Observation:
     if raised is not None:
         if trial.entry.claim("supports_gradgrad"):
             raise CheckFailed(f"supports_gradgrad=True, but {raised.headline}", kind=Kind.BROKEN_CLAIM)
-        trial.note(f"compared at first order; {raised.headline}")
+        trial.waive("first_order_only", f"compared at first order; {raised.headline}")
     return first_order
 
 
@@ -90,10 +90,10 @@ def _require_compiled(trial: Trial, expected: Observation, backend: str) -> None
     except Unsupported as refusal:
         if trial.entry.supports_compile:
             raise CheckFailed(str(refusal), kind=Kind.BROKEN_CLAIM) from refusal.__cause__
-        trial.note(str(refusal))
+        trial.waive("not_compiled", str(refusal))
     else:
         if not counting.ran:
-            trial.note(f"{backend} compiled no graph")
+            trial.waive("not_compiled", f"{backend} compiled no graph")
 
 
 def _run_operators(trial: Trial, module: nn.Module, order: int) -> Observation:
@@ -125,6 +125,8 @@ def check_device_parity(trial: Trial) -> None:
     Fix: Avoid the operator that the message names, or report it with `gradspec repro` and expect the failure on that
     device.
     """
+    if not trial.entry.supported_dtypes("cpu"):
+        raise NotApplicable("the entry has no dtypes on the CPU, so there is nothing to compare with; declare a twin")
     _require_ties(trial)
     with _watching_fallbacks(trial):
         expected = _require_same_results(trial)

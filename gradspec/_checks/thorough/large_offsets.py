@@ -11,11 +11,11 @@ import torch
 from torch import Tensor, nn
 
 from gradspec._backends.guard_bands import at_offset
-from gradspec._backends.registry import CPU
+from gradspec._backends.registry import CPU, device_named
 from gradspec._checks.registry import register_check
 from gradspec._checks.shared.axes import batch_axis
 from gradspec._core.calls import FunctionInput, call_tensors, invoke
-from gradspec._core.errors import NotApplicable, within
+from gradspec._core.errors import NotApplicable, Unavailable, within
 from gradspec._core.tensors import is_plain, writable
 from gradspec._engine import Trial
 from gradspec._engine.observation import output_parts
@@ -29,9 +29,17 @@ _FEWEST_ROWS = 3
 _DENSE_COPIES = 6
 
 
+def _require_memory(device_type: str, size: int) -> None:
+    """An accelerator gives real memory to the gaps too: 17 GB for each float32 input and cotangent."""
+    free = device_named(device_type).free_memory()
+    if free < size:
+        raise Unavailable(f"it needs another {size / 1e9:.0f} GB on {device_type}, where {free / 1e9:.0f} GB are free")
+
+
 def _untouched_memory(count: int, like: Tensor) -> Tensor:
     """On the CPU it is a sparse file, of which only the pages that are written exist."""
     if like.device.type != "cpu":
+        _require_memory(like.device.type, count * like.element_size())
         return like.new_empty(count)
     with tempfile.NamedTemporaryFile() as file:
         return torch.from_file(file.name, shared=True, size=count, dtype=like.dtype)
@@ -101,4 +109,4 @@ def check_large_offsets(trial: Trial) -> None:
             raise NotApplicable("that is for accelerators")
         _require_last_rows_of_dense_input(trial)
     except NotApplicable as reason:
-        trial.note(f"no dense input of that size was tried: {reason}")
+        trial.waive("no_dense_input", f"no dense input of that size was tried: {reason}")
