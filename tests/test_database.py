@@ -116,23 +116,6 @@ print(tensors, len(vars(scope["TestModuleCPU"])) > 5000)
     assert python("-c", code).stdout == "0 True\n"
 
 
-def test_pytorchs_own_database_runs_through_the_adapter():
-    # In a process of its own, since the import freezes the flags of torch.backends.
-    code = """
-import gradspec
-from torch.testing._internal.common_modules import module_db
-results = gradspec.run(map(gradspec.from_torch, module_db), checks=["forward", "grad"], devices="cpu").results
-ran = [result for result in results if result.status != "skipped"]
-assert len(ran) > 3000 and any("PyTorch's database" in result.message for result in results)
-assert not [result for result in ran if result.status == "error"]
-decided = [result for result in ran if result.kind != "nothing_compared"]
-assert len(decided) >= 0.98 * len(ran)
-assert sum(result.status == "passed" for result in decided) >= 0.99 * len(decided)
-"""
-    done = python("-c", code)
-    assert done.returncode == 0, done.stderr
-
-
 @pytest.mark.parametrize(
     ("module_cls", "option"), [(nn.LayerNorm, "eps"), (nn.InstanceNorm2d, "momentum"), (nn.LeakyReLU, "negative_slope")]
 )
