@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
+from collections.abc import Iterator
 
 from torch import Tensor, nn
 
@@ -24,7 +26,7 @@ from gradspec._engine.variants.values import redrawn, rescaled
 from gradspec._engine.variants.variant import INITIAL_WEIGHTS
 from gradspec._modules.attributes import registered_tensors
 
-#: Factors and shifts. Overflow needs about 100, and a misplaced epsilon about a hundredth.
+#: Factors and shifts. An overflow shows at about 100, and a misplaced epsilon at about a hundredth.
 _MAGNITUDES = {
     "times 10": (10, 0),
     "times 100": (100, 0),
@@ -36,7 +38,7 @@ _MAGNITUDES = {
 }
 #: Kernels work in blocks whose size is a power of two.
 _SIZES = sorted({2**power + offset for power in range(1, 9) for offset in (-1, 0, 1)})
-#: For an axis that is not declared. Below 4, a split of it may broadcast in the twin where it should raise.
+#: For an axis that is not declared. Below 4, a split along it may broadcast in the twin where it should raise.
 _FEWER_SIZES = (5, 8, 17, 31, 33, 65, 100, 129, 257)
 #: Just past the usual limits of a block.
 _LARGE_SIZES = (1025, 4097)
@@ -45,36 +47,46 @@ _SIZES_IF_LAZY = (1, 33)
 
 
 def _require_magnitudes(trial: Trial, comparison: TwinComparison) -> None:
-    """Inputs that need no gradient take their own turn, since they may be tables that a kernel takes on trust."""
+    """Compare with the inputs scaled and shifted.
+
+    Inputs that need no gradient are changed separately, since they may be tables that a kernel takes on trust.
+    """
     tensors = call_tensors(trial.call)
-    trained = [each for each in tensors if each.requires_grad]
-    others = [each for each in tensors if not each.requires_grad and not is_discrete(each)]
-    for free, (name, (factor, shift)) in itertools.product((trained, others), _MAGNITUDES.items()):
-        if changed := {id(each): values for each in free if (values := rescaled(each, factor, shift)) is not None}:
-            noun = "inputs that need no gradient" if trained and free is others else "inputs"
+    trained = [tensor for tensor in tensors if tensor.requires_grad]
+    others = [tensor for tensor in tensors if not tensor.requires_grad and not is_discrete(tensor)]
+    for chosen, (name, (factor, shift)) in itertools.product((trained, others), _MAGNITUDES.items()):
+        changed = {}
+        for tensor in chosen:
+            if (values := rescaled(tensor, factor, shift)) is not None:
+                changed[id(tensor)] = values
+        if changed:
+            noun = "inputs that need no gradient" if trained and chosen is others else "inputs"
             with within(f"with the {noun} {name}"):
-                comparison.require(with_tensors(trial.call, [changed.get(id(each), each) for each in tensors]))
+                comparison.require(with_tensors(trial.call, [changed.get(id(tensor), tensor) for tensor in tensors]))
 
 
 def _axis_name(trial: Trial, axis: Axis) -> str:
-    at, (dim, *_) = next(iter(axis.places.items()))
-    return f"axis {dim} of {list(trial.inputs())[at]!r}"
+    position, (dim, *_) = next(iter(axis.places.items()))
+    return f"axis {dim} of {list(trial.inputs())[position]!r}"
 
 
 def _sizes_for(trial: Trial, comparison: TwinComparison, axis: Axis, is_declared: bool) -> list[int]:
+    """Return the sizes to try along an axis, in ascending order."""
     if trial.device.lazy:
         return list(_SIZES_IF_LAZY)
     sizes = [*(_SIZES if is_declared else _FEWER_SIZES), *_LARGE_SIZES]
-    if not is_declared and any(is_discrete(each) and not is_mask(each) for each in call_tensors(trial.call)):
+    has_indices = any(is_discrete(tensor) and not is_mask(tensor) for tensor in call_tensors(trial.call))
+    if has_indices and not is_declared:
         sizes = [size for size in sizes if size > axis.size]  # An index or a length may point into the axis.
     affordable = affordable_size(comparison.as_truth, axis)
     if costly := [size for size in sizes if size > affordable]:
-        trial.note(f"along {_axis_name(trial, axis)}, sizes from {costly[0]} on were too costly to try")
+        reason = f"along {_axis_name(trial, axis)}, sizes from {costly[0]} on were too costly to try"
+        trial.waive("size_too_costly", reason)
     return [size for size in sizes if size not in costly]
 
 
 def _require_axis(trial: Trial, comparison: TwinComparison, axis: Axis, is_declared: bool) -> None:
-    """It names the smallest size that fails, as far as bisection between the sizes tried can tell."""
+    """Compare at other sizes along an axis. A failure names the smallest size that bisection finds."""
 
     def failure_at(size: int) -> CheckFailed | None:
         try:
@@ -82,11 +94,16 @@ def _require_axis(trial: Trial, comparison: TwinComparison, axis: Axis, is_decla
         except CheckFailed as failure:
             if is_declared or failure.kind is not Kind.EXCEPTION:
                 return failure
-            trial.note(f"it refuses some sizes along {_axis_name(trial, axis)}, which is not declared")
+            reason = f"it rejects some sizes along {_axis_name(trial, axis)}, which is not declared"
+            trial.waive("undeclared_axis", reason)
         return None
 
     sizes = _sizes_for(trial, comparison, axis, is_declared)
-    for passing, size in itertools.pairwise([0 if is_declared or not sizes else sizes[0] - 1, *sizes]):
+    if not sizes:
+        return
+    # Bisection stays above this size. Along an axis that is not declared, smaller sizes need not be valid.
+    lower_bound = 0 if is_declared else sizes[0] - 1
+    for passing, size in itertools.pairwise([lower_bound, *sizes]):
         if (failure := failure_at(size)) is None:
             continue
         while size - passing > 1:
@@ -101,28 +118,30 @@ def _require_axis(trial: Trial, comparison: TwinComparison, axis: Axis, is_decla
 
 
 def _require_sizes(trial: Trial, comparison: TwinComparison) -> None:
-    """The twin says which sizes are valid, and which inputs share an axis."""
+    """Compare along every axis. The twin decides which sizes are valid, and which inputs share an axis."""
     declared = varying_axes(comparison.as_truth)
     for axis in declared:
         _require_axis(trial, comparison, axis, is_declared=True)
-    for axis in () if trial.device.lazy else undeclared_axes(comparison.as_truth, declared):
-        _require_axis(trial, comparison, axis, is_declared=False)
+    if not trial.device.lazy:
+        for axis in undeclared_axes(comparison.as_truth, declared):
+            _require_axis(trial, comparison, axis, is_declared=False)
 
 
 def _require_results_survive(trial: Trial, module: nn.Module) -> None:
-    """A kernel that returns its workspace is right until it is called again."""
+    """Fail if a second call overwrites the result of the first, as in a kernel that returns its workspace."""
     first = trial.observe(module, keep_state=True)
     trial.observe(module, redrawn(trial.case, 1, varies_all=True), keep_state=True)
-    own = {each.data_ptr() for each in registered_tensors(module).values() if is_plain(each)}
-    for key, (label, held_result) in output_parts(first.result).items():
-        is_result = isinstance(held_result, Tensor) and is_plain(held_result) and held_result.data_ptr() not in own
-        if is_result and not same_values(as_comparable(held_result), first.parts[key].value):
+    weights = {tensor.data_ptr() for tensor in registered_tensors(module).values() if is_plain(tensor)}
+    for key, (label, result) in output_parts(first.result).items():
+        is_own_result = isinstance(result, Tensor) and is_plain(result) and result.data_ptr() not in weights
+        if is_own_result and not same_values(as_comparable(result), first.parts[key].value):
             raise CheckFailed(
                 f"a later call overwrites the {label} of an earlier one (a shared workspace?)", tensor=label
             )
 
 
 def _require_sample(trial: Trial, comparison: TwinComparison) -> None:
+    """Compare at the sample. A failure also names the smallest size that shows one."""
     try:
         comparison.require(trial.call, is_sample=True)
     except CheckFailed as failure:
@@ -133,15 +152,27 @@ def _require_sample(trial: Trial, comparison: TwinComparison) -> None:
         raise
 
 
+@contextlib.contextmanager
+def _comparing(trial: Trial) -> Iterator[TwinComparison]:
+    """Yield a comparison with the twin, and trace a failure inside the block to its layer."""
+    comparison = TwinComparison(trial)
+    try:
+        yield comparison
+    except CheckFailed as failure:
+        comparison.locate(failure)
+        raise
+
+
 @register_check("twin", group="kernels", weights="moved", lacks=lacks_twin)
 def check_twin(trial: Trial) -> None:
     """The module is as accurate as its plain twin, in every dtype and at other sizes and magnitudes.
 
-    The truth is the twin in float64, and the allowance is three times the twin's own error in the same dtype. Indices
-    and float8 results must be what the twin gives under rounding. Inputs are also scaled and shifted, within their
-    declared range. Every axis along which the twin takes other sizes is tried around the powers of two up to 257, and
-    at 1,025 and 4,097 where that is cheap. To refuse a size is a fault only along `batch_dim` and `dynamic_axes`. Each
-    call is also made without gradients. A result must survive the next call, and follow new values in the same tensors.
+    The reference is the twin in float64, and the tolerance is three times the twin's own error in the same dtype.
+    Indices and float8 results must be what the twin gives under rounding. Inputs are also scaled and shifted, within
+    their declared range. Every axis along which the twin takes other sizes is tried around the powers of two up to 257,
+    and at 1,025 and 4,097 where that is cheap. Rejecting a size is a bug only along `batch_dim` and `dynamic_axes`.
+    Each call is also made without gradients. A result must survive the next call, and follow new values in the same
+    tensors. In a model, a failure names the first layer that differs, even if the twin's layers have other names.
 
     Catches: a blocked kernel that drops what follows its first block of 16 rows.
 
@@ -155,13 +186,13 @@ def check_twin(trial: Trial) -> None:
     give them as `rand(..., low=, high=)`.
     """
     with sparing_compilations(loads_compiler=True):
-        comparison = TwinComparison(trial)
-        _require_sample(trial, comparison)
-        if not trial.device.lazy:
-            _require_results_survive(trial, trial.build())
-            require_new_values_noticed(trial)
-        _require_magnitudes(trial, comparison)
-        _require_sizes(trial, comparison)
-        if trial.subject.weights.degenerate:
-            with within("at the initial weights"):
-                TwinComparison(trial.varied(INITIAL_WEIGHTS)).require(trial.call, is_sample=True)
+        with _comparing(trial) as comparison:
+            _require_sample(trial, comparison)
+            if not trial.device.lazy:
+                _require_results_survive(trial, trial.build())
+                require_new_values_noticed(trial)
+            _require_magnitudes(trial, comparison)
+            _require_sizes(trial, comparison)
+        if trial.weights.degenerate:
+            with within("at the initial weights"), _comparing(trial.varied(INITIAL_WEIGHTS)) as comparison:
+                comparison.require(trial.call, is_sample=True)
