@@ -9,7 +9,6 @@ import textwrap
 from pathlib import Path
 
 import pytest
-from helpers import write
 
 import gradspec
 from gradspec import UsageError
@@ -95,6 +94,11 @@ FILES = {
 }
 UP = "        self.up = nn.Linear(config.width, config.width)\n"
 SIDE = "        self.side = nn.Linear(config.width, config.width)\n"
+
+
+def write(path, text):
+    Path(path).parent.mkdir(parents=True, exist_ok=True)
+    Path(path).write_text(text)
 
 
 def git(*words):

@@ -210,13 +210,13 @@ _COMMANDS = {
     "record": _Command(
         "write entries for a model, or for what a script uses", "recording.record", (_record, _new_file)
     ),
-    "scan": _Command("write entries for a package's modules, by guessing", "recording.scan", (_scan, _new_file)),
+    "scan": _Command("write entries for a package's modules, by guessing", "scanning.scan", (_scan, _new_file)),
     "coverage": _Command(
         "list a package's classes and options that no entry covers", "authoring.coverage", (_coverage,)
     ),
     "explore": _Command(
         "vary the samples of entries, and print the smallest one that fails",
-        "authoring.explore",
+        "exploring.explore",
         (_targets, _checks, _tests, _execution, _explore),
     ),
     "repro": _Command("write a script that shows a case's fault", "authoring.repro", (_targets, _repro, _new_file)),
