@@ -1,4 +1,4 @@
-"""`--against REV`. The tests share one repository and one worker with its old code, since starting one takes seconds."""
+"""`--against REV`. The tests share one repository and one worker, since starting a worker takes seconds."""
 
 import importlib
 import json

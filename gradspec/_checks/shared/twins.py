@@ -260,11 +260,12 @@ class TwinComparison:
         if step is None or not any(True for _ in trial.module.children()):
             return
         module = trial.build()
+        twin = self.peer.loaded()
         with contextlib.suppress(CheckFailed, NoVerdict):  # Without the traces, the failure still stands.
             with tracing_layers(module) as calls:
                 trial.varied(step).observe(module)
-            with tracing_layers(self.peer.twin) as twins_calls:
-                self.peer.trial.step(self.peer.in_place, step)
+            with tracing_layers(twin) as twins_calls:
+                trial.varied(step).observe(twin)
             found = first_difference(calls, twins_calls, trial.dtype, failure.tensor.startswith(GRADIENT))
             path = (found and found.layer.path) or path_of_wrong_tensor(module, failure)
             locate_at(failure, module, path or "")
