@@ -13,6 +13,7 @@ from gradspec._core.errors import CheckFailed, Inconclusive, NothingCompared, No
 from gradspec._core.faults import Kind
 from gradspec._core.tensors import same_values
 from gradspec._core.tolerances import Tolerance, useful_bound
+from gradspec._core.waivers import Waiver
 from gradspec._numerics import explain, jacobians, kinks
 from gradspec._numerics.point import Point, Projection, norm
 from gradspec._numerics.screen import Screen, Suspect
@@ -32,6 +33,7 @@ class Proof:
     """What an examination showed."""
 
     notes: list[str] = attrs.Factory(list)
+    waivers: list[Waiver] = attrs.Factory(list)
     #: The share of a gradient by which backward may still be off.
     resolution: float = 0.0
     #: For each variable that was judged, whether its gradient is other than zero.
@@ -52,7 +54,10 @@ def examine(point: Point) -> Proof:
             _examine_the_rest(point, failure)
         raise
     if point.sets_outputs_aside:
-        proof.notes.append("output elements that are not finite were set aside")
+        outputs = zip(point.function.output_names, point.outputs, strict=True)
+        names = tuple(name for name, output in outputs if not output.isfinite().all())
+        reason = "output elements that are not finite were set aside"
+        proof.waivers.append(Waiver(rule="output_not_finite", reason=reason, tensors=names))
     if point.options.exhaustive:
         proof.notes.append(jacobians.compare_every_entry(point))
     return proof
@@ -252,7 +257,9 @@ class _Examination:
             nearby = Point(point.function, values, point.options, point.source)
             _Examination(nearby, variables, self.moves_left - 1, self.proof).run()
         if is_first_move:
-            self.proof.notes.append(f"not smooth in {names} at the sample (a kink, tie or edge); proved next to it")
+            reason = f"not smooth in {names} at the sample (a kink, tie or edge); checked next to it"
+            labels = tuple(map(point.gradient_label, variables))
+            self.proof.waivers.append(Waiver(rule="kink", reason=reason, tensors=labels))
 
     def _require_repeatable(self) -> None:
         point = self.point

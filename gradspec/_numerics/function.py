@@ -54,6 +54,8 @@ class DifferenceOptions:
     """`exempt` holds (variable, output) pairs whose gradient is not meant to be the derivative."""
 
     step: float | None = None
+    #: No relative step below this is taken, because the function rounds some values more coarsely than its dtype.
+    least_step: float = attrs.field(default=0.0, kw_only=True)
     tolerance: Tolerance | None = None
     #: Whether `tolerance` may also be tighter than the usual bounds, as the arguments of gradcheck may.
     is_strict: bool = False

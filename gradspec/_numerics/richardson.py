@@ -65,7 +65,7 @@ def steps_for(point: Point, variable: int) -> list[float]:
     smallest_element = sizes.min().item() / scale if sizes.numel() else 1.0
     top = _LARGEST_STEP * min(max(1.0, 1 / scale), _LARGEST_MAGNIFICATION)
     bottom = min(_SMALLEST_STEP_IN_EPS * point.eps, _SMALLEST_STEP_PER_ELEMENT * smallest_element)
-    count = max(int(math.log(top / max(bottom, _STEP_FLOOR), _RATIO)), _STEPS_PER_ESTIMATE)
+    count = max(int(math.log(top / max(bottom, _STEP_FLOOR, point.options.least_step), _RATIO)), _STEPS_PER_ESTIMATE)
     return [top / _RATIO**power for power in range(count + 1)]
 
 

@@ -142,7 +142,7 @@ class Screen:
             return (_LARGE_STEP,)
         rounding = max(self.point.eps * each.magnitude / size for each, size in sizes.items() if size)
         if rounding / _USUAL_STEP < tolerances.SCREENING_BOUND:
-            return _USUAL_STEP, _SMALL_STEP
+            return tuple(step for step in (_USUAL_STEP, _SMALL_STEP) if step >= self.point.options.least_step)
         # The slope is faint. Rounding falls as 1 / step and truncation grows as its square; here they meet.
         amplification = max(group.values())
         return min((rounding / amplification**2) ** (1 / 3), _LARGE_STEP), _USUAL_STEP

@@ -75,7 +75,8 @@ class _Origins:
                 if (places >= 0).double().mean() > _LEAST_FOUND:
                     self._places[key] = places
                 else:
-                    trial.note(f"{name!r} is no part of a parameter, so only later outputs show its gradient")
+                    reason = f"{name!r} is no part of a parameter, so only later outputs show its gradient"
+                    trial.waive("unmatched_shard", reason, tensors=[f"gradient of parameter {name!r}"])
 
     def as_on_rank(self, actual: Observation, whole: Observation) -> Parts:
         left_out = {*self._keys, *whole.of_kind(BUFFER)} - self._kept
@@ -156,5 +157,5 @@ def check_parallel(trial: Trial) -> None:
     try:
         on_ranks(trial, _on_rank)
     except training.LocalLayers as layers:
-        trial.note(f"put into eval mode, since a shard draws other numbers: {layers}")
+        trial.waive("layers_in_eval_mode", f"put into eval mode, since a shard draws other numbers: {layers}")
         on_ranks(trial.varied(training.in_eval_mode(training.DROPOUTS)), _on_rank)

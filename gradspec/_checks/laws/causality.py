@@ -147,7 +147,8 @@ class _Causality:
             cuts = _block_edges(self.length)
             with_gradients = cuts[-3:-2]
         if cuts != every:
-            self.trial.note(f"of {self.length} positions, only these began the future: {listed(cuts, len(cuts))}")
+            reason = f"of {self.length} positions, only these began the future: {listed(cuts, len(cuts))}"
+            self.trial.waive("some_positions", reason)
         if with_gradients != cuts:
             self.trial.note(f"gradients were compared at {len(with_gradients)} of the {len(cuts)} cuts")
         return cuts, with_gradients
@@ -156,7 +157,8 @@ class _Causality:
         trial = self.trial
         cuts, with_gradients = self._cuts()
         if not self.sequences.replacements:
-            trial.note(f"{self.name!r} holds one value only, so the future was cut off but not changed")
+            reason = f"{self.name!r} holds one value only, so the future was cut off but not changed"
+            trial.waive("constant_input", reason, tensors=[f"input {self.name!r}"])
         forward = trial.varied(FORWARD_ONLY)
         for kept in cuts if self.sequences.replacements else ():
             future = torch.arange(self.length) >= kept
@@ -175,6 +177,7 @@ class _Causality:
                 # A convolution or a top-k may need a longer sequence.
                 if undrawn.probing.attempt(NO_GRAD, Variant(call=cut_off(trial.call))):
                     raise
+                trial.waive("fixed_length", "it raises for some shorter sequences, which were not compared")
 
 
 @register_check("causality", group="laws", dtypes="widest_of_each_kind", weights="moved", lacks=lacks_law(Causal))

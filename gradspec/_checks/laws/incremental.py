@@ -156,7 +156,7 @@ class _Incremental:
                 with within(name), may_decline("step", refusals):
                     self._require_split(sizes, expected)
             except Unsupported as refusal:
-                self.trial.note(f"not compared {name}: {refusal}")
+                self.trial.waive("single_steps_only", f"not compared {name}: {refusal}")
         self._require_wide_cache(expected)
 
 

@@ -72,7 +72,8 @@ class _Padding(Padded):
         rows = sorted((row for row, real in enumerate(self.real) if real.any()), key=lambda row: self.real[row].sum())
         most = _MOST_ROWS_IF_LAZY if trial.device.lazy else _MOST_ROWS
         if rows[most:]:
-            trial.note(f"of the {len(rows)} rows, the {most} with the most padding were tried without it")
+            reason = f"of the {len(rows)} rows, the {most} with the most padding were tried without it"
+            trial.waive("some_rows", reason)
         for row in rows[:most]:
             for setting, keys, is_alone in (("in the batch", by_row, False), ("alone and padded", every_output, True)):
                 if keys:

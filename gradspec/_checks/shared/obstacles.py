@@ -5,7 +5,7 @@ from __future__ import annotations
 import attrs
 import torch
 
-from gradspec._core.dtypes import at_precision, is_double
+from gradspec._core.dtypes import at_precision, is_double, is_half
 from gradspec._core.errors import CheckFailed
 from gradspec._core.faults import Kind
 from gradspec._engine import Trial
@@ -16,14 +16,14 @@ LOST_GRADIENT = "the gradient is lost through"
 
 
 def in_single_precision(trial: Trial) -> Trial:
-    """The same case in float32, with the sample as the entry makes it in that."""
+    """Returns the same case in float32, with the sample as the entry makes it in that."""
     dtype = at_precision(trial.dtype, torch.float32)
     sample = trial.case.samples(dtype=dtype).get(trial.case.sample_name, trial.sample)
     return Trial.of(attrs.evolve(trial.case, dtype=dtype, sample=sample))
 
 
 def float64_obstacle(trial: Trial) -> CheckFailed | None:
-    """What a float64 case raises, if the entry has float32 too and the module runs in that."""
+    """Returns what a float64 case raises, if the entry has float32 too and the module runs in that."""
     has_single = at_precision(trial.dtype, torch.float32) in trial.entry.supported_dtypes(trial.device.name)
     if not is_double(trial.dtype) or not has_single or trial.sample.forward_input is None:
         return None
@@ -34,7 +34,19 @@ def float64_obstacle(trial: Trial) -> CheckFailed | None:
     return None
 
 
+def half_obstacle(trial: Trial) -> CheckFailed | None:
+    """Returns what a lenient entry's case in a 16-bit dtype raises, if the same sample runs in float32."""
+    if not trial.entry.lenient or not is_half(trial.dtype) or trial.sample.forward_input is None:
+        return None
+    try:
+        trial.probing.step()
+    except CheckFailed as failure:
+        return failure if in_single_precision(trial).probing.attempt() else None
+    return None
+
+
 def _lacks_backward(trial: Trial) -> bool:
+    """Whether backward is not implemented, or gives no gradient for any input or parameter."""
     try:
         seen = trial.probing.step()
     except CheckFailed as failure:

@@ -39,7 +39,7 @@ def _wider_results(trial: Trial) -> tuple[Observation, str]:
         trial.note(f"its own tensors were lifted to float64, since {cause}")
         return widened, dtype_name(widest(trial.dtype))
     if is_half(trial.dtype) and (single := trial.where_float64_is.attempt(RECORDING, Variant(dtype=torch.float32))):
-        trial.note(f"compared with float32, since {cause}")
+        trial.waive("no_float64", f"compared with float32, since {cause}")
         return single, "float32"
     raise Unsupported(cause)
 
@@ -69,7 +69,8 @@ def _require_long_axes(trial: Trial) -> None:
             long = FORWARD_ONLY | Variant(call=unrepeating(trial.case, axis, size))
             expected = trial.where_float64_is.attempt(long, RECORDING, IN_FLOAT64)
         if expected is None:
-            trial.note(f"not tried at size {size} of its declared axis, which is too costly or which it refuses")
+            reason = f"not tried at size {size} of its declared axis, which is too costly or which it refuses"
+            trial.waive("size_not_tried", reason)
             continue
         with within(f"at size {size}"):
             _require_close(trial.varied(long), expected.only(OUTPUT), "float64")

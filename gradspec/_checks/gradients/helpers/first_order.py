@@ -54,11 +54,14 @@ def difference_options(trial: Trial, step: float | None, may_stop: bool = False,
 def record_proof(trial: Trial, point: Point, proof: Proof, obstacle: str) -> None:
     for note in proof.notes:
         trial.note(note)
+    for waiver in proof.waivers:
+        trial.evidence.waive(waiver)
     bound = useful_bound(point.eps)
     trial.evidence.record(any(proof.has_slope.values()), min(proof.resolution / bound, 1.0))
     if obstacle:
         dtype = dtype_name(max((each.dtype for each in point.values), key=epsilon))
-        trial.note(f"checked in {dtype}, to a resolution of {bound:.0e} of each gradient, since {obstacle}")
+        reason = f"checked in {dtype}, to a resolution of {bound:.0e} of each gradient, since {obstacle}"
+        trial.waive("no_float64", reason)
 
 
 @contextmanager
@@ -136,7 +139,8 @@ def _examine_with_contract(
         if trial.entry.twin is not None:
             _carry_over_from_twin(trial)
         elif agrees_with_reference(trial):
-            trial.note("finite differences could not decide; backward agrees with the gradient of the reference")
+            reason = "finite differences could not decide; backward agrees with the gradient of the reference"
+            trial.waive("gradient_of_reference", reason)
         else:
             raise
         return
@@ -150,21 +154,17 @@ def _examine_with_contract(
         trial.note("backward also agrees with the gradient of the reference")
 
 
-def _point_of(trial: Trial, function: ModuleFunction, forward: GraphPass, step: float | None, may_stop: bool) -> Point:
+def _prove_at_sample(trial: Trial, may_stop: bool, step: float | None) -> None:
+    function, forward, obstacle, least_step = lifted(trial)
     exempt = declared.exempt_pairs(trial, function) | waive_masks_without_gradient(trial, function, forward)
-    options = difference_options(trial, step, may_stop, exempt=exempt)
+    options = difference_options(trial, step, may_stop, exempt=exempt, least_step=least_step)
     if not any(output.numel() for output in forward.outputs) or not any(value.numel() for value in function.values):
         _require_zero_gradients(trial, forward)
-    return Point(function, function.values, options, generator(trial.seed, "grad"), forward)
-
-
-def _prove_at_sample(trial: Trial, may_stop: bool, step: float | None) -> None:
-    function, forward, obstacle = lifted(trial)
-    point = _point_of(trial, function, forward, step, may_stop)
+    point = Point(function, function.values, options, generator(trial.seed, "grad"), forward)
 
     def remake_point() -> Point:
-        options = attrs.evolve(point.options, stops_early=False)
-        return Point(function, function.values, options, generator(trial.seed, "grad"))
+        thorough = attrs.evolve(options, stops_early=False)
+        return Point(function, function.values, thorough, generator(trial.seed, "grad"))
 
     examine = functools.partial(examine_allowing_stops, trial, function, point, remake_point)
     with blaming_overwrites(function):

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -21,13 +21,44 @@ from gradspec._engine import GraphPass, ModuleFunction, Trial
 from gradspec._engine.variants.variant import PLAIN, Variant, under
 from gradspec._modules.attributes import gradient_hooks
 
+# Where a value may be rounded to float32 out of sight, a smaller step would leave it standing still. Finite differences
+# would then agree with a backward that ignores the value.
+_LEAST_STEP_ABOVE_FLOAT32 = 1e-6
+_TO_PYTHON = ("item", "tolist", "numpy", "__float__", "__array__")
+
+
+class _FindNarrowingAndExits(FindNarrowing):
+    """Also notices floating values that leave torch. No mode sees in what precision they come back."""
+
+    leaves_torch = False
+
+    def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if getattr(func, "__name__", "") in _TO_PYTHON and is_inexact(args[0].dtype):
+            self.leaves_torch = True
+        return super().__torch_function__(func, types, args, kwargs)
+
+
+@contextlib.contextmanager
+def _float64_by_default() -> Iterator[None]:
+    """Inside, `torch.tensor(number)` keeps all digits of the number."""
+    before = torch.get_default_dtype()
+    torch.set_default_dtype(torch.float64)
+    try:
+        yield
+    finally:
+        torch.set_default_dtype(before)
+
 
 class Lifted(NamedTuple):
+    """A module as a function that finite differences can be taken of."""
+
     function: ModuleFunction
     #: Its first pass, at the sample.
     forward: GraphPass
     #: Why it is not in float64, if it is not.
     obstacle: str = ""
+    #: The smallest relative step that the function's hidden rounding allows.
+    least_step: float = 0.0
 
 
 def _function_in(trial: Trial, dtype: torch.dtype) -> ModuleFunction:
@@ -61,7 +92,7 @@ def _first_pass(trial: Trial, function: ModuleFunction, variant: Variant) -> Gra
 def _in_float64(trial: Trial, base: Variant) -> Lifted:
     """Narrower tensors that the module makes are lifted too."""
     function = _function_in(trial, torch.float64)
-    narrowing = FindNarrowing(torch.float64)
+    narrowing = _FindNarrowingAndExits(torch.float64)
     try:
         forward = _first_pass(trial, function, base | under(lambda: narrowing))
     except CheckFailed:
@@ -79,6 +110,9 @@ def _in_float64(trial: Trial, base: Variant) -> Lifted:
     if narrowing.coarsest == torch.float64:
         return Lifted(function, forward)
     function.variant = base | under(Widen)
+    if narrowing.leaves_torch:
+        function.variant |= under(_float64_by_default)
+    is_all_lifted = not narrowing.leaves_torch
     try:
         forward = function.forward(function.values)
         where = listed(narrowing.places, 3) or "its own tensors"
@@ -88,7 +122,8 @@ def _in_float64(trial: Trial, base: Variant) -> Lifted:
     except CheckFailed:
         function.variant = base
         forward = function.forward(function.values)
-    return Lifted(function, forward)
+        is_all_lifted = False
+    return Lifted(function, forward, least_step=0.0 if is_all_lifted else _LEAST_STEP_ABOVE_FLOAT32)
 
 
 def _in_dtype(trial: Trial, dtype: torch.dtype, variant: Variant) -> Lifted:
@@ -98,11 +133,12 @@ def _in_dtype(trial: Trial, dtype: torch.dtype, variant: Variant) -> Lifted:
 
 def _with_working_backward(lifted: Lifted) -> Lifted:
     """A kernel may have a dtype in forward, and lack it in backward."""
-    function, forward, _ = lifted
+    function = lifted.function
+    forward = lifted.forward
     if not has_handwritten_backward(forward.results):
         return lifted
     forward.pull([torch.ones_like(output) for output in forward.outputs])
-    return Lifted(function, function.forward(function.values))
+    return lifted._replace(forward=function.forward(function.values))
 
 
 def _narrow(trial: Trial, base: Variant, obstacle: str) -> Lifted:
@@ -136,7 +172,8 @@ def saturation_residue(outputs: Sequence[Tensor], values: Sequence[Tensor]) -> f
 
 
 def _transformable(lifted: Lifted) -> tuple[ModuleFunction, list[Tensor]]:
-    function, forward, _ = lifted
+    function = lifted.function
+    forward = lifted.forward
     if not all(map(is_plain, function.inputs.values())):
         raise NotApplicable("an input is sparse or nested")
     for node in custom_nodes(forward.results):

@@ -115,7 +115,8 @@ class Sequences:
                 candidates = guesses(tensors, self.anchor, dim, may_repeat=True)
                 return match_axis(self._probing, candidates, sorted(sizes))
         self.can_resize = False
-        self._probing.note("it takes sequences of the sample's length only, so no shorter one was compared")
+        reason = "it takes sequences of the sample's length only, so no shorter one was compared"
+        self._probing.waive("fixed_length", reason)
         followers: OutputAxes = {}
         for key, shape in self.shapes.items():
             axes = [axis for axis, size in enumerate(shape) if size == length]

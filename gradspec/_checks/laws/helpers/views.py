@@ -13,24 +13,30 @@ from gradspec._engine.variants.variant import EVAL_MODE, IN_FLOAT64, Run, Varian
 
 
 def widened(trial: Trial) -> Trial:
-    """It records its draws, if it makes any."""
+    """Returns the trial in float64 if the module runs in that. It records its random numbers, if it draws any."""
     wide = trial.varied(IN_FLOAT64, under(Widen))
     if torch.float64 in trial.device.missing_dtypes or wide.probing.attempt() is None:
         trial.probing.step()  # A module that fails in its own dtype is at fault.
-        trial.note(f"compared at the rounding of {dtype_name(trial.dtype)}, since it does not run in float64")
+        reason = f"compared at the rounding of {dtype_name(trial.dtype)}, since it does not run in float64"
+        trial.waive("no_float64", reason)
         wide = trial
     return wide.recording_draws() if draws_numbers(wide.probing) else wide
 
 
 def steady(trial: Trial) -> Trial | None:
-    """For calls of different shapes, whose draws cannot be the same: in eval mode if it draws, or None if still."""
+    """Returns a trial without randomness, for calls of different shapes, whose random numbers cannot be the same.
+
+    A random module is put into eval mode. If it is random there too, the result is None.
+    """
     if not trial.variant.records_draws:
         return trial
     evaluating = trial.varied(EVAL_MODE)
     if draws_numbers(evaluating.probing):
-        trial.note("it draws random numbers even in eval mode, so calls of different shapes were not compared")
+        reason = "it draws random numbers even in eval mode, so calls of different shapes were not compared"
+        trial.waive("random_in_eval_mode", reason, leaves_unchecked=True)
         return None
-    trial.note("it draws random numbers, so calls of different shapes were compared in eval mode")
+    reason = "it draws random numbers, so calls of different shapes were compared in eval mode"
+    trial.waive("layers_in_eval_mode", reason)
     return evaluating.varied(Variant(records_draws=False))
 
 
