@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
+from gradspec._backends.devices import is_missing_half_kernel
 from gradspec._backends.registry import CPU
 from gradspec._checks.registry import register_check
 from gradspec._checks.shared.inputs import changed_inputs, written_buffers, written_outside_inplace_layers
-from gradspec._checks.shared.obstacles import float64_obstacle
+from gradspec._checks.shared.obstacles import float64_obstacle, half_obstacle
 from gradspec._checks.shared.on_device import with_draws_of
 from gradspec._checks.shared.references import recording_own_calls, repeats_call
 from gradspec._checks.values.nans import require_no_nan
-from gradspec._core.dtypes import widest
+from gradspec._core.dtypes import dtype_name, widest
 from gradspec._core.errors import (
     CheckFailed,
     NotApplicable,
     NothingCompared,
+    Unavailable,
     UsageError,
     describe,
     failure_from,
@@ -113,6 +115,12 @@ def check_forward(trial: Trial) -> None:
         obstacle.advise("it runs in float32, and not in float64; if that is on purpose,", 'dtypes="float32"')
         obstacle.cause = f"{trial.entry.name}: no float64"
         return trial.fail_unless_lenient(obstacle)
+    if obstacle := half_obstacle(trial):
+        dtype = dtype_name(trial.dtype)
+        if is_missing_half_kernel(str(obstacle.__cause__)):
+            raise Unavailable(f"torch lacks a kernel for {dtype}: {obstacle.summary}")
+        obstacle.details.append(f"it runs in float32, and not in {dtype}")
+        raise obstacle
     if trial.device is CPU:
         actual = trial.step(FORWARD_ONLY)
     elif trial.sample.reference_fn is None:

@@ -13,7 +13,7 @@ import torch
 from gradspec._checks.gradients.helpers import declared
 from gradspec._checks.gradients.helpers.backward_contract import RUNS_ONCE, Breach, breach_of_contract
 from gradspec._checks.gradients.helpers.intent import examine_allowing_stops
-from gradspec._checks.gradients.helpers.lifting import lifted
+from gradspec._checks.gradients.helpers.lifting import least_step, lifted
 from gradspec._checks.gradients.helpers.masks import waive_masks_without_gradient
 from gradspec._checks.gradients.helpers.parts_first import explaining_in_parts
 from gradspec._checks.gradients.helpers.saved_tensors import blaming_overwrites
@@ -24,7 +24,7 @@ from gradspec._core.errors import CheckFailed, Inconclusive, NotApplicable, NotR
 from gradspec._core.faults import Kind
 from gradspec._core.rng import generator
 from gradspec._core.tolerances import useful_bound
-from gradspec._engine import GraphPass, ModuleFunction, Trial
+from gradspec._engine import GraphPass, Trial
 from gradspec._engine.locate import trial_of
 from gradspec._engine.observation import GRADIENT
 from gradspec._engine.proving import CheckFunction, has_final_weights
@@ -155,9 +155,9 @@ def _examine_with_contract(
 
 
 def _prove_at_sample(trial: Trial, may_stop: bool, step: float | None) -> None:
-    function, forward, obstacle, least_step = lifted(trial)
+    function, forward, obstacle = lifted(trial)
     exempt = declared.exempt_pairs(trial, function) | waive_masks_without_gradient(trial, function, forward)
-    options = difference_options(trial, step, may_stop, exempt=exempt, least_step=least_step)
+    options = difference_options(trial, step, may_stop, exempt=exempt, least_step=least_step(function))
     if not any(output.numel() for output in forward.outputs) or not any(value.numel() for value in function.values):
         _require_zero_gradients(trial, forward)
     point = Point(function, function.values, options, generator(trial.seed, "grad"), forward)

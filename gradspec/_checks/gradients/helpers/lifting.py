@@ -13,7 +13,7 @@ from gradspec._backends.autograd import custom_nodes, function_of, has_handwritt
 from gradspec._backends.draws import math_attention
 from gradspec._backends.widening import FindNarrowing, Widen
 from gradspec._core import tolerances
-from gradspec._core.dtypes import dtype_name, is_double, is_half, is_inexact
+from gradspec._core.dtypes import dtype_name, epsilon, is_double, is_half, is_inexact
 from gradspec._core.errors import CheckFailed, Inconclusive, NotApplicable, Unsupported, listed
 from gradspec._core.tensors import is_plain, same_values
 from gradspec._core.tolerances import largest_scale
@@ -35,6 +35,8 @@ class _FindNarrowingAndExits(FindNarrowing):
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if getattr(func, "__name__", "") in _TO_PYTHON and is_inexact(args[0].dtype):
             self.leaves_torch = True
+        elif self.leaves_torch and any(isinstance(arg, Tensor) and arg.dtype == torch.float32 for arg in args):
+            self.coarsest = max(self.coarsest, torch.float32, key=epsilon)  # It may have come from `from_numpy`.
         return super().__torch_function__(func, types, args, kwargs)
 
 
@@ -49,6 +51,11 @@ def _float64_by_default() -> Iterator[None]:
         torch.set_default_dtype(before)
 
 
+def least_step(function: ModuleFunction) -> float:
+    """Returns the smallest relative step for finite differences that the function's hidden rounding allows."""
+    return _LEAST_STEP_ABOVE_FLOAT32 if _float64_by_default in function.variant.contexts else 0.0
+
+
 class Lifted(NamedTuple):
     """A module as a function that finite differences can be taken of."""
 
@@ -57,8 +64,6 @@ class Lifted(NamedTuple):
     forward: GraphPass
     #: Why it is not in float64, if it is not.
     obstacle: str = ""
-    #: The smallest relative step that the function's hidden rounding allows.
-    least_step: float = 0.0
 
 
 def _function_in(trial: Trial, dtype: torch.dtype) -> ModuleFunction:
@@ -112,7 +117,6 @@ def _in_float64(trial: Trial, base: Variant) -> Lifted:
     function.variant = base | under(Widen)
     if narrowing.leaves_torch:
         function.variant |= under(_float64_by_default)
-    is_all_lifted = not narrowing.leaves_torch
     try:
         forward = function.forward(function.values)
         where = listed(narrowing.places, 3) or "its own tensors"
@@ -122,8 +126,7 @@ def _in_float64(trial: Trial, base: Variant) -> Lifted:
     except CheckFailed:
         function.variant = base
         forward = function.forward(function.values)
-        is_all_lifted = False
-    return Lifted(function, forward, least_step=0.0 if is_all_lifted else _LEAST_STEP_ABOVE_FLOAT32)
+    return Lifted(function, forward)
 
 
 def _in_dtype(trial: Trial, dtype: torch.dtype, variant: Variant) -> Lifted:

@@ -22,7 +22,7 @@ from gradspec._checks.gradients.helpers.first_order import (
     until_informative,
 )
 from gradspec._checks.gradients.helpers.intent import examine_allowing_stops
-from gradspec._checks.gradients.helpers.lifting import lifted, saturation_residue
+from gradspec._checks.gradients.helpers.lifting import least_step, lifted, saturation_residue
 from gradspec._checks.gradients.helpers.masks import waive_masks_without_gradient
 from gradspec._checks.gradients.helpers.parts_first import explaining_in_parts
 from gradspec._checks.shared.leniency import report_explained
@@ -118,7 +118,7 @@ class SecondOrder:
         return {at: self.cotangents[at].detach().to(outputs[at]) for at in chosen}
 
     def _prove_at_sample(self, trial: Trial, may_stop: bool) -> None:
-        function, forward, obstacle, least_step = lifted(trial, under(math_attention))
+        function, forward, obstacle = lifted(trial, under(math_attention))
         exempt = declared.exempt_pairs(trial, function) | waive_masks_without_gradient(trial, function, forward)
         variables, outputs = declared.undeclared(function, exempt)
         outputs = [at for at in outputs if forward.results[at].requires_grad and forward.results[at].numel()]
@@ -130,7 +130,12 @@ class SecondOrder:
         cotangents = self._cotangents(forward.outputs, outputs, source)
         residue = saturation_residue(forward.outputs, function.values)
         options = difference_options(
-            trial, self.step, may_stop and self.cotangents is None, merge_outputs=True, residue=residue, least_step=least_step
+            trial,
+            self.step,
+            may_stop and self.cotangents is None,
+            merge_outputs=True,
+            residue=residue,
+            least_step=least_step(function),
         )
         is_handwritten = has_handwritten_backward(forward.results)
         del forward  # Its graph is as large as the module.

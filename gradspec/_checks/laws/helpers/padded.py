@@ -123,7 +123,7 @@ def _free_outputs(trial: Trial) -> list[_FreeOutputs]:
 
 
 def free_padding(trial: Trial) -> Variant:
-    if not (found := trial.subject.known("free outputs", lambda: _free_outputs(trial))):
+    if not (found := trial.once_per_sample("free outputs", _free_outputs)):
         return PLAIN
 
     def masks_result(result: Any, call: FunctionInput) -> Any:
