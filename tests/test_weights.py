@@ -70,7 +70,7 @@ def test_grad_constructs_one_module_for_each_set_of_weights():
             return super().forward(x)
 
     passes(Watched, "grad", train_and_eval_differ=False)
-    assert len(built) == 2
+    assert len(built) == 3  # The third is for the search for perturbed weights, which other checks then share.
     assert not gates[0].any()
     assert gates[-1].abs().min() > 0.1
 

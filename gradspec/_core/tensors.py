@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 from typing import Any
 
@@ -10,6 +11,16 @@ import torch
 from torch import Tensor
 
 from gradspec._core.dtypes import is_float8, is_inexact, widest
+
+
+def has_other_default_device() -> bool:
+    """Whether the user has made another device than the CPU the default."""
+    return torch.get_default_device().type != "cpu"
+
+
+def on_cpu_by_default() -> contextlib.AbstractContextManager[Any]:
+    """Returns a context in which new tensors are made on the CPU, where our generators and samples are."""
+    return torch.device("cpu") if has_other_default_device() else contextlib.nullcontext()
 
 
 def is_plain(tensor: Tensor) -> bool:

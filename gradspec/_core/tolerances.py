@@ -55,6 +55,17 @@ class RoundingProbe(NamedTuple):
 
 #: The first measures the conditioning. The second finds the kinks that lie within rounding of the sample.
 ROUNDING_PROBES = (RoundingProbe(1, 4, 4.0), RoundingProbe(4, 12, 1.5))
+#: Noise on the results of one narrow dtype inside a step, to find the tensors that depend on that dtype. Two eps
+#: change nearly every element, even after the result is rounded again.
+NARROWING_PROBE = RoundingProbe(2, 4, 4.0)
+#: A tensor that this noise moves by this share of the noise, or more, is held to the narrow dtype. One that it moves
+#: less is allowed only the measured movement.
+FULL_REACH_OF_NARROWING = 0.05
+#: Noise on every intermediate result, for a tensor whose true value is zero. Its error is a single random number, as
+#: each of these runs is, so the factor is wide.
+INTERMEDIATE_PROBE = RoundingProbe(1, 8, 8.0)
+#: A true value counts as zero if it is this many roundings of its own terms, or of float32 beside inputs of size one.
+ZERO_IN_EPS = 16
 #: In full precision, an input of more elements than this gets a third probe. See `long_sums`.
 SHORT_SUM = 4096
 #: A gradient whose terms cancel is then all rounding below this many times that probe's noise, of the largest one.
@@ -76,6 +87,9 @@ TWIN_FLOOR_IN_FULL = 8
 TWIN_FLOOR_FOR_LONG_SUMS = 0.25
 #: A result that shrinks with its inputs may keep one float32 rounding of the sample's, up to this share of its peak.
 TWIN_MOST_CANCELLED = 0.01
+#: Away from the sample, where the twin has lost half of its digits, a kernel may exceed its tolerance by this factor.
+#: The errors of two correct algorithms are then far less alike.
+TWIN_ILL_CONDITIONED_FACTOR = 30
 #: Before a kernel is blamed, the truth is perturbed by one rounding this many times, to measure its conditioning,
 TWIN_CONDITIONING = RoundingProbe(0.5, 4, 1.0)
 #: and by more in both directions, to find the kinks that rounding can cross.

@@ -8,7 +8,7 @@ import enum
 import gc
 import types
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping
+from collections.abc import Callable, Iterable, Mapping, MutableMapping
 from typing import Any, NamedTuple, cast
 
 import attrs
@@ -145,11 +145,12 @@ def _hides_tensor(leaf: Any) -> bool:
     return False
 
 
-def notes_on_hidden_tensors(inputs: Any, result: Any) -> Iterator[str]:
-    for side, tree in (("an input", inputs), ("the output", result)):
-        for leaf in leaves(tree):
-            if _hides_tensor(leaf.value):
-                yield f"not checked: the tensors inside a {type(leaf.value).__name__} in {side}"
+def holders_of_hidden_tensors(tree: Any) -> list[Any]:
+    """Returns the leaves that hold tensors where the functions of this file cannot reach them."""
+    is_flat = type(tree) is tuple and all(isinstance(item, _OPAQUE) for item in tree)
+    if is_flat or isinstance(tree, _OPAQUE):
+        return []
+    return [leaf.value for leaf in leaves(tree) if _hides_tensor(leaf.value)]
 
 
 def tensor_leaves(tree: Any, root: str = "") -> list[Leaf]:

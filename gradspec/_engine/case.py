@@ -45,6 +45,8 @@ class Case:
     #: The folder of `--against`.
     snapshots: str | None = None
     forbid_fallback: bool = False
+    #: Whether the user has called `torch.set_default_device`. The case's device is then the default inside each step.
+    sets_default_device: bool = False
 
     @classmethod
     def of_instance(cls, entry: ModuleInfo, training: bool, **fields: Any) -> Case:

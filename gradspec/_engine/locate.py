@@ -27,7 +27,16 @@ _INHERITED_OPTIONS = (
     "allow_cpu_fallback",
     "lenient",
 )
-_INHERITED_FIELDS = ("device", "device_index", "training", "seed", "sample_seed", "tolerance", "forbid_fallback")
+_INHERITED_FIELDS = (
+    "device",
+    "device_index",
+    "training",
+    "seed",
+    "sample_seed",
+    "tolerance",
+    "forbid_fallback",
+    "sets_default_device",
+)
 
 
 def _layers(module: nn.Module, prefix: str = "") -> Iterator[tuple[str, nn.Module]]:

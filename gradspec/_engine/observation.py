@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import attrs
+import torch
 from torch import Tensor
 
 from gradspec._backends.draws import Draw, math_attention
@@ -42,6 +43,10 @@ class Perturbation(NamedTuple):
     in_backward: float = 0.0
     #: The share by which all values move just before they are rounded to integers or float8, where ties are exact.
     before_quantising: float = 0.0
+    #: The size of noise on the result of each operator, in forward and backward.
+    in_results: float = 0.0
+    #: If given, only results of this width get that noise.
+    results_of: torch.dtype | None = None
 
 
 @attrs.frozen(eq=False)

@@ -13,7 +13,6 @@ from torch import Tensor, nn
 
 from gradspec._backends.devices import Device
 from gradspec._backends.registry import CPU
-from gradspec._core import trees
 from gradspec._core.calls import FunctionInput, invoke, named_tensors
 from gradspec._core.dtypes import at_precision
 from gradspec._core.errors import CheckFailed, NotApplicable, listed, within
@@ -29,7 +28,17 @@ from gradspec._engine.subject.construction import Constructor
 from gradspec._engine.subject.subject import Subject, move
 from gradspec._engine.subject.weights import Weights
 from gradspec._engine.variants import discrete, values
-from gradspec._engine.variants.variant import FORWARD_ONLY, PLAIN, RECORDING, Context, Layout, Variant, combined, under
+from gradspec._engine.variants.variant import (
+    FORWARD_ONLY,
+    PLAIN,
+    PROBING,
+    RECORDING,
+    Context,
+    Layout,
+    Variant,
+    combined,
+    under,
+)
 from gradspec._modules.casting import cast_call
 from gradspec._spec.entry import ModuleInfo
 from gradspec._spec.samples import ModuleInput
@@ -110,8 +119,8 @@ class Trial:
         `find` gets a new trial with the sample's seed, so the answer does not depend on which check asks first. The
         answer stays in memory with the sample, so keep it small.
         """
-        case = attrs.evolve(self.case, seed=self.case.weights_seed)
-        return self.subject.known(name, lambda: find(Trial.of(case)))
+        case = self.weights.case
+        return self.weights.facts.get(name, lambda: find(Trial.of(attrs.evolve(case, seed=case.weights_seed))))
 
     def inputs(self, call: FunctionInput | None = None) -> dict[str, Tensor]:
         """The tensors of a call by name."""
@@ -129,7 +138,8 @@ class Trial:
         free = {name: each for name, each in self.inputs(call).items() if id(each) in stale and "." not in name}
         call, kept = discrete.with_other_values(call, free, self._accepts, derive_seed(self.seed, draw))
         if kept and draw == 1:
-            self.note(f"no other valid values were found for {listed(map(repr, kept))}")
+            reason = f"no other valid values were found for {listed(map(repr, kept))}"
+            self.waive("input_not_varied", reason, tensors=[f"input {name!r}" for name in kept])
         return call
 
     def _accepts(self, call: FunctionInput) -> bool:
@@ -208,13 +218,18 @@ class Trial:
         return self.subject.module
 
     def step(self, *variants: Variant) -> Observation:
+        """Observes the module as built, under these variants, and puts its state back. All such steps share a module.
+
+        Use `observe` only for a module that the check has changed, or that must keep its state.
+        """
         view = self.varied(*variants)
-        return self._noted(view.subject.observe(view.module, view.variant))
+        variant = view.variant if view.variant.call is None else view.variant | PROBING
+        return self._noted(view.subject.observe(view.module, variant))
 
     def attempt(self, *variants: Variant) -> Observation | None:
-        """None if the module raises."""
+        """As `step`, but returns None if the module raises."""
         with contextlib.suppress(CheckFailed):
-            return self.step(*variants)
+            return self.step(*variants, PROBING)
         return None
 
     @functools.cached_property
@@ -251,8 +266,7 @@ class Trial:
         return self._noted(self.subject.advance(module, variant, is_repeatable=not self.device.lazy and run is None))
 
     def _noted(self, seen: Observation) -> Observation:
-        for note in trees.notes_on_hidden_tensors((seen.arguments.args, seen.arguments.kwargs), seen.result):
-            self.note(note)
+        self.evidence.waive_hidden_tensors(seen.arguments, seen.result)
         return seen
 
     # Judging
@@ -275,6 +289,7 @@ class Trial:
         *,
         precision: torch.dtype | None = None,
         exact_dtype: bool = True,
+        allows_autocast: bool = False,
     ) -> None:
         """Fails the case unless `actual` has every part of `expected`, up to rounding.
 
@@ -284,12 +299,16 @@ class Trial:
             sides: What the message calls the two.
             precision: The dtype whose rounding is allowed, by default the case's.
             exact_dtype: Whether the two must have the same dtypes.
+            allows_autocast: Whether to allow the rounding of a narrower dtype inside `actual` too, to the tensors that
+                depend on it. Autocast leaves float64 alone, so an `expected` in float64 does not show that.
         """
         expected = as_observation(expected)
         if not expected.parts:
             raise NotApplicable("the module returns nothing to compare")
-        rounding = Rounding(expected, precision or self.device.matmul_precision(self.dtype), self.case.tolerance)
-        self.judge(as_observation(actual), expected, rounding, sides, exact_dtype)
+        actual = as_observation(actual)
+        precision = precision or self.device.matmul_precision(self.dtype)
+        rounding = Rounding(expected, precision, self.case.tolerance, actual if allows_autocast else None)
+        self.judge(actual, expected, rounding, sides, exact_dtype)
 
     def judge(
         self, actual: Observation, expected: Observation, allowance: Allowance, sides: Sides, exact_dtype: bool = True

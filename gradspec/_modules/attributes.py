@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from gradspec._core.copying import gradient_hooks as gradient_hooks
 from gradspec._core.errors import must_work
 from gradspec._core.tensors import same_values
 from gradspec._core.trees import ATOMS, own_attributes
@@ -66,10 +67,6 @@ def is_lazy(module: nn.Module) -> bool:
 def registered_tensors(module: nn.Module) -> dict[str, Tensor]:
     """Parameters and buffers under all their names."""
     return dict([*module.named_parameters(remove_duplicate=False), *module.named_buffers(remove_duplicate=False)])
-
-
-def gradient_hooks(parameter: Tensor) -> list[Any]:
-    return list((parameter._backward_hooks or {}).values())
 
 
 def hook_tables(module: nn.Module) -> list[dict[int, Any]]:

@@ -16,60 +16,75 @@ from gradspec._core.rng import generator
 from gradspec._core.tensors import dense, is_plain, peak
 from gradspec._modules.attributes import parameters_and_buffers
 
-# No initialisation or training gives the first, and reused memory often does. The second is suspect only beside
-# subnormal numbers, which is what the upper half of a pointer reads as.
+#: Lines for a result's message, each with the names of the tensors whose values were replaced, if any were.
+Remarks = dict[str, tuple[str, ...]]
+
+# No initialisation or training gives a weight of this size, and reused memory often does.
 _HUGE = 1e12
+# This size is suspect only beside subnormal numbers, which is what the upper half of a pointer reads as.
 _LARGE = 1e3
 
 
 def _has_nan(tensor: Tensor) -> bool:
+    """Whether an ordinary floating tensor holds a NaN."""
     if nn.parameter.is_lazy(tensor) or not is_inexact(tensor.dtype) or not is_plain(tensor) or tensor.is_meta:
         return False
     values = dense(tensor)
     return not torch.equal(values, values)
 
 
-def _with_nan(module: nn.Module) -> list[str]:
+def _names_with_nan(module: nn.Module) -> list[str]:
+    """Returns the names of the parameters and buffers that hold a NaN."""
     if not any(map(_has_nan, parameters_and_buffers(module))):
         return []
     return [name for name, tensor in (*module.named_parameters(), *module.named_buffers()) if _has_nan(tensor)]
 
 
 def _fill(source: torch.Generator, tensor: Tensor) -> None:
+    """Fills a floating tensor with random values at the scale of a usual initialisation."""
     if is_inexact(tensor.dtype):
         fan_in = tensor.shape[-1] if tensor.dim() else 1
         tensor.copy_(torch.randn(tensor.shape, generator=source, device="cpu") / math.sqrt(fan_in))
 
 
-def constructed_with_values(construct: Callable[[], nn.Module], seed: int) -> tuple[nn.Module, list[str], list[str]]:
-    """The module, the same on every run, the names of the weights that had to be filled, and remarks."""
+def constructed_with_values(construct: Callable[[], nn.Module], seed: int) -> tuple[nn.Module, list[str], Remarks]:
+    """Returns the module with the same weights on every run, the names of those that had to be filled, and remarks.
+
+    The first construction finds unwritten memory by filling it with NaN. If there is any, a second one fills it with
+    random values instead, so that whatever the constructor derives from it is finite too.
+    """
     with nan_in_new_memory():
         module = construct()
-    if not (with_nan := _with_nan(module)):
-        return module, [], []
+    with_nan = _names_with_nan(module)
+    if not with_nan:
+        return module, [], {}
     with FillNewMemory(functools.partial(_fill, generator(seed, "uninitialized"))):
         module = construct()
-    still_nan = _with_nan(module)
-    remarks = [f"NaN as constructed: {listed(still_nan)}"] if still_nan else []
-    if filled := [name for name in with_nan if name not in still_nan]:
-        remarks.append(f"left uninitialised by the constructor, and filled with random values: {listed(filled)}")
+    still_nan = _names_with_nan(module)
+    filled = [name for name in with_nan if name not in still_nan]
+    remarks: Remarks = {}
+    if still_nan:
+        remarks[f"NaN as constructed: {listed(still_nan)}"] = ()
+    if filled:
+        remarks[f"left uninitialised by the constructor, and filled with random values: {listed(filled)}"] = (*filled,)
     return module, filled, remarks
 
 
 def _looks_uninitialized(values: Tensor) -> bool:
+    """Whether the values are NaN, or of sizes that only reused memory has."""
     if peak(values) < _LARGE:
         return False
     limits = torch.finfo(values.dtype)
     sizes = values[~(values <= limits.min)].abs()  # A mask may hold the lowest number, or -inf.
     if not sizes.numel():
         return False
-    largest = sizes.max().item()
     has_subnormals = bool(((sizes > 0) & (sizes < limits.tiny)).any())
-    return not largest < (_LARGE if has_subnormals else _HUGE)
+    limit = _LARGE if has_subnormals else _HUGE
+    return not sizes.max().item() < limit  # A NaN is not below the limit either.
 
 
-def fill_garbage(module: nn.Module, seed: int) -> list[str]:
-    """For an instance, whose memory is whatever it was. Returns remarks."""
+def fill_garbage(module: nn.Module, seed: int) -> Remarks:
+    """Fills the parameters of an existing module that look uninitialised with random values, and returns remarks."""
     source = generator(seed, "uninitialized")
     filled = []
     for name, parameter in module.named_parameters():
@@ -78,6 +93,6 @@ def fill_garbage(module: nn.Module, seed: int) -> list[str]:
         if not parameter.is_meta and _looks_uninitialized(parameter.detach()):
             _fill(source, parameter.detach())
             filled.append(name)
-    return (
-        [f"NaN or huge, as uninitialised memory is, and filled with random values: {listed(filled)}"] if filled else []
-    )
+    if not filled:
+        return {}
+    return {f"NaN or huge, as uninitialised memory is, and filled with random values: {listed(filled)}": (*filled,)}

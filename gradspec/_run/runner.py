@@ -1,4 +1,4 @@
-"""Runs one case: applies its rules, makes its trial, and gives its result."""
+"""Runs one case: applies its rules, makes its trial, and returns its result."""
 
 from __future__ import annotations
 
@@ -16,13 +16,17 @@ from gradspec._run.cases import PlannedCase
 from gradspec._run.judging import judge
 from gradspec._run.outcomes import Outcome, result_of
 from gradspec._run.plan import Options
-from gradspec._run.rule_matching import rules_for
+from gradspec._run.rule_matching import expects_crash, rules_for
 from gradspec._run.trials import running_case, trial_for
 from gradspec._spec.rules import Decoration, Rule, Skip, rules_of
 from gradspec._workers.calls import call_in_worker
 
 
 def _rules_and_claim(case: PlannedCase, options: Options) -> tuple[list[Rule], bool | None]:
+    """Returns the rules that apply to the case, and the entry's `supports_*` option for its check.
+
+    An audit runs the case as if nothing skipped it or expected it to fail.
+    """
     test = case.test
     rules = rules_for(case.address, test.entry.rules, options.rules)
     claim = test.entry.claim(test.check.claim) if test.check.claim else None
@@ -32,7 +36,7 @@ def _rules_and_claim(case: PlannedCase, options: Options) -> tuple[list[Rule], b
 
 
 def outcome_without_running(case: PlannedCase, options: Options) -> Outcome | None:
-    """The outcome of a case that a rule or the entry's options skip."""
+    """Returns the outcome of a case that a rule or the entry's options skip, or None if the case must run."""
     check = case.test.check
     rules, claim = _rules_and_claim(case, options)
     if skips := rules_of(Skip, rules):
@@ -45,50 +49,64 @@ def outcome_without_running(case: PlannedCase, options: Options) -> Outcome | No
 
 
 def environment_of(case: PlannedCase) -> Mapping[str, str] | None:
-    """The variables, if the case needs a process that starts with them."""
+    """Returns the environment variables that the case's process must start with, or None if any process will do."""
     return device_named(case.test.device).environment_for(case.test.check.name)
 
 
+def _worker_environment(case: PlannedCase, options: Options) -> Mapping[str, str] | None:
+    """Returns the variables for a worker if the case must not run in the user's own process, and else None."""
+    variables = environment_of(case)
+    if variables is None and any(map(expects_crash, rules_for(case.address, case.test.entry.rules, options.rules))):
+        return {}  # The crash or hang that a rule expects must not take the user's process along.
+    return variables
+
+
 def _judged(case: PlannedCase, options: Options) -> Outcome:
+    """Runs the case in this process. A kernel that failed on the device unnoticed makes it fail."""
     rules, claim = _rules_and_claim(case, options)
     trial = trial_for(case, options, rules)
+    device = trial.device
     outcome = None
     try:
         with running_case(trial):
             outcome = judge(case.test.check, trial, rules, claim)
-            is_spoiled(trial.device)
+            is_spoiled(device)  # It probes the device, and records the answer in SPOILED.
     except Exception:
-        # Once a device is spoiled, even putting its state back raises.
-        if outcome is None or trial.device.name not in SPOILED:
+        # Once a device is in a sticky error state, even putting its state back raises.
+        if outcome is None or device.name not in SPOILED:
             raise
-    if trial.device.name not in SPOILED or outcome.status in (*RED, Status.XFAILED):
+    if device.name not in SPOILED or outcome.status in (*RED, Status.XFAILED):
         return outcome
-    return Outcome(
-        Status.FAILED, f"a kernel failed on {trial.device.name}: {SPOILED[trial.device.name]}", Kind.EXCEPTION
-    )
+    return Outcome(Status.FAILED, f"a kernel failed on {device.name}: {SPOILED[device.name]}", Kind.EXCEPTION)
 
 
-def _outcome_with_devices(case: PlannedCase, options: Options, kinds: list[type[Device]]) -> Outcome:
+def _outcome_with_devices(case: PlannedCase, options: Options, device_classes: list[type[Device]]) -> Outcome:
+    """Runs the case in a worker, which first learns the devices that the user's process has registered."""
     known = known_devices()
-    known |= {kind.name: kind() for kind in kinds if type(known.get(kind.name)) is not kind}
+    for device_class in device_classes:
+        if type(known.get(device_class.name)) is not device_class:
+            known[device_class.name] = device_class()
     return _outcome(case, options, is_in_place=True)
 
 
 def _outcome_from_worker(case: PlannedCase, options: Options, variables: Mapping[str, str]) -> Outcome:
+    """Sends the case to a worker that starts with these environment variables."""
     if device_named(case.test.device).is_locked():
         raise Unavailable("it needs a process of its own, and this one holds the device; use `gradspec run`")
-    kinds = [type(device) for device in known_devices().values()]
+    device_classes = [type(device) for device in known_devices().values()]
     try:
-        return call_in_worker(_outcome_with_devices, case, options, kinds, variables=variables)
+        return call_in_worker(_outcome_with_devices, case, options, device_classes, variables=variables)
     except UsageError as error:
         raise Unavailable(f"the check needs a process of its own, and the entry does not get there: {error}") from None
 
 
 def _outcome(case: PlannedCase, options: Options, is_in_place: bool) -> Outcome:
+    """Skips the case, or runs it here or in a worker. Any exception but an interrupt becomes an outcome."""
     try:
         if skipped := outcome_without_running(case, options):
             return skipped
-        if not is_in_place and (variables := environment_of(case)) is not None:
+        variables = None if is_in_place else _worker_environment(case, options)
+        if variables is not None:
             return _outcome_from_worker(case, options, variables)
         return _judged(case, options)
     except NoVerdict as reason:
@@ -100,14 +118,17 @@ def _outcome(case: PlannedCase, options: Options, is_in_place: bool) -> Outcome:
 
 
 def run_case(case: PlannedCase, options: Options, is_in_place: bool = False) -> Result:
-    """Never raises, unless interrupted. `is_in_place` says that this process has the case's environment."""
+    """Returns the case's result, and raises only if interrupted.
+
+    `is_in_place` says that this process is a worker with the case's environment.
+    """
     start = time.perf_counter()
     outcome = _outcome(case, options, is_in_place)
     return result_of(case, options, outcome, time.perf_counter() - start)
 
 
 def run_cases(cases: Iterable[PlannedCase], options: Options) -> list[Result]:
-    """In the user's process, whose random state is as before afterwards."""
+    """Runs the cases in the user's process, whose random state is as before afterwards."""
     results = []
     running: list[str] = []
     with freeze_python_generators(), heartbeat(running.copy):

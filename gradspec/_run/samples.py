@@ -7,14 +7,30 @@ import warnings
 from collections.abc import Iterable, Iterator
 from typing import Any
 
+import attrs
 import torch
 
 from gradspec._backends.xla import without_patches
+from gradspec._core.calls import call_layers, convert_layers, copy_call
 from gradspec._core.errors import UsageError, entry_code
 from gradspec._core.rng import derive_seed, freeze_rng_state, seed_globals
+from gradspec._core.tensors import on_cpu_by_default
+from gradspec._engine.subject.sharing import forget_facts
+from gradspec._modules.cloning import CopyOf
 from gradspec._run.rule_validation import validate_entry, validate_sample_names
 from gradspec._spec.entry import ModuleInfo, call_sample_function
 from gradspec._spec.samples import ErrorModuleInput, ModuleInput, sample_names
+
+
+def _with_layers_prepared(sample: ModuleInput, dtype: torch.dtype, training: bool) -> ModuleInput:
+    """Returns the sample with each layer that is an argument of forward in the case's dtype and mode."""
+    if sample.forward_input is None or not call_layers(sample.forward_input):
+        return sample
+    call = convert_layers(copy_call(sample.forward_input), None, dtype)
+    if not training:
+        for layer in call_layers(call):
+            layer.eval()
+    return attrs.evolve(sample, forward_input=call)
 
 
 @functools.lru_cache(maxsize=64)
@@ -27,6 +43,7 @@ def samples_of(
         entry_code(field),
         freeze_rng_state(),
         without_patches(),
+        on_cpu_by_default(),
         torch.inference_mode(False),
         warnings.catch_warnings(),
     ):
@@ -40,12 +57,15 @@ def samples_of(
     for sample in samples:
         if not isinstance(sample, kind):
             raise UsageError(f"{field} must return {kind.__name__} records, not {sample!r:.80}")
+    if not errors and not isinstance(entry.module_cls, CopyOf):
+        samples = [_with_layers_prepared(sample, dtype, training) for sample in samples]
     return dict(zip(sample_names([sample.desc for sample in samples]), samples, strict=True))
 
 
 def forget_samples() -> None:
     """A sample function may read state that has changed since, and the samples keep their modules alive."""
     samples_of.cache_clear()
+    forget_facts()
     require_sound_entry.cache_clear()
 
 

@@ -13,8 +13,10 @@ import torch
 
 from gradspec._backends.modes import sparing_compilations
 from gradspec._backends.registry import device_named, using_device
+from gradspec._checks.registry import STORED_GROUP
 from gradspec._core.errors import NotApplicable, UsageError
 from gradspec._core.rng import derive_seed, seed_globals
+from gradspec._core.tensors import has_other_default_device, on_cpu_by_default
 from gradspec._engine import Trial
 from gradspec._engine.case import Case
 from gradspec._run.cases import PlannedCase, samples_for
@@ -25,6 +27,16 @@ from gradspec._spec.samples import ErrorModuleInput
 
 def _samples(test: Test, seed: int, draw: int = 0, dtype: torch.dtype | None = None) -> dict[str, Any]:
     return samples_for(attrs.evolve(test, dtype=dtype or test.dtype), seed, draw)
+
+
+def _sample_seed(case: PlannedCase, options: Options) -> int | None:
+    """Returns the seed that all checks of the sample share for their weights.
+
+    A snapshot stores only its case's seed, and must rebuild from that what the state_dict does not hold.
+    """
+    if case.test.check.group == STORED_GROUP:
+        return None
+    return derive_seed(options.seed, case.test.entry.name, case.address.sample)
 
 
 def trial_for(case: PlannedCase, options: Options, rules: Sequence[Rule] = ()) -> Trial:
@@ -46,7 +58,7 @@ def trial_for(case: PlannedCase, options: Options, rules: Sequence[Rule] = ()) -
             dtype=test.dtype,
             training=test.training,
             seed=derive_seed(options.seed, case.id),
-            sample_seed=derive_seed(options.seed, test.entry.name, name),
+            sample_seed=_sample_seed(case, options),
             tolerance=widest_tolerance(rules),
             sample_name=name,
             samples=functools.partial(_samples, test, seed=options.seed),
@@ -54,6 +66,7 @@ def trial_for(case: PlannedCase, options: Options, rules: Sequence[Rule] = ()) -
             error=error,
             snapshots=options.against,
             forbid_fallback=options.forbid_fallback,
+            sets_default_device=has_other_default_device(),
         )
     )
 
@@ -62,7 +75,14 @@ def trial_for(case: PlannedCase, options: Options, rules: Sequence[Rule] = ()) -
 def running_case(trial: Trial) -> Iterator[None]:
     on_device = using_device(trial.device, trial.case.device_index)
     # In this order, since inference_mode resets what a device may set.
-    with warnings.catch_warnings(), torch.inference_mode(False), torch.enable_grad(), on_device, sparing_compilations():
+    with (
+        warnings.catch_warnings(),
+        torch.inference_mode(False),
+        torch.enable_grad(),
+        on_device,
+        on_cpu_by_default(),
+        sparing_compilations(),
+    ):
         warnings.simplefilter("ignore")
         seed_globals(trial.seed)
         yield

@@ -1,97 +1,103 @@
-"""An allowance that, before it blames, measures how far rounding alone moves each tensor."""
+"""The usual tolerance: a fixed bound first and, before a difference is reported, the measured effect of rounding."""
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import sys
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 
 import attrs
 import torch
 from torch import Tensor
 
-from gradspec._backends.widening import FindNarrowing
 from gradspec._core import tolerances
-from gradspec._core.calls import call_tensors
-from gradspec._core.dtypes import epsilon, is_half, is_inexact
-from gradspec._core.errors import CheckFailed, Inconclusive, NoVerdict
-from gradspec._core.tensors import as_comparable, dense, has_information
-from gradspec._core.tolerances import RoundingProbe, Tolerance, largest_scale, residue_bound, same_algorithm, scale_of
-from gradspec._engine.compare.compare import Allowance, Pair
+from gradspec._core.dtypes import dtype_name, epsilon, is_half, is_inexact
+from gradspec._core.errors import Inconclusive
+from gradspec._core.tensors import has_information
+from gradspec._core.tolerances import RoundingProbe, Tolerance, residue_bound, same_algorithm, scale_of
+from gradspec._engine.compare.compare import Allowance, Pair, SecondLook, waive_pairs
 from gradspec._engine.compare.errors import ErrorSizes, allowance_used, allowed_errors
 from gradspec._engine.compare.form import Sides
+from gradspec._engine.compare.sensitivity import (
+    largest_gradient,
+    largest_input,
+    movement_under,
+    narrowings,
+    perturbed_tensors,
+    tensor_at,
+)
 from gradspec._engine.evidence import Evidence
-from gradspec._engine.observation import GRADIENT, SECOND_ORDER, Key, Observation, Perturbation, largest_input_size
-
-
-def largest_gradient(seen: Observation) -> float:
-    """The size of the terms of a gradient that cancels to zero, whose rounding it keeps."""
-    outputs = [each for each in seen.outputs.values() if is_inexact(each.dtype)]
-    places = {each.device for each in seen.outputs.values()}
-    given = [each for each in call_tensors(seen.arguments) if each.device in places and is_inexact(each.dtype)]
-    inputs = largest_scale(dense(each.detach()) for each in given)
-    return max(largest_scale(seen.tensors(GRADIENT, SECOND_ORDER).values()), largest_scale(outputs) / max(1.0, inputs))
-
-
-def coarsest_inside(seen: Observation, dtype: torch.dtype) -> torch.dtype:
-    """The narrowest dtype that the step computes in, if that is narrower than `dtype`."""
-    with contextlib.suppress(CheckFailed, NoVerdict), FindNarrowing(dtype) as narrowing:
-        if seen.rerun is not None:
-            seen.rerun(Perturbation(0.0))
-    return narrowing.coarsest
-
-
-def perturbed_tensors(seen: Observation, perturbation: Perturbation, pairs: Iterable[Pair]) -> dict[Key, Tensor]:
-    """Of these pairs, from a rerun. There are none if the perturbation leaves the module's domain."""
-    try:
-        parts = seen.rerun(perturbation).parts if seen.rerun else {}
-    except (CheckFailed, NoVerdict):
-        return {}
-    found = {pair: as_comparable(parts[pair.key].value) for pair in pairs if pair.key in parts}
-    return {pair.key: each for pair, each in found.items() if getattr(each, "shape", None) == pair.expected.shape}
+from gradspec._engine.observation import Key, Observation, Perturbation, largest_input_size
 
 
 class Rounding(Allowance):
-    def __init__(self, expected: Observation, precision: torch.dtype, by_rule: Tolerance | None) -> None:
+    """Allows what two correct runs of one computation may differ by.
+
+    Args:
+        expected: The observation whose rounding is measured.
+        precision: The dtype whose rounding is allowed.
+        by_rule: The user's own tolerance, which is allowed in any case.
+        narrower: The other observation, if the narrow dtypes inside it are allowed for as well.
+    """
+
+    def __init__(
+        self,
+        expected: Observation,
+        precision: torch.dtype,
+        by_rule: Tolerance | None,
+        narrower: Observation | None = None,
+    ) -> None:
         self._expected = expected
-        #: The dtype whose rounding is allowed.
+        self._narrower = narrower
         self._precision = precision if is_inexact(precision) else torch.float64
         self._by_rule = by_rule
+        #: For each part that depends on a narrower dtype inside the module, that dtype.
+        self._narrowed: dict[Key, torch.dtype] = {}
         #: How far rounding was seen to move a part.
         self._movement: dict[Key, ErrorSizes] = {}
         #: The values that rounding was seen to give a discrete part.
         self._flips: defaultdict[Key, list[Tensor]] = defaultdict(list)
-        #: The share of the largest gradient that long sums may leave of one whose terms cancel, once that is asked.
-        self._residue_of_sums = 0.0
+        #: For a gradient whose terms cancel, the share of the largest gradient that long sums may leave of it.
+        self._residue_of_sums: dict[Key, float] = {}
+        #: The parts whose true value is zero, but for rounding.
+        self._zeros: set[Key] = set()
+
+    # What is allowed
 
     @functools.cached_property
     def _largest_gradient(self) -> float:
         return largest_gradient(self._expected)
 
-    def _residue(self, dtype: torch.dtype) -> float:
-        return max(residue_bound(dtype), self._residue_of_sums) * self._largest_gradient
+    def _precision_of(self, pair: Pair) -> torch.dtype:
+        """Returns the dtype whose rounding this tensor is allowed."""
+        return self._narrowed.get(pair.key, self._precision)
 
-    def _is_all_rounding(self, pair: Pair) -> bool:
-        """A gradient whose terms cancel. They may share one error, which then adds up faster than any noise does."""
+    def _residue(self, pair: Pair, dtype: torch.dtype) -> float:
+        """Returns the size below which this gradient may be nothing but rounding in `dtype`."""
+        return max(residue_bound(dtype), self._residue_of_sums.get(pair.key, 0.0)) * self._largest_gradient
+
+    def _is_cancelled_gradient(self, pair: Pair) -> bool:
+        """Whether the gradient's terms cancel. They may share one error, which adds up faster than any noise does."""
         if not pair.is_gradient or pair.key not in self._movement:
             return False
         scale = scale_of(pair.expected)
-        is_negligible = scale <= self._residue(self._precision)
+        is_negligible = scale <= self._residue(pair, self._precision_of(pair))
         return is_negligible and self._movement[pair.key].largest > tolerances.LOOSEST_ALLOWANCE * scale
 
     def bound(self, pair: Pair) -> Tolerance:
         if pair.is_discrete:
             return Tolerance().widened(self._by_rule)
-        dtype = max(pair.actual.dtype, pair.expected.dtype, self._precision, key=epsilon)
-        if not is_half(dtype) and self._is_all_rounding(pair):
-            return Tolerance(self._residue(dtype)).widened(self._by_rule)
-        # In half precision, two eps of the largest gradient would be all of many another.
-        cancels = pair.is_gradient and (not is_half(dtype) or self._expected.rerun is None)
-        return same_algorithm(pair.expected, dtype, self._largest_gradient if cancels else 0.0).widened(self._by_rule)
+        dtype = max(pair.actual.dtype, pair.expected.dtype, self._precision_of(pair), key=epsilon)
+        if not is_half(dtype) and self._is_cancelled_gradient(pair):
+            return Tolerance(self._residue(pair, dtype)).widened(self._by_rule)
+        # In half precision, two eps of the largest gradient would be all of many another. It is measured instead.
+        may_cancel = pair.is_gradient and (not is_half(dtype) or self._expected.rerun is None)
+        size_of_terms = self._largest_gradient if may_cancel else 0.0
+        return same_algorithm(pair.expected, dtype, size_of_terms).widened(self._by_rule)
 
     def _with_movement(self, pair: Pair) -> Tolerance:
+        """Returns the fixed bound plus the measured movement."""
         bound = self.bound(pair)
         return Tolerance(bound.atol + self._movement.get(pair.key, ErrorSizes()).largest, bound.rtol)
 
@@ -107,65 +113,140 @@ class Rounding(Allowance):
         movement = self._movement[pair.key]
         return max(used, error.norm / (unmeasured + movement.norm), error.along / (unmeasured + movement.along))
 
-    def second_looks(self) -> Iterator[Callable[[list[Pair]], None]]:
-        if self._expected.rerun is not None:
-            yield self._find_precision
-            yield from (functools.partial(self._measure, probe) for probe in tolerances.ROUNDING_PROBES)
-            yield self._measure_long_sums
+    # Measuring, for the tensors that exceed the fixed bound
 
-    def _measure_long_sums(self, wrong: list[Pair]) -> None:
-        terms = largest_input_size(self._expected)
-        if terms > tolerances.SHORT_SUM and not is_half(self._precision):
-            probe = tolerances.long_sums(terms)
-            self._residue_of_sums = tolerances.RESIDUE_OF_LONG_SUMS * probe.backward_in_eps * epsilon(self._precision)
-            self._measure(probe, wrong)
+    def second_looks(self) -> Iterator[SecondLook]:
+        if self._expected.rerun is None:
+            return
+        yield self._find_narrowing
+        for probe in tolerances.ROUNDING_PROBES:
+            yield functools.partial(self._measure, probe)
+        yield self._measure_long_sums
+        yield self._measure_zeros
 
-    def _find_precision(self, _wrong: list[Pair]) -> None:
-        self._precision = coarsest_inside(self._expected, self._precision)
+    def _add_movement(self, key: Key, movement: ErrorSizes, factor: float = 1.0) -> None:
+        """Allows `factor` times this movement to the part, unless it is allowed more already."""
+        self._movement[key] = self._movement.get(key, ErrorSizes()).at_least(movement, factor)
+
+    def _find_narrowing(self, wrong: list[Pair]) -> None:
+        """Allows the rounding of a narrower dtype inside the module to the tensors that depend on it."""
+        keys = [pair.key for pair in wrong]
+        found = narrowings(self._expected, self._precision, keys)
+        if self._narrower is not None:
+            found = narrowings(self._narrower, self._precision, keys) | found
+        for key, narrowing in found.items():
+            if narrowing.dtype is None:
+                self._add_movement(key, narrowing.movement)
+            else:
+                self._narrowed[key] = narrowing.dtype
 
     def _measure(self, probe: RoundingProbe, wrong: list[Pair]) -> None:
-        eps = epsilon(self._precision)
-        for number in range(probe.runs):
-            perturbation = Perturbation(probe.size_in_eps * eps, number, probe.backward_in_eps * eps)
-            for key, moved in perturbed_tensors(self._expected, perturbation, wrong).items():
-                if not is_inexact(moved.dtype):
-                    self._flips[key].append(moved)
-                    continue
-                seen = ErrorSizes.of(moved, as_comparable(self._expected.parts[key].value))
-                self._movement[key] = self._movement.get(key, ErrorSizes()).at_least(seen, probe.factor)
+        """Reruns with noise on the inputs and weights, and allows each tensor a multiple of how far it moves."""
+        keys_by_precision = defaultdict(list)
+        for pair in wrong:
+            keys_by_precision[self._precision_of(pair)].append(pair.key)
+        for precision, keys in keys_by_precision.items():
+            eps = epsilon(precision)
+            for number in range(probe.runs):
+                perturbation = Perturbation(probe.size_in_eps * eps, number, probe.backward_in_eps * eps)
+                for key, moved in perturbed_tensors(self._expected, perturbation, keys).items():
+                    if is_inexact(moved.dtype):
+                        self._add_movement(key, ErrorSizes.of(moved, tensor_at(self._expected, key)), probe.factor)
+                    else:
+                        self._flips[key].append(moved)
+
+    def _measure_long_sums(self, wrong: list[Pair]) -> None:
+        """Measures again with more noise if the input is large, since the error of a sum grows with its length."""
+        terms = largest_input_size(self._expected)
+        if terms <= tolerances.SHORT_SUM:
+            return
+        probe = tolerances.long_sums(terms)
+        in_full_precision = [pair for pair in wrong if not is_half(self._precision_of(pair))]
+        for pair in in_full_precision:
+            noise = probe.backward_in_eps * epsilon(self._precision_of(pair))
+            self._residue_of_sums[pair.key] = tolerances.RESIDUE_OF_LONG_SUMS * noise
+        self._measure(probe, in_full_precision)
+
+    def _measure_zeros(self, wrong: list[Pair]) -> None:
+        """Allows the rounding of intermediate results to the tensors whose true value is zero.
+
+        The mean of a normalised tensor is zero at every input, so noise on the inputs does not move it. Only such zeros
+        get this allowance: for any other tensor it would excuse an unstable formula.
+        """
+        probe = tolerances.INTERMEDIATE_PROBE
+        negligible = tolerances.ZERO_IN_EPS * epsilon(torch.float32) * min(1.0, largest_input(self._expected))
+        is_tiny = functools.partial(_is_tiny, largest_scale=max(1.0, largest_input(self._expected)))
+        candidates = [pair for pair in wrong if not pair.is_discrete and is_tiny(pair)]
+        for precision in {self._precision_of(pair) for pair in candidates}:
+            pairs = [pair for pair in candidates if self._precision_of(pair) == precision]
+            noise = probe.size_in_eps * epsilon(precision)
+            perturbations = [Perturbation(0.0, number, in_results=noise) for number in range(probe.runs)]
+            movement = movement_under(self._expected, perturbations, [pair.key for pair in pairs])
+            for pair in pairs:
+                moved_by = movement[pair.key].largest
+                # What the expected side's own rounding leaves of a zero is smaller by the ratio of the two precisions.
+                ratio = epsilon(pair.expected.dtype) / epsilon(precision)
+                residue = max(tolerances.ZERO_IN_EPS * ratio * moved_by, negligible)
+                if scale_of(pair.expected) <= min(residue, probe.factor * moved_by):
+                    self._zeros.add(pair.key)
+                    self._add_movement(pair.key, movement[pair.key], probe.factor)
+
+    # What a pass means
 
     def _would_pass_zero(self, pair: Pair) -> bool:
+        """Whether the tolerance is so wide that zeros in place of the actual tensor would pass."""
         return self.share_used(attrs.evolve(pair, actual=torch.zeros_like(pair.actual))) <= 1
 
     def is_informative(self, pair: Pair) -> bool:
         return has_information(pair.expected) and (pair.used == 0 or not self._would_pass_zero(pair))
 
-    def conclude(self, pairs: Iterable[Pair], evidence: Evidence) -> None:
-        for pair in pairs:
-            if pair.key in self._movement:
-                self._require_decided(pair, evidence)
+    def conclude(self, pairs: list[Pair], evidence: Evidence) -> None:
+        undecided = [pair for pair in pairs if pair.key in self._movement and not self._is_decided(pair)]
+        for pair in undecided:
+            if not self._is_zero(pair):
+                raise Inconclusive(
+                    f"{pair.label} differs, but rounding alone moves it as far (a kink or a tie?); "
+                    "choose a sample away from it"
+                )
+        zeros = [pair for pair in pairs if pair in undecided or pair.key in self._zeros]
+        waive_pairs(evidence, "zero_by_rounding", "not judged, since it is no larger than its rounding", zeros)
+        for dtype in _distinct(self._narrowed.values()):
+            narrowed = [pair for pair in pairs if self._narrowed.get(pair.key) == dtype]
+            reason = f"held to {dtype_name(dtype)}, in which the module computes it"
+            waive_pairs(evidence, "narrow_dtype_inside", reason, narrowed)
+        flipped = [pair for pair in pairs if pair.key in self._flips]
+        waive_pairs(evidence, "tie", "differs only as far as rounding changes it (a tie?)", flipped)
 
-    def _require_decided(self, pair: Pair, evidence: Evidence) -> None:
-        """A result that cancels to zero is all rounding, and is rightly held to no more than that."""
-        scale = scale_of(pair.expected)
-        movement = self._movement[pair.key].largest
-        if is_half(self._precision):
-            is_decided = not self._would_pass_zero(pair)
-        else:
-            residue = tolerances.RESIDUE_IN_EPS * epsilon(self._precision)
-            is_decided = movement <= max(tolerances.LOOSEST_ALLOWANCE * scale, residue)
-        if is_decided:
-            return
-        size = scale if is_half(self._precision) else max(scale, movement)
-        if pair.is_gradient and size <= self._residue(self._precision):
-            evidence.note(f"not judged, since it is no larger than its rounding: the {pair.label}")
-            return
-        raise Inconclusive(
-            f"{pair.label} differs, but rounding alone moves it as far (a kink or a tie?); choose a sample away from it"
-        )
+    def _is_decided(self, pair: Pair) -> bool:
+        """Whether the measured tolerance is narrow enough for a pass to mean something."""
+        precision = self._precision_of(pair)
+        if is_half(precision):
+            return not self._would_pass_zero(pair)
+        residue = tolerances.RESIDUE_IN_EPS * epsilon(precision)
+        return self._movement[pair.key].largest <= max(tolerances.LOOSEST_ALLOWANCE * scale_of(pair.expected), residue)
+
+    def _is_zero(self, pair: Pair) -> bool:
+        """Whether the tensor cancels to zero. It is then all rounding, and is rightly held to no more than that."""
+        if pair.key in self._zeros:
+            return True
+        precision = self._precision_of(pair)
+        size = scale_of(pair.expected)
+        if not is_half(precision):
+            size = max(size, self._movement[pair.key].largest)
+        return pair.is_gradient and size <= self._residue(pair, precision)
 
     def described(self, pair: Pair, sides: Sides) -> tuple[str, int]:
-        # If only its norm is too large, no element is beyond the measured allowance.
+        # If only its norm is too large, no element is beyond the measured tolerance.
         measured = self._with_movement(pair)
         has_wrong_element = allowance_used(pair.actual, pair.expected, measured) > 1
         return pair.described(measured if has_wrong_element else self.bound(pair), sides)
+
+
+def _is_tiny(pair: Pair, largest_scale: float) -> bool:
+    """Whether the expected tensor is small enough to be a zero at all. This spares the others the reruns."""
+    return scale_of(pair.expected) <= tolerances.LARGEST_RESIDUE * largest_scale
+
+
+def _distinct(dtypes: Iterable[torch.dtype]) -> list[torch.dtype]:
+    """Returns each dtype once, in order."""
+    return list(dict.fromkeys(dtypes))

@@ -13,12 +13,13 @@ from torch import Tensor, nn
 
 from gradspec._backends.autograd import backward, is_lazy_zero, require_differentiable
 from gradspec._core import trees
-from gradspec._core.calls import FunctionInput, argument_names, map_call, named_tensors
+from gradspec._core.calls import FunctionInput, argument_names, call_layers, convert_layers, map_call, named_tensors
 from gradspec._core.dtypes import is_inexact
 from gradspec._core.errors import listed, must_work
 from gradspec._core.layouts import has_stored_values, stored_values, with_stored_values
 from gradspec._core.rng import generator, noise_like
 from gradspec._core.tensors import dense, detached_copy, is_plain, with_gaps
+from gradspec._core.waivers import Waiver
 from gradspec._engine.case import Case
 from gradspec._engine.evidence import Evidence
 from gradspec._engine.step.step import forward, masked, reseed, surroundings
@@ -106,6 +107,13 @@ def _own(gradient: Tensor) -> Tensor:
     return dense(gradient.detach() if gradient.requires_grad else gradient)
 
 
+def _with_layers_on(place: torch.device, call: FunctionInput) -> FunctionInput:
+    """Returns the call with the same tensors, and with copies of its layers on that device."""
+    if not call_layers(call):
+        return call
+    return convert_layers(map_call(lambda tensor: tensor, call), place, None)
+
+
 class ModuleFunction(GraphFunction):
     """Takes the module over: its parameters end up holding the last values tried."""
 
@@ -113,9 +121,9 @@ class ModuleFunction(GraphFunction):
         self.case = case
         self.module = module
         self.variant = PLAIN
-        self.call = call
+        self.call = _with_layers_on(case.place, call)
         self.arguments = argument_names(module.forward, call)
-        self._note = evidence.note
+        self._evidence = evidence
         inputs = {name: each for name, each in named_tensors(module.forward, call).items() if each.requires_grad}
         parameters = {
             name: each for name, each in module.named_parameters() if each.requires_grad and is_inexact(each.dtype)
@@ -123,7 +131,8 @@ class ModuleFunction(GraphFunction):
         self.inputs = {name: each for name, each in inputs.items() if has_stored_values(each)}
         self.parameters = {name: each for name, each in parameters.items() if is_plain(each)}
         if left_out := [name for name in (*inputs, *parameters) if name not in {**self.inputs, **self.parameters}]:
-            self._note(f"not checked, since tensors of their layout cannot be varied: {listed(left_out)}")
+            reason = f"not checked, since tensors of their layout cannot be varied: {listed(left_out)}"
+            evidence.waive(Waiver(rule="unusual_layout", reason=reason, tensors=left_out, leaves_unchecked=True))
         self.variables = [Variable("input", name) for name in self.inputs]
         self.variables += [Variable("parameter", case.prefix + name) for name in self.parameters]
         self.values = list(map(stored_values, self.inputs.values()))
@@ -167,8 +176,7 @@ class ModuleFunction(GraphFunction):
         return [dense(tensor) for tensor in trees.tensor_values(result) if is_inexact(tensor.dtype)]
 
     def _name_outputs(self, result: Any) -> None:
-        for note in trees.notes_on_hidden_tensors((self.call.args, self.call.kwargs), result):
-            self._note(note)
+        self._evidence.waive_hidden_tensors(self.call, result)
         found = [leaf for leaf in trees.tensor_leaves(result, "output") if is_inexact(leaf.value.dtype)]
         self.output_names = [leaf.label for leaf in found]
         self.output_paths = [leaf.path for leaf in found]

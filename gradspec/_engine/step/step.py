@@ -15,9 +15,10 @@ from torch import Tensor, nn
 
 from gradspec._backends import autograd
 from gradspec._backends.draws import Draw, OtherDraws, Record, Replay, math_attention
+from gradspec._backends.modes import uncompiled
 from gradspec._backends.widening import ChangeBeforeQuantising
 from gradspec._core import trees
-from gradspec._core.calls import FunctionInput, map_call, named_tensors, sent_to
+from gradspec._core.calls import FunctionInput, call_layers, map_call, named_layer_parameters, named_tensors, sent_to
 from gradspec._core.dtypes import is_inexact
 from gradspec._core.errors import must_work
 from gradspec._core.rng import cotangent_for, derive_seed, seed_globals
@@ -36,23 +37,28 @@ from gradspec._engine.observation import (
     Perturbation,
     output_parts,
 )
+from gradspec._engine.step.guards import CheckOnCpuFirst
+from gradspec._engine.step.noise import NoisyResults
 from gradspec._engine.variants import values
-from gradspec._engine.variants.variant import NO_GRAD, Variant, under
+from gradspec._engine.variants.variant import NO_GRAD, PROBING, Variant, under
 from gradspec._modules.saved_state import SavedState, preserving
 from gradspec._numerics.function import Variable
 
+#: By the name of their variable. None stands for a gradient that backward did not give.
 Gradients = dict[str, Tensor | None]
 # A larger gradient from torch's own backward is kept as it is, since nothing else holds it.
 _LARGEST_COPIED = 2**16
 
 
 def reseed(case: Case, seed: int) -> None:
+    """Seeds every generator from which the module may draw."""
     seed_globals(seed)
     case.device.seed(seed)
 
 
 @contextmanager
 def _replaying(case: Case, draws: Sequence[Draw]) -> Iterator[None]:
+    """Plays recorded random numbers back. Raises OtherDraws if the module got others."""
     state = case.device.rng_state()
     with Replay(draws) as replay:
         yield
@@ -61,10 +67,14 @@ def _replaying(case: Case, draws: Sequence[Draw]) -> Iterator[None]:
 
 
 def surroundings(case: Case, module: nn.Module, variant: Variant) -> contextlib.ExitStack:
-    """The contexts of forward and backward, already entered."""
+    """Enters the contexts of forward and backward, and returns the stack that leaves them."""
     with contextlib.ExitStack() as stack:
         stack.enter_context(torch.set_grad_enabled(variant.order != 0))
         stack.enter_context(case.device.kernels_for(module))
+        if case.sets_default_device:
+            stack.enter_context(case.place)
+        if variant.is_probe and case.device.asserts_asynchronously:
+            stack.enter_context(CheckOnCpuFirst())
         if variant.order == 2:
             stack.enter_context(math_attention())
         if variant.draws:
@@ -75,23 +85,30 @@ def surroundings(case: Case, module: nn.Module, variant: Variant) -> contextlib.
 
 
 def forward(module: nn.Module, variant: Variant, call: FunctionInput) -> Any:
+    """Calls the module. An exception becomes a CheckFailed."""
     with must_work("forward"):
         return variant.run(module, call)
 
 
 def masked(result: Any, variant: Variant, call: FunctionInput) -> Any:
+    """Returns the result with zero wherever the variant says that any value is right."""
     return result if variant.masks_result is None else variant.masks_result(result, call)
 
 
 def _gradient_parts(kind: str, gradients: Gradients, leaves: dict[str, Tensor]) -> Parts:
-    def or_zero(name: str, gradient: Tensor | None) -> Tensor:
-        return torch.zeros_like(dense(leaves[name].detach())) if gradient is None else gradient
-
-    return {(kind, name): Part(f"{kind} of {name}", or_zero(name, each)) for name, each in gradients.items()}
+    """Returns a part for each gradient. A missing one gets zeros, so that it has the shape of its variable."""
+    parts: Parts = {}
+    for name, gradient in gradients.items():
+        if gradient is None:
+            gradient = torch.zeros_like(dense(leaves[name].detach()))
+        parts[kind, name] = Part(f"{kind} of {name}", gradient)
+    return parts
 
 
 @attrs.frozen
 class _Step:
+    """One forward and backward of a module under a variant."""
+
     case: Case
     module: nn.Module
     variant: Variant
@@ -100,47 +117,52 @@ class _Step:
 
     @property
     def seed(self) -> int:
+        """Seeds the module's random numbers and the cotangents."""
         return self.case.seed if self.variant.seed is None else self.variant.seed
 
     def varied(self, variant: Variant) -> _Step:
-        return attrs.evolve(self, variant=self.variant | variant)
+        """Returns the same step with a further variant."""
+        return _Step(self.case, self.module, self.variant | variant, self.signature)
 
-    def perturbed(self, start: SavedState, perturbation: Perturbation) -> Observation:
+    def rerun(self, start: SavedState, perturbation: Perturbation) -> Observation:
+        """Takes the step again from the state `start`, with noise. The module's present state is kept."""
         source = np.random.default_rng(derive_seed(self.seed, abs(perturbation.size), perturbation.number))
         perturb = functools.partial(values.perturbed, size=perturbation.size, source=source)
-        noise = functools.partial(values.with_noise, size=perturbation.in_backward, source=source)
         with preserving(self.module), autograd.changing_saturated_outputs(perturb):
             start.restore()
-            for parameter in self.module.parameters():
-                parameter.data.copy_(perturb(parameter).detach())
+            if perturbation.size:
+                for parameter in self.module.parameters():
+                    parameter.data.copy_(perturb(parameter).detach())
             call = map_call(lambda tensor: values.keeping_units(tensor, perturb), self._call(torch.device("cpu")))
-            variant = Variant(call=call, backward_noise=noise if perturbation.in_backward else None)
-            if share := perturbation.before_quantising:
-                variant |= under(lambda: ChangeBeforeQuantising(lambda tensor: tensor * (1 + share)))
+            variant = Variant(call=call, records_draws=False) | PROBING | _noise_inside(perturbation, source)
             return self.varied(variant).take()
 
     def _call(self, place: torch.device) -> FunctionInput:
-        return sent_to(place, self.variant.call or self.case.call, self.variant.dtype)
+        """Returns a copy of the arguments on that device."""
+        call = sent_to(place, self.variant.call or self.case.call, self.variant.dtype)
+        if not self.module.training:
+            for layer in call_layers(call):
+                layer.eval()
+        return call
 
-    def _leaves(self, call: FunctionInput) -> dict[str, Tensor]:
-        named = {Variable("input", name): each for name, each in named_tensors(self.signature, call).items()}
-        named |= {Variable("parameter", name): each for name, each in self.module.named_parameters()}
-        return {str(variable): each for variable, each in named.items() if each.requires_grad}
+    def _leaves(self, call: FunctionInput, passed: FunctionInput) -> dict[str, Tensor]:
+        """Returns the tensors to differentiate, by name. The layers in `passed` are other copies than in `call`."""
+        inputs = named_tensors(self.signature, call) | named_layer_parameters(self.signature, passed)
+        named = {Variable("input", name): tensor for name, tensor in inputs.items()}
+        named |= {Variable("parameter", name): tensor for name, tensor in self.module.named_parameters()}
+        return {str(variable): tensor for variable, tensor in named.items() if tensor.requires_grad}
 
     def take(self) -> Observation:
-        """Changes the module's state as any call would."""
+        """Runs forward and backward. It changes the module's state as any call would."""
         variant = self.variant if self.case.entry.differentiable else self.variant | NO_GRAD
         call = self._call(self.case.place)
-        leaves = self._leaves(call) if variant.order else {}
         layout = variant.input_layout or writable
-        record = Record()
+        record = Record() if variant.records_draws else None
         reseed(self.case, self.seed)
         generator_state = self.case.device.rng_state()
-        with (
-            record if variant.records_draws else contextlib.nullcontext(),
-            surroundings(self.case, self.module, variant),
-        ):
+        with record or contextlib.nullcontext(), surroundings(self.case, self.module, variant):
             passed = map_call(lambda tensor: layout(tensor) if is_plain(tensor) else tensor, call)
+            leaves = self._leaves(call, passed) if variant.order else {}
             result = forward(self.module, variant, passed)
             drew = not torch.equal(generator_state, self.case.device.rng_state())
             parts = output_parts(masked(result, variant, passed))
@@ -148,37 +170,41 @@ class _Step:
         for name, buffer in self.module.named_buffers(remove_duplicate=False):
             parts[BUFFER, name] = Part(f"buffer '{name}'", buffer)
         parts |= self._extra_parts(gradients) | self._written_inputs(call, passed)
-        missing = {name for name, each in gradients.items() if each is None}
-        return Observation(self._copied(parts, result), missing, result, passed, leaves, drew, record.tape)
+        missing = {name for name, gradient in gradients.items() if gradient is None}
+        draws = record.tape if record else []
+        return Observation(self._copied(parts, result), missing, result, passed, leaves, drew, draws)
 
     def _differentiate(self, parts: Parts, leaves: dict[str, Tensor]) -> Gradients:
         """Adds the gradients to `parts`, and returns those of first order."""
         outputs = {key: part.value for key, part in parts.items() if isinstance(part.value, Tensor)}
         with must_work("backward"):
-            gradients, cotangents = self._pull(outputs, leaves, create_graph=self.variant.order == 2)
+            gradients, cotangents = self._backward(outputs, leaves, create_graph=self.variant.order == 2)
         parts |= _gradient_parts(GRADIENT, gradients, leaves)
         if self.variant.order == 2:
-            given: dict[Key, Tensor] = {(name,): each for name, each in gradients.items() if each is not None}
+            given: dict[Key, Tensor] = {(name,): tensor for name, tensor in gradients.items() if tensor is not None}
             with must_work("the backward of backward"):
                 autograd.require_differentiable(given.values())
-                second, _ = self._pull(given, leaves | cotangents, create_graph=False)
+                second, _ = self._backward(given, leaves | cotangents, create_graph=False)
             parts |= _gradient_parts(SECOND_ORDER, second, leaves | cotangents)
         return gradients
 
     def _cotangent(self, key: Key, output: Tensor) -> Tensor:
+        """Returns the variant's cotangent for this output, or else a random one."""
         given = (self.variant.cotangents or {}).get(key)
         if given is None or given.shape != output.shape:
             return cotangent_for(output, self.seed, key).to(output.device)
         return given.to(output.device, output.dtype, copy=True)
 
-    def _pull(
+    def _backward(
         self, outputs: dict[Key, Tensor], leaves: dict[str, Tensor], create_graph: bool
     ) -> tuple[Gradients, dict[str, Tensor]]:
-        """The gradients under random cotangents, and those cotangents."""
+        """Returns the gradients of the leaves, and the cotangents that gave them."""
         if not leaves:
             return {}, {}
         variant = self.variant
-        roots = {key: dense(each) for key, each in outputs.items() if is_inexact(each.dtype) and each.requires_grad}
+        roots = {
+            key: dense(output) for key, output in outputs.items() if is_inexact(output.dtype) and output.requires_grad
+        }
         cotangents = {
             f"the cotangent of {'.'.join(key)}": self._cotangent(key, root).requires_grad_(create_graph)
             for key, root in roots.items()
@@ -197,50 +223,75 @@ class _Step:
         return dict(zip(leaves, found, strict=True)), cotangents
 
     def _extra_parts(self, gradients: Gradients) -> Parts:
+        """Returns the further tensors that the variant wants observed."""
         if self.variant.extras is None:
             return {}
-        found = {name: gradients.get(str(Variable("parameter", name))) for name, _ in self.module.named_parameters()}
-        added = self.variant.extras(
-            self.module, {name: each.detach() for name, each in found.items() if each is not None}
-        )
-        return {(EXTRA, label): Part(label, each) for label, each in added.items()}
+        by_parameter = {}
+        for name, _ in self.module.named_parameters():
+            gradient = gradients.get(str(Variable("parameter", name)))
+            if gradient is not None:
+                by_parameter[name] = gradient.detach()
+        extras = self.variant.extras(self.module, by_parameter)
+        return {(EXTRA, label): Part(label, tensor) for label, tensor in extras.items()}
 
     def _written_inputs(self, given: FunctionInput, passed: FunctionInput) -> Parts:
-        """A kernel for inference often leaves its result in an argument."""
+        """Returns the inputs that an inference-only module wrote to. Such a kernel often leaves its result there."""
         if self.case.entry.differentiable:
             return {}
-        before, after = (named_tensors(self.signature, call) for call in (given, passed))
+        before = named_tensors(self.signature, given)
+        after = named_tensors(self.signature, passed)
         written = [name for name in before if name in after and not same_values(after[name], before[name])]
         return {(WRITTEN, name): Part(f"input {name!r} afterwards", after[name]) for name in written}
 
+    def _uncopied_gradients(self, tensors: dict[Key, Tensor], result: Any) -> set[Key]:
+        """Returns the keys of the large gradients that nothing can overwrite, as a handwritten backward might."""
+        if self.variant.order != 1 or self.variant.accumulates or not self.case.computes_in_place:
+            return set()
+        gradients = {key: tensor for key, tensor in tensors.items() if key[0] == GRADIENT and is_plain(tensor)}
+        large = {key for key, gradient in gradients.items() if gradient.numel() > _LARGEST_COPIED}
+        if large and autograd.has_handwritten_backward(trees.tensors(result)):
+            return set()
+        return large
+
     def _copied(self, parts: Parts, result: Any) -> Parts:
+        """Returns the parts with detached copies of their tensors, which later steps cannot change."""
         if self.variant.stays_pending:
             return parts
         tensors = {key: part.value for key, part in parts.items() if isinstance(part.value, Tensor)}
-        large = [
-            key
-            for key, each in tensors.items()
-            if key[0] == GRADIENT and each.numel() > _LARGEST_COPIED and is_plain(each)
-        ]
-        is_plain_backward = self.variant.order == 1 and not self.variant.accumulates and self.case.computes_in_place
-        if large and is_plain_backward and not autograd.has_handwritten_backward(trees.tensors(result)):
-            tensors = {key: each for key, each in tensors.items() if key not in large}
+        for key in self._uncopied_gradients(tensors, result):
+            del tensors[key]
         with must_work("computing the results"):
             copies = self.case.copies_of(list(tensors.values()))
         return parts | {key: Part(parts[key].label, dense(copy)) for key, copy in zip(tensors, copies, strict=True)}
 
 
+def _noise_inside(perturbation: Perturbation, source: np.random.Generator) -> Variant:
+    """Returns the variant that adds the perturbation's noise inside forward and backward."""
+    variant = Variant()
+    if perturbation.in_backward:
+        noise = functools.partial(values.with_noise, size=perturbation.in_backward, source=source)
+        variant |= Variant(backward_noise=noise)
+    if perturbation.before_quantising:
+        factor = 1 + perturbation.before_quantising
+        variant |= under(lambda: ChangeBeforeQuantising(lambda tensor: tensor * factor))
+    if perturbation.in_results:
+        variant |= under(uncompiled, lambda: NoisyResults(perturbation.in_results, perturbation.results_of, source))
+    return variant
+
+
 def step(
     case: Case, module: nn.Module, variant: Variant, signature: Callable[..., Any], start: SavedState | None
 ) -> Observation:
-    """The module keeps what the call does to it. With its state from before as `start`, rounding can be measured."""
-    taken = _Step(case, module, variant, signature)
-    seen = taken.take()
+    """Runs forward and backward under the variant. The module keeps what the call does to it.
+
+    `start` is the module's state from before. With it, the observation can be run again to measure its rounding.
+    """
+    planned = _Step(case, module, variant, signature)
+    seen = planned.take()
     if start is None:
         return seen
     if variant.records_draws and seen.drew and case.device.name != "cpu":
         start.restore()
-        taken = taken.varied(under(math_attention))  # A fused attention kernel draws out of sight.
-        seen = taken.take()
-    unrecorded = taken.varied(Variant(records_draws=False))
-    return attrs.evolve(seen, rerun=functools.partial(unrecorded.perturbed, start))
+        planned = planned.varied(under(math_attention))  # A fused attention kernel draws out of sight.
+        seen = planned.take()
+    return attrs.evolve(seen, rerun=functools.partial(planned.rerun, start))

@@ -1,4 +1,4 @@
-"""The module of a case, as a variant wants it."""
+"""Builds the module of a case as a variant wants it, runs steps on it, and puts its state back."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ import functools
 import math
 import types
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import attrs
 from torch import nn
@@ -20,19 +20,19 @@ from gradspec._engine.case import Case
 from gradspec._engine.observation import Observation
 from gradspec._engine.step.step import step
 from gradspec._engine.subject.construction import Constructor
-from gradspec._engine.subject.memory import LARGE, element_count, require_memory
-from gradspec._engine.subject.weights import Moves, Probe, Weights, degenerate_tensors, search_moves
-from gradspec._engine.variants.variant import NO_GRAD, Variant, under
+from gradspec._engine.subject.degeneracy import degenerate_tensors
+from gradspec._engine.subject.memory import COPIES_FOR_ONE_CALL, LARGE, element_count, require_memory
+from gradspec._engine.subject.perturbation import Moves, Probe, search_moves
+from gradspec._engine.subject.weights import Weights
+from gradspec._engine.variants.variant import NO_GRAD, PROBING, Variant, under
 from gradspec._modules.casting import cast_module
 from gradspec._modules.cpu_inputs import keep_on_cpu
+from gradspec._modules.isolation import ProtectOriginal
 from gradspec._modules.saved_state import SavedState
-
-Found = TypeVar("Found")
-_COPIES_FOR_ONE_CALL = 2
 
 
 def move(case: Case, module: nn.Module) -> nn.Module:
-    """To the case's device, in place."""
+    """Moves the module to the case's device in place, and returns it."""
     if case.device is not CPU:
         with must_work(f"moving the module to {case.device.name}"):
             module.to(case.place)
@@ -42,9 +42,73 @@ def move(case: Case, module: nn.Module) -> nn.Module:
 
 
 def _signature_of(module: nn.Module) -> Callable[..., Any]:
-    """Its forward, without keeping the module alive."""
+    """Returns something with the signature of the module's forward that does not keep the module alive."""
     function = getattr(module.forward, "__func__", None)
     return module.forward if function is None else types.MethodType(function, object())
+
+
+def _constructor_for(case: Case, weights: Weights) -> Constructor:
+    """Returns the constructor of the case's module."""
+    return Constructor(
+        case.entry.module_cls,
+        case.sample,
+        case.dtype,
+        case.training,
+        case.weights_seed,
+        weights.remarks,
+        may_stay_on="cpu" if case.device.lazy else case.place.type,
+        has_valid_arguments=case.entry.lenient,  # Our tools write those entries, from calls that worked.
+    )
+
+
+class _Scout:
+    """Finds out the facts that all checks of a sample share.
+
+    It always uses a new module, the original sample and the seed of the weights, so that what it finds does not depend
+    on the check that asks. A lazy device would compile each probe, so the CPU stands in for it.
+    """
+
+    def __init__(self, weights: Weights) -> None:
+        case = weights.case
+        self._case = attrs.evolve(case, device=CPU if case.device.lazy else case.device, seed=case.weights_seed)
+        self._weights = weights
+
+    def new_module(self) -> nn.Module:
+        """Returns the module at its initial weights."""
+        return _constructor_for(self._case, self._weights).build()
+
+    def _probe_of(self, module: nn.Module) -> Probe:
+        """Returns a function that takes a step under a variant, and puts the module's state back."""
+        move(self._case, module)
+
+        def probe(variant: Variant) -> Observation:
+            start = SavedState(module)
+            try:
+                return step(self._case, module, variant | PROBING, module.forward, None)
+            finally:
+                start.restore()
+
+        return probe
+
+    def search_moves(self, names: list[str]) -> Moves:
+        """Returns perturbed values for the named tensors, at which the module still works."""
+        module = self.new_module()
+        return search_moves(module, names, self._probe_of(module), self._case.seed)
+
+    def count_activations(self) -> int:
+        """Returns the number of elements in the tensors that one forward makes."""
+        work = CountWork()
+        probe = self._probe_of(self.new_module())
+        with contextlib.suppress(CheckFailed):  # The check itself will report that.
+            probe(NO_GRAD | under(lambda: work))
+        return work.made
+
+    def require_isolation(self) -> None:
+        """Raises a UsageError if a copy of the user's instance would run the instance itself."""
+        protection = ProtectOriginal(self._case.entry.module_cls.module)
+        with contextlib.suppress(CheckFailed):  # The check itself will report that.
+            module = move(self._case, self.new_module())
+            step(self._case, module, NO_GRAD | PROBING | under(lambda: protection), module.forward, None)
 
 
 class Subject:
@@ -54,104 +118,92 @@ class Subject:
         self._case = case
         self._variant = variant
         self.weights = weights
-        self.constructor = Constructor(
-            case.entry.module_cls,
-            case.sample,
-            case.dtype,
-            case.training,
-            case.seed,
-            weights.remarks,
-            may_stay_on="cpu" if case.device.lazy else case.place.type,
-        )
-        #: Known once a module has been built.
+        self.constructor = _constructor_for(case, weights)
+        #: Has the signature of forward. It is known once a module has been built.
         self.signature: Callable[..., Any] | None = None
 
-    def known(self, name: str, find: Callable[[], Found]) -> Found:
-        """The checks of an instance all have the same weights, so the first finds it out for the others."""
-        if not self.constructor.is_instance:
-            return find()
-        case = self.weights.case
-        known = self.constructor.maker.known
-        key = name, case.device.name, case.dtype, case.training, case.sample_seed
-        if key not in known:
-            known[key] = find()
-        return known[key]
-
-    @property
-    def _weights_seed(self) -> int:
-        return self.weights.case.weights_seed if self.constructor.is_instance else self.weights.case.seed
-
-    def _probe(self, module: nn.Module) -> Probe:
-        """Things are tried on the case's own sample and device, or on the CPU in place of a lazy one."""
-        case = self.weights.case
-        case = attrs.evolve(case, device=CPU if case.device.lazy else case.device, seed=self._weights_seed)
-        return functools.partial(self.observe, move(case, module), case=case)
-
-    def _search_moves(self, module: nn.Module, names: list[str]) -> Moves:
-        case = self.weights.case
-        probed = module if case.device is self._case.device or case.device.lazy else self.constructor.build()
-        return search_moves(probed, names, self._probe(probed), self._weights_seed)
-
-    def _move_weights(self, module: nn.Module) -> None:
-        weights = self.weights
-        if weights.moves is None and weights.degenerate and self._case.sample.forward_input is not None:
-            weights.moves = self.known("moves", functools.partial(self._search_moves, module, weights.degenerate))
-        if weights.moves is not None:
-            weights.moves.apply(module)
-
-    def _count_activations(self) -> int:
-        work = CountWork()
-        probe = self._probe(self.constructor.build())
-        with contextlib.suppress(CheckFailed):
-            probe(NO_GRAD | under(lambda: work))
-        return work.made
+    def known(self, name: str, find: Callable[[], Any]) -> Any:
+        """Returns `find()`, which for an instance is computed once for all checks."""
+        return self.weights.facts.get(name, find) if self.constructor.is_instance else find()
 
     def _require_memory(self, module: nn.Module) -> None:
-        """Once for each width that a check goes up to."""
+        """Raises NoResult if the case does not fit in memory. It looks once for each width that a check goes up to."""
         weights = self.weights
         weights.count = weights.count or element_count(self._case, module)
         dtype = self._variant.dtype or self._case.dtype
-        if weights.count >= LARGE and dtype.itemsize > weights.affordable_width:
-            require_memory(self._case, dtype, weights.count)
-            require_memory(self._case, dtype, weights.count, self.known("activations", self._count_activations))
-            weights.affordable_width = dtype.itemsize
+        if weights.count < LARGE or dtype.itemsize <= weights.affordable_width:
+            return
+        held = weights.copies * weights.count
+        require_memory(self._case, dtype, held)  # Counting the activations needs a copy too.
+        self._require_isolation()
+        activations = weights.facts.get("activations", _Scout(weights).count_activations)
+        require_memory(self._case, dtype, held, activations)
+        weights.affordable_width = dtype.itemsize
+
+    def _require_isolation(self) -> None:
+        """Raises a UsageError if the case would change the user's instance. A submodule is part of a copy already."""
+        case = self.weights.case
+        if self.constructor.is_instance and not case.prefix and case.sample.forward_input is not None:
+            self.weights.facts.get("isolation", lambda: _Scout(self.weights).require_isolation())
 
     def settle_for_one_call(self, refusal: NoResult) -> None:
-        """From now on it is built only to see what its layers get, which needs far less than a check."""
-        if (
-            _COPIES_FOR_ONE_CALL * (self.weights.count or 0) * self._case.dtype.itemsize
-            > self._case.device.free_memory()
-        ):
+        """Lifts the limit on memory, for a module that is built only to see what its layers get.
+
+        Raises `refusal` if even that does not fit.
+        """
+        needed = COPIES_FOR_ONE_CALL * (self.weights.count or 0) * self._case.dtype.itemsize
+        if needed > self._case.device.free_memory():
             raise refusal
         self.weights.affordable_width = math.inf
 
     @property
     def is_large(self) -> bool:
+        """Whether the module's own passes cost more than the Python around them."""
         if self.weights.count is None:
             module = self.constructor.maker.module if self.constructor.is_instance else self.module
             self.weights.count = element_count(self._case, module)
         return self.weights.count >= LARGE
 
-    def _needs_cast(self) -> bool:
+    def _find_degenerate(self, module: nn.Module, is_plain_build: bool) -> None:
+        """Records which weights start at or near one value. `module` serves if it is the sample's ordinary one."""
+
+        def find() -> list[str]:
+            is_ordinary = is_plain_build and self._case.sample is self.weights.case.sample
+            return list(degenerate_tensors(module if is_ordinary else _Scout(self.weights).new_module()))
+
+        if self.weights.degenerate is None:
+            self.weights.degenerate = self.weights.facts.get("degenerate", find)
+
+    def _perturb_weights(self, module: nn.Module) -> None:
+        """Gives the module's degenerate weights their perturbed values."""
+        weights = self.weights
+        names = weights.degenerate
+        if weights.moves is None and names and self._case.sample.forward_input is not None:
+            weights.moves = weights.facts.get("moves", lambda: _Scout(weights).search_moves(names))
+        if weights.moves is not None:
+            weights.moves.apply(module)
+
+    def _cast_for_variant(self, module: nn.Module) -> None:
+        """Casts the module to the variant's dtype. An instance may mix dtypes, so it is cast even to its own."""
         own = self._case.dtype
         wanted = self._variant.dtype
         if wanted is None:
-            return False
-        return self.constructor.is_instance or not is_inexact(own) or at_precision(own, wanted) != own
+            return
+        if self.constructor.is_instance or not is_inexact(own) or at_precision(own, wanted) != own:
+            cast_module(module, wanted)
 
     def build(self, number: int = 0, **overrides: Any) -> nn.Module:
-        """Each `number` gives other weights. Only those of the first are moved."""
-        if self.constructor.is_instance:  # Its size is known before anything is copied.
-            self._require_memory(self.constructor.maker.module)
+        """Returns a new module under the variant. Each `number` gives other weights, and only 0 gets them perturbed."""
+        if self.constructor.is_instance:
+            self._require_memory(self.constructor.maker.module)  # Its size is known before anything is copied.
+            self._require_isolation()
         module = self.constructor.build(number, **overrides)
         self._require_memory(module)
         self.signature = _signature_of(module)
-        if self.weights.degenerate is None:
-            self.weights.degenerate = self.known("degenerate", lambda: list(degenerate_tensors(module)))
+        self._find_degenerate(module, is_plain_build=not number and not overrides)
         if self._variant.moved and not number:
-            self._move_weights(module)
-        if self._variant.dtype is not None and self._needs_cast():
-            cast_module(module, self._variant.dtype)
+            self._perturb_weights(module)
+        self._cast_for_variant(module)
         move(self._case, module)
         for change in self._variant.changes:
             change(module)
@@ -159,21 +211,23 @@ class Subject:
 
     @functools.cached_property
     def module(self) -> nn.Module:
+        """The module that steps share."""
         return self.build()
 
     @functools.cached_property
     def _start(self) -> SavedState:
         return SavedState(self.module)
 
-    def observe(self, module: nn.Module, variant: Variant, case: Case | None = None) -> Observation:
-        """A step, after which the module is put back."""
-        start = self._start if module is vars(self).get("module") else SavedState(module)
+    def observe(self, module: nn.Module, variant: Variant) -> Observation:
+        """Takes a step, and puts the module's state back."""
+        is_shared_module = module is vars(self).get("module")
+        start = self._start if is_shared_module else SavedState(module)
         try:
-            return step(case or self._case, module, variant, self.signature or module.forward, start)
+            return step(self._case, module, variant, self.signature or module.forward, start)
         finally:
             start.restore()
 
     def advance(self, module: nn.Module, variant: Variant, is_repeatable: bool) -> Observation:
-        """A step whose effects the module keeps."""
+        """Takes a step whose effects the module keeps. Only a repeatable step can have its rounding measured."""
         start = SavedState(module) if is_repeatable else None
         return step(self._case, module, variant, self.signature or module.forward, start)

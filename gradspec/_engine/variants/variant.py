@@ -64,6 +64,10 @@ class Variant:
     #: Random numbers to play back. The same seed gives other numbers in another dtype or layout, or on a device.
     draws: Sequence[Draw] | None = None
 
+    #: Whether the call or the weights are our own invention, and may be invalid. That must then raise an ordinary
+    #: exception, and not trigger an assert on the device.
+    is_probe: bool = False
+
     # What is observed
     #: Gets the result and the call, and returns the result with zero wherever any value is right.
     masks_result: Callable[[Any, FunctionInput], Any] | None = None
@@ -102,6 +106,7 @@ _FIELDS = [(field.name, field.name.removeprefix("_"), field.default) for field i
 PLAIN = Variant()
 NO_GRAD = Variant(order=0)
 FORWARD_ONLY = Variant(order=None)
+PROBING = Variant(is_probe=True)
 RECORDING = Variant(records_draws=True)
 INITIAL_WEIGHTS = Variant(moved=False)
 MOVED_WEIGHTS = Variant(moved=True)
