@@ -224,6 +224,8 @@ def test_no_writer_writes_a_credential(value, monkeypatch):
         ("token", "cls"),
         ("eos_token", "<|endoftext|>"),
         ("token_mixer", "attention"),
+        ("desc", "class_token=True, token='learned', key=None, reg_token=16, two_pass=False"),
+        ("tokenizer", "word"),
         ("bypass", "identity"),
         ("model", "hf_hub:timm/vit_base_patch16_224.augreg2_in21k_ft_in1k"),
         ("pattern", "b c h w -> b (h w) c"),

@@ -11,7 +11,7 @@ from typing import Any
 import attrs
 
 from gradspec._authoring.construction import PLACEMENT
-from gradspec._authoring.packages import import_package, is_public_class_of, submodules_of
+from gradspec._authoring.packages import import_package, is_public_class_of
 from gradspec._core.calls import FunctionInput
 from gradspec._core.errors import UsageError
 from gradspec._core.rng import freeze_rng_state
@@ -37,10 +37,6 @@ class Coverage:
     def options_share(self) -> float:
         varied = [each for options in self.options.values() for each in options.values()]
         return 100 * sum(varied) / len(varied) if varied else 100.0
-
-
-def submodule_names(package: ModuleType) -> list[str]:
-    return submodules_of(package).names
 
 
 def _is_default(value: Any, default: Any) -> bool:

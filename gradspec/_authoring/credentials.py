@@ -29,7 +29,9 @@ _SECRET_TEXT = re.compile(
     | \beyJ[\w-]{8,}\.[\w-]{8,}  # A JSON web token.
     | -----BEGIN[ A-Z]*KEY | \b(Bearer|Basic)\s+[\w.+/=-]{8,}
     | ://[^/\s]+@ | ^[\w.-]+:\S+@[\w.-]+  # A user's name and password in front of a host.
-    | (?i:(pass(word|wd)?|pwd|secret|token|key|sig(nature)?|credential|auth)["']?\s*[=:]\s*\S)  # In a URL or in JSON.
+    # A setting in a URL, a connection string or JSON. The name of a sample, such as "class_token=True", is none.
+    | (?i:(password|passwd|pwd|secret|credential)s?["']?\s*[=:]\s*(?!True|False|None)\S)
+    | (?i:(token|key|\b(sig|signature|pass|auth))["']?\s*[=:]\s*["']?(?=[\w%+/.-]*\d|[\w%+/.-]{16})[\w%+/.-]{6})
     | (?i:--[\w-]*(password|secret|token|key)\s+\S)  # On a command line.
     | [0-9a-fA-F]{32,} | [0-9a-fA-F]{8}(-[0-9a-fA-F]{4}){3}-[0-9a-fA-F]{12}
     """,

@@ -7,21 +7,16 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from gradspec._authoring.sampling.attempts import built
 from gradspec._core import trees
 from gradspec._core.calls import FunctionInput, call_tensors, invoke, map_call
 from gradspec._core.rng import seed_globals
-from gradspec._modules.casting import cast_module
-from gradspec._modules.cloning import copy_constructor_call
-from gradspec._modules.uninitialized_weights import constructed_with_values
 from gradspec._spec.short_form import materialize
 
 
 def new_module(maker: Any, init: FunctionInput, dtype: torch.dtype) -> nn.Module:
     """Build the module from arguments that may hold specs."""
-    seed_globals(0)
-    arguments = materialize(init, "cpu", dtype, requires_grad=False)
-    module, _, _ = constructed_with_values(lambda: invoke(maker, copy_constructor_call(arguments)), seed=0)
-    return cast_module(module, dtype)
+    return built(maker, init, dtype)
 
 
 def outputs_of(module: nn.Module, inputs: FunctionInput, dtype: torch.dtype) -> tuple[list[Tensor], list[Tensor]]:

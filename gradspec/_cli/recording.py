@@ -1,4 +1,4 @@
-"""`gradspec record` and `gradspec scan`, and the recording that pytest shares with them."""
+"""`gradspec record`, and the recording that pytest shares with them."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ import contextlib
 import os
 import sys
 import traceback
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from shlex import quote
 from types import ModuleType
@@ -16,24 +16,22 @@ from typing import Any
 import attrs
 from torch import nn
 
-from gradspec._authoring.entry_file import NOT_TRIED, Draft, entry_file, holds_package
+from gradspec._authoring.entry_file import Draft, entry_file, holds_package
 from gradspec._authoring.live.finishing import Finished, finished
 from gradspec._authoring.live.program import recording_program
 from gradspec._authoring.model_file import model_file
 from gradspec._authoring.recording import recorded
 from gradspec._authoring.sandbox import Sandbox
-from gradspec._authoring.scan.scanning import classes_in, guessed
 from gradspec._cli.main import INTERRUPTED, print_misuse
 from gradspec._cli.progress import counted
+from gradspec._cli.scanning import summary_lines, tell
 from gradspec._cli.targets import Targets
 from gradspec._core.errors import UsageError, entry_code
 from gradspec._core.files import emit, require_new
-from gradspec._core.plain_text import one_line
 from gradspec._core.user_code import is_own_file
 from gradspec._run.settings import load_settings
 from gradspec._workers.post_mortem import Crashed
 
-_SECONDS_FOR_A_GUESS = 30
 # This includes the import of the project, and the search for further samples.
 _SECONDS_FOR_A_CLASS = 300
 
@@ -42,40 +40,18 @@ def _next_command(output: str | None) -> str:
     return f"next: gradspec run {quote(output or 'FILE')} --check values,gradients,contract"
 
 
-def _summary(drafts: Sequence[Draft], output: str | None) -> list[str]:
-    omissions = [draft.omission for draft in drafts if draft.problem]
-    written = len(drafts) - len(omissions)
-    count = f"{written} of {len(drafts)} have an entry; the file names the rest" if omissions else f"entries: {written}"
-    return [*omissions, count, *([_next_command(output)] if written else [])]
-
-
-def _tell(lines: Iterable[str]) -> None:
-    print(*map(one_line, lines), sep="\n", file=sys.stderr)
-
-
-def _finished(sandbox: Sandbox, finish: Callable[[Draft], Draft], drafts: Sequence[Draft]) -> list[Draft]:
-    """An interrupt keeps what is done, and leaves the rest as comments."""
-    waiting = [draft for draft in drafts if draft.samples]
-    done = {(draft.home, draft.name): draft for draft in drafts}
-    with contextlib.suppress(KeyboardInterrupt):
-        for draft, answer in counted(sandbox.answers(finish, waiting), "entries", len(waiting)):
-            has_crashed = isinstance(answer, Crashed)
-            done[draft.home, draft.name] = attrs.evolve(draft, problem=str(answer)) if has_crashed else answer
-    return [done[key] for key in sorted(done)]
-
-
 def _entries_from(sandbox: Sandbox, drafts: Sequence[Draft]) -> Finished:
     """Finish each class's draft in the sandbox. An interrupt keeps what is done.
 
     A draft that was not finished loses its samples, since they still hold all of the program's settings.
     """
-    by_class = {(draft.home, draft.name): Finished([attrs.evolve(draft, samples=())], []) for draft in drafts}
+    by_class = {draft.key: Finished([attrs.evolve(draft, samples=())], []) for draft in drafts}
     waiting = [draft for draft in drafts if draft.samples]
     with contextlib.suppress(KeyboardInterrupt):
         for draft, answer in counted(sandbox.answers(finished, waiting), "entries", len(waiting)):
             if isinstance(answer, Crashed):
                 answer = Finished([attrs.evolve(draft, samples=(), problem=str(answer))], [])
-            by_class[draft.home, draft.name] = answer
+            by_class[draft.key] = answer
     answers = [by_class[key] for key in sorted(by_class)]
     return Finished(
         [draft for answer in answers for draft in answer.drafts],
@@ -97,9 +73,9 @@ class Recording:
         """Add the drafts of one process, and the folders that it imported from."""
         self._paths |= dict.fromkeys(os.path.normpath(self._folder / path) for path in paths)
         for draft in drafts:
-            known = self._drafts.setdefault((draft.home, draft.name), draft)
+            known = self._drafts.setdefault(draft.key, draft)
             if known is not draft and draft.samples:
-                self._drafts[draft.home, draft.name] = attrs.evolve(draft, samples=[*known.samples, *draft.samples])
+                self._drafts[draft.key] = attrs.evolve(draft, samples=[*known.samples, *draft.samples])
 
     def _is_own(self, draft: Draft) -> bool:
         """Return whether the class's package lies in the project, also if the copy that ran is an installed one."""
@@ -117,7 +93,10 @@ class Recording:
         added_paths = [path for path in self._paths if path not in self._usual_paths]
         output = str(self._folder / self.output)
         emit(entry_file(entries, "recorded from a running program", remarks, added_paths, output), output)
-        return [*remarks, *_summary(entries, self.output)]
+        lines = [*remarks, *summary_lines(entries)]
+        if not all(entry.problem for entry in entries):
+            lines.append(_next_command(self.output))
+        return lines
 
 
 def _run_script(script: str) -> int:
@@ -155,7 +134,7 @@ def _record_script(arguments: argparse.Namespace) -> int:
             return status
         recording.add(recorder.drafts(), sys.path)
     try:
-        _tell(recording.write())
+        tell(recording.write())
     except UsageError as error:
         print_misuse(error)
         return status or 2
@@ -186,7 +165,7 @@ def _record_example(arguments: argparse.Namespace) -> int:
     found = recorded(model, args, kwargs, track=lambda calls: counted(calls, "calls"))
     source, omissions = model_file(counted(found.items(), "entries"))
     emit(source, arguments.output)
-    _tell([*omissions, _next_command(arguments.output)])
+    tell([*omissions, _next_command(arguments.output)])
     return 0
 
 
@@ -196,17 +175,3 @@ def record(arguments: argparse.Namespace) -> int:
         raise UsageError("record takes either a file with an example, or -- and a script; see `gradspec record --help`")
     require_new(arguments.output)
     return _record_script(arguments) if arguments.script else _record_example(arguments)
-
-
-def scan(arguments: argparse.Namespace) -> int:
-    require_new(arguments.output)
-    package = arguments.package.rstrip("/").removesuffix(".py")
-    if not all(map(str.isidentifier, package.split("."))):
-        raise UsageError(f"{arguments.package!r} is no name to import, such as mylib.layers")
-    paths = [*load_settings().pythonpath, *sys.path, os.getcwd()]
-    with Sandbox(paths, _SECONDS_FOR_A_GUESS, package) as sandbox:
-        drafts, unreadable = classes_in(package, sandbox)
-        drafts = _finished(sandbox, guessed, drafts)
-    emit(entry_file(drafts, f"guessed by `gradspec scan {package}`", unreadable), arguments.output)
-    _tell([*unreadable, *_summary(drafts, arguments.output)])
-    return INTERRUPTED if any(draft.problem == NOT_TRIED for draft in drafts) else 0
