@@ -20,6 +20,7 @@ _STREAMS = 3
 
 
 def _fork() -> int:
+    """Fork this process, and return what `os.fork` does."""
     gc.freeze()  # Else the collector would write to every page that the two processes share.
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # About the idle threads of NumPy's BLAS, which handles a fork itself.
@@ -27,10 +28,12 @@ def _fork() -> int:
 
 
 def _fork_worker(variables: Mapping[str, str], *streams: int) -> int:
+    """In the server: fork a worker with these variables and standard streams, and return its process id."""
     if pid := _fork():
         return pid
     try:
         os.setsid()
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
         os.environ.update(variables)
         for number, stream in enumerate(streams):
             os.dup2(stream, number)
@@ -41,14 +44,17 @@ def _fork_worker(variables: Mapping[str, str], *streams: int) -> int:
 
 
 def _serve_requests(connection: socket.socket) -> NoReturn:
+    """The server's loop: call each function that arrives, and send back its result."""
     try:
         die_with_parent()
+        # A signal to the whole process group is for the command to handle, which needs the server to end its workers.
         signal.signal(signal.SIGINT, signal.SIG_IGN)
+        signal.signal(signal.SIGTERM, signal.SIG_IGN)
         os.register_at_fork(after_in_child=connection.close)
         while True:
             message, streams, _, _ = socket.recv_fds(connection, _MESSAGE_SIZE, _STREAMS)
-            function, args = pickle.loads(message)
-            connection.send(pickle.dumps(function(*args, *streams)))
+            number, function, args = pickle.loads(message)
+            connection.send(pickle.dumps((number, function(*args, *streams))))
             for stream in streams:
                 os.close(stream)
     finally:
@@ -56,16 +62,19 @@ def _serve_requests(connection: socket.socket) -> NoReturn:
 
 
 class ForkServer:
-    #: That of this process, if it has one.
+    """The command's end of the connection to the server."""
+
+    #: The server of this process, if it has one.
     running: ClassVar[ForkServer | None] = None
 
     def __init__(self, connection: socket.socket) -> None:
         self._connection = connection
         self._lock = threading.Lock()
+        self._request_count = 0
 
     @classmethod
     def start(cls) -> None:
-        """Call it before any device, thread pool or compiler has started: none of them survives a fork."""
+        """Fork the server. Call this before any device, thread pool or compiler has started: none survives a fork."""
         if sys.platform != "linux":
             return
         cls.running = None
@@ -77,10 +86,14 @@ class ForkServer:
         cls.running = cls(ours)
 
     def call(self, function: Callable[..., Any], *args: Any, streams: Sequence[int] = ()) -> Any:
-        """`function(*args, *streams)` in the server. Later forks have what it imports."""
+        """Return `function(*args, *streams)`, called in the server. Later forks have what it imports."""
         with self._lock:
-            socket.send_fds(self._connection, [pickle.dumps((function, args))], streams)
-            return pickle.loads(self._connection.recv(_MESSAGE_SIZE))
+            self._request_count += 1
+            socket.send_fds(self._connection, [pickle.dumps((self._request_count, function, args))], streams)
+            while True:  # An interrupted call leaves its answer behind, so earlier answers may come first.
+                number, answer = pickle.loads(self._connection.recv(_MESSAGE_SIZE))
+                if number == self._request_count:
+                    return answer
 
 
 class ForkedProcess:
@@ -100,5 +113,9 @@ class ForkedProcess:
         os.kill(self.pid, signal.SIGKILL)
 
     def wait(self) -> int:
-        _, status = self._server.call(os.waitpid, self.pid, 0)
+        """Wait for the process to end, and return its exit status, which is negative for a signal."""
+        try:
+            _, status = self._server.call(os.waitpid, self.pid, 0)
+        except (EOFError, OSError):  # The server has been killed, and its workers with it.
+            return -signal.SIGKILL
         return os.waitstatus_to_exitcode(status)

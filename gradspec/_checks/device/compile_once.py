@@ -24,7 +24,9 @@ from gradspec._engine.variants.variant import Variant
 from gradspec._modules.attributes import plain_tensors, plain_values
 
 _STEPS = 10
+# The first steps differ anyway: gradients and caches appear, and constants turn into device data.
 _WARM_UP = 3
+# XLA compiles again when a scalar happens to be 0, 1 or equal to another. A counter passes those values early.
 _MOST_COINCIDENCES = 2
 _NAMES_AND_PLACES = re.compile(r"%\d+( = )?|, location=\S+")
 _SCALAR = re.compile(r"\[\] (prim::Constant|xla::device_data)")
@@ -32,11 +34,14 @@ _SCALAR = re.compile(r"\[\] (prim::Constant|xla::device_data)")
 
 @attrs.frozen
 class _TrainingStep:
+    """What one step left behind, for comparison with the next."""
+
+    #: The device's count so far, and likewise for `fallbacks`.
     compilations: int
     graph: list[str]
     attributes: dict[str, Any]
     fallbacks: dict[str, int]
-    #: Of the module's own tensors, afterwards.
+    #: The shapes of the module's buffers and plain tensors after the step.
     shapes: dict[str, tuple[int, ...]]
 
     def is_like(self, other: _TrainingStep) -> bool:
@@ -45,7 +50,7 @@ class _TrainingStep:
 
     @property
     def operations(self) -> list[str]:
-        """XLA makes constants of the scalars 0 and 1, and shares equal ones, which gives a few graphs more."""
+        """The graph without its scalars, since XLA makes constants of 0 and 1 and merges equal ones."""
         return [line for line in self.graph if not _SCALAR.search(line)]
 
 
@@ -62,6 +67,7 @@ def _without_garbage_collection() -> Iterator[None]:
 
 
 def _training_step(trial: Trial, module: nn.Module, call: FunctionInput, salt: Salt) -> _TrainingStep:
+    """Run forward and backward, and record the pending graph before the device runs it."""
     device = trial.device
     salted = Variant(input_layout=lambda tensor: salt.added(tensor).clone(), accumulates=True, stays_pending=True)
     seen = trial.varied(salted).observe(module, call, keep_state=True)
@@ -70,11 +76,12 @@ def _training_step(trial: Trial, module: nn.Module, call: FunctionInput, salt: S
         graph = device.graph_text([*seen.tensors(OUTPUT, GRADIENT).values(), *state.values()])
         device.sync()
     lines = [_NAMES_AND_PLACES.sub("", line).strip() for line in graph.splitlines()]
-    shapes = {name: tuple(each.shape) for name, each in state.items()}
+    shapes = {name: tuple(tensor.shape) for name, tensor in state.items()}
     return _TrainingStep(device.compile_count() or 0, lines, plain_values(module), dict(device.fallbacks()), shapes)
 
 
 def _causes(before: _TrainingStep, after: _TrainingStep) -> Iterator[str]:
+    """Yield the likely reasons why the later step needed a new graph."""
     if grown := [name for name, shape in after.shapes.items() if before.shapes.get(name) != shape]:
         yield f"tensors of the module that change their shape with each call: {listed(grown)}"
     if changed := [name for name, value in after.attributes.items() if before.attributes.get(name, value) != value]:
@@ -87,8 +94,15 @@ def _shapes(step: TracedOperator) -> object:
     return step.operator, step.result_shapes
 
 
+def _shapes_text(step: TracedOperator) -> str:
+    return ", ".join(str(list(shape)) for shape in step.result_shapes)
+
+
 def _name_changing_operator(trial: Trial, calls: list[FunctionInput], failure: CheckFailed) -> None:
-    """The first one that differs between the last two steps: in kind or shape, or else in a number that it is given."""
+    """Add the first operator that differs between the last two steps to the failure.
+
+    A difference in kind or shape is preferred to one in a number that the operator is given.
+    """
     module = trial.on_cpu.build()
     traces = [TraceOperators() for _ in calls]
     with contextlib.suppress(CheckFailed):
@@ -98,12 +112,9 @@ def _name_changing_operator(trial: Trial, calls: list[FunctionInput], failure: C
     for aspect in (_shapes, str):
         for before, after in pairs:
             if aspect(before) != aspect(after):
-                shapes = [", ".join(str(list(shape)) for shape in each.result_shapes) for each in (after, before)]
-                change = (
-                    f"gives {shapes[0]}, and a step earlier {shapes[1]}"
-                    if str(after) == str(before)
-                    else f"was {before}"
-                )
+                change = f"was {before}"
+                if str(after) == str(before):
+                    change = f"gives {_shapes_text(after)}, and a step earlier {_shapes_text(before)}"
                 failure.locate(operator=f"{after}, which {change}", source=after.line or before.line)
                 return
 
@@ -147,7 +158,8 @@ def check_compile_once(trial: Trial) -> None:
                 _name_changing_operator(trial, calls[:count], failure)
                 raise failure
     if coincidences:
-        trial.note("the same operations were compiled again when a scalar happened to be 0, 1 or equal to another")
+        reason = "the same operations were compiled again when a scalar happened to be 0, 1 or equal to another"
+        trial.waive("specialised_scalar", reason)
     if steps[-1].compilations == compilations_before:
         raise NotApplicable("nothing was compiled")
     trial.proved()

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import re
+
 import torch
 from torch import Tensor
 
@@ -17,11 +19,14 @@ from gradspec._backends.operators import (
 from gradspec._checks.registry import register_check
 from gradspec._core.calls import copy_call, invoke, map_call
 from gradspec._core.errors import CheckFailed, NotApplicable, listed, must_work, summarize, within
+from gradspec._core.refusals import is_raised_aloud
 from gradspec._core.tensors import is_plain, transposed, with_gaps
 from gradspec._engine import Trial
 from gradspec._engine.variants.variant import Layout, under
 
 _OTHER_LAYOUTS = {"transposed": transposed, "strided": with_gaps}
+_ABOUT_LAYOUT = re.compile(r"contiguous|stride|layout|align", re.IGNORECASE)
+#: For each test of `torch.library.opcheck`, what its failure says about the operator.
 _OBJECTIONS = {
     "test_schema": "does not keep to its schema",
     "test_faketensor": "disagrees with its fake",
@@ -30,6 +35,7 @@ _OBJECTIONS = {
 
 
 def _failure(used: OperatorCall, objection: str, cause: BaseException | None = None) -> CheckFailed:
+    """Return the failure of one call of an operator, with its arguments and the line that made the call."""
     failure = CheckFailed(f"operator {used.name} {objection}")
     failure.locate(operator=described_call(used.name, used.call), source=used.line)
     failure.__cause__ = cause
@@ -37,6 +43,7 @@ def _failure(used: OperatorCall, objection: str, cause: BaseException | None = N
 
 
 def _require_registration(trial: Trial, used: OperatorCall) -> None:
+    """Run the tests of `torch.library.opcheck` on one call."""
     tests = [name for name in _OBJECTIONS if used.is_grad_enabled or name != "test_autograd_registration"]
     with dynamo.quiet():
         outcomes = torch.library.opcheck(
@@ -46,12 +53,13 @@ def _require_registration(trial: Trial, used: OperatorCall) -> None:
         if not isinstance(outcome, BaseException):
             continue
         if test == "test_faketensor" and lacks_fake(outcome):
-            trial.note(f"operator {used.name} has no fake, so no compiler can trace it")
+            trial.waive("operator_without_fake", f"operator {used.name} has no fake, so no compiler can trace it")
         else:
             raise _failure(used, f"{_OBJECTIONS[test]}: {summarize(outcome)}", outcome)
 
 
-def _require_sound_call(trial: Trial, used: OperatorCall) -> None:
+def _require_correct_call(trial: Trial, used: OperatorCall) -> None:
+    """Require that one call works, passes `opcheck`, and gives the strides that its fake kernel predicts."""
     with torch.no_grad(), must_work(f"operator {used.name}"):
         real = invoke(used.operator, copy_call(used.call))
     _require_registration(trial, used)
@@ -60,6 +68,8 @@ def _require_sound_call(trial: Trial, used: OperatorCall) -> None:
 
 
 def _require_other_strides(trial: Trial, used: OperatorCall, name: str, layout: Layout) -> None:
+    """Check the same call with its tensors in another memory layout, unless the operator rejects that layout."""
+
     def arranged(tensor: Tensor) -> Tensor:
         return layout(tensor.detach()).requires_grad_(tensor.requires_grad) if is_plain(tensor) else tensor
 
@@ -67,11 +77,13 @@ def _require_other_strides(trial: Trial, used: OperatorCall, name: str, layout: 
     try:
         with torch.no_grad():
             invoke(used.operator, copy_call(used.call))
-    except Exception:  # To refuse a layout aloud is no fault.
-        trial.note(f"operator {used.name} refuses {name} arguments")
-        return
+    except Exception as error:
+        # An operator may reject a layout. Any other exception is raised again below, as a failure.
+        if is_raised_aloud(error) or _ABOUT_LAYOUT.search(str(error)):
+            trial.waive("layout_rejected", f"operator {used.name} refuses {name} arguments")
+            return
     with within(f"with {name} arguments"):
-        _require_sound_call(trial, used)
+        _require_correct_call(trial, used)
 
 
 @register_check("custom_ops", group="kernels", devices="eager", dtypes="below_64_bits", weights="moved")
@@ -96,12 +108,12 @@ def check_custom_ops(trial: Trial) -> None:
         trial.step(under(lambda: record))
     except CheckFailed:
         for used in record.calls:  # An operator that breaks its registration may be why.
-            _require_sound_call(trial, used)
+            _require_correct_call(trial, used)
         raise
     if not record.calls:
         raise NotApplicable("it calls no operator outside aten")
     for used in record.calls:
-        _require_sound_call(trial, used)
+        _require_correct_call(trial, used)
         if not needs_contiguous_inputs(used.operator):
             for name, layout in _OTHER_LAYOUTS.items():
                 _require_other_strides(trial, used, name, layout)

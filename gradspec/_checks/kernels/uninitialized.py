@@ -23,11 +23,12 @@ FILLS = {"NaN": math.nan, "garbage": 777.0}
 
 
 class _Filler:
-    """Fills the memory that these lines allocate, or that any does, and clears the rest."""
+    """Fills new memory with a value. With `lines`, only what those lines allocate gets it, and the rest gets zeros."""
 
     def __init__(self, value: float, lines: Collection[str] | None = None) -> None:
         self.value = value
         self.lines = lines
+        #: The lines that have allocated memory so far, in order.
         self.seen: dict[str, None] = {}
 
     def __call__(self, tensor: Tensor) -> None:
@@ -40,10 +41,13 @@ class _Filler:
             tensor.fill_(bool(value))
 
     def observe(self, trial: Trial) -> Observation:
+        """Take a step in which all new memory is filled."""
         return trial.step(under(lambda: FillNewMemory(self)))
 
 
 def _guilty_line(trial: Trial, value: float, cleared: Observation, lines: Iterable[str]) -> str:
+    """Return the first of the lines whose memory changes the results when it alone is filled, or ""."""
+
     def matters(line: str) -> bool:
         return fails(trial, lambda trial: trial.compare(_Filler(value, [line]).observe(trial), cleared))
 
@@ -51,21 +55,27 @@ def _guilty_line(trial: Trial, value: float, cleared: Observation, lines: Iterab
 
 
 def _require_initialized_weights(trial: Trial) -> None:
-    """Every other check gets such weights filled with random values."""
+    """Require that the output depends on no weight that the constructor leaves unwritten.
+
+    Only this check can see that, since all others get such weights filled with random values.
+    """
 
     def constructed_with(value: float) -> Observation:
         with FillNewMemory(_Filler(value)):
             module = trial.constructor.construct()
         return trial.observe(trial.move(trial.constructor.prepare(module)), order=None).only(OUTPUT)
 
-    if (names := trial.constructor.unfilled) and difference(
-        constructed_with(FILLS["garbage"]), constructed_with(0), Fixed()
-    ):
-        raise CheckFailed(
-            f"the constructor never fills {listed(map(repr, names))}, and the output depends on what that memory holds",
-            "if a checkpoint or a parent module always fills it, do that in the entry's factory",
-            tensor=next(iter(names)),
-        )
+    names = list(trial.constructor.unfilled)
+    if not names or difference(constructed_with(FILLS["garbage"]), constructed_with(0), Fixed()) is None:
+        return
+    failure = CheckFailed(
+        f"the constructor never fills {listed(map(repr, names))}, and the output depends on what that memory holds",
+        "if a checkpoint or a parent module always fills it, do that in the entry's factory",
+        tensor=names[0],
+    )
+    failure.tensors = tuple(names)
+    # Libraries of large models leave initialisation to the whole model, or to a checkpoint.
+    trial.fail_unless_lenient(failure)
 
 
 @register_check("uninitialized", group="kernels", devices="eager", dtypes="below_64_bits", weights="moved")
