@@ -33,6 +33,14 @@ def test_the_failure_names_the_line_that_made_the_tensor():
     assert not hasattr(torch, "simulated")
 
 
+@needs_simulated
+def test_a_gradient_that_is_returned_on_the_cpu_is_traced_too():
+    def backward(cotangent, x):
+        return torch.full(x.shape, 2.0)
+
+    fails(Apply, CHECK, init=custom(lambda x: 2 * x, backward), source=line_of(backward, 1))
+
+
 def hooked(x):
     y = 2 * x
     if y.requires_grad:
@@ -65,7 +73,6 @@ BUGS = {
     "generator": lambda x: x + torch.rand(5, device=x.device, generator=torch.Generator()),
     "in_place_scalar": summed_into_a_cpu_scalar,
     "global_cache": lambda x: x * table(),
-    "backward": custom(lambda x: 2 * x, lambda cotangent, x: torch.full(x.shape, 2.0)),
     "hook": hooked,
     "inference": only_for_inference,
     "output": lambda x: torch.ones(x.shape),

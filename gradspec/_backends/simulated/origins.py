@@ -22,6 +22,8 @@ class TraceCpuTensors(OperatorMode):
         self._lines: dict[int, str] = {}
         #: The ids of the roots that are copies of tensors on a device.
         self._transfers: set[int] = set()
+        #: The CPU tensor that was made last.
+        self.latest: Tensor | None = None
 
     def root_of(self, tensor: Tensor) -> Tensor:
         """Return the first CPU tensor that this one was computed from. That may be the tensor itself."""
@@ -46,6 +48,7 @@ class TraceCpuTensors(OperatorMode):
         # A tensor with no dimensions mixes with any device, so another operand is the more likely cause.
         sources = sorted((tensor for tensor in given if tensor.is_cpu), key=lambda tensor: tensor.dim() == 0)
         for tensor in made:
+            self.latest = tensor
             self._roots[id(tensor)] = tensor, self.root_of(sources[0]) if sources else tensor
             if not sources:
                 self._lines[id(tensor)] = users_line()

@@ -79,6 +79,11 @@ def is_placement_error(error: BaseException) -> bool:
     return _PLACEMENT_ERRORS.search(str(error)) is not None
 
 
+def is_gradient_on_cpu(error: BaseException) -> bool:
+    """Whether autograd raised the error because a backward returned a CPU tensor for an input on the device."""
+    return re.search(r"invalid gradient .* expected device \S+ but got cpu", str(error)) is not None
+
+
 def wants_argument_on_cpu(error: BaseException) -> bool:
     """Whether the error says that a tensor on the device should have been on the CPU."""
     return re.search(_WANTED_ON_CPU, str(error)) is not None

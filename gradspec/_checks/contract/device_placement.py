@@ -17,7 +17,12 @@ from gradspec._backends.modes import uncompiled
 from gradspec._backends.registry import SIMULATED, using_device
 from gradspec._backends.simulated.device import recovering
 from gradspec._backends.simulated.origins import TraceCpuTensors
-from gradspec._backends.simulated.rules import is_placement_error, misplaced_tensor, wants_argument_on_cpu
+from gradspec._backends.simulated.rules import (
+    is_gradient_on_cpu,
+    is_placement_error,
+    misplaced_tensor,
+    wants_argument_on_cpu,
+)
 from gradspec._checks.registry import register_check
 from gradspec._core import trees
 from gradspec._core.calls import FunctionInput, argument_names, call_tensors, invoke, map_arguments
@@ -115,7 +120,7 @@ def _has_unmovable_argument(call: FunctionInput) -> bool:
     arguments = [leaf.value for leaf in trees.leaves((call.args, call.kwargs))]
     if any(isinstance(argument, torch.Generator) or inspect.isfunction(argument) for argument in arguments):
         return True
-    return any(trees.notes_on_hidden_tensors(arguments, None))
+    return bool(trees.holders_of_hidden_tensors(arguments))
 
 
 def _function_source(place: str) -> str:
@@ -208,6 +213,8 @@ class _Placement:
         failure = failure or first_failure
         error = failure.__cause__ or failure
         tensor = misplaced_tensor(error)
+        if tensor is None and is_gradient_on_cpu(error):  # Autograd checks a gradient as soon as backward returns it.
+            tensor = trace.latest
         origin = "" if tensor is None else trace.line_of(tensor)
         root = None if tensor is None else trace.root_of(tensor)
         attributes = plain_tensors(self.module) if self.module is not None else {}
