@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import re
 import shlex
 from collections import Counter
@@ -16,6 +17,7 @@ from gradspec._report.results import UNVERIFIED, Result, Status, is_partial_pass
 #: A number that is not part of a name, or a list of indices.
 NUMBER = re.compile(r"(?<![\w.])[-+]?(0x[\da-f]+|\d[\d.,]*(e[-+]?\d+)?j?|nan|inf)\b|\[[\d, ]+\]")
 _PLUGIN_OPTION = re.compile(r""" --plugin (?:'[^']*'|"'"|\S)+""")
+_INSTALLATION_FOLDER = re.compile(r"(?<!\S)/\S*/(?:site|dist)-packages/")
 _QUOTED_NAME = re.compile(r"(?<=input )'\S+'|(?<=parameter )'\S+'")
 # On the CPU, a failure in these groups is the module's own bug. Its author should fix it, so no xfail is offered.
 _GROUPS_OF_OWN_BUGS = ("values", "gradients", "kernels", "laws")
@@ -46,6 +48,12 @@ def command(words: Iterable[str]) -> str:
 
 def first_line(result: Result) -> str:
     return result.message.partition("\n")[0]
+
+
+def short_first_line(result: Result) -> str:
+    """Return the first line of the message, without the working folder or site-packages in front of its paths."""
+    line = _INSTALLATION_FOLDER.sub("", first_line(result))
+    return line.replace(f" {os.path.join(os.getcwd(), '')}", " ")
 
 
 def without_numbers(result: Result) -> str:
@@ -143,7 +151,7 @@ def _checks_and_entries(results: Sequence[Result]) -> str:
 def warning_line(results: Sequence[Result], only_in_samples: Mapping[str, Sequence[str]]) -> str:
     """Describe the warnings with one cause in one line."""
     first = results[0]
-    line = f"{_checks_and_entries(results)}: {first_line(first)}"
+    line = f"{_checks_and_entries(results)}: {short_first_line(first)}"
     if samples := only_in_samples.get(first.entry):
         line += f" (only with {listed((f'`{sample}`' for sample in samples), _MOST_SAMPLES_NAMED)})"
     return one_line(f"{location(first)}: {line}" if location(first) else line)

@@ -12,7 +12,7 @@ from gradspec._core.faults import Kind
 from gradspec._core.plain_text import one_line
 from gradspec._report.report import Report
 from gradspec._report.results import RED, Result, Status
-from gradspec._report.wording import NUMBER, first_line
+from gradspec._report.wording import NUMBER, first_line, short_first_line
 from gradspec._run.expectations import FORMAT
 from gradspec._spec.rules import ExpectedFailure, Rule, Skip
 
@@ -74,7 +74,7 @@ def draft(report: Report) -> str:
         shared_keys["torch"] = ".".join(str(version).split(".")[:2])
     blocks = [f"format = {FORMAT}\n"]
     for finding in report.findings + report.warnings:
-        reason = _UNREVIEWED + one_line(first_line(finding.results[0]))[:_LONGEST_REASON]
+        reason = _UNREVIEWED + one_line(short_first_line(finding.results[0]))[:_LONGEST_REASON]
         # Cases that differ only in their sample share a rule.
         samples_by_rule: dict[tuple[tuple[str, Any], ...], list[str]] = {}
         for result in filter(can_be_accepted, finding.results):

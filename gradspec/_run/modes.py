@@ -107,9 +107,12 @@ def samples_with_two_modes(test: Test, options: Options, probe: Probe | None = N
 
 
 def _probing_test(entry: ModuleInfo, device: str) -> Test:
-    """Return the test whose samples the probe runs. On a lazy device each step would compile, so the CPU stands in."""
+    """Return the test whose samples the probe runs.
+
+    The CPU stands in for a lazy device, where each step would compile, and for one that needs a process of its own.
+    """
     check = known_checks()["train_eval"]
-    if device_named(device).lazy:
+    if device_named(device).lazy or device_named(device).environment_for(check.name) is not None:
         device = "cpu"
     offered = dtypes_on(device_named(device), entry.supported_dtypes(device), None)
     dtype = next(iter(check.chosen_dtypes(offered, False)), entry.dtypes[0])
@@ -125,13 +128,15 @@ def _probe_entry(entry: ModuleInfo, device: str, index: int, seed: int, probe: P
         eval_samples = samples_for(attrs.evolve(test, training=False), seed)
     except UsageError:  # The sample function raises, which the cases in train mode report.
         return {}
+    # The CPU cannot stand in for an entry that has no dtypes there, so all its samples get both modes.
+    cannot_probe = test.device != device and not entry.supported_dtypes(test.device)
     found: EvalSamples = {}
     for name, sample in samples.items():
         if name not in eval_samples or sample.forward_input is None:
             continue
         if sample.quick:  # Running `forward` once more costs less than probing would.
             found[name] = "forward"
-        elif probe is not None and probe.sample is None:
+        elif cannot_probe or (probe is not None and probe.sample is None):
             found[name] = ALL_CHECKS
         elif probe is None or probe.sample == name:
             # An exception here comes from what both modes share, such as the device, so train mode reports it.

@@ -13,6 +13,7 @@ from gradspec._core.errors import (
     NoResult,
     NotApplicable,
     NoVerdict,
+    Unavailable,
     UsageError,
     describe,
     facts_of,
@@ -154,6 +155,9 @@ def _with_expected_errors(outcome: Outcome, case: PlannedCase, options: Options)
 def result_of(case: PlannedCase, options: Options, outcome: Outcome, seconds: float = 0.0) -> Result:
     """Combine a case and its outcome into a result, with a place and a command to run it again where those help."""
     test = case.test
+    if test.check.name == "device_placement" and outcome.status is Status.ERROR and outcome.kind is not Kind.TIMEOUT:
+        # It runs in another process, on a stand-in for a GPU. If the module itself crashes, `forward` reports that.
+        outcome = Outcome.of_no_verdict(Unavailable(f"the simulated device could not run it: {outcome.message}"))
     if outcome.status is Status.ERROR:
         outcome = _with_expected_errors(_with_error_located(outcome), case, options)
     result = Result(
