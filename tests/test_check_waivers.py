@@ -42,7 +42,7 @@ def output_not_finite(bug):
 
 
 def kink(bug):
-    return Apply, {"init": lambda x: sine(bug)(x.abs()), "inputs": torch.tensor([0.0, 1.0], requires_grad=True)}
+    return Apply, {"init": lambda x: sine(bug)(x.relu()), "inputs": torch.tensor([0.0, 1.0], requires_grad=True)}
 
 
 def declared_gradient(bug):

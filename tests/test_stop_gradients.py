@@ -64,6 +64,7 @@ DELIBERATE = {
     "rounding Function": round_through,
     "spike Function": custom(lambda x: (x > 0).to(x.dtype), lambda grad, x: grad / (1 + x.square())),
     "scaled quantiser Function": custom(quantises_by_its_own_scale, lambda grad, x: grad),
+    "clamp Function": custom(lambda x: x.clamp(-0.5, 0.5), lambda grad, x: grad),
     "gradient reversal": custom(torch.clone, lambda grad, x: -grad),
     "hard gumbel_softmax": lambda x: F.gumbel_softmax(x, hard=True),
     "fake_quantize": lambda x: torch.fake_quantize_per_tensor_affine(x, 0.1, 0, -128, 127),
@@ -98,6 +99,7 @@ def rebuilt_leaf(x):
 
 BUGS = {
     "torch.tensor": (lambda x: torch.tensor(x.square().mean()),),
+    "list of losses": (lambda x: x.sum() + torch.tensor([x.square().mean(), x.mean()]).sum(),),
     "item": (lambda x: x.sum() + x.square().mean().item(),),
     "a new leaf": (rebuilt_leaf,),
     "weight through .data": (lambda x, weight: x * weight.data, 5),
@@ -135,6 +137,36 @@ class Distils(nn.Module):
 @pytest.mark.parametrize(("how", "status"), [("detach", "warning"), ("no_grad", "warning"), ("weight", "failed")])
 def test_a_teacher_layer_may_get_no_gradient_but_a_weight_that_is_read_must(how, status):
     expect(status, Distils, "grad", init=(how,), lenient=True)
+
+
+def test_no_grad_does_not_stop_forward_mode_and_the_message_says_so():
+    source = line_of(scales_under_no_grad, 2)
+    fails(Apply, "forward_ad", "detach() stops both", init=scales_under_no_grad, source=source)
+    expect("warning", Apply, "forward_ad", init=scales_under_no_grad, lenient=True, source=source)
+
+
+def test_the_step_size_of_a_quantiser_is_estimated_but_a_plain_factor_is_checked():
+    def step_size_backward(grad, x, step):
+        return grad, (grad * ((x / step).round() - x / step)).sum(0)
+
+    learned_step = custom(lambda x, step: (x / step).round() * step, step_size_backward)
+    expect("warning", Apply, "grad", init=(learned_step, 5), lenient=True)
+    wrong_factor = custom(lambda x, weight: x.round() * weight, lambda grad, x, _: (grad, (grad * x.round()).mean(0)))
+    fails(Apply, "grad", init=(wrong_factor, 5), lenient=True, tensor="gradient of parameter 'weights.0'")
+
+
+class LooksUpCodes(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.codes = nn.Embedding(8, 5)
+
+    def forward(self, x):
+        nearest = self.codes(torch.cdist(x, self.codes.weight).argmin(-1))
+        return nearest.detach() + x - x.detach()
+
+
+def test_a_codebook_is_no_teacher():
+    fails(LooksUpCodes, "grad", "'codes.weight' affects the output but never trains", lenient=True)
 
 
 class NormalisesItsWeight(nn.Linear):

@@ -16,6 +16,7 @@ from torch.nn.utils import parametrize
 from gradspec._backends.autograd import graph_leaves
 from gradspec._checks.registry import register_check
 from gradspec._checks.shared.facts import lacks_module
+from gradspec._checks.shared.failures import failure_in
 from gradspec._core.dtypes import is_float8
 from gradspec._core.errors import CheckFailed, Unsupported, explaining, must_work
 from gradspec._core.tensors import is_plain
@@ -35,9 +36,8 @@ def _storages(module: nn.Module) -> dict[int, str]:
 def _require_independent_copy(trial: Trial, original: nn.Module, copied: nn.Module) -> None:
     """Fails if the copy shares memory with the original, or gives other results once the original has changed."""
     theirs = _storages(original)
-    for address, name in _storages(copied).items():
-        if address in theirs:
-            raise CheckFailed(f"the copy shares {name!r} with the original", tensor=name)
+    if shared := [name for address, name in _storages(copied).items() if address in theirs]:
+        raise failure_in(shared, f"the copy shares {shared[0]!r} with the original")
     expected = trial.observe(original)
     retrain(original, trial.seed)  # The copy must not notice.
     actual = trial.observe(copied)

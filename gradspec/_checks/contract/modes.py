@@ -12,6 +12,7 @@ from torch import nn
 from gradspec._checks.registry import register_check
 from gradspec._checks.shared.eval_state import training_operation_in_eval, warns_of_moving_state
 from gradspec._checks.shared.facts import lacks_module
+from gradspec._checks.shared.failures import failure_in
 from gradspec._checks.shared.inputs import changed_inputs, draws_numbers
 from gradspec._checks.shared.leniency import report_explained
 from gradspec._checks.shared.torch_bugs import run_naming_fast_path_bugs
@@ -58,7 +59,7 @@ def check_inplace(trial: Trial) -> None:
     trial = trial.with_layout(inputs=torch.clone)
     expected = trial.recording_draws().observe(plain)
     if changed := changed_inputs(trial, expected):
-        raise CheckFailed(f"with inplace=False, forward changed its input {changed[0]!r}", tensor=changed[0])
+        raise failure_in(changed, f"with inplace=False, forward changed its input {changed[0]!r}")
     with within("with inplace=True"):
         actual = trial.replaying(expected).observe(inplace)
         trial.compare(actual, expected.only(OUTPUT, GRADIENT, BUFFER), ("in place", "out of place"))
@@ -86,9 +87,12 @@ def _require_steady_eval(trial: Trial) -> None:
     for seed in range(calls):
         # InstanceNorm writes its statistics back in eval mode, rounded.
         rewritten = changed_state(module, state)
-        for name in rewritten:
-            if difference(observed(name, registered_tensors(module)[name]), observed(name, state[name]), Fixed()):
-                raise CheckFailed(f"a call in eval mode changed {name!r}", tensor=name)
+        now = registered_tensors(module)
+        moved = [
+            name for name in rewritten if difference(observed(name, now[name]), observed(name, state[name]), Fixed())
+        ]
+        if moved:
+            raise failure_in(moved, f"a call in eval mode changed {moved[0]!r}")
         is_exact = trial.device.is_deterministic and not rewritten
         allowance = Fixed(exact if is_exact else same_algorithm, trial.case.tolerance)
         again = trial.observe(module, order=None, keep_state=True, seed=seed)
@@ -107,7 +111,7 @@ def _report_unsteady_eval(trial: Trial, failure: CheckFailed) -> None:
         raise failure
     if warns_of_moving_state(trial):
         return
-    if failure.kind is Kind.BROKEN_CONTRACT and failure.tensor not in trial.module.state_dict():
+    if failure.kind is Kind.BROKEN_CONTRACT and trial.module.state_dict().keys().isdisjoint(failure.tensors):
         return trial.fail_unless_lenient(failure)  # A cache or a counter. `training_loop` finds a stale one.
     if failure.kind is Kind.BROKEN_CONTRACT or not draws_numbers(trial.varied(EVAL_MODE)):
         failure.cause = f"{trial.entry.name}: state moves in eval mode"

@@ -23,6 +23,7 @@ from gradspec._checks.contract.reach import (
 )
 from gradspec._checks.registry import register_check
 from gradspec._checks.shared.facts import lacks_module
+from gradspec._checks.shared.failures import failure_in
 from gradspec._core.calls import invoke, map_call
 from gradspec._core.dtypes import at_precision, dtype_name, epsilon, is_double, is_float8, is_inexact
 from gradspec._core.errors import CheckFailed, NotApplicable, must_work, summarize, within
@@ -201,7 +202,8 @@ def _require_converts(module: nn.Module, convert: Callable[[nn.Module], object],
     }
     require_each(floating, "not every tensor followed", not_in(dtype))
     if ties(module) != tied:
-        raise CheckFailed(f"{' and '.join(tied[0])} are no longer one parameter", tensor=tied[0][0])
+        untied = [names for names in tied if names not in ties(module)] or tied
+        raise failure_in([names[0] for names in untied], f"{' and '.join(untied[0])} are no longer one parameter")
 
 
 def _conversions(module: nn.Module, dtype: torch.dtype) -> Iterator[tuple[str, Callable[[nn.Module], object]]]:

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from gradspec._checks.shared.failures import failure_in
 from gradspec._core.calls import FunctionInput, map_arguments
 from gradspec._core.dtypes import at_precision, dtype_name
 from gradspec._core.errors import CheckFailed, listed
@@ -34,9 +35,7 @@ def require_each(tensors: dict[str, Tensor], setting: str, objection: Objection)
     wrong = {name: found for name, tensor in tensors.items() if (found := objection(tensor))}
     if wrong:
         described = listed((f"{name!r} is {found}" for name, found in wrong.items()), 4)
-        failure = CheckFailed(f"{setting}, {described}", tensor=next(iter(wrong)))
-        failure.tensors = tuple(wrong)
-        raise failure
+        raise failure_in(list(wrong), f"{setting}, {described}")
 
 
 @contextmanager

@@ -16,6 +16,7 @@ from gradspec._checks.distributed.rank import Rank
 from gradspec._checks.distributed.training import STEPS, LocalLayers, Step, in_eval_mode, train, whole_state
 from gradspec._checks.registry import register_check
 from gradspec._checks.shared.facts import lacks_batch_dim
+from gradspec._checks.shared.failures import failure_in
 from gradspec._core.errors import CheckFailed, NoResult, NotApplicable, NoVerdict, explaining, listed, within
 from gradspec._core.faults import Kind
 from gradspec._core.tensors import same_values
@@ -37,11 +38,8 @@ def _with_every_gradient(module: nn.Module, gradients: dict[str, Tensor]) -> dic
     """DDP itself would complain only in the next step, and leave the other rank waiting."""
     unused = [name for name, each in module.named_parameters() if each.requires_grad and name not in gradients]
     if gradients and unused:
-        failure = CheckFailed(
-            f"DDP waits in vain for the gradient of {listed(unused)}",
-            kind=Kind.MISSING_GRADIENT,
-            tensor=f"gradient of parameter {unused[0]!r}",
-        )
+        labels = [f"gradient of parameter {name!r}" for name in unused]
+        failure = failure_in(labels, f"DDP waits in vain for the gradient of {listed(unused)}", Kind.MISSING_GRADIENT)
         failure.advise("use each parameter on every rank, even on no rows, or", "ddp={'find_unused_parameters': True}")
         raise failure
     return parameters_after(module, gradients)

@@ -25,19 +25,31 @@ from gradspec._backends.autograd import (
 from gradspec._backends.modes import uncompiled
 from gradspec._checks.gradients.helpers import declared
 from gradspec._checks.gradients.helpers.lifting import prove_transform, saturation_residue
+from gradspec._checks.gradients.helpers.stop_gradients import StopTangentsUnderNoGrad
 from gradspec._checks.registry import register_check
 from gradspec._checks.shared.axes import halves
 from gradspec._checks.shared.facts import lacks_backward
+from gradspec._checks.shared.leniency import report_explained
 from gradspec._checks.shared.torch_bugs import FORWARD_TWICE_BUGS, SECOND_ORDER_BUGS, WorkAround, run_naming_torch_bugs
 from gradspec._core import tolerances
 from gradspec._core.dtypes import epsilon
-from gradspec._core.errors import CheckFailed, Inconclusive, NotApplicable, Unsupported, listed, number, within
+from gradspec._core.errors import (
+    CheckFailed,
+    Inconclusive,
+    NotApplicable,
+    NoVerdict,
+    Unsupported,
+    listed,
+    number,
+    within,
+)
 from gradspec._core.faults import Kind
 from gradspec._core.refusals import may_decline
 from gradspec._core.rng import generator, noise_like
 from gradspec._core.tensors import as_real_vector, dense
 from gradspec._core.tolerances import Tolerance, largest_scale, other_algorithm
 from gradspec._engine import BackwardFunction, GraphFunction, ModuleFunction, Trial
+from gradspec._engine.variants.variant import under
 
 _MOST_VARIABLES_ALONE = 8
 # In a shared direction, a variable with a small gradient moves up to this much further than the others.
@@ -110,8 +122,17 @@ class _Adjoint:
             groups = [variables, *halves(variables)]
         else:
             groups = [variables]
+        failures = []
         for group in groups:
-            self._require_along(group)
+            try:
+                self._require_along(group)
+            except CheckFailed as failure:
+                if failure.kind is not Kind.WRONG_GRADIENT:
+                    raise
+                failures.append(failure)
+        if failures:
+            failures[0].tensors = tuple(dict.fromkeys(failure.tensor for failure in failures))
+            raise failures[0]
 
     def _require_along(self, group: list[int]) -> None:
         tangents = self.direction(group)
@@ -223,7 +244,9 @@ def _require_forward_twice(trial: Trial, outer: BackwardFunction, reverse_twice:
     with WorkAround(FORWARD_TWICE_BUGS) as workaround:
         is_torchs_bug = abs(forward_twice() - wanted) <= allowed and workaround.lines
     if not is_torchs_bug:
-        raise CheckFailed(f"jacfwd(jacfwd(f)) is wrong: a second derivative is {values}", kind=Kind.WRONG_GRADIENT)
+        # Only torch's own derivatives take part, so this is the module's doing or a further bug of torch's.
+        text = f"jacfwd(jacfwd(f)) is wrong: a second derivative is {values}"
+        return trial.fail_unless_lenient(CheckFailed(text, kind=Kind.WRONG_GRADIENT))
     text = f"jacfwd(jacfwd(f)) is wrong, by a fault of one of torch's own operations: a second derivative is {values}"
     if trial.entry.supports_forward_ad:
         raise CheckFailed(text, *(bug.description for bug in workaround.lines), kind=Kind.WRONG_GRADIENT)
@@ -231,6 +254,28 @@ def _require_forward_twice(trial: Trial, outer: BackwardFunction, reverse_twice:
 
 
 def _require_forward_mode(trial: Trial, function: ModuleFunction, outputs: list[Tensor]) -> None:
+    """Compares the two modes, and says so if they differ only because `no_grad` does not stop forward mode."""
+    try:
+        return _require_modes_agree(trial, function, outputs)
+    except CheckFailed as raised:
+        if raised.kind is not Kind.WRONG_GRADIENT:
+            raise
+        failure = raised
+    mode = StopTangentsUnderNoGrad()
+    function.variant |= under(lambda: mode)
+    try:
+        _require_modes_agree(trial, function, outputs)
+    except (CheckFailed, NoVerdict):
+        raise failure from None
+    if mode.stop is None:
+        raise failure
+    failure.locate(source=mode.stop.source)
+    explanation = f"{mode.stop} stops reverse mode and not forward mode; detach() stops both"
+    report_explained(trial, failure, explanation, cause=str(mode.stop) if mode.stop.source else "")
+
+
+def _require_modes_agree(trial: Trial, function: ModuleFunction, outputs: list[Tensor]) -> None:
+    """Compares forward mode with reverse mode, at first order and then nested."""
     values = function.values
     variables, kept = declared.undeclared(function, declared.exempt_pairs(trial, function))
     if not variables or not kept:

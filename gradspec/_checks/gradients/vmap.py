@@ -56,10 +56,14 @@ class _Batch:
         return [blend(each, row) if at in self.mapped else each for at, each in enumerate(self.function.values)]
 
     def _vmapped(self, function: Callable[..., Any], axis: int = 0) -> Any:
-        stacked = [
-            torch.stack([blend(each, row) for row in range(_BATCH)], axis) if at in self.mapped else each
-            for at, each in enumerate(self.function.values)
-        ]
+        """Calls the function under vmap, with the three points stacked along this axis."""
+        stacked = []
+        for variable, value in enumerate(self.function.values):
+            if variable in self.mapped:
+                value = torch.stack([blend(value, row) for row in range(_BATCH)], axis)
+            elif not self.function.shares_parameters:  # Forward writes to it, and later calls must not notice.
+                value = value.clone()
+            stacked.append(value)
         axes = tuple(axis if at in self.mapped else None for at in range(len(stacked)))
         self.function.restart()
         with self.function.surroundings(), RejectDataAssignment():

@@ -5,6 +5,7 @@ from __future__ import annotations
 from gradspec._backends.devices import is_missing_half_kernel
 from gradspec._backends.registry import CPU
 from gradspec._checks.registry import register_check
+from gradspec._checks.shared.failures import failure_in
 from gradspec._checks.shared.inputs import changed_inputs, written_buffers, written_outside_inplace_layers
 from gradspec._checks.shared.obstacles import float64_obstacle, half_obstacle
 from gradspec._checks.shared.on_device import with_draws_of
@@ -36,8 +37,7 @@ def _require_unchanged_inputs(trial: Trial, seen: Observation) -> None:
     if trial.entry.inplace or not (changed := changed_inputs(trial, seen)):
         return
     if unexpected := written_outside_inplace_layers(trial, changed):
-        failure = CheckFailed(f"forward changed its input {unexpected[0]!r}", tensor=unexpected[0])
-        failure.tensors = tuple(unexpected)
+        failure = failure_in(unexpected, f"forward changed its input {unexpected[0]!r}")
         failure.advise("if that is on purpose,", "inplace=True")
         raise failure
     trial.waive("inplace_layer", f"a layer with inplace=True writes to {listed(map(repr, changed))}", tensors=changed)

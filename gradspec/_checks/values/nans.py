@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from gradspec._backends.modes import FunctionMode
+from gradspec._checks.shared.failures import failure_in
 from gradspec._core import trees
 from gradspec._core.calls import map_call
 from gradspec._core.dtypes import is_inexact
@@ -66,9 +67,7 @@ def _nan_failure(seen: Observation, inputs: str) -> CheckFailed | None:
     label, is_nan = next(iter(wrong.items()))
     where = index_label(int(is_nan.flatten().nonzero()[0]), is_nan.shape)
     text = f"{label}{where} is NaN, from {inputs} ({int(is_nan.sum())} of {is_nan.numel()} elements)"
-    failure = CheckFailed(text, kind=Kind.NOT_FINITE, tensor=label)
-    failure.tensors = tuple(wrong)
-    return failure
+    return failure_in(list(wrong), text, Kind.NOT_FINITE)
 
 
 def _made_finite(tensor: Tensor) -> Tensor:

@@ -1,7 +1,8 @@
 """Recognises autograd Functions whose backward is not meant to be the derivative, by how they behave.
 
 Three kinds count. A step function, such as rounding or a spike, has no useful derivative, so any gradient that it
-returns is a surrogate. A Function whose forward is the identity exists only to change the gradient, as gradient
+returns is a surrogate. So is a gradient that passes a clamp unchanged.
+ A Function whose forward is the identity exists only to change the gradient, as gradient
 reversal does. And a backward may return None for an argument that is plain data, such as a target.
 """
 
@@ -32,16 +33,19 @@ from gradspec._core import trees
 from gradspec._core.dtypes import epsilon, is_float8, is_inexact
 from gradspec._core.errors import CheckFailed, must_work
 from gradspec._core.rng import generator, noise_like
-from gradspec._core.tensors import copy_tensor, is_plain
+from gradspec._core.tensors import copy_tensor, is_plain, same_values
 from gradspec._core.user_code import users_line
 from gradspec._engine import ModuleFunction
 
+_SURROGATE = "the surrogate gradient of {}"
 # A Function behaves alike in all its calls, so a few of them are enough to classify it.
 _MOST_CALLS_TRIED = 4
 # The sample, and a wider one with the other sign. A ReLU is flat or the identity for one of them at most.
 _PROBE_FACTORS = (1.0, -3.0)
 # A small move may carry a few elements of a step function over a jump.
 _LEAST_FLAT_SHARE = 0.9
+# Any change that float32 can hold shows whether a value goes into a rounding.
+_ROUNDING_PROBE_STEP = 1e-3
 _ROUNDING_FUNCTIONS = {"round", "floor", "ceil", "trunc", "sign", "argmax", "argmin", "bucketize", "bernoulli"}
 
 
@@ -65,15 +69,19 @@ class _Call:
 
 
 class _FindRounding(FunctionMode):
-    """Notices an operation that rounds values to a few levels."""
+    """Records what is rounded to a few levels."""
 
-    rounds = False
+    def __init__(self) -> None:
+        super().__init__()
+        self.rounded: list[Tensor] = []
 
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = func(*args, **(kwargs or {}))
+        kwargs = kwargs or {}
         name = getattr(func, "__name__", "").rstrip("_")
-        self.rounds |= name in _ROUNDING_FUNCTIONS or (isinstance(result, Tensor) and is_float8(result.dtype))
-        return result
+        dtypes = [value for value in (*args, *kwargs.values()) if isinstance(value, torch.dtype)]
+        if (name in _ROUNDING_FUNCTIONS or any(map(is_float8, dtypes))) and args and isinstance(args[0], Tensor):
+            self.rounded.append(args[0].detach().clone())
+        return func(*args, **kwargs)
 
 
 def _has_gradient(value: object) -> bool:
@@ -148,32 +156,66 @@ class _Probe:
                 return False
         return True
 
-    def rounds(self) -> bool:
+    def is_clamp(self) -> bool:
+        """Whether forward clamps on both sides. One side is not enough: that may be a ReLU that forgets its mask."""
+        value = max(_PROBE_FACTORS, key=abs) * self.value
+        output = self.outputs(value)[0]
+        if output.shape != value.shape or value.is_complex():
+            return False
+        is_cut_twice = value.min() < output.min() and output.max() < value.max()
+        return bool(is_cut_twice) and torch.equal(output, value.clamp(output.min(), output.max()))
+
+    def _rounded_values(self, value: Tensor) -> list[Tensor]:
         with _FindRounding() as search:
-            self.outputs(self.value)
-        return search.rounds
+            self.outputs(value)
+        return search.rounded
+
+    def is_rounded(self) -> bool:
+        """Whether forward rounds something that depends on the argument."""
+        before = self._rounded_values(self.value)
+        after = self._rounded_values(self.value * (1 + _ROUNDING_PROBE_STEP * self._noise(self.value)))
+        return not all(map(same_values, before, after))
 
 
-def _classify(probe: _Probe, is_plain_data: bool) -> tuple[str, bool] | None:
-    """Returns what the Function does with the argument's gradient and whether it passes one, or None."""
+def _can_broadcast(shape: torch.Size, target: torch.Size) -> bool:
+    sizes = zip(reversed(shape), reversed(target), strict=False)
+    return len(shape) <= len(target) and all(size in (1, wanted) for size, wanted in sizes)
+
+
+def _classify(probe: _Probe, is_plain_data: bool, is_quantiser: bool) -> tuple[str, bool] | None:
+    """Returns what the Function does with the argument's gradient and whether it passes one, or None.
+
+    `is_quantiser` says that an earlier argument has a surrogate gradient.
+    """
     gradient, cotangents = probe.gradient()
     if gradient is None:
         return ("the None that {} returns", False) if is_plain_data else None
+    # A learned step size goes into the rounding too, so its gradient is part of the same estimate.
+    if is_quantiser and _can_broadcast(gradient.shape, cotangents[0].shape) and probe.is_rounded():
+        return _SURROGATE, True
     if gradient.shape != cotangents[0].shape:
         return None
     if probe.is_identity():
         return None if torch.equal(gradient, cotangents[0]) else ("the gradient that {} reverses or scales", True)
     # A quantiser that takes its scale from the data is not flat, so it is known by its rounding and its backward.
     is_passed_on = bool(((gradient == cotangents[0]) | (gradient == 0)).all())
-    if gradient.any() and (probe.is_step_function() or (is_passed_on and probe.rounds())):
-        return "the surrogate gradient of {}", True
+    if gradient.any() and (probe.is_step_function() or (is_passed_on and probe.is_rounded())):
+        return _SURROGATE, True
+    if torch.equal(gradient, cotangents[0]) and probe.is_clamp():
+        return _SURROGATE, True
     return None
 
 
-def _estimator_in(module: ModuleFunction, function: Any, calls: Sequence[_Call], position: int) -> Estimator | None:
+def _estimator_in(
+    module: ModuleFunction, function: Any, calls: Sequence[_Call], position: int, is_quantiser: bool
+) -> Estimator | None:
+    """Returns the estimator for one argument of a Function, if all its calls show the same one."""
     calls = [call for call in calls if position < len(call.args) and _has_gradient(call.args[position])]
     try:
-        kinds = {_classify(_Probe(module, function, call, position), position in call.plain_data) for call in calls}
+        kinds = {
+            _classify(_Probe(module, function, call, position), position in call.plain_data, is_quantiser)
+            for call in calls
+        }
     except CheckFailed:  # It rejects the other values, so nothing is known about it.
         return None
     if len(kinds) != 1 or (kind := kinds.pop()) is None:
@@ -186,18 +228,20 @@ def _estimator_in(module: ModuleFunction, function: Any, calls: Sequence[_Call],
 def find_estimators(module: ModuleFunction) -> list[Estimator]:
     """Returns the arguments of the module's autograd Functions whose gradient is not the derivative by design."""
     functions = dict.fromkeys(map(function_of, custom_nodes(module.forward(module.values).results)))
-    estimators = []
+    estimators: list[Estimator] = []
     for function in functions:
         if function.__module__.startswith("torch."):  # Checkpointing, hooks and compiled graphs.
             continue
         calls = _calls_of(module, function)
         for position in range(max((len(call.args) for call in calls), default=0)):
-            if estimator := _estimator_in(module, function, calls, position):
+            is_quantiser = any(found.function is function and found.passes_gradient for found in estimators)
+            if estimator := _estimator_in(module, function, calls, position, is_quantiser):
                 estimators.append(estimator)
     return estimators
 
 
 def _forward_at_constant(estimator: Estimator, constants: Constants, original: Any, *args: Any) -> Any:
+    """Runs forward with the argument as it is for the sample, and adds the argument's change to the result."""
     position = estimator.position + is_function_context(args[0])
     value = args[position] if position < len(args) else None
     constant = constants.value_for(estimator.stop, value) if isinstance(value, Tensor) else None
@@ -212,10 +256,11 @@ def _forward_at_constant(estimator: Estimator, constants: Constants, original: A
 
 
 def _backward_of_identity(estimator: Estimator, original: Any, context: Any, *cotangents: Any) -> Any:
+    """Runs backward, and gives the argument the gradient of the sum that `_forward_at_constant` makes."""
     result = original(context, *(None if cotangent is None else cotangent.clone() for cotangent in cotangents))
     gradients = list(result) if isinstance(result, tuple) else [result]
-    if context.needs_input_grad[estimator.position]:
-        gradients[estimator.position] = cotangents[0]
+    if (surrogate := gradients[estimator.position]) is not None and cotangents[0] is not None:
+        gradients[estimator.position] = cotangents[0].sum_to_size(surrogate.shape)
     return tuple(gradients)
 
 

@@ -17,6 +17,7 @@ from gradspec._checks.gradients.helpers.lifting import least_step, lifted
 from gradspec._checks.gradients.helpers.masks import waive_masks_without_gradient
 from gradspec._checks.gradients.helpers.parts_first import explaining_in_parts
 from gradspec._checks.gradients.helpers.saved_tensors import blaming_overwrites
+from gradspec._checks.shared.failures import failure_in
 from gradspec._checks.shared.references import independent_gradients
 from gradspec._checks.shared.twins import TwinComparison
 from gradspec._core.dtypes import dtype_name, epsilon
@@ -86,11 +87,13 @@ def until_informative(trial: Trial, prove_at: CheckFunction) -> None:
 
 
 def _require_zero_gradients(trial: Trial, forward: GraphPass) -> None:
-    found = forward.pull([torch.ones_like(output) for output in forward.outputs])
-    for variable, gradient in zip(forward.function.variables, found, strict=True):
-        if gradient is not None and gradient.any():
-            text = f"the gradient of {variable} is not zero, though no output element depends on it"
-            raise CheckFailed(text, kind=Kind.WRONG_GRADIENT, tensor=f"gradient of {variable}")
+    """For an empty sample: fails if any gradient is not zero, and otherwise skips the case."""
+    gradients = forward.pull([torch.ones_like(output) for output in forward.outputs])
+    pairs = zip(forward.function.variables, gradients, strict=True)
+    wrong = [f"gradient of {variable}" for variable, gradient in pairs if gradient is not None and gradient.any()]
+    if wrong:
+        text = f"the {wrong[0]} is not zero, though no output element depends on it"
+        raise failure_in(wrong, text, Kind.WRONG_GRADIENT)
     raise NotApplicable("the sample is empty, and every gradient is empty or zero")
 
 

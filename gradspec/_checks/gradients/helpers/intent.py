@@ -113,7 +113,7 @@ class _HeldFunction:
         names = []
         for position in self.cut_off:
             variable = self.function.variables[position]
-            if variable.kind != "parameter" or id(self.leaves[position]) in self.mode.frozen_parameters:
+            if variable.kind != "parameter" or self.mode.is_frozen_on_purpose(self.leaves[position]):
                 continue
             if any(declared.covers_variable(variable.name, []) for declared in self.function.case.custom_gradients):
                 continue

@@ -14,9 +14,11 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.autograd import forward_ad
 
 from gradspec._backends.autograd import is_in_function_forward, node_name, source_leaves
 from gradspec._backends.modes import FunctionMode
+from gradspec._core import trees
 from gradspec._core.dtypes import is_inexact
 from gradspec._core.tensors import is_plain
 from gradspec._core.user_code import users_line
@@ -99,7 +101,10 @@ class HoldStops(FunctionMode):
         #: Stops that change the gradient and no value, so that finite differences cannot tell whether they matter.
         self.gradient_hooks: set[Stop] = set()
         #: The ids of parameters that are meant to get no gradient: those of a teacher, or of a moving average.
-        self.frozen_parameters: set[int] = set()
+        self._frozen_parameters: set[int] = set()
+        #: The ids of the parameters of layers whose result is detached, as in `self.teacher(x).detach()`.
+        self._detached_parameters: set[int] = set()
+        self._subtracts_detached_copy = False
         #: Whether a value that was already detached went on to Python or NumPy.
         self.leaves_torch = False
         self._lines_that_write: set[str] = set()
@@ -112,6 +117,11 @@ class HoldStops(FunctionMode):
         if stop.form == DATA and stop.source in self._lines_that_write:
             return True
         return stop not in self._accidental
+
+    def is_frozen_on_purpose(self, parameter: Tensor) -> bool:
+        """Whether a parameter is meant to get no gradient. A codebook behind a straight-through estimator is not."""
+        is_teacher = id(parameter) in self._detached_parameters and not self._subtracts_detached_copy
+        return is_teacher or id(parameter) in self._frozen_parameters
 
     @contextlib.contextmanager
     def one_call(self) -> Iterator[None]:
@@ -127,7 +137,7 @@ class HoldStops(FunctionMode):
 
     def _before_layer(self, layer: nn.Module, _args: Any) -> None:
         if not torch.is_grad_enabled():
-            self.frozen_parameters.update(map(id, layer.parameters()))
+            self._frozen_parameters.update(map(id, layer.parameters()))
 
     def _after_layer(self, layer: nn.Module, _args: Any, _result: Any) -> None:
         self._parameters_of_finished_layers.update(map(id, layer.parameters()))
@@ -139,7 +149,7 @@ class HoldStops(FunctionMode):
         name = getattr(func, "__name__", "")
         if name in ("__get__", "__set__") and getattr(func.__self__, "__name__", "") == "data":  # type: ignore[attr-defined]
             name = {"__get__": "read data", "__set__": "assign data"}[name]
-        if name in _TO_NEW_LEAF and args and _is_differentiable(args[-1]):
+        if name in _TO_NEW_LEAF and args:
             return func(*args[:-1], self._leaving_the_graph(_TO_NEW_LEAF[name], args[-1]), **kwargs)
         if args and _is_differentiable(args[0]):
             if name in ("detach", "read data"):
@@ -158,6 +168,8 @@ class HoldStops(FunctionMode):
             return func(*self._without_grad(args), **self._keywords_without_grad(kwargs))
         if name == "mul" and len(args) == 2:
             self._notice_half_of_a_square(*args)
+        if name == "sub" and len(args) == 2:
+            self._notice_straight_through(*args)
         if name == "gumbel_softmax" and kwargs.get("hard"):
             return self._hard_gumbel_softmax(func, args, kwargs)
         if name.startswith("fake_quantize_per_") and args:
@@ -167,6 +179,7 @@ class HoldStops(FunctionMode):
         return func(*args, **kwargs)
 
     def _held(self, form: str, tensor: Tensor) -> tuple[Stop, Tensor | None]:
+        """Returns the stop at the line that is running, and the constant that replaces the tensor, if any."""
         stop = Stop(form, users_line())
         return stop, self._constants.value_for(stop, tensor, tensor.requires_grad)
 
@@ -175,8 +188,8 @@ class HoldStops(FunctionMode):
         if self._constants.is_recording and tensor.requires_grad and not _is_difference(tensor):
             if form == DATA and torch.is_grad_enabled():
                 self._accidental.add(stop)
-            else:  # As in `self.teacher(x).detach()`.
-                self.frozen_parameters |= set(map(id, source_leaves(tensor))) & self._parameters_of_finished_layers
+            else:
+                self._detached_parameters |= set(map(id, source_leaves(tensor))) & self._parameters_of_finished_layers
         if constant is None:
             constant = tensor.data if form == DATA else tensor.detach()
         self._aliases[id(constant)] = constant, tensor, stop
@@ -189,7 +202,12 @@ class HoldStops(FunctionMode):
             tensor.data = constant
         return tensor
 
-    def _leaving_the_graph(self, form: str, tensor: Tensor) -> Tensor:
+    def _leaving_the_graph(self, form: str, tensor: Any) -> Any:
+        """Replaces a tensor, or each one in a list, whose values are about to be copied without their graph."""
+        if type(tensor) in (list, tuple):
+            return type(tensor)(self._leaving_the_graph(form, item) for item in tensor)
+        if not _is_differentiable(tensor):
+            return tensor
         stop, constant = self._held(form, tensor)
         if torch.is_grad_enabled():
             self._accidental.add(stop)
@@ -204,7 +222,19 @@ class HoldStops(FunctionMode):
                 if original is other:
                     self._accidental.add(stop)
 
+    def _notice_straight_through(self, first: Any, second: Any) -> None:
+        """Notices the `x - x.detach()` of the idiom `q.detach() + x - x.detach()`."""
+        if id(second) not in self._aliases or not isinstance(first, Tensor):
+            return
+        _, original, _ = self._aliases[id(second)]
+        node: Any = first.grad_fn
+        is_term = node_name(node) == "AddBackward0" and any(
+            term is original.grad_fn for term, _ in node.next_functions if term
+        )
+        self._subtracts_detached_copy |= first is original or is_term
+
     def _register_hook(self, tensor: Tensor, hook: Callable[..., Any]) -> Any:
+        """Leaves out a hook that is held, since it may change the gradient."""
         stop = Stop("a gradient hook", users_line())
         self._constants.found[stop] = None
         self.gradient_hooks.add(stop)
@@ -224,7 +254,7 @@ class HoldStops(FunctionMode):
 
     def _notice_write(self, target: Tensor) -> None:
         self._lines_that_write.add(users_line())
-        self.frozen_parameters.add(id(target))
+        self._frozen_parameters.add(id(target))
 
     def _write(self, func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
         """Runs an in-place operation. To backward, one that autograd does not see only adds a constant."""
@@ -284,3 +314,23 @@ class HoldStops(FunctionMode):
         weight = weight.clone()
         weight[row] = constant
         return weight
+
+
+class StopTangentsUnderNoGrad(FunctionMode):
+    """Makes `no_grad` stop forward mode too, which it does not by itself. Records the first line where it does."""
+
+    stop: Stop | None = None
+
+    def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name = getattr(func, "__name__", "")
+        if torch.is_grad_enabled() or is_in_function_forward() or name in _READ_NO_VALUES:
+            return func(*args, **(kwargs or {}))
+        detached, keywords = trees.map_tensors(self._without_tangent, (args, kwargs or {}))
+        result = func(*detached, **keywords)
+        return args[0] if args and result is detached[0] and _writes_to_first_argument(name) else result
+
+    def _without_tangent(self, tensor: Tensor) -> Tensor:
+        if not _is_differentiable(tensor) or forward_ad.unpack_dual(tensor).tangent is None:
+            return tensor
+        self.stop = self.stop or Stop("no_grad", users_line())
+        return tensor.detach()
