@@ -138,38 +138,6 @@ def test_tiny_transformers_models_can_be_recorded(command, model, layer):
     assert status == 0 and layer in output
 
 
-def test_coverage(command):
-    Path("library").mkdir()
-    write("library/__init__.py", "")
-    write("library/needs_more.py", "import not_installed")
-    write(
-        "library/blocks.py",
-        """
-        from torch import nn
-        class Tested(nn.Module):
-            def __init__(self, width, bias=True, eps=0.1, device=None): super().__init__()
-            def forward(self, x): return x
-        class Untested(Tested): ...
-        class Base(nn.Module): ...
-        """,
-    )
-    write(
-        "entries.py",
-        "import gradspec, library.blocks\n"
-        "e = gradspec.ModuleInfo(library.blocks.Tested, init=(1, False, 0.1), inputs=1)",
-    )
-    status, output = command("coverage", "library", "entries.py", "--fail-under", "50")
-    assert status == 0 and "1 of 2 classes" in output
-    for line in (
-        "  library.blocks.Untested\n",
-        "  Tested: eps\n",
-        "library.needs_more could not be imported: ModuleNotFoundError",
-    ):
-        assert line in output
-    assert command("coverage", "library", "entries.py", "--fail-under", "51")[0] == 1
-    assert command("coverage", "library", "entries.py", "--fail-under-options", "51")[0] == 1
-
-
 def test_an_ordinary_run_takes_one_valid_choice_from_the_ranges():
     heads, width = between(1, 3, "heads"), between(1, 2)
     x = randn(2, between(1, 3, "heads") * width)

@@ -7,7 +7,7 @@ from helpers import python, results
 from torch import nn
 
 import gradspec
-from gradspec._authoring.coverage import coverage
+from gradspec._authoring.coverage import Exercised, classes_of, coverage_of, exercised_by
 from gradspec._authoring.packages import is_callable_module
 from gradspec._backends.xla import unpatched
 from gradspec._checks.gradients.helpers.first_order import agrees_with_reference
@@ -34,16 +34,19 @@ def test_every_class_of_torch_nn_that_can_be_called_has_an_entry():
 
 
 def test_every_constructor_option_is_varied():
-    unvaried = {
-        f"ConvTranspose.{name}"
-        if "ConvTranspose" in kind.__name__
-        else name
-        if name in OPTIONS_LEFT_ALONE
-        else f"{kind.__name__}.{name}"
-        for kind, options in coverage(nn, module_db).options.items()
-        for name, varied in options.items()
-        if not varied and (name != "proj_size" or kind is nn.LSTM)
-    }
+    exercised = Exercised()
+    for entry in module_db:
+        exercised.update(exercised_by(entry, traced_class=None))
+    unvaried = set()
+    for full_name, options in coverage_of(classes_of(nn), exercised).options.items():
+        kind = full_name.rpartition(".")[2]
+        for name, is_varied in options.items():
+            if is_varied or (name == "proj_size" and kind != "LSTM"):
+                continue
+            if "ConvTranspose" in kind:
+                unvaried.add(f"ConvTranspose.{name}")
+            else:
+                unvaried.add(name if name in OPTIONS_LEFT_ALONE else f"{kind}.{name}")
     assert unvaried == OPTIONS_LEFT_ALONE
 
 

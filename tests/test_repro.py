@@ -4,6 +4,8 @@ import pytest
 import torch
 from helpers import python, write
 
+from gradspec._authoring.repro.templates import START_XLA
+
 LAYERS = """
 import torch
 
@@ -152,6 +154,17 @@ def test_a_fault_of_the_database_gets_a_script(command, case, phrase):
     status, script = command("repro", "--case", f"test_{case}")
     assert status == 0
     assert phrase in script
+
+
+@pytest.mark.xla
+def test_a_script_for_xla_runs_backward_on_its_main_thread():
+    """Autograd's own thread aborts the process if a busy machine keeps it waiting until the interpreter exits."""
+    probe = """
+x = torch.ones(2, device="xla", requires_grad=True)
+x.register_hook(lambda _: print(threading.current_thread() is threading.main_thread()))
+x.sum().backward()
+"""
+    assert python("-c", f"import threading, torch, torch_xla\n{START_XLA}{probe}").stdout == "True\n"
 
 
 @pytest.mark.xla

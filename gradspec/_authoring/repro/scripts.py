@@ -129,7 +129,7 @@ def _shows_fault(script: Script) -> bool:
     return ended.returncode == 1 and re.search(script.symptom, ended.stdout + ended.stderr, re.MULTILINE) is not None
 
 
-def first_that_shows_fault(scripts: Sequence[Script]) -> Script:
+def first_that_shows_bug(scripts: Sequence[Script]) -> Script:
     for script in filter(_shows_fault, scripts):
         return script
     raise UsageError(f"none of the {len(scripts)} scripts that were tried shows the fault; does it show in every run?")

@@ -1,6 +1,9 @@
 """The text of the scripts. An ending uses `build()` and `calls()`, and raises while the fault shows."""
 
-START_XLA = "torch_xla.device()  # Autograd must know of the device before its first backward."
+# Autograd's thread for a device still releases Python objects after `backward` has returned. If a busy machine delays
+# it until the interpreter shuts down, the process aborts. So the script runs backward on its main thread.
+START_XLA = """torch_xla.device()  # Autograd must know of the device before its first backward.
+torch.autograd.set_multithreading_enabled(False)  # Its thread for the device can abort the process at exit."""
 STAND_IN = """class StandIn(unittest.mock.MagicMock):  # For gradspec, since the module's file holds entries too.
     __attrs_attrs__ = ()  # It may copy them with attrs,
 
