@@ -208,7 +208,7 @@ def test_one_edit_is_one_finding_with_its_layer_and_line(checkout, old, new, phr
     edit(old, new)
     result = only_finding(compare())
     assert phrase in result.message
-    assert result.kind == "exception" or result.place.submodule.startswith("layers.1")
+    assert result.place.submodule.startswith("layers.1")
     assert result.place.file == "src/shop/layers.py"
     assert new.strip() in line_at(result.place)
 
@@ -310,7 +310,7 @@ def test_a_commit_message_accepts_a_change(checkout):
     edit("* self.side(x)", "+ self.side(x)")
     git("commit", "-qam", "Add the branches\n\nGradspec-Accept: Gate")
     report = compare()
-    end_worker(baseline_folder("base"))
+    end_worker(baseline_folder("base"))  # With other acceptances, it is another revision with a worker of its own.
     assert report.ok
     assert entries_with(report, "passed") == {"Mix"}
     assert report.notes == ["not compared, as accepted in a commit message: Gate"]

@@ -157,7 +157,7 @@ def dtypes_on(device: Device, offered: Iterable[torch.dtype], wanted: Dtypes | N
 def _tests_of(entry: ModuleInfo, checks: Sequence[Check], device: Device, wanted: Dtypes | None) -> Iterator[Test]:
     dtypes = dtypes_on(device, entry.supported_dtypes(device.name), wanted)
     for check in checks:
-        if check.runs_on(device):
+        if check.runs_for(entry, device):
             for training, dtype in itertools.product(entry.modes, check.chosen_dtypes(dtypes, wanted is not None)):
                 yield Test(entry, check, device.name, dtype, training)
 

@@ -6,6 +6,7 @@ Layers are matched by the values that they receive, so the two models may use ot
 from __future__ import annotations
 
 import re
+import traceback
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
@@ -22,6 +23,9 @@ from gradspec._core.source_files import source_file
 # are themselves only some ten eps.
 _ROUNDING_IN_EPS = 32
 _ROUNDING_IN_EPS_OF_HALF = 3
+_LEAST_ROUNDING_IN_EPS = 3
+# The distance between two fingerprints can be off by half, and varies from layer to layer.
+_CLEARLY_LESS = 4
 # Many models compute a softmax or a norm in float32 even when they are cast to float64. So a distance up to this is
 # taken for rounding in any dtype, provided that it is far below the distance between the models' results.
 _FLOAT32_ROUNDING = 1e-5
@@ -113,7 +117,24 @@ class _Search:
                 continue
             wrong = [other for other in counterparts if self._computes_otherwise(position, other)]
             if wrong and not self._is_harmless(position):
-                return Difference(call, wrong[0], is_in_backward=False)
+                return self._inside_container(position) or Difference(call, wrong[0], is_in_backward=False)
+        return None
+
+    def _inside_container(self, position: int) -> Difference | None:
+        """If the call is that of a `Sequential`, which computes nothing itself, return its child that is wrong.
+
+        That child was passed over because its output is known to the reference, though only as an intermediate value.
+        """
+        container = self._calls[position]
+        if container.class_name != "Sequential":
+            return None
+        for call in self._calls[container.first_inner : position]:
+            is_child = call.path.rpartition(".")[0] == container.path
+            counterparts = self._counterparts(call) if is_child and call.outputs else []
+            if counterparts and not any(self._is_close(call.outputs[0], other.outputs[0]) for other in counterparts):
+                unmatched = [other for other in counterparts if other.outputs[0] not in self._own_values]
+                if unmatched:
+                    return Difference(call, unmatched[0], is_in_backward=False)
         return None
 
     def _differs_from_namesake(self, call: LayerCall, counterparts: list[LayerCall]) -> bool:
@@ -152,6 +173,8 @@ def _tolerance(calls: Sequence[LayerCall], reference: Sequence[LayerCall], dtype
         strict=False,
     )
     final_distance = max((first.distance(second) for first, second in results), default=0.0)
+    # The difference that is sought must not itself count as rounding.
+    rounding = min(rounding, max(final_distance / _CLEARLY_LESS, _LEAST_ROUNDING_IN_EPS * epsilon(dtype)))
     return max(rounding, min(_FLOAT32_ROUNDING, _FAR_BELOW * final_distance))
 
 
@@ -162,7 +185,11 @@ def first_difference(
     if not calls or not reference:
         return None
     search = _Search(calls, reference, _tolerance(calls, reference, dtype))
-    return search.in_backward() if in_backward else search.in_forward()
+    # A slight difference in forward may show only in the gradients, so forward is searched in either case.
+    found = search.in_forward()
+    if in_backward and (found is None or not found.layer.path):
+        return search.in_backward()
+    return found
 
 
 def path_of_holder(module: nn.Module, name: str) -> str:
@@ -172,6 +199,14 @@ def path_of_holder(module: nn.Module, name: str) -> str:
     while path not in paths:
         path = path.rpartition(".")[0]
     return path
+
+
+def path_of_raising_layer(module: nn.Module, error: BaseException | None) -> str | None:
+    """Return the path of the innermost submodule in whose methods an exception was raised."""
+    paths = {id(layer): path for path, layer in module.named_modules()}
+    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__ if error else None)]
+    owners = (id(frame.f_locals.get("self")) for frame in reversed(frames))
+    return next((paths[owner] for owner in owners if owner in paths), None)
 
 
 def path_of_wrong_tensor(module: nn.Module, failure: CheckFailed) -> str | None:

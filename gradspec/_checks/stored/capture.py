@@ -112,6 +112,7 @@ def take_snapshot(trial: Trial, run_seed: int, is_complete: bool = True) -> Snap
     inputs = storable_inputs(module, trial.call) if is_called else {}
     weights = saved_tensors(module)
     outputs = {key: part.value for key, part in seen.of_kind(OUTPUT).items() if is_inexact(part.value.dtype)}
+    inference = _inference_outputs(perturbed, seen)
     details = Details(
         weights_seed=trial.case.weights_seed,
         versions=_versions(module),
@@ -121,6 +122,7 @@ def take_snapshot(trial: Trial, run_seed: int, is_complete: bool = True) -> Snap
         initial_digests={name: digest(tensor) for name, tensor in initial_state(trial).items()},
         initial_distributions=initial_distributions(trial) if is_complete else {},
         layers=layer_calls(perturbed.probing) if is_complete else [],
+        inference_layers=layer_calls(perturbed.probing.varied(NO_GRAD)) if is_complete and inference else [],
     )
     return Snapshot(
         run_seed=run_seed,
@@ -131,6 +133,6 @@ def take_snapshot(trial: Trial, run_seed: int, is_complete: bool = True) -> Snap
         # Buffers outside the state_dict are the module's own business, and a refactoring may rename them.
         results=seen.where(lambda key: key[0] != BUFFER or key[1] in weights).parts,
         draws=seen.draws,
-        inference=_inference_outputs(perturbed, seen),
+        inference=inference,
         details=details,
     )

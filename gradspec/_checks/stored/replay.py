@@ -37,6 +37,7 @@ from gradspec._engine.observation import (
 )
 from gradspec._engine.variants.variant import FORWARD_ONLY, NO_GRAD, RECORDING, Variant, changing
 
+WITHOUT_GRADIENTS = "without gradients"
 _MOST_NAMED = 4
 
 
@@ -98,11 +99,12 @@ class Replay:
         loaded = trial.varied(loading, Variant(cotangents=snapshot.cotangents))
         self.module = loaded.probing.module
         self.keys = KeyMap(self.module, snapshot, trial.on_cpu.constructor.build)
-        self._drawing_anew = loaded
+        #: Under the old weights and inputs. `trial` also replays the old random numbers.
+        self.drawing_anew = loaded
         if trial.sample.forward_input is not None:
-            self._drawing_anew = loaded.varied(Variant(call=_stored_call(self.module, trial.call, snapshot.inputs)))
+            self.drawing_anew = loaded.varied(Variant(call=_stored_call(self.module, trial.call, snapshot.inputs)))
         drew = bool(snapshot.draws) and trial.device is not CPU
-        self.trial = self._drawing_anew.varied(replaying(Observation({}, drew=drew, draws=snapshot.draws)))
+        self.trial = self.drawing_anew.varied(replaying(Observation({}, drew=drew, draws=snapshot.draws)))
 
     # Outputs, gradients and buffers
 
@@ -169,9 +171,9 @@ class Replay:
     def _compare_with_own_draws(self, stored: Parts) -> None:
         """Judge a module that draws other random numbers than before. Its draws cannot be replayed."""
         before = _distributions_of(self._snapshot.draws)
-        now = _distributions_of(self._drawing_anew.probing.step(FORWARD_ONLY, RECORDING).draws)
+        now = _distributions_of(self.drawing_anew.probing.step(FORWARD_ONLY, RECORDING).draws)
         try:
-            self._compare(self._drawing_anew, stored)  # The seed is the same, so the results may well be.
+            self._compare(self.drawing_anew, stored)  # The seed is the same, so the results may well be.
         except CheckFailed as failure:
             old_families, new_families = ({family for family, *_ in side} for side in (before, now))
             change = f"it draws other random numbers: now {_described(now)}, {self._source} {_described(before)}"
@@ -184,12 +186,12 @@ class Replay:
     def _draws_alike(self) -> bool:
         if not self._snapshot.draws or self._snapshot.details is None or self.trial.device is not CPU:
             return True
-        now = self._drawing_anew.step(FORWARD_ONLY, RECORDING).draws
+        now = self.drawing_anew.step(FORWARD_ONLY, RECORDING).draws
         return _distributions_of(now) == _distributions_of(self._snapshot.draws)
 
     def _require_repeatable(self) -> None:
         """Raise if today's code differs from itself, in which case a difference from the snapshot means nothing."""
-        trial = self._drawing_anew.probing
+        trial = self.drawing_anew.probing
         first, second = (trial.observe(trial.build()) for _ in range(2))
         if difference(first, second, Fixed(same_algorithm)):
             raise NotRepeatable("two runs with the same weights and seed differ, so the results cannot be compared")
@@ -209,7 +211,7 @@ class Replay:
                     raise
                 return self._compare_with_own_draws(stored)
             if self._snapshot.inference:
-                with within("without gradients"):
+                with within(WITHOUT_GRADIENTS):
                     self._compare(self.trial.varied(NO_GRAD), self._snapshot.inference)
         except CheckFailed as failure:
             if failure.kind in (Kind.WRONG_VALUE, Kind.WRONG_GRADIENT):

@@ -12,22 +12,28 @@ import torch
 from torch import nn
 
 from gradspec._checks.registry import STORED_GROUP, register_check
-from gradspec._checks.shared.first_difference import first_difference, locate_at, path_of_wrong_tensor, users_class_at
+from gradspec._checks.shared.first_difference import (
+    first_difference,
+    locate_at,
+    path_of_raising_layer,
+    path_of_wrong_tensor,
+    users_class_at,
+)
 from gradspec._checks.stored.capture import functions_that_run, layer_calls
 from gradspec._checks.stored.changed_lines import likeliest_edit
 from gradspec._checks.stored.checkpoints import explain_failed_load, load_weights
 from gradspec._checks.stored.initial_weights import Distribution
 from gradspec._checks.stored.interface import Interface, breaking_changes, interface_of, new_options_in
 from gradspec._checks.stored.old_worker import NoCodeInRevision, OldRun, run_old_code
-from gradspec._checks.stored.replay import Replay
+from gradspec._checks.stored.replay import WITHOUT_GRADIENTS, Replay
 from gradspec._checks.stored.revisions import ACCEPT_TRAILER, Revision, revision_in
 from gradspec._checks.stored.snapshot_files import Details, Snapshot, read_manifest, read_snapshot, snapshot_name
 from gradspec._core.errors import CheckFailed, Inconclusive, NotApplicable, UsageError, failure_from, listed
 from gradspec._core.faults import Kind
 from gradspec._core.source_files import source_file
 from gradspec._engine import Trial
-from gradspec._engine.observation import GRADIENT, OUTPUT
-from gradspec._engine.variants.variant import MOVED_WEIGHTS
+from gradspec._engine.observation import BUFFER, GRADIENT
+from gradspec._engine.variants.variant import MOVED_WEIGHTS, NO_GRAD
 
 #: The messages of cases that were not compared for these reasons start with these words.
 NEW = "new since"
@@ -77,12 +83,17 @@ class _Comparison:
         return details.initial_distributions if details else {}
 
     def _path_of_first_difference(self, replay: Replay, failure: CheckFailed) -> str | None:
+        if failure.kind is Kind.EXCEPTION:
+            return path_of_raising_layer(replay.module, failure.__cause__)
         details = self._complete_details()
-        is_gradient = failure.tensor.startswith(GRADIENT)
-        if details is None or not (is_gradient or OUTPUT in failure.tensor):
+        if details is None or failure.tensor.startswith(BUFFER):
             return None
-        calls = layer_calls(replay.trial.probing)
-        found = first_difference(calls, details.layers, self._trial.dtype, in_backward=is_gradient)
+        trial, old_calls = replay.trial.probing, details.layers
+        if WITHOUT_GRADIENTS in failure.circumstances:
+            trial, old_calls = trial.varied(NO_GRAD), details.inference_layers
+        # If the random numbers cannot be replayed, the same seed at least gives the same ones up to the difference.
+        calls = layer_calls(trial) or layer_calls(replay.drawing_anew.probing)
+        found = first_difference(calls, old_calls, trial.dtype, in_backward=failure.tensor.startswith(GRADIENT))
         return found.layer.path if found else None
 
     def run(self) -> None:

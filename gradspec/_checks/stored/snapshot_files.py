@@ -50,7 +50,9 @@ class Details:
     #: A hash of each tensor of the state_dict, as the constructor left it under `weights_seed`.
     initial_digests: dict[str, str]
     initial_distributions: dict[str, Distribution]
+    #: The calls of the layers in the step, and in the inference without gradients.
     layers: list[LayerCall]
+    inference_layers: list[LayerCall]
 
     @classmethod
     def from_json(cls, fields: dict[str, Any]) -> Details:
@@ -60,6 +62,7 @@ class Details:
                 name: Distribution(**distribution) for name, distribution in fields["initial_distributions"].items()
             },
             "layers": [LayerCall.from_json(call) for call in fields["layers"]],
+            "inference_layers": [LayerCall.from_json(call) for call in fields["inference_layers"]],
         }
         return cls(**{name: fields[name] for name in attrs.fields_dict(cls)} | converted)
 
