@@ -130,12 +130,12 @@ def test_an_unstable_formula_is_no_zero():
 def test_a_tie_excuses_only_its_own_indices():
     def module(shift):
         def function(x):
-            nudge = torch.arange(5) * if_strided(x, 1e-7, 0)
+            nudge = torch.arange(2) * if_strided(x, 1e-7, 0)
             return x.sin(), (x + nudge).argmax(-1) + if_strided(x, shift, 0)
 
         return applying(function)
 
-    tied = torch.full((3, 5), 0.5)
+    tied = torch.full((3, 2), 0.5)
     assert waived(passes(module(0), "noncontiguous", inputs=tied))["tie"] == ("output[1]",)
     fails(module(5), "noncontiguous", inputs=tied, tensor="output[1]")
 
