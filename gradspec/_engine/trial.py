@@ -265,6 +265,14 @@ class Trial:
         # Saving the state would add to a lazy device's graph, and cannot reach what `run` holds.
         return self._noted(self.subject.advance(module, variant, is_repeatable=not self.device.lazy and run is None))
 
+    def advance(self, module: nn.Module, *variants: Variant) -> Observation:
+        """Takes a step whose effects the module keeps.
+
+        It saves no state, so it is cheaper than `observe(keep_state=True)`, but its rounding cannot be measured. Use it
+        to prepare a module, or for the actual side of a comparison.
+        """
+        return self._noted(self.subject.advance(module, combined(self.variant, *variants), is_repeatable=False))
+
     def _noted(self, seen: Observation) -> Observation:
         self.evidence.waive_hidden_tensors(seen.arguments, seen.result)
         return seen

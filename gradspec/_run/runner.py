@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import time
 from collections.abc import Iterable, Mapping
+from typing import Any
 
 from gradspec._backends.devices import Device
 from gradspec._backends.registry import SPOILED, device_named, is_spoiled, known_devices
@@ -20,6 +21,7 @@ from gradspec._run.rule_matching import expects_crash, rules_for
 from gradspec._run.trials import running_case, trial_for
 from gradspec._spec.rules import Decoration, Rule, Skip, rules_of
 from gradspec._workers.calls import call_in_worker
+from gradspec._workers.pool import Retiring
 
 
 def _rules_and_claim(case: PlannedCase, options: Options) -> tuple[list[Rule], bool | None]:
@@ -75,18 +77,21 @@ def _judged(case: PlannedCase, options: Options) -> Outcome:
         # Once a device is in a sticky error state, even putting its state back raises.
         if outcome is None or device.name not in SPOILED:
             raise
-    if device.name not in SPOILED or outcome.status in (*RED, Status.XFAILED):
+    # An internal error is then only our own next call on the device.
+    is_explained = outcome.status in (*RED, Status.XFAILED) and outcome.kind is not Kind.INTERNAL
+    if device.name not in SPOILED or is_explained:
         return outcome
     return Outcome(Status.FAILED, f"a kernel failed on {device.name}: {SPOILED[device.name]}", Kind.EXCEPTION)
 
 
-def _outcome_with_devices(case: PlannedCase, options: Options, device_classes: list[type[Device]]) -> Outcome:
+def _outcome_with_devices(case: PlannedCase, options: Options, device_classes: list[type[Device]]) -> Any:
     """Runs the case in a worker, which first learns the devices that the user's process has registered."""
     known = known_devices()
     for device_class in device_classes:
         if type(known.get(device_class.name)) is not device_class:
             known[device_class.name] = device_class()
-    return _outcome(case, options, is_in_place=True)
+    outcome = _outcome(case, options, is_in_place=True)
+    return Retiring(outcome) if SPOILED else outcome  # No later case could use the device in this worker.
 
 
 def _outcome_from_worker(case: PlannedCase, options: Options, variables: Mapping[str, str]) -> Outcome:

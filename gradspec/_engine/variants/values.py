@@ -8,16 +8,16 @@ from collections.abc import Callable
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from gradspec._core import trees
 from gradspec._core.calls import FunctionInput, call_tensors, map_call
 from gradspec._core.dtypes import is_inexact, widest
 from gradspec._core.errors import UsageError
-from gradspec._core.rng import generator
 from gradspec._core.tensors import copy_tensor, in_layout_of, is_plain, overlaps, peak, same_values
 from gradspec._engine.case import Case
 from gradspec._engine.variants.discrete import is_discrete
+from gradspec._modules.updates import retrain as retrain
 from gradspec._spec.samples import ModuleInput
 from gradspec._spec.tensor_specs import declared_range
 
@@ -25,8 +25,6 @@ from gradspec._spec.tensor_specs import declared_range
 _LEAST_BLEND = 0.1
 _BLEND_RANGE = 0.3
 _GOLDEN_RATIO = 0.618
-# How far training moves a weight, as a share of its size.
-_TRAINING_STEP = (0.05, 0.25)
 
 
 def _is_movable(tensor: Tensor) -> bool:
@@ -88,10 +86,15 @@ def redrawn(case: Case, draw: int, varies_all: bool = False) -> FunctionInput:
 
 
 def sibling_calls(case: Case) -> list[FunctionInput]:
-    """The calls of the entry's other samples that construct the same kind of module."""
-    others = [sample for name, sample in case.samples().items() if name != case.sample_name]
-    alike = [each for each in others if same_form(each.constructor_input, case.sample.constructor_input)]
-    return [each.forward_input for each in alike if each.forward_input]
+    """Returns the calls of the entry's other samples that construct the same kind of module, from the next one on."""
+    samples = case.samples()
+    names = list(samples)
+    if case.sample_name in names:
+        position = names.index(case.sample_name)
+        names = names[position + 1 :] + names[:position]
+    own_form = form_of(case.sample.constructor_input) if names else None
+    alike = [samples[name] for name in names if form_of(samples[name].constructor_input) == own_form]
+    return [sample.forward_input for sample in alike if sample.forward_input]
 
 
 def valid_range(tensor: Tensor) -> tuple[float, float]:
@@ -145,13 +148,3 @@ def keeping_units(tensor: Tensor, change: Callable[[Tensor], Tensor]) -> Tensor:
     if not _is_movable(tensor):
         return copy_tensor(tensor)
     return _with_values(tensor, torch.where(tensor.abs() == 1, tensor, change(tensor)).detach())
-
-
-def retrain(module: nn.Module, seed: int) -> None:
-    """Moves the trainable parameters in place, as training would."""
-    source = generator(seed, "retrain")
-    with torch.no_grad():
-        for parameter in module.parameters():
-            if parameter.requires_grad and _is_movable(parameter):
-                noise = torch.empty(parameter.shape).uniform_(*_TRAINING_STEP, generator=source).to(parameter.device)
-                parameter.add_(noise * torch.where(parameter == 0, 1, parameter))
