@@ -110,6 +110,19 @@ def test_one_line_joins_kinds_but_not_an_exception_with_a_wrong_number(failure):
     assert sizes(at_line, contract, raised, claimed) == [2, 2]
 
 
+def test_two_explanations_of_a_wrong_gradient_at_one_line_are_one_finding(failure):
+    at_line = attrs.evolve(failure, place=Place(source="model.py:3"))
+    assert sizes(*(attrs.evolve(at_line, facts=Facts(cause=cause)) for cause in ("detached", "never trains"))) == [2]
+
+
+def test_a_cause_named_for_its_entry_is_shared_by_entries_with_the_same_wrong_class(failure):
+    results = [
+        attrs.evolve(failure, entry=entry, facts=Facts(cause=f"{entry}: no float64"), place=Place(module_class=cls))
+        for entry, cls in (("Block", "model.Norm"), ("Net", "model.Norm"), ("Head", "model.Head"))
+    ]
+    assert sizes(*results) == [2, 1]
+
+
 def test_a_vague_result_does_not_tie_two_lines_together(failure):
     located = [attrs.evolve(failure, place=Place(source=f"model.py:{line}")) for line in (3, 9)]
     assert sizes(failure, *located) == [2, 1]

@@ -75,6 +75,11 @@ def _wrong_module(result: Result) -> str:
     return place.module_class or place.culprit or result.entry
 
 
+def _cause(result: Result) -> str:
+    """Return the cause that the check named, without the entry's name, which a check puts in front of a local one."""
+    return result.facts.cause.removeprefix(f"{result.entry}: ")
+
+
 def _abort_clue(result: Result) -> Hashable:
     """Return the clue of an exception, crash or timeout: what it says, and where it happened."""
     text = result.facts.exception
@@ -121,6 +126,8 @@ def _clues(result: Result) -> list[Hashable]:
     clues: list[Hashable] = []
     if result.facts.cause:
         clues.append(("cause", result.facts.cause))
+        # A check knows only its own entry. The line or the class shows that another entry has the same cause.
+        clues.append(("cause", _cause(result), _source_line(result) or _wrong_module(result)))
     if result.suggestion == "differentiable=False":
         clues.append((result.suggestion, result.entry))
     elif result.kind in _ABORTS or (result.facts.exception and result.kind not in _WRONG_NUMBERS):
@@ -158,22 +165,27 @@ class _Group:
         self.cause = ""
         self.line: Hashable = None
         self.operator = ""
+        self.has_wrong_gradient = False
         self.variables: set[str] = set()
 
     def admits(self, result: Result) -> bool:
         """Return whether the result can have the same cause as the group's."""
+        line = _source_line(result)
+        if line and line == self.line and self.has_wrong_gradient and result.kind in _WRONG_GRADIENTS:
+            return True  # One line makes the gradient wrong, however each check explains that.
         if self.cause and result.facts.cause:
-            return self.cause == result.facts.cause
+            return self.cause == _cause(result)
         if self.operator and result.place and result.place.operator:
             return self.operator == result.place.operator.partition("(")[0]
-        if self.line and (line := _source_line(result)):
+        if self.line and line:
             return self.line == line
         variables = _wrong_variables(result)
         return not (self.variables and variables and self.variables.isdisjoint(variables))
 
     def add(self, position: int, result: Result) -> None:
         self.positions.append(position)
-        self.cause = self.cause or result.facts.cause
+        self.cause = self.cause or _cause(result)
+        self.has_wrong_gradient |= result.kind in _WRONG_GRADIENTS
         self.variables |= _wrong_variables(result)
         if result.place and result.place.operator:
             self.operator = self.operator or result.place.operator.partition("(")[0]

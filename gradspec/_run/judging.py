@@ -15,7 +15,13 @@ import attrs
 from gradspec._backends.registry import CPU
 from gradspec._checks.laws.helpers.padded import free_padding
 from gradspec._checks.registry import STORED_GROUP, Check
-from gradspec._checks.shared.obstacles import advise_on_missing_backward, float64_obstacle, in_single_precision
+from gradspec._checks.shared.obstacles import (
+    advise_on_missing_backward,
+    float64_obstacle,
+    half_obstacle,
+    in_single_precision,
+)
+from gradspec._core.dtypes import dtype_name
 from gradspec._core.errors import (
     CheckFailed,
     NoResult,
@@ -235,8 +241,11 @@ def _outcome_of(
     ending: Exception | None, check: Check, trial: Trial, rules: Sequence[Rule], claim: bool | None
 ) -> Outcome:
     if isinstance(ending, CheckFailed):
-        may_lack_float64 = check.name != "forward" and ending.kind is Kind.EXCEPTION and not expecting(rules, ending)
-        if may_lack_float64 and (obstacle := float64_obstacle(trial)):
+        may_be_the_dtype = check.name != "forward" and ending.kind is Kind.EXCEPTION and not expecting(rules, ending)
+        if may_be_the_dtype and (obstacle := half_obstacle(trial)):
+            reason = f"it does not run in {dtype_name(trial.dtype)}, which `forward` reports: {obstacle.summary}"
+            return Outcome.of_no_verdict(Unavailable(reason))
+        if may_be_the_dtype and (obstacle := float64_obstacle(trial)):
             return _without_float64(check, trial, rules, claim, obstacle.summary)
         return _failure_outcome(check, at_latest_weights(trial), ending, rules)
     if isinstance(ending, NoResult):
