@@ -130,7 +130,7 @@ def test_an_unstable_formula_is_no_zero():
 def test_a_tie_excuses_only_its_own_indices():
     def module(shift):
         def function(x):
-            nudge = torch.arange(2) * if_strided(x, 1e-7, 0)
+            nudge = torch.arange(2) * 1e-7 * (x.stride(-1) > 1)
             return x.sin(), (x + nudge).argmax(-1) + if_strided(x, shift, 0)
 
         return applying(function)
