@@ -184,7 +184,19 @@ def _to_copy(tensor: Tensor, *, device: torch.device | None = None, **options: A
         return memory.as_simulated(_aten._to_copy.default(source, device=memory.CPU, **options))
 
 
-_SPECIAL_KERNELS: dict[str, Callable[..., Any]] = {"set_": _set, "_efficientzerotensor": _zeros, "_to_copy": _to_copy}
+def _histc(tensor: Tensor, *args: Any) -> Tensor:
+    """Only CUDA's kernel takes integers. Mixtures of experts count their tokens with it."""
+    if tensor.is_floating_point():
+        return run_on_cpu(_aten.histc.default, tensor, *args)
+    return run_on_cpu(_aten.histc.default, tensor.double(), *args).to(tensor.dtype)
+
+
+_SPECIAL_KERNELS: dict[str, Callable[..., Any]] = {
+    "histc": _histc,
+    "set_": _set,
+    "_efficientzerotensor": _zeros,
+    "_to_copy": _to_copy,
+}
 
 
 def aten_kernels() -> Iterator[tuple[str, Callable[..., Any]]]:

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import contextlib
-from collections.abc import Callable
+import functools
+from collections.abc import Collection
 
 import attrs
 import torch
@@ -14,13 +14,13 @@ from gradspec._backends.devices import is_missing_half_kernel
 from gradspec._checks.registry import register_check
 from gradspec._checks.shared.axes import affordable_size, declared_axes
 from gradspec._core import tolerances
-from gradspec._core.dtypes import dtype_name, epsilon
-from gradspec._core.errors import CheckFailed, Inconclusive, NotApplicable, Unavailable, listed, within
+from gradspec._core.dtypes import dtype_name, epsilon, is_inexact
+from gradspec._core.errors import CheckFailed, Inconclusive, NotApplicable, NoVerdict, Unavailable, listed, within
 from gradspec._core.faults import Kind
-from gradspec._core.tensors import has_information, largest
+from gradspec._core.tensors import computable, has_information, largest
 from gradspec._core.tolerances import largest_scale, scale_of
 from gradspec._engine import Trial, require_same_form
-from gradspec._engine.observation import GRADIENT, OUTPUT, Key, Observation, replaying
+from gradspec._engine.observation import GRADIENT, OUTPUT, Key, Observation, Parts, Perturbation, replaying
 from gradspec._engine.variants.axes import unrepeating
 from gradspec._engine.variants.variant import FORWARD_ONLY, RECORDING, Variant, forward_under, under
 
@@ -32,6 +32,8 @@ _OUTPUT_NORM_IN_EPS = 4
 _OUTPUT_ELEMENT_IN_EPS = 8
 #: For a gradient, as a share of its norm. Rounding flips the ReLUs near zero, and each flip changes a whole path.
 _GRADIENT_NORM = 0.3
+#: A tensor may be off by this many times what one rounding of all inputs and weights moves it, as in `precision`.
+_MOVEMENT_FACTOR = tolerances.ROUNDING_PROBES[0].factor
 #: A 16-bit dtype counts exactly up to 2 / eps. At four times that, eight neighbouring positions can get one value.
 _LONG_AXIS_IN_COUNTS = 4
 
@@ -44,57 +46,108 @@ def _autocast_step(trial: Trial, expected: Observation, *variants: Variant) -> O
     return trial.step(forward_under(lambda: torch.autocast(device_type)), *draws, *speed, *variants)
 
 
-def _is_close_output(actual: Tensor, expected: Tensor, eps: float) -> bool:
-    if not expected.is_floating_point() or not expected.numel():
-        return torch.equal(actual, expected)
-    error = (actual.to(expected.dtype) - expected).abs()
-    is_close_in_norm = error.norm() <= _OUTPUT_NORM_IN_EPS * eps * expected.norm()
-    return bool(is_close_in_norm and error.max() <= _OUTPUT_ELEMENT_IN_EPS * eps * scale_of(expected))
+@attrs.define(slots=False)
+class _Comparison:
+    """One step under autocast beside the same step in float32. It tries the cheap ways to clear a tensor first."""
 
+    trial: Trial
+    actual: Observation
+    expected: Observation
+    half: torch.dtype
 
-def _is_close_gradient(actual: Tensor, expected: Tensor) -> bool:
-    return bool((actual - expected).norm() <= _GRADIENT_NORM * expected.norm())
-
-
-def _doubtful(actual: Observation, expected: Observation, kind: str, is_close: Callable[..., bool]) -> set[Key]:
-    """Return the keys of the tensors of this kind that a first look does not clear."""
-    got, wanted = actual.tensors(kind), expected.tensors(kind)
-    labels = {label for label in wanted if not is_close(got[label], wanted[label])}
-    return {key for key, part in expected.of_kind(kind).items() if part.label in labels}
-
-
-def _require_same_outputs(trial: Trial, actual: Observation, expected: Observation, half: torch.dtype) -> None:
-    outputs = expected.only(OUTPUT)
-    require_same_form(actual, outputs, _SIDES, exact_dtype=False)
-    doubtful = _doubtful(actual, expected, OUTPUT, lambda got, wanted: _is_close_output(got, wanted, epsilon(half)))
-    if doubtful:
-        trial.compare(actual, outputs.where(doubtful.__contains__), _SIDES, precision=half, exact_dtype=False)
-    cleared = outputs.where(lambda key: key not in doubtful)
-    trial.evidence.record(any(map(has_information, cleared.outputs.values())))
-
-
-def _require_same_gradients(trial: Trial, actual: Observation, expected: Observation, half: torch.dtype) -> None:
-    given = expected.where(lambda key: key[0] == GRADIENT and key[1] not in expected.missing)
-    noticeable = tolerances.NOTICEABLE_GRADIENT * largest_scale(part.value for part in given.parts.values())
-    for key, (label, wanted) in given.parts.items():
-        got = actual.parts[key].value
-        if key[1] in actual.missing or (not got.any() and largest(wanted) > noticeable):
-            raise CheckFailed(f"the {label} is lost", kind=Kind.MISSING_GRADIENT, tensor=label)
-        if not got.isfinite().all() and wanted.isfinite().all():
-            raise CheckFailed(f"the {label} is not finite", kind=Kind.NOT_FINITE, tensor=label)
-
-    doubtful = _doubtful(actual, given, GRADIENT, _is_close_gradient)
-    # 16 bits carry two or three digits, so where the terms of a gradient cancel, their rounding is all that is left.
-    faint = {key for key in doubtful if largest(actual.parts[key].value - given.parts[key].value) <= noticeable}
-    undecided = set(faint)
-    if doubtful := doubtful - faint:
+    @functools.cached_property
+    def _perturbed(self) -> Observation | None:
+        """The float32 step with inputs, weights and gradients moved by one 16-bit rounding, or None if that raises."""
+        eps = epsilon(self.half)
         try:
-            trial.compare(actual, given.where(doubtful.__contains__), _SIDES, precision=half, exact_dtype=False)
-        except Inconclusive:
-            undecided |= doubtful
-    if labels := sorted(given.parts[key].label for key in undecided):
-        reason = f"no larger than its rounding in {dtype_name(half)}, so only checked to be finite: {listed(labels)}"
-        trial.waive("lost_in_rounding", reason, tensors=labels)
+            return self.expected.rerun(Perturbation(eps, in_backward=eps / 2)) if self.expected.rerun else None
+        except (CheckFailed, NoVerdict):
+            return None
+
+    def _error(self, seen: Observation | None, key: Key) -> Tensor:
+        """Return the size of each element's difference from float32. It is NaN where the shapes differ."""
+        wanted = computable(self.expected.parts[key].value)
+        got = seen.parts[key].value if seen is not None and key in seen.parts else None
+        if not isinstance(got, Tensor) or got.shape != wanted.shape:
+            return torch.full_like(wanted, torch.nan).abs()
+        got = computable(got).to(wanted.dtype)
+        return (got - wanted).abs().masked_fill(got == wanted, 0)  # The -inf of a mask equals itself.
+
+    def _is_close_output(self, key: Key) -> bool:
+        wanted = computable(self.expected.parts[key].value)
+        if not is_inexact(wanted.dtype) or not wanted.numel():
+            return torch.equal(computable(self.actual.parts[key].value), wanted)
+        error = self._error(self.actual, key)
+        eps = epsilon(self.half)
+        is_close_in_norm = error.norm() <= _OUTPUT_NORM_IN_EPS * eps * wanted.norm()
+        if is_close_in_norm and error.max() <= _OUTPUT_ELEMENT_IN_EPS * eps * scale_of(wanted):
+            return True
+        movement = _MOVEMENT_FACTOR * self._error(self._perturbed, key)
+        would_fail_a_zero = movement.norm() < wanted.norm()
+        return bool(would_fail_a_zero and error.norm() <= movement.norm() and error.max() <= movement.max())
+
+    def _compare_in_full(self, keys: Collection[Key]) -> None:
+        """Let the engine measure these tensors' rounding and kinks, which takes up to 17 more steps."""
+        doubtful = self.expected.where(keys.__contains__)
+        self.trial.compare(self.actual, doubtful, _SIDES, precision=self.half, exact_dtype=False)
+
+    def require_same_outputs(self) -> None:
+        outputs = self.expected.only(OUTPUT)
+        require_same_form(self.actual, outputs, _SIDES, exact_dtype=False)
+        tensors = [key for key, part in outputs.parts.items() if isinstance(part.value, Tensor)]
+        doubtful = [key for key in tensors if not self._is_close_output(key)]
+        if doubtful:
+            self._compare_in_full(doubtful)
+        cleared = outputs.where(lambda key: key not in doubtful)
+        self.trial.evidence.record(any(map(has_information, cleared.outputs.values())))
+
+    def _require_gradients_exist(self, gradients: Parts, largest_gradient: float) -> None:
+        """Require that autocast loses no gradient, and makes none infinite or NaN."""
+        lost = []
+        not_finite = []
+        for key, (label, wanted) in gradients.items():
+            got = self.actual.parts[key].value
+            has_vanished = not got.any() and largest(wanted) > tolerances.NOTICEABLE_GRADIENT * largest_gradient
+            if key[1] in self.actual.missing or has_vanished:
+                lost.append(label)
+            elif not got.isfinite().all() and wanted.isfinite().all():
+                not_finite.append(label)
+        for labels, problem, kind in (
+            (lost, "lost", Kind.MISSING_GRADIENT),
+            (not_finite, "not finite", Kind.NOT_FINITE),
+        ):
+            if labels:
+                failure = CheckFailed(f"the {labels[0]} is {problem}", kind=kind, tensor=labels[0])
+                failure.tensors = tuple(labels)
+                raise failure
+
+    def require_same_gradients(self) -> None:
+        gradients = self.expected.where(lambda key: key[0] == GRADIENT and key[1] not in self.expected.missing).parts
+        largest_gradient = largest_scale(part.value for part in gradients.values())
+        self._require_gradients_exist(gradients, largest_gradient)
+        doubtful = []
+        undecided = []
+        for key, (_, wanted) in gradients.items():
+            error = self._error(self.actual, key).norm()
+            if error <= _GRADIENT_NORM * wanted.norm():
+                continue
+            # Where the terms of a gradient cancel, as for a bias before a normalisation, only their rounding is left.
+            if largest(wanted) <= tolerances.residue_bound(torch.float32) * largest_gradient:
+                undecided.append(key)
+                continue
+            movement = _MOVEMENT_FACTOR * self._error(self._perturbed, key).norm()
+            if not error <= movement:
+                doubtful.append(key)
+            elif movement >= wanted.norm():
+                undecided.append(key)
+        if doubtful:
+            try:
+                self._compare_in_full(doubtful)
+            except Inconclusive:
+                undecided += doubtful
+        if labels := sorted(gradients[key].label for key in undecided):
+            reason = f"no larger than its rounding in {dtype_name(self.half)}, so only checked to be finite"
+            self.trial.waive("lost_in_rounding", f"{reason}: {listed(labels)}", tensors=labels)
 
 
 def _require_like_float32(trial: Trial, half: torch.dtype, *variants: Variant) -> None:
@@ -103,9 +156,9 @@ def _require_like_float32(trial: Trial, half: torch.dtype, *variants: Variant) -
     if expected.drew:
         expected = trial.step(RECORDING)
     with within("under autocast"):
-        actual = _autocast_step(trial, expected, *variants)
-        _require_same_outputs(trial, actual, expected, half)
-        _require_same_gradients(trial, actual, expected, half)
+        comparison = _Comparison(trial, _autocast_step(trial, expected, *variants), expected, half)
+        comparison.require_same_outputs()
+        comparison.require_same_gradients()
 
 
 def _holds(trial: Trial, half: torch.dtype, *variants: Variant) -> bool:
@@ -117,17 +170,19 @@ def _holds(trial: Trial, half: torch.dtype, *variants: Variant) -> bool:
     return True
 
 
-def _name_collapsed_integers(trial: Trial, failure: CheckFailed, half: torch.dtype) -> bool:
-    """Add the line at which autocast rounds whole numbers to the failure. Return whether there is one."""
+def _collapsed_integers(trial: Trial, half: torch.dtype) -> FindCollapsedIntegers:
+    """Search forward for the line at which autocast rounds whole numbers, such as positions."""
     search = FindCollapsedIntegers(half)
     trial.attempt(FORWARD_ONLY, forward_under(lambda: torch.autocast(trial.case.place.type)), under(lambda: search))
-    if search.line:
-        failure.details.append(
-            f"integers up to {search.largest:g} are rounded to {dtype_name(half)} there, so neighbours get one value; "
-            "compute that step with autocast turned off"
-        )
-        failure.locate(source=search.line)
-    return bool(search.line)
+    return search
+
+
+def _name_cause(failure: CheckFailed, collapse: FindCollapsedIntegers, half: torch.dtype) -> None:
+    failure.details.append(
+        f"integers up to {collapse.largest:g} are rounded to {dtype_name(half)} at the line below, so neighbours get "
+        "one value; compute that step with autocast turned off"
+    )
+    failure.locate(source=collapse.line)
 
 
 def _judge(trial: Trial, half: torch.dtype) -> None:
@@ -139,7 +194,8 @@ def _judge(trial: Trial, half: torch.dtype) -> None:
             raise
         if is_missing_half_kernel(failure.summary):
             raise Unavailable(f"torch has no {dtype_name(half)} kernel here: {failure.summary}") from None
-        if failure.kind is Kind.WRONG_VALUE and _name_collapsed_integers(trial, failure, half):
+        if failure.kind is Kind.WRONG_VALUE and (collapse := _collapsed_integers(trial, half)).line:
+            _name_cause(failure, collapse, half)
             raise
         if trial.case.place.type == "cpu" and _holds(trial, half, under(CudaPolicy)):
             failure.details.append("only on the CPU: CUDA's autocast runs sums, softmax and norms in float32")
@@ -162,12 +218,14 @@ def _require_long_axes(trial: Trial, half: torch.dtype) -> None:
         if long.attempt() is None:  # The module has a longest length.
             continue
         # Long sums lose digits in any network, so only a known cause counts at a size that the entry did not give.
+        collapse = _collapsed_integers(long, half)
+        if not collapse.line:
+            continue
         try:
-            with within(f"at size {size}"), contextlib.suppress(Inconclusive):
-                if _name_collapsed_integers(long, CheckFailed(""), half):
-                    _require_like_float32(long, half)
+            with within(f"at size {size}"):
+                _require_like_float32(long, half)
         except CheckFailed as failure:
-            _name_collapsed_integers(long, failure, half)
+            _name_cause(failure, collapse, half)
             raise
 
 

@@ -27,6 +27,13 @@ from gradspec._modules.attributes import is_lazy, registered_tensors, stored_sta
 _UNWRITTEN_INTEGER = 113
 
 
+def _failure_of(names: list[str], summary: str, *details: str) -> CheckFailed:
+    """Return a failure that concerns these tensors."""
+    failure = CheckFailed(summary, *details, tensor=names[0])
+    failure.tensors = tuple(names)
+    return failure
+
+
 def _users_methods(module: nn.Module, name: str) -> list[CodeType]:
     """Return the code of each method of this name that the module's classes define outside torch, nearest first."""
     methods = [inspect.unwrap(vars(cls)[name]) for cls in type(module).__mro__ if name in vars(cls)]
@@ -71,9 +78,10 @@ def _give_memory(trial: Trial, module: nn.Module, ordinary: nn.Module) -> None:
         )
     trial.constructor.prepare(module)
     ordinary_tensors = registered_tensors(ordinary)
-    for name, tensor in registered_tensors(module).items():
-        if tensor.is_meta:
-            raise CheckFailed(f"after to_empty, {name!r} is still on the meta device", tensor=name)
+    tensors = registered_tensors(module)
+    if left := [name for name, tensor in tensors.items() if tensor.is_meta]:
+        raise _failure_of(left, f"after to_empty, {left[0]!r} is still on the meta device")
+    for name, tensor in tensors.items():
         dtype = ordinary_tensors.get(name, tensor).dtype
         tensor.data = torch.full_like(tensor, torch.nan if is_inexact(dtype) else 0, dtype=dtype)
 
@@ -81,11 +89,11 @@ def _give_memory(trial: Trial, module: nn.Module, ordinary: nn.Module) -> None:
 def _copy_values(module: nn.Module, ordinary: nn.Module) -> None:
     """Give each parameter and buffer the values that it has in the ordinary instance."""
     values = registered_tensors(ordinary)
-    for name, tensor in registered_tensors(module).items():
-        if name not in values or values[name].shape != tensor.shape:
-            raise CheckFailed(
-                f"made on the meta device, {name!r} has shape {tuple(tensor.shape)}, unlike otherwise", tensor=name
-            )
+    tensors = registered_tensors(module)
+    if wrong := [name for name, tensor in tensors.items() if name not in values or values[name].shape != tensor.shape]:
+        shape = tuple(tensors[wrong[0]].shape)
+        raise _failure_of(wrong, f"made on the meta device, {wrong[0]!r} has shape {shape}, unlike otherwise")
+    for name, tensor in tensors.items():
         tensor.data = values[name].detach().clone()
 
 
@@ -153,12 +161,11 @@ def _require_reset_fills(module: nn.Module, ordinary: nn.Module, given: set[str]
         tensors = {name: tensor for name, tensor in _own_tensors(prefix, layer).items() if name not in given}
         unwritten = [name for name in tensors if name in expected and _is_unwritten(tensors[name], expected[name])]
         if unwritten:
-            failure = CheckFailed(
+            failure = _failure_of(
+                unwritten,
                 f"after to_empty, {type(layer).__name__}.reset_parameters does not fill {listed(map(repr, unwritten))}",
                 "FSDP initialises a module from the meta device in this way, and would train on uninitialised memory",
-                tensor=unwritten[0],
             )
-            failure.tensors = tuple(unwritten)
             code = _users_methods(layer, "reset_parameters")[0]
             failure.locate(source=f"{code.co_filename}:{code.co_firstlineno}")
             raise failure
@@ -189,10 +196,10 @@ def _require_buffers_beside_meta_parameters(trial: Trial, ordinary: nn.Module) -
     with must_work("the constructor with its parameters on meta"), _parameters_on_meta(), marking:
         buffers = dict(trial.constructor.construct().named_buffers())
     if unwritten := [name for name in unsaved if name in buffers and _is_unwritten(buffers[name], unsaved[name])]:
-        raise CheckFailed(
+        raise _failure_of(
+            unwritten,
             f"with only the parameters on the meta device, nothing fills {listed(map(repr, unwritten))}",
             "`init_empty_weights` builds models in this way, and the state_dict does not hold these buffers",
-            tensor=unwritten[0],
         )
 
 

@@ -83,16 +83,19 @@ def _require_registered_leaves(trial: Trial, module: nn.Module) -> Observation:
     seen = trial.observe(module)
     names = {id(tensor): name for name, tensor in (*plain.items(), *module.named_buffers())}
     known = set(map(id, (*seen.leaves.values(), *module.parameters(), *_parameters_of_arguments(seen.arguments))))
+    hidden = {}
     for leaf in graph_leaves(seen.raw_outputs()):
-        if id(leaf) in known or not (id(leaf) in names or isinstance(leaf, nn.Parameter)):
-            continue
-        name = names.get(id(leaf), f"a parameter of shape {tuple(leaf.shape)}")
+        if id(leaf) not in known and (id(leaf) in names or isinstance(leaf, nn.Parameter)):
+            hidden[names.get(id(leaf), f"a parameter of shape {tuple(leaf.shape)}")] = leaf
+    # Where forward itself has asked for a gradient, the tensor was not built as a weight.
+    weights = [name for name, leaf in hidden.items() if id(leaf) not in constants]
+    if wrong := weights or list(hidden):
         failure = CheckFailed(
-            f"{name} requires grad and affects the output, but parameters() does not list it", tensor=name
+            f"{wrong[0]} requires grad and affects the output, but parameters() does not list it", tensor=wrong[0]
         )
-        if id(leaf) not in constants:
+        failure.tensors = tuple(sorted(wrong))
+        if weights:
             raise failure
-        # Forward itself asked for this gradient, so the tensor was not built as a weight.
         trial.fail_unless_lenient(failure)
     return seen
 
@@ -319,5 +322,7 @@ def check_repr(trial: Trial) -> None:
     if text != again:
         trial.fail_unless_lenient(CheckFailed(f"repr gives {text!r:.80}, and then {again!r:.80}"))
     if changed := changed_state(module, state):
-        raise CheckFailed(f"repr changed {changed[0]!r}", tensor=changed[0])
+        failure = CheckFailed(f"repr changed {changed[0]!r}", tensor=changed[0])
+        failure.tensors = tuple(changed)
+        raise failure
     trial.proved()

@@ -31,14 +31,18 @@ _FROZEN = changing(lambda module: module.requires_grad_(False))
 
 
 def _require_ties(trial: Trial) -> None:
+    """Require that parameters which are shared on the CPU are still shared on the device."""
     tied = ties(trial.on_cpu.module)
-    if lost := tied and [names for names in tied if names not in ties(trial.build())]:
-        raise CheckFailed(
+    still_tied = ties(trial.build()) if tied else []
+    if lost := [names for names in tied if names not in still_tied]:
+        failure = CheckFailed(
             f"{' and '.join(map(repr, lost[0]))} are one parameter on the CPU, "
             f"and separate after .to({trial.device.name!r})",
             "tie them again after the move",
             tensor=lost[0][0],
         )
+        failure.tensors = tuple(names[0] for names in lost)
+        raise failure
 
 
 def _require_like_cpu(trial: Trial, expected: Observation, *variants: Variant) -> None:
