@@ -139,7 +139,9 @@ def _explain(parser: Parser) -> None:
 
 def _run(parser: Parser) -> None:
     parser.add_argument("--last-failed", "--lf", action="store_true", help="only the cases that failed last time")
-    parser.add_argument("--watch", action="store_true", help="run again after each change of a file")
+    meaning = "run only the cases that an edit since the last --changed run can affect, and reuse the other results"
+    parser.add_argument("--changed", action="store_true", help=meaning)
+    parser.add_argument("--watch", action="store_true", help="run with --changed again whenever a file is saved")
     parser.add_argument("--no-rules", dest="audit", action="store_const", const=True, help="ignore rules and opt-outs")
 
 

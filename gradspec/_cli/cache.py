@@ -6,6 +6,9 @@ import contextlib
 import json
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
+
+import attrs
 
 from gradspec._core.errors import UsageError
 from gradspec._core.files import write_atomically
@@ -16,6 +19,7 @@ _FAILURES = "last-failed.json"
 
 
 def path_for(name: str) -> Path:
+    """Return the path of a file in the cache, and create the folder so that git ignores it."""
     try:
         _FOLDER.mkdir(exist_ok=True)
         (_FOLDER / ".gitignore").write_text("*\n")
@@ -24,17 +28,33 @@ def path_for(name: str) -> Path:
     return _FOLDER / name
 
 
-def last_failed() -> set[str]:
-    """The ids of the cases that failed when they last ran."""
+def read(name: str) -> Any:
+    """Return the content of a JSON file in the cache, or None if it is missing or damaged."""
     try:
-        return set(map(str, json.loads((_FOLDER / _FAILURES).read_text())))
-    except (OSError, ValueError, TypeError):
-        return set()
+        return json.loads((_FOLDER / name).read_text())
+    except (OSError, ValueError):
+        return None
+
+
+def _as_json(value: Any) -> Any:
+    return sorted(value) if isinstance(value, set) else attrs.asdict(value, recurse=False)
+
+
+def write(name: str, content: object) -> None:
+    """Write a JSON file to the cache. A folder that cannot be written is no reason to fail a run."""
+    with contextlib.suppress(UsageError):
+        write_atomically(path_for(name), json.dumps(content, default=_as_json))
+
+
+def last_failed() -> set[str]:
+    """Return the ids of the cases that failed when they last ran."""
+    ids = read(_FAILURES)
+    return set(map(str, ids)) if isinstance(ids, list) else set()
 
 
 def remember_failures(results: Sequence[Result]) -> None:
+    """Update the list for `--last-failed`. Cases that did not run keep their place in it."""
     before = last_failed()
-    now = (before - {each.id for each in results}) | {each.id for each in results if not each.ok}
+    now = (before - {result.id for result in results}) | {result.id for result in results if not result.ok}
     if now != before:
-        with contextlib.suppress(UsageError):  # A folder that cannot be written is no reason to fail a run.
-            write_atomically(path_for(_FAILURES), json.dumps(sorted(now), indent=0))
+        write(_FAILURES, sorted(now))

@@ -53,6 +53,8 @@ def execute(
     results = [by_id[case.id] for case in cases if case.id in by_id]
     is_complete = len(results) == len(cases)
     notes = [*session.job.options.notes(), *selection.notes, *baseline_notes(results)]
+    if session.reused_count:
+        notes.append(f"{session.reused_count} of the results are from the last run, since no edit affects them")
     if not is_complete:
         notes.append(f"{'interrupted' if was_interrupted else 'stopped'} after {len(results)} of {len(cases)} cases")
     elif not selection.whole:
@@ -72,6 +74,7 @@ def run_session(arguments: argparse.Namespace, session: Session) -> int:
     cache.remember_failures(report.results)
     if arguments.durations is not None:
         print(*wording.durations(report.results, arguments.durations), "", sep="\n")
+    session.save_for_next_run()
     publish(report, files, arguments)
     if was_interrupted:
         return INTERRUPTED

@@ -57,7 +57,7 @@ def _cases_of_tests(tests: Sequence[Test], session: Session) -> list[PlannedCase
         by_entry.setdefault(test.entry, []).append(test)
     cases = []
     for own in by_entry.values():
-        names = session.call(Job.sample_names, list(map(key_of, own)))
+        names = session.ask(own[0].entry, Job.sample_names, list(map(key_of, own)))
         if isinstance(names, Crashed):
             session.lose(own[0].entry, names)
             names = [[ALL_SAMPLES]] * len(own)
@@ -79,7 +79,7 @@ def _in_both_modes(cases: list[PlannedCase], session: Session) -> list[PlannedCa
             return {}
         key = test.entry, test.device
         if key not in answers:
-            ask = functools.partial(session.call_aside, Job.samples_with_two_modes, key_of(test))
+            ask = functools.partial(session.ask, test.entry, Job.samples_with_two_modes, key_of(test), may_crash=True)
             answers[key] = probe_in_workers(ask)
         return answers[key]
 
@@ -123,7 +123,8 @@ def select(arguments: argparse.Namespace, session: Session, will_run: bool = Fal
     keyword = getattr(arguments, "keyword", None)
     matches = keywords.matcher(keyword) if keyword else None
     tests = _tests_named_in(ids, job) if ids else plan(job.entries, job.options)
-    if will_run and any(test.check.slow for test in tests if matches is None or matches(test.name)):
+    due = [test for test in tests if not session.is_unchanged(test.entry) and (matches is None or matches(test.name))]
+    if will_run and any(test.check.slow for test in due):
         session.import_compilers()
     cases = [case for case in _cases_of_tests(tests, session) if matches is None or _may_match(case, matches)]
     cases = _in_both_modes(cases, session)

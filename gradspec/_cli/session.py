@@ -6,8 +6,9 @@ import argparse
 import contextlib
 import functools
 import tempfile
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+import time
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import attrs
 
@@ -16,6 +17,8 @@ from gradspec._authoring.sandbox import protected_setup
 from gradspec._backends import dynamo
 from gradspec._backends.registry import device_named
 from gradspec._checks.stored.old_worker import end_worker
+from gradspec._cli.changes import footprints
+from gradspec._cli.changes.last_run import LastRun
 from gradspec._cli.job import Job, call_on_job, key_of, load_in_worker
 from gradspec._core.errors import UsageError
 from gradspec._report.results import Result, Status
@@ -37,11 +40,13 @@ _COST_OF_A_SLOW_CASE = 20
 
 
 def settings_from(arguments: argparse.Namespace) -> Settings:
+    """Return the project's settings, overridden by those on the command line."""
     given = {name: getattr(arguments, name, None) for name in attrs.fields_dict(Settings)}
     return attrs.evolve(load_settings(), **{name: value for name, value in given.items() if value not in (None, [])})
 
 
 def is_slow(case: PlannedCase) -> bool:
+    """Return whether a case needs a compiler, or another device than the CPU."""
     return case.test.check.slow or case.test.device != "cpu"
 
 
@@ -57,6 +62,21 @@ def _workers_worth_starting(cases: Sequence[PlannedCase]) -> int:
     return max(1, min(usable_cores(), cost // _CASES_WORTH_A_WORKER))
 
 
+class _Question(NamedTuple):
+    """A call `function(job, *args)` that concerns one entry, and whose answer `--changed` may reuse."""
+
+    entry: ModuleInfo
+    function: Callable[..., Any]
+    args: tuple[Any, ...]
+
+    @classmethod
+    def for_result(cls, case: PlannedCase) -> _Question:
+        return cls(case.test.entry, Job.run, (key_of(case.test), case.sample))
+
+    def __str__(self) -> str:
+        return f"{self.function.__name__}{self.args!r}"
+
+
 class Session:
     """Loads a command's entries, and runs their cases in workers. With `workers=0`, everything runs in this process.
 
@@ -66,23 +86,39 @@ class Session:
     def __init__(
         self, settings: Settings, gateways: Sequence[str] = (), protects_files: bool = False, offline: bool = False
     ) -> None:
+        if settings.changed and gateways:
+            raise UsageError("--changed cannot see the files of another machine; leave out --changed or --tx")
         self.settings = settings = attrs.evolve(settings, baseline=settings.find_baseline())
+        #: How many results were taken from the last run.
+        self.reused_count = 0
         self._protects_files = protects_files
         self._cleanup = contextlib.ExitStack()
         self._gateways = [gateway for spec in gateways for gateway in open_gateways(spec)]
         self._lost: dict[ModuleInfo, Outcome] = {}
         self._waiting: dict[Task, PlannedCase] = {}
-        with self._protection():
-            self.job = Job(settings)
+        self._last_run: LastRun | None = None
+        self.job = self._load_job()
         require_known_project_names()
-        # Importing the user's code may rightly take longer than a case may.
+        # Importing the user's code may take longer than a case is allowed.
         self._setup = Task(load_in_worker, (settings,), timeout=max(settings.timeout, DEFAULT_TIMEOUT))
         if protects_files and not self._gateways:
             scratch = self._cleanup.enter_context(tempfile.TemporaryDirectory(ignore_cleanup_errors=True))
             self._setup = protected_setup(self._setup, scratch, offline=offline)
-        self._pool = Pool([Slot(functools.partial(RemoteWorker, gateway=each), self._setup) for each in self._gateways])
+        remote_starts = [functools.partial(RemoteWorker, gateway=gateway) for gateway in self._gateways]
+        self._pool = Pool([Slot(start, self._setup) for start in remote_starts])
+        #: The slot that joins the pool next. Until then it probes modules, so that a crash spares the first worker.
         self._spare = Slot(setup=self._setup)
         self._grow_to(1)
+
+    def _load_job(self) -> Job:
+        if not self.settings.changed:
+            with self._protection():
+                return Job(self.settings)
+        start_ns = time.time_ns()
+        with self._protection(), footprints.recording() as loading:
+            job = Job(self.settings)
+        self._last_run = LastRun(job.entries, job.options, self.settings.timeout, loading, start_ns)
+        return job
 
     def __enter__(self) -> Session:
         return self
@@ -100,29 +136,34 @@ class Session:
         return protected_files() if self._protects_files else contextlib.nullcontext()
 
     def _grow_to(self, count: int) -> None:
+        """Add local slots to the pool. A slot starts its worker only when it gets a task."""
         while not self._gateways and self.settings.workers != 0 and len(self._pool.slots) < count:
             self._pool.slots.append(self._spare)
             self._spare = Slot(setup=self._setup)
 
     def _task(self, case: PlannedCase | None, function: Callable[..., Any], *args: Any) -> Task:
-        variables = dict((case and environment_of(case)) or {})
-        group = frozenset(variables.items()) or (case and (case.test.entry, case.test.device))
+        """Return the task `function(job, *args)`, with the environment variables that the case needs."""
+        variables: dict[str, str] = {}
+        group: Hashable = None
+        if case is not None:
+            variables = dict(environment_of(case) or {})
+            group = frozenset(variables.items()) or (case.test.entry, case.test.device)
         return Task(call_on_job, (function, *args), variables, self.settings.timeout, group)
 
     def import_compilers(self) -> None:
-        """Once, for all workers that start from now on."""
+        """Import the compilers once, for all workers that start from now on."""
         if ForkServer.running and not self._gateways and self._pool.slots:
             ForkServer.running.call(preload_compilers)
 
     def call(self, function: Callable[..., Any], *args: Any, like: PlannedCase | None = None) -> Any:
-        """`function(job, *args)`, in a process that suits the case `like`. A crash is returned, not raised."""
+        """Return `function(job, *args)` from a process that suits the case `like`. A crash is returned, not raised."""
         if not self._pool.slots:
             with self._protection():
                 return function(self.job, *args)
         return self._pool.slots[0].run(self._task(like, function, *args))
 
-    def call_aside(self, function: Callable[..., Any], *args: Any) -> Any:
-        """For what runs a module before any case. If no worker starts after its crash, the first is still there."""
+    def _call_aside(self, function: Callable[..., Any], *args: Any) -> Any:
+        """Like `call`, but in the spare slot. If no worker starts again after a crash, the first is still there."""
         try:
             if self._gateways or not self._pool.slots or len(self.job.entries) == 1:
                 return self.call(function, *args)
@@ -130,42 +171,89 @@ class Session:
         except UsageError as error:
             return Crashed(str(error))
 
+    # What `--changed` remembers
+
+    def is_unchanged(self, entry: ModuleInfo) -> bool:
+        """Return whether the last run has answers about the entry that no edit has affected."""
+        return self._last_run is not None and self._last_run.knows(entry.name)
+
+    def _earlier_answer(self, question: _Question) -> Any:
+        return self._last_run.answer(question.entry.name, str(question)) if self._last_run else None
+
+    def _work_for(self, question: _Question) -> tuple[Any, ...]:
+        """Return the function and the arguments to call. Only `--changed` pays for measuring what they run."""
+        measuring = () if self._last_run is None else (footprints.call_with_footprint,)
+        return *measuring, question.function, *question.args
+
+    def _answer_in(self, reply: Any, question: _Question) -> Any:
+        """Return the answer in the reply to `_work_for`, and remember it."""
+        if self._last_run is None or isinstance(reply, Crashed):
+            return reply
+        answer, footprint = reply
+        # An error, such as a lack of memory, may have nothing to do with the code.
+        is_error = question.function is Job.run and answer["status"] == Status.ERROR
+        self._last_run.remember(question.entry.name, str(question), None if is_error else answer, footprint)
+        return answer
+
+    def ask(self, entry: ModuleInfo, function: Callable[..., Any], *args: Any, may_crash: bool = False) -> Any:
+        """Like `call`, for a question about one entry. `--changed` reuses the answer, so JSON must be able to hold it.
+
+        With `may_crash`, the call goes to a worker that no case depends on.
+        """
+        question = _Question(entry, function, args)
+        if (earlier := self._earlier_answer(question)) is not None:
+            return earlier
+        call = self._call_aside if may_crash else self.call
+        return self._answer_in(call(*self._work_for(question)), question)
+
+    def save_for_next_run(self) -> None:
+        if self._last_run is not None:
+            self._last_run.save()
+
+    # Results
+
     def environment(self, devices: list[str]) -> dict[str, Any]:
-        """That of the machine on which the cases run."""
+        """Return the report's environment, from the machine on which the cases run."""
         remote = self.call(Job.environment, devices) if self._gateways else None
         return remote if isinstance(remote, dict) else self.job.environment(devices)
 
     def lose(self, entry: ModuleInfo, crash: Crashed) -> None:
-        """Makes every case of the entry an error, without another crash for each."""
+        """Make every case of the entry an error, without another crash for each."""
         self._lost[entry] = Outcome(Status.ERROR, f"in the sample function, {crash}", crash.kind)
 
     def is_lost(self, entry: ModuleInfo) -> bool:
         return entry in self._lost
 
     def result_from(self, case: PlannedCase, answer: dict[str, Any] | Crashed) -> Result:
+        """Return the result that a worker's answer, or its crash, amounts to."""
         if isinstance(answer, Crashed):
             return result_of(case, self.job.options, Outcome.of_error(answer))
         return from_json(answer)
 
     def running(self) -> list[str]:
-        """The ids of the cases that the workers are at."""
+        """Return the ids of the cases that the workers are running now."""
         return [self._waiting[task].id for slot in self._pool.slots if (task := slot.running) in self._waiting]
 
     def results(self, cases: Sequence[PlannedCase]) -> Iterator[Result]:
-        """As they finish."""
+        """Run the cases, and yield their results as they finish."""
         waiting = self._waiting = {}
         for case in cases:
+            question = _Question.for_result(case)
             if known := outcome_without_running(case, self.job.options) or self._lost.get(case.test.entry):
                 yield result_of(case, self.job.options, known)
+            elif (earlier := self._earlier_answer(question)) is not None:
+                self.reused_count += 1
+                yield from_json(earlier)
             elif not self._pool.slots:
-                yield from_json(self.call(Job.run, key_of(case.test), case.sample))
+                yield from_json(self._answer_in(self.call(*self._work_for(question)), question))
             else:
-                waiting[self._task(case, Job.run, key_of(case.test), case.sample)] = case
+                waiting[self._task(case, *self._work_for(question))] = case
         self._grow_to(self.settings.workers or _workers_worth_starting(list(waiting.values())))
         self._spare.close()
         # Those that need a process of their own go first, so that the run ends with work that all workers can share.
-        for task, answer in self._pool.answers(sorted(waiting, key=lambda task: not task.variables)):
-            yield self.result_from(waiting[task], answer)
+        for task, reply in self._pool.answers(sorted(waiting, key=lambda task: not task.variables)):
+            case = waiting[task]
+            yield self.result_from(case, self._answer_in(reply, _Question.for_result(case)))
 
 
 def open_session(arguments: argparse.Namespace, protects_files: bool = False) -> Session:

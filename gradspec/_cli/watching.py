@@ -28,6 +28,7 @@ _MILLISECONDS_BETWEEN_LOOKS = 100
 
 
 def _run_once(arguments: argparse.Namespace, imported_from: Connection) -> None:
+    """Do one run in a new process. Send the folders that it imports from, so that they are watched too."""
     die_with_parent()
     ForkServer.start()
     known = users_modules()
@@ -36,7 +37,7 @@ def _run_once(arguments: argparse.Namespace, imported_from: Connection) -> None:
             session = open_session(arguments)
         finally:
             folders = {os.path.dirname(file) for name, file in users_modules().items() if name not in known}
-            imported_from.send({Path(each).resolve() for each in (*folders, *filter(is_own_file, sys.path))})
+            imported_from.send({Path(folder).resolve() for folder in (*folders, *filter(is_own_file, sys.path))})
         with session:
             run_session(arguments, session)
     except UsageError as error:
@@ -47,7 +48,7 @@ def _run_once(arguments: argparse.Namespace, imported_from: Connection) -> None:
 
 
 def _changes(folders: list[Path], imported_from: Connection) -> Iterator[set[str]]:
-    """The files of each save under these folders, and under those that a run turns out to import from."""
+    """Yield the files of each save under these folders, and under those that a run turns out to import from."""
     while True:
         for changes in watchfiles.watch(
             *filter(Path.exists, folders),
@@ -59,19 +60,23 @@ def _changes(folders: list[Path], imported_from: Connection) -> Iterator[set[str
             found = imported_from.recv() if imported_from.poll() else ()
             if changes:
                 yield {file for _, file in changes}
-            if added := [each for each in found if not any(map(each.is_relative_to, folders))]:
+            if added := [folder for folder in found if not any(map(folder.is_relative_to, folders))]:
                 folders += added
                 break
 
 
 def watch(arguments: argparse.Namespace) -> NoReturn:
+    """Run the command again after each save, until Ctrl-C. A save also ends a run that is still going."""
+    arguments.changed = not arguments.gateways
     settings = settings_from(arguments)
-    named = [Path(each).resolve() for each in (".", *settings.targets, *settings.plugins, *settings.rules)]
+    named = [Path(name).resolve() for name in (".", *settings.targets, *settings.plugins, *settings.rules)]
     processes: Any = multiprocessing.get_context("fork" if sys.platform == "linux" else "spawn")
     ours, theirs = processes.Pipe(duplex=False)
     saves = _changes([path if path.is_dir() else path.parent for path in named], ours)
     preload_compilers()
     while True:
+        # A run is killed without warning, so this process exports the revision, and removes it in the end.
+        settings.find_baseline()
         running = processes.Process(target=_run_once, args=(arguments, theirs))
         running.start()
         try:

@@ -59,6 +59,8 @@ class Settings:
         validator=must_be("a positive number of seconds", lambda n: type(n) in (int, float) and 0 < n < 1e8),
     )
     audit: bool = False
+    #: Whether to reuse the results of the last run that no edit has affected.
+    changed: bool = False
     #: Folders to import from: those of pytest's `pythonpath`.
     pythonpath: list[str] = attrs.Factory(list)
 

@@ -159,7 +159,9 @@ class Replay:
         # A later release records which parameters train. In an early snapshot, only a new gradient shows a change.
         kinds = (OUTPUT, GRADIENT) if self._snapshot.details is None else (OUTPUT,)
         if added := [part.label for key, part in current.of_kind(*kinds).items() if key not in stored]:
-            raise CheckFailed(f"{self._source} has no {listed(added)}", kind=Kind.WRONG_STRUCTURE, tensor=added[0])
+            failure = CheckFailed(f"{self._source} has no {listed(added)}", kind=Kind.WRONG_STRUCTURE, tensor=added[0])
+            failure.tensors = tuple(added)
+            raise failure
         actual = current
         if trial.device.lazy:
             actual = self._comparable(trial.observe(trial.build(), keep_state=True), stored)

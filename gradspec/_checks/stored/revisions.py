@@ -165,9 +165,3 @@ def revision_in(folder: str) -> Revision | None:
     if Path(folder, MANIFEST).exists() or not Path(folder, _RECORD).exists():
         return None
     return Revision(**json.loads(Path(folder, _RECORD).read_text()))
-
-
-def remove_exported_revisions() -> None:
-    """Remove the folders now, for a process that ends without running its exit handlers."""
-    while _EXPORTED:
-        shutil.rmtree(_EXPORTED.popitem()[1], ignore_errors=True)
