@@ -24,9 +24,11 @@ def backward(
     create_graph: bool = False,
     retain_graph: bool = True,
 ) -> list[Tensor | None]:
-    """A gradient or None for each leaf. Unlike `torch.autograd.grad`, it leaves torch function modes on."""
+    """Returns a gradient or None for each leaf. Unlike `torch.autograd.grad`, it leaves torch function modes on."""
     pairs = [
-        (out, each) for out, each in zip(outputs, cotangents, strict=True) if each is not None and out.requires_grad
+        (out, cotangent)
+        for out, cotangent in zip(outputs, cotangents, strict=True)
+        if cotangent is not None and out.requires_grad
     ]
     wanted = tuple(leaf for leaf in leaves if leaf.requires_grad)
     if not pairs or not wanted:
@@ -49,7 +51,7 @@ def _run(*arguments: Any, accumulate_grad: bool) -> Any:
 
 
 def _accumulated(roots: Any, seeds: Any, create_graph: bool, leaves: Sequence[Tensor]) -> list[Tensor | None]:
-    """Reentrant checkpointing gives gradients only by writing them to `.grad`."""
+    """Returns the gradients by way of `.grad`, which is the only way that reentrant checkpointing gives them."""
     before = [leaf.grad for leaf in leaves]
     try:
         for leaf in leaves:
@@ -62,7 +64,7 @@ def _accumulated(roots: Any, seeds: Any, create_graph: bool, leaves: Sequence[Te
 
 
 def is_lazy_zero(gradient: Tensor) -> bool:
-    """Some derivatives are a zero with no memory behind it, which refuses every operation in place."""
+    """Whether the gradient is a zero with no memory behind it, which rejects every in-place operation."""
     return gradient._is_zerotensor()
 
 
@@ -71,7 +73,7 @@ def graph_nodes(outputs: Iterable[Tensor]) -> list[Any]:
 
 
 def nodes_from(starts: Iterable[Any]) -> list[Any]:
-    """These nodes, and all that they send gradients to."""
+    """Returns these nodes, and all that they send gradients to."""
     seen = dict.fromkeys(start for start in starts if start is not None)
     waiting = list(seen)
     while waiting:
@@ -123,7 +125,10 @@ def source_leaves(tensor: Tensor) -> list[Tensor]:
 
 
 def require_differentiable(gradients: Iterable[Tensor]) -> None:
-    """`once_differentiable` leaves a node that raises only if all leaves are asked for, and else gives nothing."""
+    """Raises NotImplementedError if a gradient comes from a backward marked `once_differentiable`.
+
+    The node that the mark leaves raises only if all leaves are asked for, and otherwise silently gives nothing.
+    """
     if any(node.name() == "torch::autograd::Error" for node in graph_nodes(gradients)):
         raise NotImplementedError("a backward is marked once_differentiable")
 
@@ -145,7 +150,9 @@ def change_gradients(outputs: Iterable[Tensor], change: Callable[[Tensor], Tenso
     """Makes backward apply `change` to the gradient that arrives at each operation of this graph."""
     for node in graph_nodes(outputs):
         if node_name(node) != "AccumulateGrad":
-            node.register_prehook(lambda arriving: tuple(each if each is None else change(each) for each in arriving))
+            node.register_prehook(
+                lambda arriving: tuple(gradient if gradient is None else change(gradient) for gradient in arriving)
+            )
 
 
 def change_saved_statistics(outputs: Iterable[Tensor], change: Callable[[Tensor], Tensor]) -> None:
@@ -161,8 +168,8 @@ def function_of(node: Any) -> Any:
 
 
 def expected_dtypes(node: Any) -> set[torch.dtype]:
-    """The dtypes of the inputs of a node. The engine silently casts gradients to them."""
-    return {edge._input_metadata[at].dtype for edge, at in node.next_functions if edge is not None}
+    """Returns the dtypes of a node's inputs. The engine silently casts gradients to them."""
+    return {edge._input_metadata[index].dtype for edge, index in node.next_functions if edge is not None}
 
 
 @contextmanager
@@ -226,7 +233,7 @@ def recording_calls(function: Any, record: Callable[[tuple[Any, ...]], None]) ->
 
 
 def with_undefined_cotangent(output: Tensor) -> Tensor:
-    """The same values; backward sends an undefined cotangent, as an unused branch does."""
+    """Returns the same values, whose backward sends an undefined cotangent as an unused branch does."""
     undefine: Any = torch._C._functions.UndefinedGrad()
     return undefine(output) if output.requires_grad else output
 

@@ -1,4 +1,4 @@
-"""Tells a refusal, which torch or the module makes aloud, from a fault."""
+"""Tells an exception that means "not supported" from one that is a bug."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ _TORCH_DECLINES = re.compile(
 
 
 def is_raised_aloud(error: BaseException) -> bool:
-    """Whether the user's code raised it on purpose, and no operation did."""
+    """Whether a `raise` or an `assert` in the user's code raised it, and no operation did."""
     frames = traceback.extract_tb(error.__traceback__)
     return (
         bool(frames) and is_users_file(frames[-1].filename) and (frames[-1].line or "").startswith(("raise", "assert"))
@@ -31,6 +31,7 @@ def is_raised_aloud(error: BaseException) -> bool:
 
 
 def _is_broken_rule(error: BaseException) -> bool:
+    """Whether the exception comes from a bug in a user's `jvp` or `vmap` rule."""
     if _MALFORMED_TANGENT.search(str(error)):
         return True
     if isinstance(error, NotImplementedError) or is_raised_aloud(error) or _TORCH_DECLINES.search(str(error)):
@@ -42,13 +43,13 @@ def _is_broken_rule(error: BaseException) -> bool:
 
 
 def _is_mistake(error: BaseException) -> bool:
-    """Whether it is a slip in the user's code, which no back end could be declining."""
+    """Whether the exception is a slip in the user's code, and so cannot mean "not supported"."""
     return bool(users_frames(error)) if isinstance(error, NameError) else _is_broken_rule(error)
 
 
 @contextmanager
 def may_decline(action: str, refusals: Exceptions = ANY_EXCEPTION) -> Iterator[None]:
-    """An exception of these types inside is a refusal. Any other, or a wrong value, is a failure."""
+    """Makes the case unsupported for an exception of these types inside. Any other, or a wrong value, fails it."""
     try:
         with must_work(action):
             yield
@@ -56,6 +57,6 @@ def may_decline(action: str, refusals: Exceptions = ANY_EXCEPTION) -> Iterator[N
         cause = failure.__cause__
         if cause is None or any(map(_is_mistake, causes(cause))):
             raise
-        if not any(isinstance(each, refusals) for each in causes(cause)):
+        if not any(isinstance(error, refusals) for error in causes(cause)):
             raise
         raise Unsupported(f"{action} declined: {summarize(cause)}") from cause

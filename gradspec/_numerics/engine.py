@@ -1,4 +1,9 @@
-"""Judges the gradients at one point: screen them, test each suspect's slope, handle kinks, and assign blame."""
+"""Compares backward with finite differences at one point.
+
+The outputs are projected on random cotangents (`point`). A fast screen clears most variables in groups (`screen`). Each
+remaining suspect is measured over a range of steps (`slope_test`), and is then right, wrong (`explain`), on a kink
+(`kinks`), or undecided.
+"""
 
 from __future__ import annotations
 
@@ -19,6 +24,7 @@ from gradspec._numerics.point import Point, Projection, norm
 from gradspec._numerics.screen import Screen, Suspect
 from gradspec._numerics.slope_test import Agreement, SlopeTest, allowed_by_user, compare_slope
 
+# A random move leaves a kink almost surely. The second one is for the rare move that lands on another.
 _MOST_MOVES = 2
 _MOST_OTHERS_NAMED = 5
 # After the first wrong gradient, this many more suspects are screened. Each costs a few evaluations.
@@ -30,7 +36,7 @@ _SMOOTH_NEARBY = "choose a sample away from its kinks and jumps"
 
 @attrs.define
 class Proof:
-    """What an examination showed."""
+    """What finite differences showed about gradients that are right."""
 
     notes: list[str] = attrs.Factory(list)
     waivers: list[Waiver] = attrs.Factory(list)
@@ -41,7 +47,7 @@ class Proof:
 
 
 def examine(point: Point) -> Proof:
-    """Returns if every gradient is right. Raises CheckFailed or Inconclusive otherwise."""
+    """Compares every gradient with finite differences. Raises CheckFailed or Inconclusive unless all are right."""
     if not point.projections:
         raise NothingCompared("no output is finite; choose a sample inside the module's domain")
     if point.options.exhaustive:
@@ -64,19 +70,21 @@ def examine(point: Point) -> Proof:
 
 
 def _examine_the_rest(point: Point, failure: CheckFailed) -> None:
-    """After a gradient that looks intended: finds all that do, for one declaration, and proves the others."""
+    """Extends a failure whose gradient looks intended: suggests one declaration for all such, and checks the others."""
     variables = range(len(point.values))
-    intended = {at for at in variables if point.gradient_label(at) == failure.tensor}
-    for suspect in Screen(point, [at for at in variables if at not in intended]).suspects():
+    intended = {variable for variable in variables if point.gradient_label(variable) == failure.tensor}
+    for suspect in Screen(point, [variable for variable in variables if variable not in intended]).suspects():
         has_effect = point.size(suspect.projection, suspect.variable) > 0 or _has_effect(point, suspect)
         if has_effect and explain.looks_intended(point, suspect.projection, suspect.variable):
             intended.add(suspect.variable)
     failure.suggestion = explain.declaration(point, sorted(intended))
-    if not (rest := [at for at in variables if at not in intended]):
+    if not (rest := [variable for variable in variables if variable not in intended]):
         return
     try:
         _Examination(point, rest, _MOST_MOVES, Proof()).run()
-        failure.details.append(f"every other gradient is right: {listed(point.function.variables[at] for at in rest)}")
+        failure.details.append(
+            f"every other gradient is right: {listed(point.function.variables[variable] for variable in rest)}"
+        )
     except CheckFailed as other:
         failure.details.append(f"that would not explain this: {other.summary}")
     except Inconclusive as doubt:
@@ -84,23 +92,29 @@ def _examine_the_rest(point: Point, failure: CheckFailed) -> None:
 
 
 def _has_effect(point: Point, suspect: Suspect) -> bool:
+    """Whether a small change of the variable moves the outputs by more than rounding."""
     direction = point.random_direction(suspect.variable)
     slopes = point.slopes(suspect.projection, suspect.variable, direction, _STEP_TO_SEE_AN_EFFECT)
     return norm(slopes) > tolerances.OTHER_ALGORITHM_BOUND * suspect.projection.magnitude
 
 
 class _Examination:
+    """Checks some variables at one point. At a kink it moves to a point nearby, at most `moves_left` times."""
+
     def __init__(self, point: Point, variables: Sequence[int], moves_left: int, proof: Proof) -> None:
         self.point = point
         self.variables = variables
         self.moves_left = moves_left
         self.proof = proof
+        #: The variables that are on a kink here.
         self.not_smooth: set[int] = set()
+        #: The reasons why some gradient could be neither passed nor failed.
         self.doubts: list[str] = []
         #: Gradients that are not finite beside outputs that are not finite either.
         self.contaminated: set[tuple[int, Projection]] = set()
 
     def run(self) -> None:
+        """Screens the variables, and looks closely at each that the screen does not clear."""
         screen = Screen(self.point, self.variables)
         not_finite = [
             (variable, projection)
@@ -110,8 +124,8 @@ class _Examination:
         ]
         for variable, projection in not_finite:
             self._judge_non_finite(variable, projection)
-        if not_finite:
-            screen = Screen(self.point, [at for at in self.variables if at not in self.not_smooth])
+        if not_finite:  # Those gradients are now zero where they were not finite, so the sizes have changed.
+            screen = Screen(self.point, [variable for variable in self.variables if variable not in self.not_smooth])
         suspects = screen.suspects()
         for suspect in suspects:
             try:
@@ -121,9 +135,9 @@ class _Examination:
                 raise
             screen.seeks_faults_only = bool(self.doubts)
         self._record_gap(screen.largest_accepted_gap)
-        for at in screen.variables:
-            has_slope = any(screen.sizes[each][at] for each in self.point.projections_for(at))
-            self.proof.has_slope[at] = has_slope or self.proof.has_slope.get(at, False)
+        for variable in screen.variables:
+            has_slope = any(screen.sizes[projection][variable] for projection in self.point.projections_for(variable))
+            self.proof.has_slope[variable] = has_slope or self.proof.has_slope.get(variable, False)
         if self.not_smooth:
             self._examine_nearby()
         if self.doubts:
@@ -147,14 +161,17 @@ class _Examination:
         return suspect.projection.gradients[suspect.variable] is None and _has_effect(self.point, suspect)
 
     def _judge_non_finite(self, variable: int, projection: Projection) -> None:
+        """Fails for a gradient that is NaN or infinite, unless the output is too or the slope is vertical."""
         point = self.point
         gradient = point.gradient(projection, variable)
         movable = point.movable[variable]
-        bad = ~gradient.isfinite() if movable is None else gradient.isnan() | (gradient.isinf() & movable)
+        bad = ~gradient.isfinite()
+        if movable is not None:  # An element that is infinite itself may have an infinite gradient.
+            bad = gradient.isnan() | (gradient.isinf() & movable)
         projection.gradients[variable] = gradient.nan_to_num(0.0, 0.0, 0.0)
         if not bad.any():
             return
-        if point.sets_outputs_aside:  # Zero times infinity, most likely: no fault, but no proof either.
+        if point.sets_outputs_aside:  # Zero times infinity, most likely: no bug, but no pass either.
             self.contaminated.add((variable, projection))
             return
         is_nan = bool(gradient[bad].isnan().any())
@@ -174,6 +191,7 @@ class _Examination:
         )
 
     def _agreement(self, test: SlopeTest, suspect: Suspect) -> Agreement:
+        """Returns the test's result, except that a tie or a gap within the residue does not count as a difference."""
         if test.agreement is not Agreement.DIFFERS:
             return test.agreement
         is_at_sample = self.moves_left == _MOST_MOVES  # A point that was moved at random is on no tie.
@@ -182,6 +200,7 @@ class _Examination:
         return Agreement.UNRESOLVED if test.gap < self.point.options.residue else Agreement.DIFFERS
 
     def _look_closely(self, screen: Screen, suspect: Suspect) -> None:
+        """Measures one suspect's slope over all steps, and passes it, fails it, or records a kink or a doubt."""
         variable = suspect.variable
         projection = suspect.projection
         size = screen.sizes[projection][variable]
@@ -195,7 +214,7 @@ class _Examination:
                 f"{title} is not finite, and neither is part of the output; choose a sample with finite outputs"
             )
         elif agreement is Agreement.DIFFERS:
-            self._blame(projection, variable, test, size)
+            self._fail_unless_negligible(projection, variable, test, size)
         elif agreement is Agreement.NOT_SMOOTH:
             self._judge_at_kink(screen, projection, variable, test)
             self.not_smooth.add(variable)
@@ -209,15 +228,16 @@ class _Examination:
                 "compute in float64, or accept a looser bound with a tolerance() rule"
             )
 
-    def _blame(self, projection: Projection, variable: int, test: SlopeTest, size: float) -> None:
-        """Raises unless the difference is negligible both overall and in the worst element."""
+    def _fail_unless_negligible(self, projection: Projection, variable: int, test: SlopeTest, size: float) -> None:
+        """Raises the failure, unless the difference is negligible both overall and in the worst element."""
         point = self.point
         self._require_repeatable()
         projection = explain.worst_output(point, projection, variable, test)
         worst = explain.worst_element(point, projection, variable, test)
-        negligible = (
-            0.0 if point.options.is_strict else max(tolerances.NEGLIGIBLE_GAP, tolerances.RESIDUE_IN_EPS * point.eps)
-        )
+        negligible = max(tolerances.NEGLIGIBLE_GAP, tolerances.RESIDUE_IN_EPS * point.eps)
+        if point.options.is_strict:
+            negligible = 0.0
+        # A gap that is tiny overall may still be all of one small element, so both must be negligible.
         typical_element = size / point.scales[variable] / math.sqrt(test.direction.numel())
         bounds = Tolerance(negligible * typical_element, negligible).widened(point.options.tolerance)
         overall = max(negligible * size, tolerances.CONFIDENCE * allowed_by_user(point, test.direction, size))
@@ -225,12 +245,12 @@ class _Examination:
         if test.gap <= overall and abs(worst.claimed - worst.measured) <= for_element:
             self._record_gap(test.resolution(size))
             return
-        failure = explain.fault(point, projection, variable, test, worst)
+        failure = explain.failure_for(point, projection, variable, test, worst)
         failure.allowance_used = test.gap / overall if overall else math.inf
         raise failure
 
     def _judge_at_kink(self, screen: Screen, projection: Projection, variable: int, test: SlopeTest) -> None:
-        """Moving off would hide a gradient that is wrong at just this point, so look here first."""
+        """Checks what can be checked on a kink. Moving off it would hide a gradient that is wrong just there."""
         point = self.point
         smooth = kinks.smooth_elements(point, projection, variable, test.step)
         if smooth.any() and not smooth.all():
@@ -239,14 +259,15 @@ class _Examination:
             if math.isfinite(size):
                 again = compare_slope(point, part, variable, size, screen.scales[projection])
                 if again.agreement is Agreement.DIFFERS and not kinks.is_tie(point, part, variable, again):
-                    self._blame(part, variable, again, size)
+                    self._fail_unless_negligible(part, variable, again, size)
         kinks.require_plausible_gradient(point, projection, variable, test.step)
         kinks.require_slope_along_ties(point, projection, variable, test.step)
 
     def _examine_nearby(self) -> None:
+        """Checks the variables that are on a kink at a random point close by."""
         point = self.point
         variables = sorted(self.not_smooth)
-        names = listed((point.function.variables[at] for at in variables), 3)
+        names = listed((point.function.variables[variable] for variable in variables), 3)
         self._require_repeatable()
         values = next(kinks.points_nearby(point, variables), None) if self.moves_left else None
         if values is None:
@@ -262,6 +283,7 @@ class _Examination:
             self.proof.waivers.append(Waiver(rule="kink", reason=reason, tensors=labels))
 
     def _require_repeatable(self) -> None:
+        """Raises NotRepeatable if two calls differ by more than rounding. Finite differences then mean nothing."""
         point = self.point
         first = point.outputs_at(point.values)
         second = point.outputs_at(point.values)
@@ -270,8 +292,8 @@ class _Examination:
                 return
             rounding = tolerances.RESIDUE_IN_EPS * point.eps
             if all(
-                norm(each.change(first) - each.change(second)) <= rounding * each.magnitude
-                for each in point.projections
+                norm(projection.change(first) - projection.change(second)) <= rounding * projection.magnitude
+                for projection in point.projections
             ):
                 return
         raise NotRepeatable(

@@ -21,10 +21,13 @@ from gradspec._core.tensors import as_real_vector, from_real_vector, index_label
 from gradspec._numerics.point import Point, Projection
 from gradspec._numerics.slope_test import Agreement, SlopeTest
 
+# In a tensor up to this size, each element is measured. That costs two evaluations for each.
 _MOST_ELEMENTS_TRIED = 48
 # The error map of a larger tensor has a cell for each of this many runs of elements.
 _MAP_CELLS = 12
+# A wrong guess at the pattern can fit one slope, and is unlikely to fit three.
 _PATTERN_DIRECTIONS = 3
+# Above rounding, and below the distance to most kinks.
 _STEP_TO_SEE_A_PATTERN = 1e-6
 # An output that holds this share of the gap is worth naming, without trying the others.
 _TELLING_SHARE = 0.3
@@ -43,7 +46,7 @@ _ROUND_FACTOR = 1e-4
 class Element:
     """One real element of a gradient. If all were measured, `gaps` holds those of the wrong ones."""
 
-    at: int
+    index: int
     claimed: float
     measured: float
     error: float
@@ -51,6 +54,8 @@ class Element:
 
 
 class _Pattern(NamedTuple):
+    """A description of how a whole gradient differs from the true one."""
+
     description: str
     kind: Kind = Kind.WRONG_GRADIENT
     #: Whether it is what a straight-through estimator, a stopped gradient or a reversed one looks like.
@@ -62,6 +67,7 @@ def _flat_index(point: Point, variable: int, element: int) -> int:
 
 
 def element_label(point: Point, variable: int, element: int) -> str:
+    """Returns a label such as `weight[1, 2]`, with `.real` or `.imag` for a complex variable."""
     value = point.values[variable]
     part = (".real", ".imag")[element % 2] if value.is_complex() else ""
     return (
@@ -70,7 +76,7 @@ def element_label(point: Point, variable: int, element: int) -> str:
 
 
 def worst_output(point: Point, projection: Projection, variable: int, test: SlopeTest) -> Projection:
-    """Of the outputs that share a projection, the one whose gradient is farthest off."""
+    """Returns the projection of the one output whose gradient is farthest off."""
     if len(projection.members) == 1:
         return projection
     measured = point.parts(projection, point.slopes(projection, variable, test.direction, test.step))
@@ -90,12 +96,13 @@ def worst_output(point: Point, projection: Projection, variable: int, test: Slop
 
 
 def _partial(point: Point, projection: Projection, variable: int, element: int, step: float) -> float:
+    """Returns the derivative in one element, by a central difference."""
     slopes = point.slopes(projection, variable, point.unit_direction(variable, element), step)
     return slopes.sum().item() / point.scales[variable]
 
 
 def _gap_of_run(point: Point, projection: Projection, variable: int, test: SlopeTest, start: int, stop: int) -> float:
-    """The part of the gap that comes from a run of elements."""
+    """Returns the part of the gap that comes from consecutive elements."""
     part = torch.zeros_like(test.direction)
     part[start:stop] = test.direction[start:stop]
     return point.slopes(projection, variable, part, test.step).sum().item() - point.slope(projection, variable, part)
@@ -119,25 +126,26 @@ def _bisect(point: Point, projection: Projection, variable: int, test: SlopeTest
 
 
 def worst_element(point: Point, projection: Projection, variable: int, test: SlopeTest) -> Element:
+    """Returns the element whose gradient is farthest off. In a large tensor it is found by bisection."""
     claimed = point.gradient(projection, variable)
     is_small = claimed.numel() <= _MOST_ELEMENTS_TRIED
     if is_small:
         tried = list(range(claimed.numel()))
     else:
         tried = [_bisect(point, projection, variable, test), int(claimed.abs().argmax())]
-    measured = {at: _partial(point, projection, variable, at, test.step) for at in tried}
-    gaps = {at: abs(value - claimed[at].item()) for at, value in measured.items()}
-    gaps = {at: 0.0 if math.isnan(gap) else gap for at, gap in gaps.items()}
+    measured = {element: _partial(point, projection, variable, element, test.step) for element in tried}
+    gaps = {element: abs(value - claimed[element].item()) for element, value in measured.items()}
+    gaps = {element: 0.0 if math.isnan(gap) else gap for element, gap in gaps.items()}
     worst = max(gaps, key=gaps.__getitem__)
     error = abs(_partial(point, projection, variable, worst, test.step * _OTHER_STEP) - measured[worst])
     error = max(error, point.eps * projection.magnitude / (test.step * point.scales[variable]))
     least = max(tolerances.SIGNIFICANCE * error, _VISIBLE_GAP * gaps[worst])
-    wrong = {at: gap for at, gap in gaps.items() if gap > least}
+    wrong = {element: gap for element, gap in gaps.items() if gap > least}
     return Element(worst, claimed[worst].item(), measured[worst], error, wrong if is_small else None)
 
 
 def _gaps_by_element(point: Point, projection: Projection, variable: int, test: SlopeTest, worst: Element) -> Tensor:
-    """Of a large tensor, each element gets the gap of the run that it is in."""
+    """Returns each element's gap for the error map. In a large tensor, that is the gap of the run that it is in."""
     gaps = torch.zeros_like(test.direction)
     if worst.gaps is not None:
         gaps[list(worst.gaps)] = gaps.new_tensor(list(worst.gaps.values()))
@@ -151,6 +159,7 @@ def _gaps_by_element(point: Point, projection: Projection, variable: int, test: 
 
 
 def _rearrangements(gradient: Tensor) -> Iterator[tuple[str, Tensor]]:
+    """Yields guesses at the true gradient that have the same elements, each with its description."""
     if gradient.is_complex():
         yield "backward is the conjugate of the true gradient (a missing or extra .conj()?)", gradient.conj()
     if gradient.dim() >= 2:
@@ -159,6 +168,7 @@ def _rearrangements(gradient: Tensor) -> Iterator[tuple[str, Tensor]]:
 
 
 def _describe_factor(factor: float, point: Point) -> str:
+    """Describes a gradient that is off by a constant factor, with a hint if that is the size of an axis."""
     if abs(factor + 1) < _ROUND_FACTOR:
         return "backward has the wrong sign everywhere"
     shapes = [tensor.shape for tensor in (*point.values, *point.outputs)]
@@ -172,7 +182,7 @@ def _describe_factor(factor: float, point: Point) -> str:
 
 
 def _pattern(point: Point, projection: Projection, variable: int, test: SlopeTest) -> _Pattern | None:
-    """Tests each guess at the true gradient against the slopes along a few random directions."""
+    """Tests guesses at the true gradient against the slopes along a few random directions."""
     claimed = projection.gradients[variable]
     if claimed is None:
         text = "backward gives no gradient (a .detach(), .data or no_grad on the way, or a None returned?)"
@@ -181,10 +191,10 @@ def _pattern(point: Point, projection: Projection, variable: int, test: SlopeTes
         text = "backward gives zero everywhere: the gradient is missing"
         return _Pattern(text, Kind.MISSING_GRADIENT, may_be_intended=True)
     directions = [point.random_direction(variable) for _ in range(_PATTERN_DIRECTIONS)]
-    measured = torch.stack([point.slopes(projection, variable, each, test.step).sum() for each in directions])
+    measured = torch.stack([point.slopes(projection, variable, direction, test.step).sum() for direction in directions])
 
     def along(gradient: Tensor) -> Tensor:
-        return torch.stack([torch.dot(gradient, each) for each in directions])
+        return torch.stack([torch.dot(gradient, direction) for direction in directions])
 
     slopes = along(claimed)
     allowed = _PATTERN_FIT * (slopes - measured).norm()
@@ -201,37 +211,43 @@ def _pattern(point: Point, projection: Projection, variable: int, test: SlopeTes
 
 
 def looks_intended(point: Point, projection: Projection, variable: int) -> bool:
+    """Whether the gradient is missing, reversed, or given where the true one is zero."""
     test = SlopeTest(Agreement.DIFFERS, point.random_direction(variable), _STEP_TO_SEE_A_PATTERN)
     pattern = _pattern(point, projection, variable, test)
     return pattern is not None and pattern.may_be_intended
 
 
 def declaration(point: Point, variables: Collection[int]) -> str:
-    """The option that declares these gradients. A wildcard stands for a submodule whose parameters all have one."""
+    """Returns the option that declares these gradients. A wildcard stands for a submodule that has only such."""
     names = [variable.name for variable in point.function.variables]
-    others = [name for at, name in enumerate(names) if at not in variables]
+    others = [name for index, name in enumerate(names) if index not in variables]
 
     def pattern(name: str) -> str:
-        prefixes = (name[: at + 1] for at, letter in enumerate(name) if letter == ".")
-        whole = (each for each in prefixes if not any(other.startswith(each) for other in others))
-        return next((f"{each}*" for each in whole if sum(other.startswith(each) for other in names) > 1), name)
+        """Returns a wildcard for the outermost submodule that has several such parameters and no other."""
+        prefixes = [name[: index + 1] for index, letter in enumerate(name) if letter == "."]
+        for prefix in prefixes:
+            has_others = any(other.startswith(prefix) for other in others)
+            if not has_others and sum(other.startswith(prefix) for other in names) > 1:
+                return f"{prefix}*"
+        return name
 
-    patterns = dict.fromkeys(pattern(names[at]) for at in variables)
-    records = ", ".join(f'gradspec.CustomGradient(wrt={each!r}, reason="...")' for each in patterns)
+    patterns = dict.fromkeys(pattern(names[variable]) for variable in variables)
+    records = ", ".join(f'gradspec.CustomGradient(wrt={wrt!r}, reason="...")' for wrt in patterns)
     return f"custom_gradients={records}" if len(patterns) == 1 else f"custom_gradients=[{records}]"
 
 
-def fault(point: Point, projection: Projection, variable: int, test: SlopeTest, worst: Element) -> CheckFailed:
+def failure_for(point: Point, projection: Projection, variable: int, test: SlopeTest, worst: Element) -> CheckFailed:
+    """Returns the failure for a wrong gradient, with its worst element, its pattern and a map of its errors."""
     title = point.title(projection, variable)
     value = point.values[variable]
     failure = CheckFailed(
         f"{title} is wrong: {'worst found' if worst.gaps is None else 'worst'} at "
-        f"{element_label(point, variable, worst.at)}, backward {number(worst.claimed, worst.measured)}, "
+        f"{element_label(point, variable, worst.index)}, backward {number(worst.claimed, worst.measured)}, "
         f"finite differences {number(worst.measured, worst.claimed)} ± {worst.error:.0e}",
         kind=Kind.WRONG_GRADIENT,
         tensor=point.gradient_label(variable),
     )
-    failure.locate(element=unravel(_flat_index(point, variable, worst.at), value.shape))
+    failure.locate(element=unravel(_flat_index(point, variable, worst.index), value.shape))
     if pattern := _pattern(point, projection, variable, test):
         failure.details.append(pattern.description)
         failure.kind = pattern.kind

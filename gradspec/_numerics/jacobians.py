@@ -16,6 +16,7 @@ from gradspec._numerics import richardson
 from gradspec._numerics.explain import element_label
 from gradspec._numerics.point import Point, Projection
 
+# Each row costs a backward pass and each column several forward passes, so larger ones would take many minutes.
 _MOST_ENTRIES = 4_000_000
 _MOST_LINES = 20_000
 # An estimate of a column with this relative error needs no smaller step.
@@ -23,8 +24,9 @@ _CONVERGED = 1e-10
 
 
 def require_small(point: Point) -> None:
+    """Raises UsageError if the full Jacobian would be too large to compute."""
     rows = sum(output.numel() * (1 + output.is_complex()) for output in point.outputs)
-    columns = sum(each.numel() for each in point.vectors)
+    columns = sum(vector.numel() for vector in point.vectors)
     if rows * columns > _MOST_ENTRIES or max(rows, columns) > _MOST_LINES:
         raise UsageError(
             f"the full Jacobian is {rows:,} by {columns:,}; the limit is {_MOST_ENTRIES:,} entries "
@@ -33,24 +35,26 @@ def require_small(point: Point) -> None:
 
 
 def _unweighted(point: Point) -> Projection:
+    """Returns the projection of all outputs in which each element has the weight 1."""
     require_small(point)
     vector = torch.cat([as_real_vector(output) for output in point.outputs])
     return point.complete(Projection(list(range(len(point.outputs))), torch.ones_like(vector), vector.isfinite()))
 
 
 def analytical(point: Point) -> list[list[Tensor]]:
-    """By output, then by variable: a matrix with a row for each output element."""
+    """Returns the Jacobian by backward: for each output and variable, a matrix with a row per output element."""
     _unweighted(point)
     forward = point.function.forward(point.values)
     blocks = []
-    for at, output in enumerate(point.outputs):
+    for output_index, output in enumerate(point.outputs):
         count = as_real_vector(output).numel()
         row_of_blocks = [vector.new_zeros(count, vector.numel()) for vector in point.vectors]
         for row in range(count):
             one_hot = output.new_zeros(count, dtype=torch.float64)
             one_hot[row] = 1
             cotangents = [
-                from_real_vector(one_hot, output) if each == at else None for each in range(len(point.outputs))
+                from_real_vector(one_hot, output) if other == output_index else None
+                for other in range(len(point.outputs))
             ]
             for block, gradient in zip(row_of_blocks, forward.pull(cotangents), strict=True):
                 if gradient is not None:
@@ -60,6 +64,7 @@ def analytical(point: Point) -> list[list[Tensor]]:
 
 
 def _column(point: Point, projection: Projection, variable: int, element: int) -> tuple[Tensor, float]:
+    """Returns the derivatives of all outputs in one element, and their error. That is infinite at a kink."""
     estimates = []
     for estimate in richardson.estimates_by_step(
         point, projection, variable, point.unit_direction(variable, element), keep_slopes=True
@@ -67,14 +72,16 @@ def _column(point: Point, projection: Projection, variable: int, element: int) -
         estimates.append(estimate)
         if not estimate.kinked and estimate.error <= _CONVERGED * estimate.change / estimate.step:
             break
-    best = richardson.most_credible(richardson.with_measured_noise(estimates), math.nan, 0.0) if estimates else None
-    if best is None or richardson.blows_up(estimates):
+    if not estimates or richardson.blows_up(estimates):
         return torch.full_like(projection.centre, math.nan), math.inf
-    return best.slopes / point.scales[variable], math.inf if best.kinked else best.error / point.scales[variable]
+    best = richardson.most_credible(richardson.with_measured_noise(estimates), math.nan, 0.0)
+    scale = point.scales[variable]
+    error = math.inf if best.kinked else best.error / scale
+    return best.slopes / scale, error
 
 
 def numerical(point: Point) -> tuple[list[list[Tensor]], list[Tensor]]:
-    """The same blocks by finite differences, and each column's error: infinite at a kink."""
+    """Returns the same matrices by finite differences, and the error of each column."""
     projection = _unweighted(point)
     by_variable = []
     errors = []
@@ -85,19 +92,19 @@ def numerical(point: Point) -> tuple[list[list[Tensor]], list[Tensor]]:
             matrix[:, element], error[element] = _column(point, projection, variable, element)
         by_variable.append(point.parts(projection, matrix))
         errors.append(error)
-    return [[parts[at] for parts in by_variable] for at in range(len(point.outputs))], errors
+    return [[parts[output] for parts in by_variable] for output in range(len(point.outputs))], errors
 
 
 def compare_every_entry(point: Point) -> str:
-    """Holds each entry to its own size, so that a small one cannot hide. Returns a note."""
+    """Compares each entry relative to its own size, so that a small one cannot hide. Returns a note."""
     claimed = analytical(point)
     measured, errors = numerical(point)
     asked = Tolerance(0.0, 0.0 if point.options.is_strict else tolerances.NEGLIGIBLE_GAP).widened(
         point.options.tolerance
     )
-    for at, output in enumerate(point.outputs):
-        for variable, (ours, theirs) in enumerate(zip(claimed[at], measured[at], strict=True)):
-            if (variable, at) in point.options.exempt or not ours.numel():
+    for output_index, output in enumerate(point.outputs):
+        for variable, (ours, theirs) in enumerate(zip(claimed[output_index], measured[output_index], strict=True)):
+            if (variable, output_index) in point.options.exempt or not ours.numel():
                 continue
             rounding = tolerances.STANDSTILL_IN_EPS * point.eps * theirs.nan_to_num(0.0).abs().max()
             allowed = tolerances.SIGNIFICANCE * errors[variable] + asked.rtol * theirs.abs() + asked.atol + rounding
@@ -107,7 +114,9 @@ def compare_every_entry(point: Point) -> str:
                 row, column = divmod(int(excess.argmax()), ours.shape[1])
                 first = ours[row, column].item()
                 second = theirs[row, column].item()
-                name = point.function.output_names[at] + index_label(row // (1 + output.is_complex()), output.shape)
+                name = point.function.output_names[output_index] + index_label(
+                    row // (1 + output.is_complex()), output.shape
+                )
                 raise CheckFailed(
                     f"d({name})/d({element_label(point, variable, column)}) is wrong: "
                     f"backward {number(first, second)}, "

@@ -23,7 +23,9 @@ _SMALLEST_STEP_PER_ELEMENT = 1e-5
 # They keep the range of steps finite for tensors of denormal numbers.
 _STEP_FLOOR = 1e-30
 _LARGEST_MAGNIFICATION = 1e20
+# Four steps give three extrapolations: the estimate, and one on each side to bound its error.
 _STEPS_PER_ESTIMATE = 4
+# One estimate can agree with its neighbour by chance, so the noise is taken from several.
 _FINER_ESTIMATES_CONSULTED = 3
 # A plateau at larger steps counts if it is resolved to this share.
 _COARSE_PLATEAU_RESOLUTION = 1e-3
@@ -57,6 +59,7 @@ class _Quotients(NamedTuple):
 
 
 def steps_for(point: Point, variable: int) -> list[float]:
+    """Returns the relative steps to try for a variable, from large to small."""
     scale = point.scales[variable]
     if point.options.step is not None:
         return [point.options.step / scale * _RATIO**power for power in (1, 0, -1, -2)]
@@ -72,18 +75,21 @@ def steps_for(point: Point, variable: int) -> list[float]:
 def estimates_by_step(
     point: Point, projection: Projection, variable: int, direction: Tensor, keep_slopes: bool = False
 ) -> Iterator[Estimate]:
-    """From large steps to small. Steps at which the function is undefined give none."""
+    """Yields estimates of the slope from large steps to small. A step that leaves the domain gives none."""
     rounding = point.eps * (projection.magnitude + point.sensitivity(projection, variable))
     standstill = tolerances.STANDSTILL_IN_EPS * point.eps * norm(projection.weights)
     large_change = max(_LARGE_CHANGE * projection.magnitude, standstill)
     window: deque[_Quotients] = deque(maxlen=_STEPS_PER_ESTIMATE)
     for step in steps_for(point, variable):
         sides = point.both_sides([projection], {variable: direction}, step)
-        change = math.nan if sides is None else norm(sides[0][0]) + norm(sides[0][1])
-        if sides is None or not math.isfinite(change):
+        if sides is None:
             window.clear()
             continue
         ahead, behind = sides[0]
+        change = norm(ahead) + norm(behind)
+        if not math.isfinite(change):
+            window.clear()
+            continue
         window.append(_Quotients(step, (ahead - behind) / (2 * step), (ahead + behind) / step, change))
         if len(window) == window.maxlen:
             estimate = _extrapolate(list(window), rounding, keep_slopes)
@@ -93,6 +99,7 @@ def estimates_by_step(
 
 
 def _extrapolate(window: list[_Quotients], rounding: float, keep_slopes: bool) -> Estimate:
+    """Makes one estimate from the quotients at four successive steps, and notices a kink between them."""
     pairs = list(itertools.pairwise(window))
     coarse, middle, fine = ((_RATIO**2 * small.central - large.central) / (_RATIO**2 - 1) for large, small in pairs)
     # Norms over the output elements: unlike their sum, these are not small by chance.
@@ -109,34 +116,37 @@ def _extrapolate(window: list[_Quotients], rounding: float, keep_slopes: bool) -
 def with_measured_noise(estimates: Sequence[Estimate]) -> list[Estimate]:
     """Raises each error to the noise that the next finer estimates show, since noise grows as 1/step."""
     raised = []
-    for at, estimate in enumerate(estimates):
-        finer = estimates[at : at + 1 + _FINER_ESTIMATES_CONSULTED]
-        noise = max(each.spread * each.step / estimate.step for each in finer)
+    for index, estimate in enumerate(estimates):
+        finer = estimates[index : index + 1 + _FINER_ESTIMATES_CONSULTED]
+        noise = max(other.spread * other.step / estimate.step for other in finer)
         raised.append(attrs.evolve(estimate, error=max(estimate.error, noise)))
     return raised
 
 
 def most_credible(estimates: Sequence[Estimate], claimed: float, size: float) -> Estimate:
-    """The estimate with the least error, unless the slopes have a second plateau that deserves more trust.
+    """Returns the estimate with the least error, unless a second plateau of slopes deserves more trust.
 
-    A finer one lies inside a nearby kink. A coarser one lies above rounding that happens out of sight,
-    as in a float32 kernel, below which the outputs stand still.
+    A finer plateau lies inside a nearby kink. A coarser one lies above rounding that happens out of sight, as in a
+    float32 kernel, below which the outputs stand still.
     """
-    best = min(estimates, key=lambda each: each.error)
+    best = min(estimates, key=lambda estimate: estimate.error)
     rivals = [
-        each
-        for each in estimates
-        if not each.kinked
-        and abs(each.slope - best.slope) > tolerances.SIGNIFICANCE * (each.error + best.error)
-        and (each.step < best.step or each.error < _COARSE_PLATEAU_RESOLUTION * max(abs(each.slope), size))
+        estimate
+        for estimate in estimates
+        if not estimate.kinked
+        and abs(estimate.slope - best.slope) > tolerances.SIGNIFICANCE * (estimate.error + best.error)
+        and (estimate.step < best.step or estimate.error < _COARSE_PLATEAU_RESOLUTION * max(abs(estimate.slope), size))
     ]
-    rival = min(rivals, key=lambda each: each.error, default=best)
-    return rival if best.change == 0 or abs(rival.slope - claimed) < abs(best.slope - claimed) else best
+    rival = min(rivals, key=lambda estimate: estimate.error, default=best)
+    # Where the outputs stand still, the best estimate has measured nothing. Otherwise backward gets the benefit.
+    if best.change == 0 or abs(rival.slope - claimed) < abs(best.slope - claimed):
+        return rival
+    return best
 
 
 def stays_saturated(estimates: Sequence[Estimate]) -> bool:
     """Whether even the smallest steps are beyond the function's linear range."""
-    return any(math.isinf(each.error) for each in estimates[-_FINER_ESTIMATES_CONSULTED:])
+    return any(math.isinf(estimate.error) for estimate in estimates[-_FINER_ESTIMATES_CONSULTED:])
 
 
 def blows_up(estimates: Sequence[Estimate]) -> bool:
@@ -151,6 +161,8 @@ def blows_up(estimates: Sequence[Estimate]) -> bool:
 
 
 def fine_step(estimates: Sequence[Estimate], best: Estimate, resolution: float) -> float:
-    """A small step that still measures the same slope. Small steps are the least likely to cross a kink."""
-    fitting = [each.step for each in estimates if max(each.error, abs(each.slope - best.slope)) < resolution]
+    """Returns a small step that still measures the same slope. Small steps are the least likely to cross a kink."""
+    fitting = [
+        estimate.step for estimate in estimates if max(estimate.error, abs(estimate.slope - best.slope)) < resolution
+    ]
     return max(min(fitting, default=best.step), min(best.step, _SMALLEST_FINE_STEP)) / _RATIO

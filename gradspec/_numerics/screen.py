@@ -23,18 +23,22 @@ _MOST_AMPLIFICATION = 30.0
 _MOST_IMBALANCE = 10.0
 # A further direction then costs more than the closer agreement that the faintest slope asks for.
 _MOST_IMBALANCE_IF_COSTLY = 300.0
+# A direction with less than this share of the typical slope is drawn again, since it would hide a wrong factor.
 _LEAST_SLOPE_SHARE = 0.05
 # Not powers of two, which would scale the rounding exactly.
 _LINEARITY_FACTORS = (1.37, 0.61)
 # Outputs that are this much smaller than their cotangents are taken for zero.
 _ZERO_OUTPUT = 1e-13
-# A gap of this many times its uncertainty is named beside the first fault, without a closer look.
+# A gap of this many times its uncertainty is named beside the first wrong gradient, without a closer look.
 _CLEAR_CUT = 100
 
 
 @attrs.frozen
 class Suspect:
-    """`is_clear_cut`: both steps measured one smooth slope, and it is far from backward's."""
+    """A gradient that the screen could not clear.
+
+    It `is_clear_cut` if both steps measured one smooth slope, and that is far from backward's.
+    """
 
     variable: int
     projection: Projection
@@ -42,22 +46,36 @@ class Suspect:
 
 
 def _at_most_as_asked(point: Point, bound: float) -> float:
+    """Returns the relative bound, or the user's if that is strict and tighter."""
     asked = point.options.tolerance
-    return bound if asked is None or asked.atol or not point.options.is_strict else min(bound, asked.rtol)
+    if asked is None or asked.atol or not point.options.is_strict:
+        return bound
+    return min(bound, asked.rtol)
 
 
 def screening_bound(point: Point) -> float:
+    """Returns the relative gap below which a slope needs no closer look."""
     return _at_most_as_asked(point, tolerances.SCREENING_BOUND)
 
 
 class Screen:
+    """Moves groups of variables along one direction, and halves a group whose slope is not backward's."""
+
     def __init__(self, point: Point, variables: Sequence[int]) -> None:
         self.point = point
-        self.variables = [at for at in variables if point.vectors[at].numel() and point.projections_for(at)]
+        self.variables = [
+            variable for variable in variables if point.vectors[variable].numel() and point.projections_for(variable)
+        ]
         #: For each projection, the typical slope in each variable.
-        self.sizes = {each: [point.size(each, at) for at in range(len(point.values))] for each in point.projections}
+        self.sizes = {
+            projection: [point.size(projection, variable) for variable in range(len(point.values))]
+            for projection in point.projections
+        }
         #: For each projection, the largest of its value and its slopes.
-        self.scales = {each: max([each.magnitude, *filter(math.isfinite, sizes)]) for each, sizes in self.sizes.items()}
+        self.scales = {
+            projection: max([projection.magnitude, *filter(math.isfinite, sizes)])
+            for projection, sizes in self.sizes.items()
+        }
         self.largest_accepted_gap = 0.0
         #: Set once no pass is possible. A slope that rounding drowns can then show nothing, and is no suspect.
         self.seeks_faults_only = False
@@ -68,22 +86,32 @@ class Screen:
             self._discard_residue(projection)
 
     def _discard_residue(self, projection: Projection) -> None:
-        """A gradient that cancels to zero leaves rounding residue. Unlike a small gradient, it is not linear."""
+        """Counts a gradient as zero if it is only what rounding leaves of terms that cancel.
+
+        Unlike a small true gradient, such a residue does not scale with the cotangent.
+        """
         point = self.point
         sizes = self.sizes[projection]
         scale = max(self.scales[projection], min(norm(projection.weights), projection.magnitude / _ZERO_OUTPUT))
-        small = [at for at in self.variables if 0 < sizes[at] < tolerances.RESIDUE_IN_EPS * point.eps * scale]
-        for factor in _LINEARITY_FACTORS if small else ():
-            scaled = [None if each is None else each * factor for each in projection.cotangents]
+        small = [
+            variable
+            for variable in self.variables
+            if 0 < sizes[variable] < tolerances.RESIDUE_IN_EPS * point.eps * scale
+        ]
+        if not small:
+            return
+        for factor in _LINEARITY_FACTORS:
+            scaled = [None if cotangent is None else cotangent * factor for cotangent in projection.cotangents]
             again = point.function.forward(point.values).pull(scaled)
-            for at in small:
-                first = point.gradient(projection, at)
-                second = again[at]
+            for variable in small:
+                first = point.gradient(projection, variable)
+                second = again[variable]
                 gap = math.inf if second is None else norm(as_real_vector(second) / factor - first)
                 if gap > tolerances.LINEARITY_BOUND * norm(first):
-                    sizes[at] = 0.0
+                    sizes[variable] = 0.0
 
     def suspects(self) -> Iterator[Suspect]:
+        """Yields each variable and projection whose slope the screen cannot confirm."""
         for group in self._groups():
             projections = self.point.projections_for(next(iter(group)))
             self._directions = {}  # They are as large as the module.
@@ -91,56 +119,70 @@ class Screen:
             yield from self._bisect(group, projections)
 
     def _groups(self) -> list[dict[int, float]]:
-        """Variables that can move together, each with a weight that gives it about the same slope as the rest."""
+        """Returns groups of variables that can move together, with weights that give all about the same slope."""
         groups: list[dict[int, float]] = []
-        for at in sorted(self.variables, key=lambda at: -sum(sizes[at] for sizes in self.sizes.values())):
+        for variable in sorted(
+            self.variables, key=lambda candidate: -sum(sizes[candidate] for sizes in self.sizes.values())
+        ):
             for group in groups:
-                if weight := self._weight_beside(at, next(iter(group))):
-                    group[at] = weight
+                if weight := self._weight_beside(variable, next(iter(group))):
+                    group[variable] = weight
                     break
             else:
-                groups.append({at: 1.0})
+                groups.append({variable: 1.0})
         return sorted((dict(sorted(group.items())) for group in groups), key=lambda group: next(iter(group)))
 
     def _weight_beside(self, variable: int, leader: int) -> float | None:
+        """Returns the weight with which a variable can join the leader's group, or None if it cannot."""
         projections = self.point.projections_for(variable)
-        pairs = [(self.sizes[each][leader], self.sizes[each][variable]) for each in projections]
-        if projections != self.point.projections_for(leader) or any((a == 0) != (b == 0) for a, b in pairs):
+        pairs = [(self.sizes[projection][leader], self.sizes[projection][variable]) for projection in projections]
+        if projections != self.point.projections_for(leader):
             return None
-        ratios = [a / b for a, b in pairs if b] or [1.0]
+        if any((leaders == 0) != (own == 0) for leaders, own in pairs):  # No weight balances a slope with none.
+            return None
+        ratios = [leaders / own for leaders, own in pairs if own] or [1.0]
         weight = min(math.sqrt(min(ratios) * max(ratios)), _MOST_AMPLIFICATION)
         most = _MOST_IMBALANCE_IF_COSTLY if self.point.options.is_costly else _MOST_IMBALANCE
         return weight if all(1 / most < ratio / weight < most for ratio in ratios) else None
 
     def _choose_directions(self, group: dict[int, float], projections: list[Projection]) -> None:
+        """Draws a direction for each variable, and another if its slope is small by chance."""
         self._directions = self.point.random_directions(group)
-        for at, weight in group.items():
-            self._record_slopes(at, projections)
-            steepest = max(projections, key=lambda each: self.sizes[each][at])
-            least_slope = _LEAST_SLOPE_SHARE * self.sizes[steepest][at]
-            if abs(self._claimed[at][steepest]) < least_slope * weight:
-                self._directions[at] = self.point.informative_direction(at, steepest, least_slope).mul_(weight)
-                self._record_slopes(at, projections)
+        for variable, weight in group.items():
+            self._record_slopes(variable, projections)
+            steepest = max(projections, key=lambda projection: self.sizes[projection][variable])
+            least_slope = _LEAST_SLOPE_SHARE * self.sizes[steepest][variable]
+            if abs(self._claimed[variable][steepest]) < least_slope * weight:
+                self._directions[variable] = self.point.informative_direction(variable, steepest, least_slope).mul_(
+                    weight
+                )
+                self._record_slopes(variable, projections)
 
     def _record_slopes(self, variable: int, projections: list[Projection]) -> None:
         direction = self._directions[variable]
-        self._claimed[variable] = {each: self.point.slope(each, variable, direction) for each in projections}
+        self._claimed[variable] = {
+            projection: self.point.slope(projection, variable, direction) for projection in projections
+        }
 
     def _bisect(self, group: dict[int, float], projections: list[Projection]) -> Iterator[Suspect]:
+        """Yields the suspects in a group, by halving it for as long as its slope is in doubt."""
         doubted = self._doubted(group, projections)
         if self.point.options.stops_early and any(doubted.values()):
             raise ClearGap
         if len(group) == 1:
-            yield from (Suspect(next(iter(group)), each, is_clear_cut) for each, is_clear_cut in doubted.items())
+            yield from (
+                Suspect(next(iter(group)), projection, is_clear_cut) for projection, is_clear_cut in doubted.items()
+            )
         elif doubted:
             members = list(group.items())
             for half in (members[: len(members) // 2], members[len(members) // 2 :]):
                 yield from self._bisect(dict(half), list(doubted))
 
     def _steps(self, group: dict[int, float], sizes: dict[Projection, float]) -> tuple[float, ...]:
+        """Returns the steps to try for a group, the most promising first."""
         if not any(sizes.values()):
             return (_LARGE_STEP,)
-        rounding = max(self.point.eps * each.magnitude / size for each, size in sizes.items() if size)
+        rounding = max(self.point.eps * projection.magnitude / size for projection, size in sizes.items() if size)
         if rounding / _USUAL_STEP < tolerances.SCREENING_BOUND:
             return tuple(step for step in (_USUAL_STEP, _SMALL_STEP) if step >= self.point.options.least_step)
         # The slope is faint. Rounding falls as 1 / step and truncation grows as its square; here they meet.
@@ -148,10 +190,13 @@ class Screen:
         return min((rounding / amplification**2) ** (1 / 3), _LARGE_STEP), _USUAL_STEP
 
     def _clears(self, group: dict[int, float], projection: Projection, gap: float, step: float) -> bool:
+        """Whether the gap is small enough, or explained well enough by rounding, to pass the whole group."""
         point = self.point
-        slopes = [self.sizes[projection][at] * weight for at, weight in group.items()]
-        faintest = _MOST_IMBALANCE * math.sqrt(len(slopes)) * min(slopes) if point.options.is_costly else math.inf
-        resolution = gap / min(math.hypot(*slopes), faintest)
+        slopes = [self.sizes[projection][variable] * weight for variable, weight in group.items()]
+        reference = math.hypot(*slopes)
+        if point.options.is_costly:  # Its groups are less balanced, so the faintest slope sets the bound.
+            reference = min(reference, _MOST_IMBALANCE * math.sqrt(len(slopes)) * min(slopes))
+        resolution = gap / reference
         if not resolution <= screening_bound(point):
             rounding = tolerances.CONFIDENCE * point.eps * projection.magnitude / step
             if step <= _USUAL_STEP or not gap <= rounding:
@@ -163,29 +208,32 @@ class Screen:
         return True
 
     def _doubted(self, group: dict[int, float], projections: list[Projection]) -> dict[Projection, bool]:
-        """The projections whose slope is not backward's, each with whether that is clear-cut."""
+        """Returns the projections whose slope is not backward's, each with whether that is clear-cut."""
         point = self.point
         doubted = dict.fromkeys(projections, False)
         if point.options.step is not None:
             return doubted
-        direction = {at: self._directions[at] for at in group}
-        sizes = {each: math.hypot(*(self.sizes[each][at] * by for at, by in group.items())) for each in projections}
+        direction = {variable: self._directions[variable] for variable in group}
+        sizes = {
+            projection: math.hypot(*(self.sizes[projection][variable] * by for variable, by in group.items()))
+            for projection in projections
+        }
         gaps: dict[Projection, float] = {}
         for attempt, step in enumerate(self._steps(group, sizes)):
             asked = list(doubted)
             sides = point.both_sides(asked, direction, step, quickly=not attempt)
             for projection, (ahead, behind) in zip(asked, sides or (), strict=False):
                 size = sizes[projection]
-                if size == 0:
+                if size == 0:  # Backward claims no slope, so the outputs must stand still.
                     rounding = 2 * tolerances.CANCELLATION_IN_EPS * point.eps * self.scales[projection]
                     if not attempt and norm(ahead - behind) <= rounding:
                         del doubted[projection]
                     continue
-                claimed = sum(self._claimed[at][projection] for at in group)
+                claimed = sum(self._claimed[variable][projection] for variable in group)
                 gap = (ahead - behind).sum().item() / (2 * step) - claimed
                 if self._clears(group, projection, abs(gap), step):
                     del doubted[projection]
-                elif projection in gaps:
+                elif projection in gaps:  # The two steps' disagreement and the curvature bound the gap's error.
                     uncertainty = abs(gap - gaps[projection]) + norm(ahead + behind) / step
                     doubted[projection] = abs(gap) > _CLEAR_CUT * uncertainty + tolerances.NEGLIGIBLE_GAP * size
                 gaps[projection] = gap

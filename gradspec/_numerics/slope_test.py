@@ -1,4 +1,4 @@
-"""Holds backward's slope in one variable to finite differences, over the whole range of steps."""
+"""Compares backward's slope in one variable with finite differences, over the whole range of steps."""
 
 from __future__ import annotations
 
@@ -22,12 +22,15 @@ _KINK_STEP = 1e-7
 _LEAST_SLOPE_SHARE = 0.5
 # Further measurements need a step that resolves this share of the gap.
 _GAP_RESOLUTION = 1e-3
+# The first estimate is compared with the third and the fourth, whose steps are at least 14 times smaller.
 _ESTIMATES_TO_SEE_FLATNESS = 4
 # Rounding moves the outputs about as far at any step. A slope moves them 14 times as far two steps up.
 _FLATNESS_FACTOR = 5
 
 
 class Agreement(enum.Enum):
+    """How backward's slope relates to finite differences."""
+
     AGREES = enum.auto()
     DIFFERS = enum.auto()
     NOT_SMOOTH = enum.auto()
@@ -36,7 +39,10 @@ class Agreement(enum.Enum):
 
 @attrs.frozen
 class SlopeTest:
-    """`gap` and `error` are slopes along `direction`; `step` is a good one for further measurements."""
+    """The result of comparing one slope.
+
+    `gap` and `error` are slopes along `direction`. `step` is a good one for further measurements.
+    """
 
     agreement: Agreement
     direction: Tensor
@@ -45,12 +51,15 @@ class SlopeTest:
     error: float = 0.0
 
     def resolution(self, size: float) -> float:
-        """The share of a slope of this size by which backward may still be off."""
+        """Returns the share of a slope of this size by which backward may still be off."""
         return (self.gap + tolerances.CONFIDENCE * self.error) / size if size else math.inf
 
 
 def compare_slope(point: Point, projection: Projection, variable: int, size: float, scale: float) -> SlopeTest:
-    """`size` is the typical slope, 0 if backward claims none. `scale` is the largest of the projection."""
+    """Compares backward's slope along a random direction with finite differences at ever smaller steps.
+
+    `size` is the typical slope, or 0 if backward claims none. `scale` is the largest slope or value of the projection.
+    """
     direction = point.informative_direction(variable, projection, _LEAST_SLOPE_SHARE * size)
     claimed = point.slope(projection, variable, direction)
     estimates: list[Estimate] = []
@@ -71,6 +80,7 @@ def compare_slope(point: Point, projection: Projection, variable: int, size: flo
 def _weigh_estimates(
     point: Point, projection: Projection, estimates: list[Estimate], direction: Tensor, claimed: float, size: float
 ) -> SlopeTest:
+    """Judges backward's slope by the most credible estimate, after no estimate has matched it outright."""
     best = richardson.most_credible(estimates, claimed, size)
     gap = abs(best.slope - claimed)
     if richardson.stays_saturated(estimates) and not richardson.blows_up(estimates):
@@ -83,20 +93,22 @@ def _weigh_estimates(
         step = richardson.fine_step(estimates, best, _GAP_RESOLUTION * gap)
         return SlopeTest(Agreement.DIFFERS, direction, step, gap, best.error)
     slope_nearby = max(estimate.change / estimate.step for estimate in estimates[:2])
-    yardstick = max(size, tolerances.STATIONARY_SHARE * slope_nearby)
-    allowed = max(useful_bound(point.eps) * yardstick, allowed_by_user(point, direction, size))
+    reference = max(size, tolerances.STATIONARY_SHARE * slope_nearby)
+    allowed = max(useful_bound(point.eps) * reference, allowed_by_user(point, direction, size))
     if gap + tolerances.CONFIDENCE * best.error <= allowed:
         return SlopeTest(Agreement.AGREES, direction, best.step, gap, best.error)
     if richardson.blows_up(estimates):
         return SlopeTest(Agreement.NOT_SMOOTH, direction)
-    if kinked := [each for each in estimates if each.kinked]:  # So close that no step inside it is large enough.
+    if kinked := [
+        estimate for estimate in estimates if estimate.kinked
+    ]:  # So close that no step inside it is large enough.
         return SlopeTest(Agreement.NOT_SMOOTH, direction, max(kinked[-1].step, _KINK_STEP))
     return SlopeTest(Agreement.UNRESOLVED, direction, best.step, gap, best.error)
 
 
 def _absorbed_change(point: Point, projection: Projection) -> float:
-    """What a huge term inside the function can swallow without trace, as `w * t` swallows a step in `b`."""
-    return point.eps * max(point.sensitivity(projection, at) for at in range(len(point.values)))
+    """Returns the change that a huge term inside the function can swallow, as `w * t` swallows a step in `b`."""
+    return point.eps * max(point.sensitivity(projection, variable) for variable in range(len(point.values)))
 
 
 def _is_special_case(point: Point, variable: int, estimates: list[Estimate], claimed: float) -> bool:
@@ -108,13 +120,16 @@ def _is_special_case(point: Point, variable: int, estimates: list[Estimate], cla
         return False
     slope = estimates[-1].slope
     bound = tolerances.NEGLIGIBLE_GAP * abs(slope - claimed)
-    is_steady = all(not each.kinked and max(each.error, abs(each.slope - slope)) < bound for each in estimates[-3:])
+    is_steady = all(
+        not estimate.kinked and max(estimate.error, abs(estimate.slope - slope)) < bound for estimate in estimates[-3:]
+    )
     sizes = point.vectors[variable].abs()
     has_tiny_element = ((sizes > 0) & (sizes < tolerances.TINY_ELEMENT * point.scales[variable])).any()
     return is_steady and not has_tiny_element
 
 
 def allowed_by_user(point: Point, direction: Tensor, size: float) -> float:
+    """Returns the gap in slope that the user's tolerance allows."""
     asked = point.options.tolerance
     return 0.0 if asked is None else asked.rtol * size + asked.atol * norm(direction)
 

@@ -25,6 +25,7 @@ from gradspec._engine.variants.axes import DRAWS, along, pooled
 from gradspec._engine.variants.values import is_scalable
 from gradspec._engine.variants.variant import NO_GRAD, Variant
 
+# With two rows, each has only one other, and a reversal cannot be told from a shift.
 _FEWEST_ROWS = 3
 #: A floor or a clamp that comes from the whole batch shows only beside rows that are this much louder.
 _LOUDER = (1e4, 1e9)
@@ -43,16 +44,17 @@ class _Rows:
         self.size = max(self.axis.size, _FEWEST_ROWS)
         self._pool = pooled(trial.case, self.axis)
         self._input_axes = {
-            gradient_key("input", list(trial.inputs())[at]): axes[0] for at, axes in self.axis.places.items()
+            gradient_key("input", list(trial.inputs())[position]): axes[0]
+            for position, axes in self.axis.places.items()
         }
 
     def batch(self, replaced: Collection[int] = ()) -> FunctionInput:
-        """Rows from further draws of the sample take the place of these."""
+        """Returns a batch of the sample's size, in which rows from further draws take the place of `replaced`."""
         rows = [row + (self.size + 1) * (row in replaced) for row in range(self.size)]
         return self.axis.select(self._pool, [row % (DRAWS * self.axis.size) for row in rows])
 
     def observe(self, call: FunctionInput, rows: Sequence[int], order: int | None = 1) -> Observation:
-        """The outputs of these rows, and the gradients that the inputs get from them."""
+        """Returns the outputs of these rows, and the gradients that the inputs get from them."""
 
         def only_rows(result: Any, call: FunctionInput) -> Any:
             masks_result = self.trial.variant.masks_result
@@ -64,6 +66,7 @@ class _Rows:
         return derived(functools.partial(self._own_parts, rows), seen)
 
     def _own_parts(self, rows: Sequence[int], seen: Observation) -> Parts:
+        """Returns the outputs and these rows' input gradients. Fails if another row gets a gradient."""
         parts = seen.of_kind(OUTPUT)
         for key in self._input_axes.keys() & seen.parts.keys():
             label, gradient = seen.parts[key]
@@ -78,6 +81,7 @@ class _Rows:
     def require_indifference(
         self, rows: Sequence[int], before: FunctionInput, then: FunctionInput, order: int | None
     ) -> None:
+        """Fails unless these rows give the same results in both batches."""
         trial = self.trial
         expected = self.observe(before, rows, order)
         generator_state = trial.device.rng_state()
@@ -94,11 +98,15 @@ class _Rows:
         call = self.batch()
         tensors = call_tensors(call)
         originals = call_tensors(self.trial.call)
-        free = [at for at in self.axis.places if all(is_scalable(originals[at], factor) for factor in factors.tolist())]
-        for at in free:
-            tensors[at] = tensors[at].detach() * along(factors, self.axis.places[at][0], tensors[at]).to(
-                tensors[at].dtype
-            )
+        free = [
+            position
+            for position in self.axis.places
+            if all(is_scalable(originals[position], factor) for factor in factors.tolist())
+        ]
+        for position in free:
+            tensors[position] = tensors[position].detach() * along(
+                factors, self.axis.places[position][0], tensors[position]
+            ).to(tensors[position].dtype)
         call = with_tensors(call, tensors)
         seen = self.trial.attempt(NO_GRAD, Variant(call=call)) if free else None
         if seen is None:
@@ -132,6 +140,7 @@ def _require_beside_louder_rows(rows: _Rows, factor: float) -> None:
 
 
 def _require_batch_of_one(rows: _Rows, row: int) -> None:
+    """Fails unless this row gives the same shapes and values alone as it does in a batch."""
     alone = rows.axis.select(rows.batch(), [row])
     expected = rows.observe(rows.batch(), [row])
     parts = rows.trial.step(NO_GRAD, Variant(call=alone)).parts

@@ -29,7 +29,9 @@ def _storages(module: nn.Module) -> dict[int, str]:
     """Returns the name of a tensor of the module for the address of each storage."""
     tensors = registered_tensors(module) | plain_tensors(module)
     return {
-        each.untyped_storage().data_ptr(): name for name, each in tensors.items() if is_plain(each) and each.numel()
+        tensor.untyped_storage().data_ptr(): name
+        for name, tensor in tensors.items()
+        if is_plain(tensor) and tensor.numel()
     }
 
 
@@ -41,7 +43,7 @@ def _require_independent_copy(trial: Trial, original: nn.Module, copied: nn.Modu
     expected = trial.observe(original)
     retrain(original, trial.seed)  # The copy must not notice.
     actual = trial.observe(copied)
-    names = {id(each): name for name, each in original.named_parameters()}
+    names = {id(parameter): name for name, parameter in original.named_parameters()}
     used = [names[id(leaf)] for leaf in graph_leaves(actual.raw_outputs()) if id(leaf) in names]
     hints = [f"the copy still uses the original's {name!r} (a hook or closure that holds self?)" for name in used]
     with explaining(*hints[:1]):
@@ -83,7 +85,7 @@ def _cannot_copy(value: object, make_copy: Callable[[Any], Any]) -> bool:
 def _attribute_at_fault(module: nn.Module, make_copy: Callable[[Any], Any]) -> tuple[str, nn.Module, str, Any] | None:
     """Returns the first attribute that cannot be copied: its layer's path, that layer, its own path and its value."""
     for prefix, layer in module.named_modules():
-        # `__getstate__` may leave an attribute out, so a layer that copies has none at fault.
+        # `__getstate__` may leave an attribute out, so only a layer that cannot be copied is searched.
         if not _cannot_copy(layer, make_copy):
             continue
         if any(_cannot_copy(child, make_copy) for child in layer.children()):
@@ -144,7 +146,7 @@ def check_pickle(trial: Trial) -> None:
 
 def _is_old_reparametrization(module: nn.Module) -> bool:
     """Whether a hook of `torch.nn.utils` recomputes a weight, as the old weight_norm and pruning do."""
-    hooks = (hook for each in module.modules() for table in hook_tables(each) for hook in table.values())
+    hooks = (hook for layer in module.modules() for table in hook_tables(layer) for hook in table.values())
     return any(type(hook).__module__.startswith("torch.nn.utils") for hook in hooks)
 
 
@@ -165,7 +167,7 @@ def check_deepcopy(trial: Trial) -> None:
     Fix: Use a method in place of the closure or hook.
     """
     module = trial.build()
-    if _is_old_reparametrization(module) and any(each.grad_fn for each in plain_tensors(module).values()):
+    if _is_old_reparametrization(module) and any(tensor.grad_fn for tensor in plain_tensors(module).values()):
         raise Unsupported("torch cannot deep-copy a module under the old weight_norm or under pruning")
     with _naming_attribute(module, copy.deepcopy, "copied"), must_work("copy.deepcopy"):
         copied = copy.deepcopy(module)

@@ -196,9 +196,9 @@ def _require_converts(module: nn.Module, convert: Callable[[nn.Module], object],
     with must_work("the conversion"):
         convert(module)
     floating = {
-        name: each
-        for name, each in registered_tensors(module).items()
-        if each.is_floating_point() and is_inexact(each.dtype)
+        name: tensor
+        for name, tensor in registered_tensors(module).items()
+        if tensor.is_floating_point() and is_inexact(tensor.dtype)
     }
     require_each(floating, "not every tensor followed", not_in(dtype))
     if ties(module) != tied:
@@ -214,12 +214,12 @@ def _conversions(module: nn.Module, dtype: torch.dtype) -> Iterator[tuple[str, C
 
 
 def _holds_tensors(module: nn.Module) -> bool:
-    return bool(registered_tensors(module)) or any(isinstance(each, (Tensor, nn.Module)) for _, each in held(module))
+    return bool(registered_tensors(module)) or any(isinstance(value, (Tensor, nn.Module)) for _, value in held(module))
 
 
 def _target_dtype(trial: Trial) -> torch.dtype:
     """Returns the widest of the entry's other dtypes, or float32 or float64 if it has no other."""
-    others = [each for each in trial.entry.dtypes if each in CAST_METHODS and each != trial.dtype.to_real()]
+    others = [dtype for dtype in trial.entry.dtypes if dtype in CAST_METHODS and dtype != trial.dtype.to_real()]
     return min(others, key=epsilon, default=torch.float32 if is_double(trial.dtype) else torch.float64)
 
 

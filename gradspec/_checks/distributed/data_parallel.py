@@ -35,8 +35,13 @@ def _seeds(split: splits.Split, rank: Rank) -> list[int]:
 
 
 def _with_every_gradient(module: nn.Module, gradients: dict[str, Tensor]) -> dict[str, Tensor]:
-    """DDP itself would complain only in the next step, and leave the other rank waiting."""
-    unused = [name for name, each in module.named_parameters() if each.requires_grad and name not in gradients]
+    """Returns the parameters after a step, and fails if one of them got no gradient.
+
+    DDP itself would complain only in the next step, and leave the other rank waiting.
+    """
+    unused = [
+        name for name, parameter in module.named_parameters() if parameter.requires_grad and name not in gradients
+    ]
     if gradients and unused:
         labels = [f"gradient of parameter {name!r}" for name in unused]
         failure = failure_in(labels, f"DDP waits in vain for the gradient of {listed(unused)}", Kind.MISSING_GRADIENT)
@@ -46,6 +51,7 @@ def _with_every_gradient(module: nn.Module, gradients: dict[str, Tensor]) -> dic
 
 
 def _under_ddp(trial: Trial, rank: Rank, split: splits.Split) -> list[list[Step]]:
+    """Trains the module under DDP on this rank's shard, and returns the steps of both ranks."""
     keywords = trial.entry.ddp
     if not keywords.get("find_unused_parameters") and not keywords.get("static_graph"):
         trial = trial.varied(Variant(extras=_with_every_gradient))
@@ -56,24 +62,30 @@ def _under_ddp(trial: Trial, rank: Rank, split: splits.Split) -> list[list[Step]
 
 
 def _units(trial: Trial, split: splits.Split) -> set[str]:
-    """The members of each ModuleList that are called and share no parameter, as people wrap their blocks."""
+    """Returns the layers to shard: members of a ModuleList that are called and share no parameter.
+
+    That is how people wrap their blocks.
+    """
     module = trial.build()
     shared = [name for names in ties(module) for name in names]
     called: set[str] = set()
-    for name, each in module.named_modules():
+    for name, layer in module.named_modules():
         is_member = name and isinstance(module.get_submodule(name.rpartition(".")[0]), nn.ModuleList)
         if is_member and not any(tied.startswith(f"{name}.") for tied in shared):
-            each.register_forward_pre_hook(lambda *_, name=name: called.add(name))
+            layer.register_forward_pre_hook(lambda *_, name=name: called.add(name))
     trial.varied(FORWARD_ONLY).observe(module, split.whole)
     return called
 
 
 def _require_checkpoint(trial: Trial, rank: Rank, module: nn.Module, fresh: nn.Module) -> None:
-    """A checkpoint holds one rank's copy of each buffer, and any will do."""
+    """Fails unless a distributed checkpoint brings the state back.
+
+    A checkpoint holds one rank's copy of each buffer, and any rank's will do.
+    """
     saved = distributed.gathered(whole_state(module))
     distributed.copy_through_checkpoint(module, fresh, rank.folder / "checkpoint")
     loaded = whole_state(fresh)
-    stored = {*module.state_dict(), *(name for name, each in module.named_parameters() if each.requires_grad)}
+    stored = {*module.state_dict(), *(name for name, parameter in module.named_parameters() if parameter.requires_grad)}
     for name in loaded:
         if name in stored and name in saved[1] and not same_values(loaded[name], saved[1][name]):
             actual, expected = (observed(repr(name), state[name], EXTRA) for state in (loaded, saved[0]))
@@ -81,6 +93,7 @@ def _require_checkpoint(trial: Trial, rank: Rank, module: nn.Module, fresh: nn.M
 
 
 def _under_fsdp(trial: Trial, rank: Rank, split: splits.Split, saves: bool = False) -> list[list[Step]]:
+    """Trains the module under FSDP on this rank's shard, and returns the steps of both ranks."""
     units = _units(trial, split)
     with rank.together(), explaining(f"FSDP's units: {listed(['the module', *sorted(units)])}"):
         module = distributed.with_fsdp(trial.build(), units, trial.device.name)
@@ -134,6 +147,7 @@ def _try_each_split(trial: Trial, first: Training, later: Training) -> None:
 
 
 def _check(trial: Trial, first: Training, later: Training) -> None:
+    """Tries every split of the batch, and again with per-rank layers in eval mode if no reference fits."""
     if not trial.training:
         trial = trial.varied(NO_GRAD)
     try:

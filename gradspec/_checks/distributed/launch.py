@@ -41,6 +41,8 @@ class RaisedOnRank(Exception):
 
 
 class _Answer(NamedTuple):
+    """What a rank sends back: the function's result or its exception, and the evidence."""
+
     value: Any
     error: Exception | None
     cause: str
@@ -56,6 +58,8 @@ class _Answer(NamedTuple):
 
 @attrs.frozen
 class _Job:
+    """The work that both ranks get."""
+
     function: Callable[[Trial, Rank], Any]
     case: Case
     variant: Variant
@@ -64,6 +68,7 @@ class _Job:
     working_folder: Path = attrs.Factory(Path.cwd)
 
     def _value(self, trial: Trial, number: int) -> Any:
+        """Runs the function on this rank. Returns None if the other rank has raised."""
         rank = Rank(number, trial.device.name, self.folder, self.patience)
         try:
             with using_device(trial.device, trial.case.device_index), warnings.catch_warnings(), rank.alone():
@@ -77,6 +82,7 @@ class _Job:
             raise
 
     def _answer(self, number: int) -> _Answer:
+        """Runs the function on this rank, and packs its outcome so that it can be pickled."""
         place = {"device": CPU} if self.case.device.name == CPU.name else {"device_index": number}
         trial = Trial.of(attrs.evolve(self.case, **place), self.variant)
         value = error = None
@@ -93,6 +99,7 @@ class _Job:
         return _Answer(value, copy.copy(error), cause, weights, trial.evidence)
 
     def run(self, number: int) -> _Answer:
+        """The entry point in a rank's process."""
         os.chdir(self.working_folder)
         torch.set_num_threads(1)
         gc.freeze()  # So that a collection looks at this job's objects alone.
@@ -102,7 +109,7 @@ class _Job:
 
 
 def _kill(calls: list[Future[_Answer]]) -> None:
-    """Again and again, since a rank may only be starting."""
+    """Ends both ranks. It tries until their calls have returned, since a rank may only be starting."""
     while True:
         for variables in VARIABLES:
             slot_for(variables).close()
@@ -111,9 +118,12 @@ def _kill(calls: list[Future[_Answer]]) -> None:
 
 
 def _answers(job: _Job) -> list[_Answer]:
-    """Of both ranks, or of the first that gave up waiting."""
+    """Runs the job, and returns the answers of both ranks, or of the first that gave up waiting."""
     with ThreadPoolExecutor(distributed.RANKS) as threads:
-        calls = [threads.submit(call_in_worker, job.run, at, variables=each) for at, each in enumerate(VARIABLES)]
+        calls = [
+            threads.submit(call_in_worker, job.run, number, variables=variables)
+            for number, variables in enumerate(VARIABLES)
+        ]
         try:
             for call in as_completed(calls):
                 if call.result().is_hang:
@@ -133,11 +143,14 @@ def _answers(job: _Job) -> list[_Answer]:
 
 
 def on_ranks(trial: Trial, function: Callable[[Trial, Rank], Any]) -> Any:
-    """`function(trial, rank)` on both, each in a group of its own at first. It returns what rank 0 does."""
+    """Runs `function(trial, rank)` on both ranks, and returns rank 0's result.
+
+    Each rank starts in a process group of its own.
+    """
     if trial.device is not CPU and trial.device.count() < distributed.RANKS:
         raise NotApplicable(f"there is only one {trial.device.name} device")
     if distributed.backend_for(trial.device.name) is None:
-        raise Unavailable(f"torch.distributed has no back end for {trial.device.name} here")
+        raise Unavailable(f"torch.distributed has no backend for {trial.device.name} here")
     with tempfile.TemporaryDirectory() as name:
         lay_pipes(folder := Path(name))
         answers = _answers(_Job(function, trial.case, trial.variant, folder, PATIENCE))

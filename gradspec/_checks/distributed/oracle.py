@@ -38,70 +38,84 @@ def _label(name: str) -> str:
 
 
 def parameters_after(module: nn.Module, _gradients: dict[str, Tensor]) -> dict[str, Tensor]:
-    """For `Variant.extras`, since forward may write to them."""
+    """Returns the parameters after a step, for `Variant.extras`. Forward may have written to them."""
     distributed.reshard(module)
-    return {_label(name): each for name, each in module.named_parameters()}
+    return {_label(name): parameter for name, parameter in module.named_parameters()}
 
 
 def _require_equal_parameters(trial: Trial, run: Run) -> None:
+    """Fails unless both ranks have exactly the same parameters after every step."""
     hint = "the ranks drift apart: does forward set it from the rank's own rows?"
     for number, (first, second) in enumerate(run, 1):
         with within(f"after step {number}"), explaining(hint):
             trial.judge(second.seen, first.seen.only(EXTRA), Fixed(exact), ("rank 1", "rank 0"))
 
 
-def _outputs(each: Comparison) -> Observation:
-    """The first step is a warm-up: an initialisation that rank 0 sends to all is right, and equals no reference."""
-    return each.expected.only(OUTPUT) if each.step else each.expected.only()
+def _outputs(comparison: Comparison) -> Observation:
+    """Returns the expected outputs of a step.
+
+    The first step is a warm-up and has none: an initialisation that rank 0 sends to all is right, and equals no
+    reference.
+    """
+    return comparison.expected.only(OUTPUT) if comparison.step else comparison.expected.only()
 
 
-def _gradients_and_state(run: Run, each: Comparison) -> Observation:
-    if each.rank:  # Its buffers may differ. Where that matters, its next output shows it.
-        return each.expected.only(GRADIENT) if each.step else each.expected.only()
-    if each.step:
-        return each.expected.only(GRADIENT, BUFFER, EXTRA)
+def _gradients_and_state(run: Run, comparison: Comparison) -> Observation:
+    """Returns the expected gradients, buffers and parameters of a step."""
+    if comparison.rank:  # Its buffers may differ. Where that matters, its next output shows it.
+        return comparison.expected.only(GRADIENT) if comparison.step else comparison.expected.only()
+    if comparison.step:
+        return comparison.expected.only(GRADIENT, BUFFER, EXTRA)
     # Even in the warm-up, a parameter that stays as it was must do so in the reference.
     before = {_label(name): value for name, value in run[0][0].before.items()}
-    after = each.actual.tensors(EXTRA)
+    after = comparison.actual.tensors(EXTRA)
     unwritten = [label for label in before.keys() & after if same_values(before[label], after[label])]
-    return each.expected.where(lambda key: key[0] == EXTRA and key[1] in unwritten)
+    return comparison.expected.where(lambda key: key[0] == EXTRA and key[1] in unwritten)
 
 
 def _drift(run: Run, step: int) -> str:
-    first, second = (each.before for each in run[step])
+    """Returns a hint that names the buffers which differ between the ranks before this step."""
+    first, second = (rank_step.before for rank_step in run[step])
     names = [repr(name) for name in first if name in second and not same_values(first[name], second[name])]
     return f"these buffers have drifted apart, and may need an all-reduce: {listed(names)}" if names else ""
 
 
 class Oracle(NamedTuple):
+    """Finds the reference that explains a data-parallel run."""
+
     trial: Trial
     split: Split
     run: Run
     module_has_sent: bool
 
-    def _compare(self, each: Comparison, expected: Observation, reference: Reference) -> None:
+    def _compare(self, comparison: Comparison, expected: Observation, reference: Reference) -> None:
+        """Compares one rank's step with the reference, and adds the likely cause to a failure."""
         hints = {
             Kind.WRONG_GRADIENT: _CUT_GRADIENT if self.module_has_sent else _STALE_PARAMETER,
-            Kind.WRONG_VALUE: _drift(self.run, each.step) if each.step else _DROPPED_WRITE,
+            Kind.WRONG_VALUE: _drift(self.run, comparison.step) if comparison.step else _DROPPED_WRITE,
         }
-        with within(f"on rank {each.rank}, in step {each.step + 1}"):
-            compare(self.trial, each.actual, expected, (f"rank {each.rank}", reference.name), hints)
+        with within(f"on rank {comparison.rank}, in step {comparison.step + 1}"):
+            compare(self.trial, comparison.actual, expected, (f"rank {comparison.rank}", reference.name), hints)
 
     def _misfit(self, reference: Reference) -> _Misfit | None:
+        """Returns how the reference fails to explain the run, or None if it does explain it."""
         outputs_fit = False
         try:
             comparisons = list(reference.comparisons(self.trial, self.split, self.run))
-            for each in comparisons:
-                self._compare(each, _outputs(each), reference)
+            for comparison in comparisons:
+                self._compare(comparison, _outputs(comparison), reference)
             outputs_fit = True
-            for each in comparisons:
-                self._compare(each, _gradients_and_state(self.run, each), reference)
+            for comparison in comparisons:
+                self._compare(comparison, _gradients_and_state(self.run, comparison), reference)
         except CheckFailed as failure:
             return _Misfit(failure, outputs_fit)
         return None
 
     def explanation(self) -> str:
-        """The name of the reference. The outputs choose it, so that a cut gradient cannot pass as a local one."""
+        """Returns the name of the reference that explains the run, or raises.
+
+        The outputs choose the reference, so that a cut gradient cannot pass as a local one.
+        """
         _require_equal_parameters(self.trial, self.run)
         misfits = []
         for reference in (WHOLE, SHARDS) if self.module_has_sent else (SHARDS, WHOLE):

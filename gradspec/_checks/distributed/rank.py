@@ -31,11 +31,16 @@ def lay_pipes(folder: Path) -> None:
 
 
 def last_collectives(folder: Path) -> list[str]:
-    """Of the ranks that did not get to the end of `together`. Files outlast a rank that hangs or aborts."""
+    """Returns a line on the last collective of each rank that did not finish `together`.
+
+    They come from files, which outlast a rank that hangs or aborts.
+    """
     return [f"last collective of rank {path.name[-1]}: {path.read_text()}" for path in sorted(folder.glob("last?"))]
 
 
 class Rank:
+    """One rank's view of the run: its process group, and the pipes to the other rank."""
+
     def __init__(self, number: int, device: str, folder: Path, patience: float) -> None:
         self.number = number
         self.folder = folder
@@ -53,6 +58,7 @@ class Rank:
         self._last_met = time.monotonic()
 
     def _exchange(self, what: str, seconds: float | None) -> str:
+        """Sends a message to the other rank, and returns its message. Fails if none comes in time."""
         self._outbox.send(what)
         if not self._inbox.poll(seconds):
             raise CheckFailed(f"rank {self.number} waits for the other in vain", kind=Kind.TIMEOUT)
@@ -62,6 +68,7 @@ class Rank:
         return theirs
 
     def _agree(self, what: str) -> None:
+        """Fails unless the other rank is about to do the same thing."""
         if self._exchange(what, self._patience + _LAG * (time.monotonic() - self._last_met)) != what:
             raise CheckFailed(
                 "the ranks' collectives do not match, so a real run would hang or abort",
@@ -69,6 +76,7 @@ class Rank:
             )
 
     def _before(self, collective: Collective) -> None:
+        """Records a collective that is about to be issued, and makes sure that the other rank issues it too."""
         self.has_sent = True
         self.module_has_sent |= bool(collective.line)
         self.module_exchanges_sizes |= bool(collective.line and _EXCHANGE_OF_SIZES.match(collective.what))
@@ -86,7 +94,7 @@ class Rank:
 
     @contextmanager
     def alone(self) -> Iterator[None]:
-        """In a group of one, since a collective raises where there is none."""
+        """Runs the block in a process group of one, since a collective raises where there is no group."""
         try:
             self._join(f"before{self.number}", 0, 1)
             yield
@@ -102,7 +110,7 @@ class Rank:
 
     @contextmanager
     def together(self) -> Iterator[None]:
-        """Once, inside `alone`."""
+        """Runs the block in a group with the other rank. Use it once, inside `alone`."""
         self._exchange("ready", None)  # A slow start is no hang.
         self._join("together", self.number, distributed.RANKS)
         self._whereabouts.write_text(self._last)

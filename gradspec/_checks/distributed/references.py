@@ -26,6 +26,8 @@ Run = Sequence[Sequence[Step]]
 
 
 class Comparison(NamedTuple):
+    """What one rank computed in one step, beside what a reference expects of it."""
+
     step: int
     rank: int
     actual: Observation
@@ -33,6 +35,7 @@ class Comparison(NamedTuple):
 
 
 def _load(module: nn.Module, state: dict[str, Tensor]) -> None:
+    """Puts these values into the module's parameters and buffers."""
     for name, tensor in registered_tensors(module).items():
         if name not in state or same_values(tensor.detach().cpu(), state[name]):
             continue
@@ -47,13 +50,15 @@ def _parameter_keys(module: nn.Module) -> set[Key]:
 
 
 def _with_mean_gradients(keys: set[Key], rank: int, *shards: Observation) -> Parts:
+    """Returns one shard's results, with its parameters' gradients averaged over all shards."""
     parts = dict(shards[rank].parts)
     for key in keys & parts.keys():
-        parts[key] = Part(parts[key].label, sum(each.parts[key].value for each in shards) / RANKS)
+        parts[key] = Part(parts[key].label, sum(shard.parts[key].value for shard in shards) / RANKS)
     return parts
 
 
 def _each_shard_alone(trial: Trial, split: Split, run: Run) -> Iterator[Comparison]:
+    """Yields the comparisons with a module that sees each shard by itself."""
     copies = [trial.build() for _ in split.shards]  # One for both would advance its attributes twice in a step.
     for number, steps in enumerate(run):
         alone = []
@@ -70,6 +75,7 @@ def _pieces(steps: Sequence[Step], key: Key) -> list[Tensor]:
 
 
 def _joining_axis(pieces: list[Tensor], whole: Tensor) -> int | None:
+    """Returns the axis along which the pieces make up the whole, if there is one."""
     for axis in range(whole.dim()):
         others = {(piece.dim(), piece.shape[:axis], piece.shape[axis + 1 :]) for piece in (*pieces, whole)}
         if len(others) == 1 and sum(piece.shape[axis] for piece in pieces) == whole.shape[axis] > 0:
@@ -78,6 +84,7 @@ def _joining_axis(pieces: list[Tensor], whole: Tensor) -> int | None:
 
 
 def _share_of(steps: Sequence[Step], keys: set[Key], rank: int, whole: Observation) -> Parts:
+    """Returns the part of the whole batch's results that this rank should have."""
     parts = dict(whole.parts)
     for key, (label, value) in whole.of_kind(OUTPUT, GRADIENT).items():
         pieces = _pieces(steps, key)
@@ -89,7 +96,10 @@ def _share_of(steps: Sequence[Step], keys: set[Key], rank: int, whole: Observati
 
 
 def _pooled(split: Split, steps: Sequence[Step], number: int, whole: Parts) -> tuple[Parts, dict[Key, Tensor]]:
-    """The parts that are a mean or a sum over the ranks, and the cotangents that make one loss of the ranks' sum."""
+    """Returns the results that are a mean or a sum over the ranks, and cotangents for the whole batch.
+
+    Under those cotangents, the whole batch's loss is the sum of the ranks' losses.
+    """
     parts: Parts = {}
     cotangents = {}
     for key, (label, value) in whole.items():
@@ -108,6 +118,7 @@ def _pooled(split: Split, steps: Sequence[Step], number: int, whole: Parts) -> t
 
 
 def _the_whole_batch(trial: Trial, split: Split, run: Run) -> Iterator[Comparison]:
+    """Yields the comparisons with a module that sees all rows at once."""
     module = trial.build()
     keys = _parameter_keys(module)
     for number, steps in enumerate(run):

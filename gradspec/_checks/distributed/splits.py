@@ -21,11 +21,13 @@ from gradspec._engine.variants.variant import Variant, under
 
 
 def _half(size: int) -> int:
-    """Batch statistics need two rows. Further draws of the sample supply what is lacking."""
+    """Returns the rows per rank: at least two, which batch statistics need. Further draws supply what is lacking."""
     return max(2, (size + 1) // 2)
 
 
 class Rows:
+    """A pool of rows from several draws of the sample."""
+
     def __init__(self, trial: Trial) -> None:
         self.trial = trial
         self.axis, _ = batch_axis(trial, lambda size: (_half(size), 2 * _half(size)))
@@ -53,6 +55,8 @@ def unequally(rows: Rows) -> Iterator[tuple[range, range]]:
 
 
 class _Recorder(FunctionMode):
+    """Appends the name of each torch function that is called to a list."""
+
     def __init__(self, functions: list[str]) -> None:
         super().__init__()
         self.functions = functions
@@ -63,18 +67,23 @@ class _Recorder(FunctionMode):
 
 
 def by_branch(rows: Rows) -> Iterator[tuple[list[int], list[int]]]:
-    """Rows take the same branches if they call the same functions, and reach the same parameters."""
+    """Yields pairs of shards that take different branches.
+
+    Rows take the same branches if they call the same functions, and reach the same parameters.
+    """
     branches: dict[Hashable, list[int]] = {}
     for row in range(rows.count):
         functions: list[str] = []
         recording = under(functools.partial(_Recorder, functions))
         if seen := rows.trial.attempt(Variant(call=rows.call([row] * rows.half)), recording):
             branches.setdefault((tuple(functions), frozenset(seen.missing)), []).append(row)
-    shards = [(each * rows.half)[: rows.half] for each in branches.values()]
+    shards = [(members * rows.half)[: rows.half] for members in branches.values()]
     yield from ((shards[0], other) for other in shards[1:])
 
 
 class Split(NamedTuple):
+    """A batch, and the shard of it that each rank gets."""
+
     whole: FunctionInput
     shards: list[FunctionInput]
     #: For the outputs whose shape does not follow the rows, such as a loss. They are the same on both ranks.
@@ -85,21 +94,24 @@ class Split(NamedTuple):
         return derive_seed(self.seed, step, rank)
 
     def cotangent(self, key: Key, output: Tensor, step: int, rank: int) -> Tensor:
-        """The one that a step gives to this output."""
+        """Returns the cotangent that a rank gives to this output in this step."""
         is_shared = key in self.cotangents and self.cotangents[key].shape == output.shape
         return self.cotangents[key] if is_shared else cotangent_for(output, self.seed_of(step, rank), key)
 
 
 def split_by(dealer: Dealer, trial: Trial) -> Split:
+    """Returns the first of the dealer's splits on which the module runs."""
     trial.step()
     rows = Rows(trial)
     for first, second in dealer(rows):
         whole, *shards = map(rows.call, ([*first, *second], first, second))
         seen = trial.attempt(Variant(call=whole))
         if seen and all(trial.attempt(Variant(call=shard)) for shard in shards):
-            outputs = {key: each for key, (_, each) in seen.of_kind(OUTPUT).items() if isinstance(each, Tensor)}
+            outputs = {key: output for key, (_, output) in seen.of_kind(OUTPUT).items() if isinstance(output, Tensor)}
             shared = {
-                key: cotangent_for(each, trial.seed, key) for key, each in outputs.items() if is_inexact(each.dtype)
+                key: cotangent_for(output, trial.seed, key)
+                for key, output in outputs.items()
+                if is_inexact(output.dtype)
             }
             return Split(whole, shards, shared, trial.seed)
     raise NotApplicable("the module does not run on a part of the sample's rows")

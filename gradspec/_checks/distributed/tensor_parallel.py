@@ -38,6 +38,7 @@ _HINTS = {
 
 
 def _spread(seed: int, module: nn.Module) -> None:
+    """Adds a little noise to each trainable parameter, so that no two elements are equal."""
     source = np.random.default_rng(seed)
     for parameter in module.parameters():
         if parameter.requires_grad:
@@ -45,11 +46,17 @@ def _spread(seed: int, module: nn.Module) -> None:
 
 
 def _flat(tensors: Iterable[Tensor]) -> Tensor:
-    return torch.cat([as_real_vector(each.detach().cpu()) for each in (*tensors, torch.zeros(1, dtype=torch.float64))])
+    """Returns all elements in one float64 vector, with a zero at the end for the index -1."""
+    return torch.cat(
+        [as_real_vector(tensor.detach().cpu()) for tensor in (*tensors, torch.zeros(1, dtype=torch.float64))]
+    )
 
 
 def _places(shard: Tensor, values: Tensor, order: Tensor) -> Tensor:
-    """Of each element among the sorted values, as an entry of `order`. It is -1 for padding and for repeated ones."""
+    """Returns where each element of the shard lies in the unsharded parameters, judged by its value.
+
+    `values` holds their elements sorted, and `order` the original index of each. Padding and repeated values get -1.
+    """
     vector = as_real_vector(shard).contiguous()
     left, right = (torch.searchsorted(values, vector, side=side) for side in ("left", "right"))
     return torch.where((right - left == 1) & (vector != 0), order[right - 1], -1)
@@ -60,7 +67,7 @@ class _Origins:
 
     def __init__(self, trial: Trial, first: training.Step) -> None:
         state = training.whole_state(trial.module)
-        trained = [name for name, each in trial.module.named_parameters() if each.requires_grad]
+        trained = [name for name, parameter in trial.module.named_parameters() if parameter.requires_grad]
         self._keys = [gradient_key("parameter", name) for name in trained]
         self._places: dict[Key, Tensor] = {}
         #: The gradients and buffers that the rank has whole, and under their own names.
@@ -79,6 +86,7 @@ class _Origins:
                     trial.waive("unmatched_shard", reason, tensors=[f"gradient of parameter {name!r}"])
 
     def as_on_rank(self, actual: Observation, whole: Observation) -> Parts:
+        """Returns the unsharded results, with each gradient cut as this rank's parameter is."""
         left_out = {*self._keys, *whole.of_kind(BUFFER)} - self._kept
         parts = {key: part for key, part in whole.parts.items() if key not in left_out}
         gradients = _flat(whole.parts[key].value for key in self._keys if key in whole.parts)
@@ -90,6 +98,7 @@ class _Origins:
 
 
 def _sharded(trial: Trial) -> nn.Module:
+    """Builds the module and applies the entry's `parallel` function to it."""
     assert trial.entry.parallel is not None
     with must_work("parallel="):
         sharded = trial.entry.parallel(trial.build(), distributed.mesh_on(trial.device.name))
@@ -99,6 +108,7 @@ def _sharded(trial: Trial) -> nn.Module:
 
 
 def _require_unsharded_results(trial: Trial, rank: Rank, steps: list[training.Step], seeds: list[int]) -> None:
+    """Repeats the steps with the unsharded module, and fails where the rank's results differ."""
     origins = _Origins(trial, steps[0])
     module = trial.build()
     for number, (step, seed) in enumerate(zip(steps, seeds, strict=True), 1):
@@ -110,6 +120,8 @@ def _require_unsharded_results(trial: Trial, rank: Rank, steps: list[training.St
 
 
 def _on_rank(trial: Trial, rank: Rank) -> None:
+    """Runs on each rank: trains the sharded module, and compares it with the unsharded one."""
+
     def run(*args: Any, **kwargs: Any) -> Any:
         return trees.map_tensors(distributed.whole, sharded(*args, **kwargs))
 

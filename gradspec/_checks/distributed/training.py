@@ -30,7 +30,7 @@ _ROUND_FACTOR = 1e-3
 
 
 class Step(NamedTuple):
-    """With whole tensors on the CPU."""
+    """One training step of one rank, with whole tensors on the CPU."""
 
     #: The parameters and buffers that it started from.
     before: dict[str, Tensor]
@@ -42,8 +42,8 @@ class LocalLayers(Inconclusive):
 
 
 def names_of(module: nn.Module, kinds: Sequence[type]) -> list[str]:
-    """The layers in train mode of exactly these types. A subclass may talk to other ranks."""
-    return [name for name, each in module.named_modules() if name and each.training and type(each) in kinds]
+    """Returns the layers in train mode of exactly these types. A subclass may talk to other ranks."""
+    return [name for name, layer in module.named_modules() if name and layer.training and type(layer) in kinds]
 
 
 def in_eval_mode(kinds: Sequence[type]) -> Variant:
@@ -55,12 +55,16 @@ def _fetched(tensor: Tensor) -> Tensor:
 
 
 def whole_state(module: nn.Module) -> dict[str, Tensor]:
-    return {name: _fetched(each) for name, each in registered_tensors(module).items()}
+    return {name: _fetched(tensor) for name, tensor in registered_tensors(module).items()}
 
 
 @torch.no_grad()
 def descend(module: nn.Module) -> None:
-    """Element by element, so that shards move as the whole would, and bounded, so that no huge gradient spoils it."""
+    """Takes a step of gradient descent.
+
+    It works element by element, so that shards move as the whole would, and is bounded, so that a huge gradient cannot
+    make later steps overflow.
+    """
     for parameter in module.parameters():
         if parameter.grad is not None:
             gradient = dense(distributed.placed_like(parameter, parameter.grad)).nan_to_num(0.0, 0.0, 0.0)
@@ -71,6 +75,7 @@ def descend(module: nn.Module) -> None:
 def train(
     trial: Trial, rank: Rank, module: nn.Module, run: Callable[..., Any], call: FunctionInput, seeds: Sequence[int]
 ) -> list[Step]:
+    """Takes one training step for each seed, in step with the other rank, and returns what each gave."""
     steps = []
     for number, seed in enumerate(seeds, 1):
         with within(f"on rank {rank.number}, in step {number}"):
@@ -86,6 +91,7 @@ def train(
 
 
 def _factor_hint(actual: Observation, expected: Observation, failure: CheckFailed) -> str | None:
+    """Returns a hint if the wrong tensor is off by the number of ranks."""
     key = next(key for key, part in expected.parts.items() if part.label == failure.tensor)
     got, wanted = (as_real_vector(side.parts[key].value.cpu()) for side in (actual, expected))
     for factor, hint in _FACTORS.items():
@@ -95,7 +101,7 @@ def _factor_hint(actual: Observation, expected: Observation, failure: CheckFaile
 
 
 def compare(trial: Trial, actual: Observation, expected: Observation, sides: Sides, hints: dict[Kind, str]) -> None:
-    """A failure gets its likely cause: a round factor, or else the hint for its kind."""
+    """Compares two observations, and adds the likely cause to a failure: a round factor, or the hint for its kind."""
     expected = expected.where(lambda key: isinstance(expected.parts[key].value, Tensor))
     try:
         if expected.parts:

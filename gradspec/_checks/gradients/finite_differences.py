@@ -32,7 +32,7 @@ _register = functools.partial(
 
 
 def _prove_on_any_device(trial: Trial, prove_order: CheckFunction, order: int) -> None:
-    """A device without float64 is held to the CPU's gradient, once that is proved."""
+    """Runs the check. A device without float64 is compared with the CPU, once the CPU's gradient has passed."""
     if torch.float64 not in trial.device.missing_dtypes:
         return prove_order(trial)
     if trial.on_cpu.attempt() is None:
@@ -47,7 +47,7 @@ def _prove_on_any_device(trial: Trial, prove_order: CheckFunction, order: int) -
             raise Unsupported(f"there is no second derivative: {failure.__cause__}") from failure.__cause__
         raise
     trial.compare(actual, expected.only(GRADIENT, SECOND_ORDER), (trial.device.name, "cpu"))
-    trial.note(f"{trial.device.name} has no float64; proved on the CPU, and compared with that")
+    trial.note(f"{trial.device.name} has no float64; checked on the CPU, and compared with that")
 
 
 @_register("grad", diagnose=functools.partial(name_function_at_fault, first_order))

@@ -51,6 +51,7 @@ from gradspec._core.tolerances import Tolerance, largest_scale, other_algorithm
 from gradspec._engine import BackwardFunction, GraphFunction, ModuleFunction, Trial
 from gradspec._engine.variants.variant import under
 
+# Each costs a pass in forward mode. More variables than this share one direction.
 _MOST_VARIABLES_ALONE = 8
 # In a shared direction, a variable with a small gradient moves up to this much further than the others.
 _MOST_AMPLIFICATION = 30.0
@@ -66,10 +67,10 @@ class _Product(NamedTuple):
 
     @classmethod
     def of(cls, weights: Mapping[int, Tensor], tensors: Sequence[Tensor | None]) -> _Product:
-        """Where a weight is zero, the other factor need not be finite."""
+        """Returns the inner product of weights and tensors. Where a weight is zero, the tensor need not be finite."""
         total = cls()
-        for at, weight in weights.items():
-            if (tensor := tensors[at]) is not None:
+        for index, weight in weights.items():
+            if (tensor := tensors[index]) is not None:
                 terms = as_real_vector(weight) * as_real_vector(tensor.to(weight.device))
                 if not terms.sum().isfinite():
                     terms.masked_fill_(as_real_vector(weight) == 0, 0.0)
@@ -80,11 +81,11 @@ class _Product(NamedTuple):
 
 
 def _allowed_gap(trial: Trial, sums: Sequence[_Product], values: Sequence[Tensor], largest_result: float) -> float:
-    """A user's `atol` holds for each term."""
-    scale = sum(each.norm for each in sums)
-    coarsest = max((each.dtype for each in values), key=epsilon)
+    """Returns how far two such inner products may be apart. A user's `atol` holds for each term."""
+    scale = sum(product.norm for product in sums)
+    coarsest = max((value.dtype for value in values), key=epsilon)
     asked = trial.case.tolerance or Tolerance()
-    by_rule = asked.rtol * scale + asked.atol * math.sqrt(max(each.length for each in sums))
+    by_rule = asked.rtol * scale + asked.atol * math.sqrt(max(product.length for product in sums))
     return max(other_algorithm(scale, coarsest, largest_result).atol, by_rule)
 
 
@@ -102,22 +103,31 @@ class _Adjoint:
         forward = function.forward(function.values)
         self.is_handwritten = has_handwritten_backward(forward.results)
         self.cotangents = {
-            at: noise_like(forward.outputs[at], self.source) * forward.outputs[at].isfinite() for at in outputs
+            output: noise_like(forward.outputs[output], self.source) * forward.outputs[output].isfinite()
+            for output in outputs
         }
-        self.gradients = forward.pull([self.cotangents.get(at) for at in range(len(forward.outputs))])
+        self.gradients = forward.pull([self.cotangents.get(output) for output in range(len(forward.outputs))])
         self.largest_result = largest_scale([*self.gradients, *forward.outputs])
 
     def direction(self, group: Sequence[int]) -> dict[int, Tensor]:
-        """Each variable gets about the same share of the slope."""
-        norms = {at: each.norm().item() for at in group if (each := self.gradients[at]) is not None}
-        norms = {at: norm for at, norm in norms.items() if 0 < norm < math.inf}
-        weights = {at: min(max(norms.values()) / norm, _MOST_AMPLIFICATION) for at, norm in norms.items()}
-        return {at: noise_like(self.function.values[at], self.source).mul_(weights.get(at, 1.0)) for at in group}
+        """Returns a random direction in which each of these variables has about the same share of the slope."""
+        norms = {
+            variable: gradient.norm().item() for variable in group if (gradient := self.gradients[variable]) is not None
+        }
+        norms = {variable: norm for variable, norm in norms.items() if 0 < norm < math.inf}
+        weights = {variable: min(max(norms.values()) / norm, _MOST_AMPLIFICATION) for variable, norm in norms.items()}
+        return {
+            variable: noise_like(self.function.values[variable], self.source).mul_(weights.get(variable, 1.0))
+            for variable in group
+        }
 
     def require(self, variables: list[int]) -> None:
-        """A rule may go wrong where only some of its inputs have a tangent, so a few variables each go alone."""
+        """Fails unless both modes give the same slope in these variables.
+
+        A `jvp` may go wrong where only some of its inputs have a tangent, so a few variables are each tried alone.
+        """
         if len(variables) <= _MOST_VARIABLES_ALONE:
-            groups = [[at] for at in variables]
+            groups = [[variable] for variable in variables]
         elif self.is_handwritten:
             groups = [variables, *halves(variables)]
         else:
@@ -135,6 +145,7 @@ class _Adjoint:
             raise failures[0]
 
     def _require_along(self, group: list[int]) -> None:
+        """Compares the slopes along one direction. If they differ, it halves the group to find the variable."""
         tangents = self.direction(group)
         pushed = _Product.of(self.cotangents, self.push(tangents))
         pulled = _Product.of(tangents, self.gradients)
@@ -146,7 +157,7 @@ class _Adjoint:
             return self.trial.evidence.record(abs(pulled.value) > allowed, gap / allowed)
         for half in (group[: len(group) // 2], group[len(group) // 2 :]) if group[1:] else ():
             self._require_along(half)
-        name = listed((self.function.variables[at] for at in group), 3)
+        name = listed((self.function.variables[variable] for variable in group), 3)
         raise CheckFailed(
             f"the slope along a random direction in {name} differs: "
             f"forward mode {number(pushed.value, pulled.value)}, reverse mode {number(pulled.value, pushed.value)}",
@@ -159,19 +170,21 @@ class _Adjoint:
 def _duals(
     function: ModuleFunction, values: list[Tensor], tangents: dict[int, Tensor], requires_grad: bool
 ) -> Iterator[list[Tensor]]:
+    """Enters forward mode, and yields the values as dual tensors with these tangents."""
     function.restart()
     with may_decline("forward mode"), function.surroundings(), uncompiled(), forward_ad.dual_level():
         # `functional` copies the inputs, and forward may be known to leave its parameters alone.
         own = values if function.shares_parameters else map(torch.clone, values)
         duals = [function.send(value.detach()).requires_grad_(requires_grad) for value in own]
-        for at, tangent in tangents.items():
-            duals[at] = forward_ad.make_dual(duals[at], function.send(tangent))
+        for variable, tangent in tangents.items():
+            duals[variable] = forward_ad.make_dual(duals[variable], function.send(tangent))
         yield duals
 
 
 def _tangents_of(results: Sequence[Tensor | None]) -> list[Tensor | None]:
-    found = [None if each is None else forward_ad.unpack_dual(each).tangent for each in results]
-    return [None if each is None else dense(each.detach()).clone() for each in found]
+    """Returns a copy of the tangent of each result, or None where it has none."""
+    found = [None if result is None else forward_ad.unpack_dual(result).tangent for result in results]
+    return [None if tangent is None else dense(tangent.detach()).clone() for tangent in found]
 
 
 def _require_apart_from_custom_operators(function: ModuleFunction, adjoint: _Adjoint, variables: list[int]) -> None:
@@ -194,15 +207,16 @@ def _require_apart_from_custom_operators(function: ModuleFunction, adjoint: _Adj
 
 
 def _forward_over_reverse(trial: Trial, outer: BackwardFunction, residue: float) -> _Adjoint:
+    """Compares forward mode over backward with a second backward, and returns that comparison."""
     function = outer.inner
 
     def push(tangents: dict[int, Tensor]) -> list[Tensor | None]:
-        tangents = {outer.wrt[at]: each for at, each in tangents.items()}
+        tangents = {outer.wrt[position]: tangent for position, tangent in tangents.items()}
         with _duals(function, outer.inner_values, tangents, requires_grad=True) as duals:
             results = function.functional(*duals)
-            roots = [results[at] for at in outer.cotangents]
-            cotangents = [function.send(each.clone()) for each in outer.cotangents.values()]
-            leaves = [duals[at] for at in outer.wrt]
+            roots = [results[output] for output in outer.cotangents]
+            cotangents = [function.send(cotangent.clone()) for cotangent in outer.cotangents.values()]
+            leaves = [duals[variable] for variable in outer.wrt]
             return _tangents_of(outer.condensed(backward(roots, cotangents, leaves, create_graph=True), leaves))
 
     positions = list(range(len(outer.wrt)))
@@ -213,9 +227,9 @@ def _forward_over_reverse(trial: Trial, outer: BackwardFunction, residue: float)
 
 
 def _require_forward_twice(trial: Trial, outer: BackwardFunction, reverse_twice: _Adjoint) -> None:
-    """The second derivative along two directions, by forward mode twice and by reverse mode twice."""
+    """Compares a second derivative along two directions by forward mode twice with reverse mode twice."""
     function = outer.inner
-    start = [outer.inner_values[at] for at in outer.wrt]
+    start = [outer.inner_values[variable] for variable in outer.wrt]
     first = outer.spread(list(reverse_twice.cotangents.values()))
     second = reverse_twice.direction(range(len(start)))
     terms = _Product.of(second, reverse_twice.gradients)
@@ -223,7 +237,10 @@ def _require_forward_twice(trial: Trial, outer: BackwardFunction, reverse_twice:
     def projected(*tensors: Tensor) -> Tensor:
         values = dict(enumerate(map(function.send, outer.inner_values))) | dict(zip(outer.wrt, tensors, strict=True))
         results = function.functional(*values.values())
-        sums = [(results[at] * function.send(each).conj()).sum().real for at, each in outer.cotangents.items()]
+        sums = [
+            (results[output] * function.send(cotangent).conj()).sum().real
+            for output, cotangent in outer.cotangents.items()
+        ]
         return torch.stack(sums).sum()
 
     def along(scalar: Callable[..., Tensor], direction: list[Tensor]) -> Callable[..., Tensor]:
@@ -291,7 +308,10 @@ def _require_modes_agree(trial: Trial, function: ModuleFunction, outputs: list[T
     del first_order  # Its gradients are as large as the module.
     if not trial.entry.supports_gradgrad:
         return
-    cotangents = {at: noise_like(outputs[at], generator(trial.seed, at)) * outputs[at].isfinite() for at in kept}
+    cotangents = {
+        output: noise_like(outputs[output], generator(trial.seed, output)) * outputs[output].isfinite()
+        for output in kept
+    }
     outer = BackwardFunction(function, values, cotangents, variables, gapped=False)
     try:
         reverse_twice = _forward_over_reverse(trial, outer, saturation_residue(outputs, values))

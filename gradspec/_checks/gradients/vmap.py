@@ -23,15 +23,17 @@ from gradspec._engine import Fixed, ModuleFunction, Trial
 from gradspec._engine.observation import GRADIENT, OUTPUT, observed
 from gradspec._engine.variants.values import blend
 
+# Each row costs a pass of the loop, so the batch is small.
 _BATCH = 3
 _SIDES = ("vmap", "a loop")
 Row = Sequence[Tensor | None]
 
 
 def _require_rows(trial: Trial, labels: Sequence[str], batched: Row, rows: Sequence[Row], kind: str) -> None:
-    largest_result = largest_scale(each for row in rows for each in row)
+    """Compares each batched result with the stacked results of a loop. A missing gradient counts as zero."""
+    largest_result = largest_scale(tensor for row in rows for tensor in row)
     for label, got, column in zip(labels, batched, zip(*rows, strict=True), strict=True):
-        given = [each for each in column if each is not None]
+        given = [tensor for tensor in column if tensor is not None]
         if len(given) == len(column):
             wanted = torch.stack(given)
         elif got is not None:
@@ -39,7 +41,9 @@ def _require_rows(trial: Trial, labels: Sequence[str], batched: Row, rows: Seque
         else:
             continue
         got = torch.zeros_like(wanted) if got is None else got
-        allowed = Fixed(lambda each: other_algorithm(scale_of(each), each.dtype, largest_result), trial.case.tolerance)
+        allowed = Fixed(
+            lambda expected: other_algorithm(scale_of(expected), expected.dtype, largest_result), trial.case.tolerance
+        )
         trial.judge(observed(label, got, kind), observed(label, wanted, kind), allowed, _SIDES, exact_dtype=False)
 
 
@@ -53,7 +57,10 @@ class _Batch:
         self.gradient_labels = [f"the gradient of {variable}" for variable in function.variables]
 
     def _point(self, row: int) -> list[Tensor]:
-        return [blend(each, row) if at in self.mapped else each for at, each in enumerate(self.function.values)]
+        return [
+            blend(value, row) if variable in self.mapped else value
+            for variable, value in enumerate(self.function.values)
+        ]
 
     def _vmapped(self, function: Callable[..., Any], axis: int = 0) -> Any:
         """Calls the function under vmap, with the three points stacked along this axis."""
@@ -64,7 +71,7 @@ class _Batch:
             elif not self.function.shares_parameters:  # Forward writes to it, and later calls must not notice.
                 value = value.clone()
             stacked.append(value)
-        axes = tuple(axis if at in self.mapped else None for at in range(len(stacked)))
+        axes = tuple(axis if variable in self.mapped else None for variable in range(len(stacked)))
         self.function.restart()
         with self.function.surroundings(), RejectDataAssignment():
             return torch.vmap(function, axes)(*map(self.function.send, stacked))
@@ -75,28 +82,31 @@ class _Batch:
 
     def _cotangents(self, row: int) -> list[Tensor]:
         source = generator(self.trial.seed, "vmap", row)
-        return [noise_like(each, source) * each.isfinite() for each in self._outputs[0]]
+        return [noise_like(output, source) * output.isfinite() for output in self._outputs[0]]
 
     def require_batched_call(self, axis: int = 0) -> None:
+        """Compares forward under vmap with a loop."""
         rows = self._outputs
         _require_rows(
             self.trial, self.function.output_names, self._vmapped(self.function.functional, axis), rows, OUTPUT
         )
 
     def require_batched_cotangents(self) -> None:
+        """Compares one backward with `is_grads_batched=True` with a loop over the cotangents."""
         cotangents = [self._cotangents(row) for row in range(_BATCH)]
         forward = self.function.forward(self.function.values)
-        rows = [forward.pull(each) for each in cotangents]
+        rows = [forward.pull(row_cotangents) for row_cotangents in cotangents]
         results = forward.fresh_results()
-        live = [at for at, result in enumerate(results) if result.requires_grad]
+        live = [output for output, result in enumerate(results) if result.requires_grad]
         if not live:
             return
-        columns = [self.function.send(torch.stack([row[at] for row in cotangents])) for at in live]
-        roots = [results[at] for at in live]
+        columns = [self.function.send(torch.stack([row[output] for row in cotangents])) for output in live]
+        roots = [results[output] for output in live]
         found = torch.autograd.grad(roots, forward.leaves, columns, allow_unused=True, is_grads_batched=True)
         _require_rows(self.trial, self.gradient_labels, found, rows, GRADIENT)
 
     def require_per_sample_gradients(self) -> None:
+        """Compares vmap over `torch.func.vjp` with a loop of backward passes."""
         cotangents = self._cotangents(0)
 
         def gradients(*tensors: Tensor) -> Any:
@@ -109,18 +119,25 @@ class _Batch:
 
 
 def _other_batches(batch: _Batch) -> Iterator[tuple[str, Callable[[], None]]]:
-    """A rule may assume that the batch leads, or that every input has it, or that no weight has."""
+    """Yields further ways to batch the call, each with its name.
+
+    A vmap rule may assume that the batch axis comes first, or that every input has it, or that no weight has.
+    """
     function = batch.function
     inputs = range(len(function.inputs))
     weights = range(len(inputs), len(function.values))
     yield "a batch along the last axis", functools.partial(batch.require_batched_call, axis=-1)
-    for at in inputs if len(inputs) > 1 else ():
-        yield f"a batch of {function.variables[at]} alone", _Batch(batch.trial, function, [at]).require_batched_call
+    for variable in inputs if len(inputs) > 1 else ():
+        yield (
+            f"a batch of {function.variables[variable]} alone",
+            _Batch(batch.trial, function, [variable]).require_batched_call,
+        )
     if inputs and weights:
         yield "stacked weights", _Batch(batch.trial, function, weights).require_batched_call
 
 
 def _refusal_of(name: str, part: Callable[[], None]) -> Unsupported | None:
+    """Runs one comparison. Returns the reason if vmap does not support it, and raises if it fails."""
     try:
         with may_decline(f"for {name}, vmap"), within(f"for {name}"), math_attention():
             part()
@@ -130,7 +147,7 @@ def _refusal_of(name: str, part: Callable[[], None]) -> Unsupported | None:
 
 
 def _require_batches(trial: Trial, function: ModuleFunction, _outputs: list[Tensor]) -> None:
-    """After one refusal, the other parts may still show a fault."""
+    """Runs all comparisons. If one is not supported, the others may still find a bug, so it is raised last."""
     batch = _Batch(trial, function, range(len(function.inputs) or len(function.values)))
     parts: dict[str, Callable[[], None]] = {"a batched call": batch.require_batched_call}
     if trial.entry.differentiable:

@@ -36,7 +36,7 @@ _register = functools.partial(register_compiler_check, claim="supports_compile")
 def check_compile(trial: Trial) -> None:
     """`torch.compile` with `aot_eager` gives eager's outputs, gradients and buffers.
 
-    A graph must really have run. Graph breaks are noted, and fail with `fullgraph=True`. Faults of generated code are
+    A graph must really have run. Graph breaks are noted, and fail with `fullgraph=True`. Bugs of generated code are
     for `inductor`.
 
     Catches: a clamp that is left out while `torch.compiler.is_compiling()`.
@@ -63,7 +63,7 @@ def check_aot_autograd(trial: Trial) -> None:
 
         output[0] differs: worst at [3, 1], AOTAutograd 0.01674, eager 0.2643 (allowed 4.5e-06; 12 of 12 elements)
 
-    Fix: The fault is usually in a decomposition: report it with `gradspec repro`, and expect the failure.
+    Fix: The bug is usually in a decomposition: report it with `gradspec repro`, and expect the failure.
     """
     graphs: list[str] = []
 
@@ -89,6 +89,8 @@ def check_aot_autograd(trial: Trial) -> None:
 
 
 def _require_one_graph(trial: Trial, axes: Sequence[Axis], starts_symbolic: bool) -> None:
+    """Compares with eager at several sizes, and fails if a later size is compiled again."""
+
     def step_at(size: int) -> None:
         pair.step(Step(f"at size {size}"), resized_apart(trial.call, axes, size))
 
@@ -139,7 +141,7 @@ def check_dynamic_shapes(trial: Trial) -> None:
     except Unsupported as refusal:
         if refusal.__cause__ is None:
             raise
-        # If dynamo takes the module at a fixed size, then raising for a symbolic one is a fault and no refusal.
+        # If dynamo takes the module at a fixed size, then raising for a symbolic one is a bug.
         _require_one_graph(trial, axes, starts_symbolic=False)
 
 

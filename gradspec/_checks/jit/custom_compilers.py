@@ -53,18 +53,21 @@ REGISTERED_COMPILERS: dict[str, RegisteredCompiler] = {}
 
 @attrs.frozen
 class _Compiler:
+    """A registered compiler or runtime that is given as a capture function."""
+
     name: str
     capture: Callable[..., Any]
     has_gradients: bool
     refusals: Exceptions
 
     def captured(self, module: nn.Module, call: FunctionInput, axes: Sequence[Axis] = ()) -> Captured:
+        """Captures the module, and tells the capture function the dynamic axes if it takes them."""
         call = copy_call(resized_apart(call, axes, _CAPTURED_SIZE) if any(axis.size < 2 for axis in axes) else call)
         options = {}
         if self._takes_axes:
             positions = range(len(call_tensors(call)))
             options["dynamic_axes"] = [
-                sorted(each for axis in axes for each in axis.places.get(at, ())) for at in positions
+                sorted(dim for axis in axes for dim in axis.places.get(position, ())) for position in positions
             ]
         run = self.capture(module, call.args, call.kwargs, **options)
         return Captured(run=run, owner=module, order=int(self.has_gradients), outputs_only=not self.has_gradients)
@@ -103,7 +106,7 @@ class _Compiler:
 
 
 def _as_capture(backend: dynamo.Backend) -> Callable[..., Any]:
-    """A back end for inference never sees a graph that needs gradients."""
+    """Returns a capture function for an inference backend, which never sees a graph that needs gradients."""
 
     def capture(module: nn.Module, _args: Any, _kwargs: Any) -> Callable[..., Any]:
         counting = dynamo.Counting(backend)
@@ -138,8 +141,8 @@ def register_compiler(
     """Adds a check that holds a compiler or an inference runtime to eager's results.
 
     Args:
-        name: The check's name. Without `backend` and `capture`, it also names a `torch.compile` back end.
-        backend: A `torch.compile` back end, or its name.
+        name: The check's name. Without `backend` and `capture`, it also names a `torch.compile` backend.
+        backend: A `torch.compile` backend, or its name.
         capture: `fn(module, args, kwargs)`, which returns what to call in the module's place. For gradients, that must
             use the module's own parameters and buffers. If it has a parameter `dynamic_axes`, it gets the declared axes
             of each input tensor, and its result is tried at other sizes.

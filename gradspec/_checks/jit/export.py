@@ -40,6 +40,8 @@ def _highest_order(trial: Trial) -> int:
 
 
 class _Exporter:
+    """Exports a module, and can then save and load the export."""
+
     def __init__(self, trial: Trial) -> None:
         self.trial = trial
         self.order = _highest_order(trial)
@@ -50,6 +52,7 @@ class _Exporter:
         return self._captured(self.program)
 
     def reloaded(self) -> Captured | Unsupported:
+        """Returns the export after saving and loading, or the reason why torch cannot save it."""
         try:
             with may_decline("saving"):
                 return self._captured(dynamo.reloaded(self.program))
@@ -57,6 +60,7 @@ class _Exporter:
             return refusal
 
     def _captured(self, program: Any) -> Captured:
+        """Returns the program as something to call in the module's place."""
         module = program.module()
         if retie(module, ties(self.flat)):
             reason = "loading the export unties shared parameters; they were tied again to compare gradients"

@@ -98,7 +98,7 @@ class SideBySide:
         return None if step.order and not self.captured.order else step.order
 
     def _expected(self, call: FunctionInput, step: Step, before: SavedState) -> Observation | None:
-        """None if eager itself cannot take this step."""
+        """Takes the step in eager mode. Returns None if eager itself cannot take it."""
         try:
             expected = self.trial.observe(self.eager, call, order=self._order(step), keep_state=True)
             if step.draw == 0 or not has_nan(expected):
@@ -111,6 +111,7 @@ class SideBySide:
         return None
 
     def _comparable(self, expected: Observation) -> Observation:
+        """Returns those of eager's results that this kind of capture can have."""
         if self.captured.outputs_only:
             return _numeric(expected.only(OUTPUT))
         if not self.captured.frozen:
@@ -121,12 +122,14 @@ class SideBySide:
         )
 
     def _compare(self, actual: Observation, eager: Observation) -> None:
+        """Compares the capture's results with eager's."""
         expected = self._comparable(eager)
         # A trace makes a tensor of a size that the result holds as a number.
         left_out = eager.parts.keys() - expected.parts.keys()
         self.trial.compare(actual.where(lambda key: key not in left_out), expected, (self.side, "eager"))
 
     def step(self, step: Step, call: FunctionInput | None = None) -> None:
+        """Takes one step on both sides, and compares them."""
         if step.order > 1 and (self.captured.order < 2 or not self.trial.entry.supports_gradgrad):
             return
         call = call or self.trial.other_call(step.draw)
@@ -155,7 +158,10 @@ class SideBySide:
     def _compare_under_its_draws(
         self, call: FunctionInput, step: Step, states: Sequence[SavedState], failure: CheckFailed
     ) -> None:
-        """A capture may draw in another order. Eager gets its draws, wherever size and distribution are the same."""
+        """Compares again with the capture's random numbers replayed in eager mode.
+
+        A capture may draw them in another order. They are replayed wherever size and distribution are the same.
+        """
         assert self.last is not None
         for state in states:
             state.restore()
@@ -189,10 +195,13 @@ class SideBySide:
 def side_by_side(
     trial: Trial, side: str, capture: Capture, refusals: Exceptions = ANY_EXCEPTION, in_eval_mode: bool = False
 ) -> SideBySide:
-    """A capture that raises one of `refusals`, then or on its first call, has declined the module."""
+    """Captures a copy of the module, and returns it paired with an eager one.
+
+    If the capture raises one of `refusals`, now or on its first call, the case is unsupported.
+    """
     trial = trial.varied(EVAL_MODE) if in_eval_mode else trial
     eager = trial.build()
-    trial.observe(eager, order=None)  # If this raises, no compiler is to blame.
+    trial.observe(eager, order=None)  # If this raises, the failure is no compiler's.
     copied = trial.build()
     with (
         _compiler_may_decline(trial, side, refusals),

@@ -1,4 +1,4 @@
-"""Holds a `torch.compile` back end to eager."""
+"""Compares a `torch.compile` backend with eager."""
 
 from __future__ import annotations
 
@@ -31,16 +31,19 @@ from gradspec._engine.variants.axes import Axis
 def compiled_beside_eager(
     trial: Trial, backend: dynamo.Counting, refusals: Exceptions = ANY_EXCEPTION, dynamic: Sequence[Axis] = ()
 ) -> SideBySide:
-    """The `dynamic` axes are symbolic from the first call, which saves a compilation."""
+    """Pairs the compiled module with an eager one.
+
+    The `dynamic` axes are symbolic from the first call, which saves a compilation.
+    """
 
     def capture(module: nn.Module, _call: FunctionInput) -> Captured:
         compiled = dynamo.compiled(module, backend)
-        places = [(at, dim) for axis in dynamic for at, dims in axis.places.items() for dim in dims]
+        places = [(position, dim) for axis in dynamic for position, dims in axis.places.items() for dim in dims]
 
         def run(*args: Any, **kwargs: Any) -> Any:
             tensors = call_tensors(FunctionInput(*args, **kwargs))
-            for at, dim in places:
-                dynamo.mark_dynamic(tensors[at], dim)
+            for position, dim in places:
+                dynamo.mark_dynamic(tensors[position], dim)
             return compiled(*args, **kwargs)
 
         return Captured(run=run, owner=module)
@@ -62,6 +65,7 @@ def require_graph_ran(trial: Trial, backend: dynamo.Counting) -> None:
 
 
 def compiles_like_eager(trial: Trial, backend: dynamo.Backend, refusals: Exceptions = ANY_EXCEPTION) -> None:
+    """Compares `torch.compile` with this backend with eager, over several calls."""
     counting = dynamo.Counting(backend)
     with dynamo.fresh_compiler(backend):
         pair = compiled_beside_eager(trial, counting, (*refusals, *dynamo.own_errors())).steps(FIRST_CALL)
@@ -76,6 +80,8 @@ def compiles_like_eager(trial: Trial, backend: dynamo.Backend, refusals: Excepti
 
 
 def compiled_with(backend: dynamo.Backend) -> Runner:
+    """Returns a function that observes a module of operators under this backend, for the operator search."""
+
     def observe(trial: Trial, module: nn.Module, order: int) -> Observation:
         with dynamo.fresh_compiler(backend):
             return trial.observe(

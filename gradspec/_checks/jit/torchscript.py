@@ -33,6 +33,7 @@ from gradspec._engine import Trial
 from gradspec._engine.observation import OUTPUT, Observation
 from gradspec._spec.declarations import Autodiff
 
+# A branch that one input in ten takes is missed by this many with a chance under 2%.
 _DRAWS_TO_FLIP_A_BRANCH = 40
 _UNTIL_OPTIMISED = (FIRST_CALL, SECOND_CALL, THIRD_CALL, NEW_VALUES, Step("on the fifth call"))
 
@@ -62,6 +63,8 @@ class _Scripter:
 
 
 class _Tracer(_Scripter):
+    """Traces a module, with its arguments and its result flattened to tensors."""
+
     side = "the trace"
     claim = "supports_trace"
 
@@ -82,6 +85,7 @@ class _Tracer(_Scripter):
 
 
 def _require_reloads(trial: Trial, compiler: _Scripter, pair: SideBySide) -> None:
+    """Fails unless the script still agrees with eager after saving to a buffer and to a file."""
     module = compiler.module
     for medium, reload in (("a buffer", torchscript.through_buffer), ("a file", torchscript.through_file)):
         try:
@@ -97,6 +101,7 @@ def _require_reloads(trial: Trial, compiler: _Scripter, pair: SideBySide) -> Non
 
 
 def _behaves_like_eager(trial: Trial, compiler: _Scripter) -> None:
+    """Compares a script or a trace with eager, over several calls and after reloading."""
     torchscript.require()
     pair = side_by_side(trial, compiler.side, compiler).steps(FIRST_CALL)
     assert pair.last is not None
@@ -145,6 +150,7 @@ def check_jit_trace(trial: Trial) -> None:
 
 
 def _optimised_by(compiler: _Scripter, trial: Trial, fuse: bool) -> torchscript.Placement:
+    """Compares with eager until the executor has optimised the graph, and returns where its nodes lie."""
     with torchscript.keeping_subgraphs(fuse):
         pair = side_by_side(trial, compiler.side, compiler).steps(*_UNTIL_OPTIMISED)
         assert pair.last is not None
@@ -184,6 +190,8 @@ def _optimised_as_far_as_it_goes(trial: Trial, declared: Autodiff | None) -> tor
 
 
 def _require_graphs_on_their_own(trial: Trial) -> None:
+    """Runs the symbolic forward and backward graphs outside the executor, and compares them with eager."""
+
     def capture(module: nn.Module, call: FunctionInput) -> Captured:
         flat = Flat(module, call)
         traced = torchscript.trace(flat, example_tensors(call, trial.case.place))
@@ -212,7 +220,7 @@ def check_jit_autodiff(trial: Trial) -> None:
         on the second call: gradient of input 'input' differs: worst at [2, 4], the script 3.317-4.022j, eager
         -5.199+0.3827j
 
-    Fix: The fault is usually torch's: avoid the operation in scripts, or expect the failure.
+    Fix: The bug is usually torch's: avoid the operation in scripts, or expect the failure.
     """
     torchscript.require()
     declared = trial.sample.autodiff or trial.entry.autodiff

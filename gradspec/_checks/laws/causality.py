@@ -35,23 +35,28 @@ Change = Callable[[FunctionInput], FunctionInput]
 
 
 def _spread(count: int, most: int) -> list[int]:
-    """Numbers below `count`: all of them, or the ends and an even spread that is not aligned with blocks."""
+    """Returns numbers below `count`: all of them, or the ends and an even spread that is not aligned with blocks."""
     if count <= most:
         return list(range(count))
     return sorted({round((count - 1) * step / (most - 1)) for step in range(most)} | {1, count - 2})
 
 
 def _block_edges(length: int) -> list[int]:
-    """Kernels work in blocks of a power of two, or of three times that. A leak that repeats shows at its first edge."""
+    """Returns the positions at which a kernel's blocks may end: powers of two, and three times those.
+
+    A leak that repeats in every block shows at its first edge.
+    """
     edges = {factor * 2**power for factor in (1, 3) for power in range(length.bit_length())}
     return sorted(edge for edge in edges | {length - 1} if edge < length)
 
 
 def _prefix(tensor: Tensor, axes: Iterable[int], length: int) -> Tensor:
-    return functools.reduce(lambda each, axis: each.narrow(axis, 0, length), axes, tensor)
+    return functools.reduce(lambda narrowed, axis: narrowed.narrow(axis, 0, length), axes, tensor)
 
 
 class _Causality:
+    """Checks one `Causal` law."""
+
     def __init__(self, trial: Trial, law: Causal) -> None:
         self.trial = trial
         self.name, anchor = argument_tensor(trial, law.input)
@@ -76,7 +81,10 @@ class _Causality:
         return {key: Part(label, _prefix(value, self.output_axes[key], kept)) for key, (label, value) in parts.items()}
 
     def _require_indifferent(self, trial: Trial, kept: int, change: Change) -> None:
-        """For values alone, one plain forward serves all cuts."""
+        """Fails if the change to the call alters the first `kept` positions of the outputs.
+
+        Where only values are compared, one plain forward serves all cuts.
+        """
 
         def whole(module: nn.Module, call: FunctionInput) -> Any:
             return self._past(kept, invoke(module, call), call)
@@ -122,6 +130,7 @@ class _Causality:
         return affected
 
     def _describe_dependence(self, failure: CheckFailed) -> None:
+        """Adds to a failure the first leak, and a picture of which positions depend on which."""
         usual = self._outputs_for(self.trial.call)
         sources = torch.tensor(_spread(self.length, _MOST_POSITIONS_DRAWN))
         depends = torch.stack([self._affected_by(int(source), usual) for source in sources], 1)
@@ -135,14 +144,14 @@ class _Causality:
         failure.error_map = error_map("dependence", torch.where(leaks, 1.0, _SHADE_OF_THE_PAST * depends), caption)
 
     def _cuts(self) -> tuple[list[int], list[int]]:
-        """Where to cut, and where gradients are compared too."""
+        """Returns the positions at which to cut, and those among them at which gradients are compared too."""
         every = list(range(1, self.length))
         if self.trial.device.lazy:  # Each cut is a compilation.
             cuts = sorted({1, max(self.length - 2, 1)})
             with_gradients = cuts
         elif work_of(self.trial) * len(every) <= _MOST_WORK:
             cuts = every
-            with_gradients = [every[at] for at in _spread(len(every), _CUTS_WITH_GRADIENTS)]
+            with_gradients = [every[index] for index in _spread(len(every), _CUTS_WITH_GRADIENTS)]
         else:
             cuts = _block_edges(self.length)
             with_gradients = cuts[-3:-2]
@@ -154,6 +163,7 @@ class _Causality:
         return cuts, with_gradients
 
     def require(self) -> None:
+        """Changes the future, and then cuts it off, at each chosen position."""
         trial = self.trial
         cuts, with_gradients = self._cuts()
         if not self.sequences.replacements:

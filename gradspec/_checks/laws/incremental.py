@@ -42,6 +42,7 @@ _UNEVEN = (2, 3, 1, 5, 4)
 
 
 def _uneven(length: int) -> list[int]:
+    """Returns chunk sizes that vary and add up to the length."""
     sizes: list[int] = []
     for size in itertools.cycle(_UNEVEN):
         if sum(sizes) + size >= length:
@@ -51,6 +52,7 @@ def _uneven(length: int) -> list[int]:
 
 
 def _splits(length: int) -> dict[str, list[int]]:
+    """Returns the ways to cut the sequence into steps: the chunk sizes, under a name for messages."""
     prefix = max(length // 2, 1)
     return {
         "in single steps": [1] * length,
@@ -71,6 +73,8 @@ def _joined(tensor: Tensor, parts: list[Tensor]) -> tuple[Tensor, Tensor] | None
 
 
 class _Incremental:
+    """Checks one `Incremental` law."""
+
     def __init__(self, trial: Trial, law: Incremental) -> None:
         self.trial = trial
         self.law = law
@@ -82,7 +86,7 @@ class _Incremental:
         self.keys = list(self.axes or self.sequences.shapes)
 
     def _step_outputs(self, output: Any) -> list[Tensor]:
-        """A step may return all that forward does, or just the outputs that the law is about."""
+        """Returns the outputs that the law is about. A step may return just those, or all that forward does."""
         chosen = self.sequences.outputs(output)
         if all(key in chosen for key in self.keys):
             return [chosen[key] for key in self.keys]
@@ -98,6 +102,7 @@ class _Incremental:
         return as_result({key: outputs[key] for key in self.keys})
 
     def _in_steps(self, sizes: list[int], module: nn.Module, whole: FunctionInput) -> Any:
+        """Runs the law's step on chunks of these sizes, and joins the outputs."""
         state = None
         steps = []
         for start, stop in itertools.pairwise(itertools.accumulate(sizes, initial=0)):
@@ -107,14 +112,15 @@ class _Incremental:
             if not (isinstance(returned, (tuple, list)) and len(returned) == 2):
                 raise UsageError(f"Incremental: step must return (output, state), not a {type(returned).__name__}")
             output, state = returned
-            steps.append([each.clone() for each in self._step_outputs(output)])
+            steps.append([tensor.clone() for tensor in self._step_outputs(output)])
         columns = dict(zip(self.keys, zip(*steps, strict=True), strict=True))
         # An output without positions, such as a final state, is that of the last step.
         return as_result(
-            {key: torch.cat(each, self.axes[key]) if self.axes else each[-1] for key, each in columns.items()}
+            {key: torch.cat(column, self.axes[key]) if self.axes else column[-1] for key, column in columns.items()}
         )
 
     def _first_wrong_position(self, actual: Observation, expected: Observation) -> int | None:
+        """Returns the first position at which any output differs."""
         firsts = []
         for key, axis in self.axes.items():
             wanted = expected.parts[key].value
@@ -123,6 +129,7 @@ class _Incremental:
         return min(firsts, default=None)
 
     def _require_split(self, sizes: list[int], expected: Observation) -> None:
+        """Fails unless steps of these sizes give forward's outputs."""
         in_steps = functools.partial(self._in_steps, sizes)
         actual = self.trial.step(NO_GRAD, Variant(run=in_steps))
         try:
@@ -135,11 +142,13 @@ class _Incremental:
             raise
 
     def _require_wide_cache(self, expected: Observation) -> None:
-        """With casts to 16 bits left as they are. Where they do not change forward, they must not change the steps."""
+        """Fails if casts to 16 bits change the steps although they do not change forward."""
         trial = self.trial
         if is_half(trial.case.dtype) or Widen not in trial.variant.contexts:
             return
-        contexts = tuple(functools.partial(Widen, True) if each is Widen else each for each in trial.variant.contexts)
+        contexts = tuple(
+            functools.partial(Widen, True) if context is Widen else context for context in trial.variant.contexts
+        )
         rounding = attrs.evolve(trial, variant=attrs.evolve(trial.variant, contexts=contexts))
         if not difference(rounding.step(NO_GRAD, Variant(run=self._whole)), expected, Fixed()):
             with within("in single steps"), explaining("is the cache kept in 16 bits, unlike the rest?"):
@@ -149,6 +158,7 @@ class _Incremental:
                 trial.compare(actual, expected, ("in steps", "forward"))
 
     def require(self) -> None:
+        """Tries every way to cut the sequence."""
         expected = self.trial.step(NO_GRAD, Variant(run=self._whole)).only(OUTPUT)
         for name, sizes in _splits(self.sequences.length).items():
             refusals = (NotImplementedError,) if max(sizes) > 1 else ()

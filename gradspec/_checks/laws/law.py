@@ -27,8 +27,9 @@ class _Side:
         self.observation = trial.observe(self.module, run=self._run)
 
     def _run(self, /, *args: Any, **kwargs: Any) -> Any:
+        """Calls this side's function, and records whether it changed the weights."""
         self.module.zero_grad()
-        before = {name: each.detach().clone() for name, each in self.module.named_parameters()}
+        before = {name: parameter.detach().clone() for name, parameter in self.module.named_parameters()}
         with must_work(f"the {self.name} side"):
             result = self.function(self.module, *args, **kwargs)
         now = dict(self.module.named_parameters())
@@ -56,7 +57,7 @@ def check_law(trial: Trial) -> None:
 
     Fix: Correct the side that is wrong. If it holds in eval mode only, call `module.eval()` on both sides.
     """
-    (law,) = (each for each in laws_of(Law, trial.entry.laws) if each.name == trial.case.part)
+    (law,) = (declared for declared in laws_of(Law, trial.entry.laws) if declared.name == trial.case.part)
     trial = widened(trial)
     trial = steady(trial) or trial  # The two sides may draw in different shapes, or a different number of times.
     with within(f"law {law.name!r}"):

@@ -25,10 +25,14 @@ _MOST_ROWS_IF_LAZY = 1
 
 
 class _Padding(Padded):
+    """Checks one `Padding` law."""
+
     def require_values_do_not_matter(self) -> None:
-        def is_real(at: int, tensor: Tensor) -> Tensor:
+        """Fails if other values at padded positions change a real output."""
+
+        def is_real(position: int, tensor: Tensor) -> Tensor:
             return spread_over(
-                self.real, tensor, self.rows.places.get(at, (None,))[0], self.sequences.axis.places[at][0]
+                self.real, tensor, self.rows.places.get(position, (None,))[0], self.sequences.axis.places[position][0]
             )
 
         def changed(module: nn.Module, call: FunctionInput) -> Any:
@@ -42,7 +46,7 @@ class _Padding(Padded):
                 require_same(self.trial, changed, usual)
 
     def _row(self, row: int, keys: list[Key], is_alone: bool, is_padded: bool) -> Run:
-        """These outputs of one row at its real positions."""
+        """Returns a function that computes these outputs of one row, at its real positions."""
         positions = self.real[row].nonzero().flatten()
 
         def real_part(tensor: Tensor, axis: int) -> Tensor:
@@ -63,6 +67,7 @@ class _Padding(Padded):
         return run
 
     def require_number_does_not_matter(self) -> None:
+        """Fails if a row gives other outputs without its padding."""
         if not self.sequences.can_resize or (trial := steady(self.trial)) is None:
             return
         has_separate_rows = not always_joins_rows(trial.probing.module)
@@ -101,6 +106,6 @@ def check_padding(trial: Trial) -> None:
     for law in laws_of(Padding, trial.entry.laws):
         padding = _Padding(trial, law)
         if padding.real.all():
-            raise NothingCompared(f"{padding.name!r} marks no position as padding, so the sample proves nothing")
+            raise NothingCompared(f"{padding.name!r} marks no position as padding, so the sample shows nothing")
         padding.require_values_do_not_matter()
         padding.require_number_does_not_matter()

@@ -15,9 +15,9 @@ _INSTANCE_NORMS = (nn.InstanceNorm1d, nn.InstanceNorm2d, nn.InstanceNorm3d)
 
 
 def frozen_statistics(trial: Trial) -> Variant:
-    """Puts the layers that track statistics into eval mode."""
+    """Returns a variant that puts the layers that track statistics into eval mode."""
     module = trial.module
-    if not any(each.training for each in module.modules()) or next(module.buffers(), None) is None:
+    if not any(layer.training for layer in module.modules()) or next(module.buffers(), None) is None:
         return PLAIN
     written = written_buffers(module, trial.step(FORWARD_ONLY))
     owners = {name.rpartition(".")[0] for name in written if is_inexact(module.get_buffer(name).dtype)}
@@ -35,4 +35,5 @@ def frozen_statistics(trial: Trial) -> Variant:
 
 
 def always_joins_rows(module: nn.Module) -> bool:
-    return any(isinstance(each, _BATCH_NORMS) and each.running_mean is None for each in module.modules())
+    """Whether the module has a batch norm that uses the batch's statistics in eval mode too."""
+    return any(isinstance(layer, _BATCH_NORMS) and layer.running_mean is None for layer in module.modules())

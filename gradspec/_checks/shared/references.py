@@ -28,7 +28,7 @@ class OwnCall(NamedTuple):
 
 
 def _switches(module: nn.Module) -> list[object]:
-    return [plain_values(module), [each.training for each in module.modules()], torch.is_grad_enabled()]
+    return [plain_values(module), [layer.training for layer in module.modules()], torch.is_grad_enabled()]
 
 
 @contextmanager
@@ -52,12 +52,12 @@ def recording_own_calls(module: nn.Module) -> Iterator[list[OwnCall]]:
 
 
 def repeats_call(calls: Iterable[OwnCall], module: nn.Module, call: FunctionInput) -> bool:
-    """Whether one of them is this very call. To call the module in another way, or another mode, is a fair test."""
+    """Whether one of the calls is this very one. To call the module in another way or mode is a fair test."""
     return any(
-        each.switches == _switches(module)
-        and same_form(each.call, call)
-        and all(map(same_values, call_tensors(each.call), call_tensors(call)))
-        for each in calls
+        own.switches == _switches(module)
+        and same_form(own.call, call)
+        and all(map(same_values, call_tensors(own.call), call_tensors(call)))
+        for own in calls
     )
 
 
@@ -66,7 +66,10 @@ def _own_functions(seen: Observation) -> set[Any]:
 
 
 def independent_gradients(trial: Trial, dtype: torch.dtype) -> Observation | None:
-    """Autograd on the reference in `dtype`, unless that is cut off, or runs the module or its autograd Functions."""
+    """Returns the reference's outputs and its gradients by autograd, in this dtype.
+
+    It returns None if the reference gives no gradient, or runs the module or its autograd Functions.
+    """
     if trial.sample.reference_fn is None or trial.case.custom_gradients:
         return None
     trial = trial.on_cpu
@@ -78,7 +81,7 @@ def independent_gradients(trial: Trial, dtype: torch.dtype) -> Observation | Non
     except CheckFailed:
         return None
     if calls or own_functions & _own_functions(seen):
-        trial.note("the reference runs the code under test, so its gradient proves nothing")
+        trial.note("the reference runs the code under test, so its gradient shows nothing")
         return None
-    is_whole = not seen.missing and all(each.isfinite().all() for each in seen.gradients.values())
+    is_whole = not seen.missing and all(gradient.isfinite().all() for gradient in seen.gradients.values())
     return seen.only(OUTPUT, GRADIENT) if is_whole and seen.outputs else None

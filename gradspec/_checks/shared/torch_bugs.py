@@ -39,6 +39,8 @@ def _weight_norm_from_basic_operations(_function: Any, v: Tensor, g: Tensor, dim
 
 
 def _changing_tensors(change: Callable[[Tensor], Tensor], function: Any, args: Any, kwargs: Any) -> Any:
+    """Calls the function with `change` applied to each tensor argument."""
+
     def changed(value: Any) -> Any:
         return change(value) if isinstance(value, Tensor) and is_plain(value) else value
 
@@ -51,6 +53,7 @@ def _with_batch_axis_first(function: Any, *args: Any, **kwargs: Any) -> Any:
 
 
 def _with_contiguous_tensors(function: Any, *args: Any, **kwargs: Any) -> Any:
+    """Calls the function with contiguous arguments, and gives its backward a contiguous cotangent."""
     result = _changing_tensors(Tensor.contiguous, function, args, kwargs)
     if isinstance(result, Tensor) and result.requires_grad:
         result.register_hook(lambda cotangent: None if cotangent is None else cotangent.contiguous())

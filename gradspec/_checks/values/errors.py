@@ -17,6 +17,7 @@ from gradspec._spec.samples import ErrorModuleInput, ModuleErrorEnum
 
 
 def _require_error(declared: ErrorModuleInput, stage: str, action: Callable[[], object]) -> None:
+    """Fails unless the action raises the declared exception, with a matching message."""
     wanted = declared.error_type.__name__
     try:
         action()
@@ -32,7 +33,7 @@ def _require_error(declared: ErrorModuleInput, stage: str, action: Callable[[], 
 
 
 def _is_raised_without_values(trial: Trial, declared: ErrorModuleInput) -> bool:
-    """Then it is about shapes or options, and comes before any kernel starts."""
+    """Whether the error also comes on the meta device. Then it is about shapes, and precedes any kernel."""
     try:
         invoke(trial.constructor.build(materialize=False).to("meta"), sent_to(torch.device("meta"), trial.call))
     except Exception as error:

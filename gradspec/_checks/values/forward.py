@@ -62,7 +62,7 @@ def _reference_outputs(trial: Trial) -> Observation:
             raise failure_from(cause, "the reference raised") from cause
         raise UsageError(f"the reference raised {describe(cause)}") from cause
     if repeats_call(own_calls, module, trial.call) and _is_own_result(detached, seen):
-        raise NothingCompared("the reference calls the module on the same inputs, so their agreement proves nothing")
+        raise NothingCompared("the reference calls the module on the same inputs, so their agreement shows nothing")
     written = [] if own_calls else written_buffers(module, seen)
     return seen.where(lambda key: key[0] == OUTPUT or key[1] in written)
 

@@ -16,11 +16,12 @@ from gradspec._engine.observation import OUTPUT, Observation, has_nan, replaying
 from gradspec._engine.variants.axes import unrepeating
 from gradspec._engine.variants.variant import FORWARD_ONLY, IN_FLOAT64, RECORDING, Variant, under
 
+# The long axis is this many times the largest count, so that a fifth of its positions lie beyond.
 _COUNTS_EXCEEDED = 1.25
 
 
 def _wider_results(trial: Trial) -> tuple[Observation, str]:
-    """The best truth that there is, and its name."""
+    """Returns the most precise results that can be had, and what the message calls them."""
     # A kernel may lack float64 on the device alone.
     for place in dict.fromkeys([trial.where_float64_is, trial.on_cpu]):
         try:
@@ -31,7 +32,7 @@ def _wider_results(trial: Trial) -> tuple[Observation, str]:
         if not has_nan(wider) or has_nan(trial.plain):
             return wider, dtype_name(widest(trial.dtype))
         cause = "it gives NaN in float64"  # As where a softmax in float32 meets a mask of float64's lowest value.
-    trial.step()  # A module that fails in its own dtype is at fault.
+    trial.step()  # If it raises in its own dtype too, that is the failure.
     if (reference := independent_gradients(trial.recording_draws(), torch.float64)) is not None:
         trial.note(f"compared with the reference, since {cause}")
         return reference, "the reference in float64"
@@ -45,6 +46,7 @@ def _wider_results(trial: Trial) -> tuple[Observation, str]:
 
 
 def _require_close(trial: Trial, expected: Observation, truth: str) -> None:
+    """Compares the case's results with the more precise ones, under the same random numbers."""
     actual = trial.step(replaying(expected))
     sides = dtype_name(trial.dtype), truth
     try:
@@ -59,7 +61,7 @@ def _require_close(trial: Trial, expected: Observation, truth: str) -> None:
 
 
 def _require_long_axes(trial: Trial) -> None:
-    """A half dtype counts exactly up to 2 / eps. Past that, positions collide."""
+    """Compares again with declared axes longer than the dtype can count, which is 2 / eps."""
     size = int(_COUNTS_EXCEEDED * 2 / epsilon(trial.dtype))
     for axis in declared_axes(trial):
         if axis.size >= size:

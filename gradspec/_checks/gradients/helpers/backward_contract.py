@@ -46,7 +46,7 @@ def _is_as_good_as_equal(first: Tensor, second: Tensor) -> bool:
 
 @attrs.frozen
 class SameGradients:
-    """Holds two backward passes of one function to each other. `by_rule` is what the entry allows."""
+    """Compares two backward passes of one function. `by_rule` is the tolerance that the entry gives."""
 
     function: GraphFunction
     by_rule: Tolerance
@@ -58,26 +58,32 @@ class SameGradients:
     def require(
         self, got: Gradients, wanted: Gradients, sides: Sides, only: Sequence[int] = (), exactly: bool = False
     ) -> None:
-        """Unless `exactly`, another kernel or order of summation may have run."""
+        """Fails unless the gradients agree, for all variables or `only` some.
+
+        Unless `exactly` is set, it allows for another kernel or another order of summation.
+        """
         largest_gradient = functools.cache(lambda: largest_scale(wanted))
-        for at in only or range(len(wanted)):
-            like = wanted[at] if got[at] is None else got[at]
+        for variable in only or range(len(wanted)):
+            like = wanted[variable] if got[variable] is None else got[variable]
             if like is None:
                 continue
-            first, second = (torch.zeros_like(like) if side is None else side for side in (got[at], wanted[at]))
+            first, second = (
+                torch.zeros_like(like) if side is None else side for side in (got[variable], wanted[variable])
+            )
             if _is_as_good_as_equal(first, second):
                 continue
             scale = largest(second)
             rounding = other_algorithm(0.0 if exactly else scale, second.dtype, largest_gradient()).atol
             allowed = Fixed(exact, Tolerance(rounding + self.by_rule.atol + self.by_rule.rtol * scale))
-            label = f"the gradient of {self.function.variables[at]}"
+            label = f"the gradient of {self.function.variables[variable]}"
             actual = observed(label, first.where(second.isfinite(), second), GRADIENT)
             if failure := difference(actual, observed(label, second, GRADIENT), allowed, sides):
                 raise failure
 
 
 def _watch(case: Case, node: Any, backward: Callable[..., Any], cotangents: Sequence[Any]) -> Any:
-    before = [each.clone() if isinstance(each, Tensor) else None for each in cotangents]
+    """Runs an autograd Function's backward, and fails if it writes to a cotangent or narrows a gradient."""
+    before = [cotangent.clone() if isinstance(cotangent, Tensor) else None for cotangent in cotangents]
     result = backward(*cotangents)
     is_intact = all(old is None or same_values(old, new) for old, new in zip(before, cotangents, strict=True))
     if not is_intact and not case.entry.backward.overwrites_cotangent:
@@ -98,24 +104,27 @@ def _watch(case: Case, node: Any, backward: Callable[..., Any], cotangents: Sequ
 
 
 class _Contract:
+    """Runs backward again under other conditions, and compares it with the gradients of a point."""
+
     def __init__(self, point: Point, function: GraphFunction, forward: GraphPass) -> None:
         self.point = point
         self.function = function
         self.forward = forward
         self.cotangents: list[Tensor | None] = [None] * len(point.outputs)
         for projection in point.projections:
-            for at in projection.members:
-                self.cotangents[at] = projection.cotangents[at]
-        self.gradients = [point.total_gradient(at) for at in range(len(point.values))]
+            for output in projection.members:
+                self.cotangents[output] = projection.cotangents[output]
+        self.gradients = [point.total_gradient(variable) for variable in range(len(point.values))]
         self.same = SameGradients.at(point, function)
         is_foreign = function.case.device.name != "cpu" or has_handwritten_backward(forward.results)
         # A graph of torch's own CPU derivatives gets a shorter course, since its Python cannot break the contract.
         self.is_handwritten = is_foreign or function.steers_autograd or point.options.exhaustive
 
     def _sent(self, change: Layout) -> list[Tensor | None]:
-        return [None if each is None else change(self.function.send(each)) for each in self.cotangents]
+        return [None if cotangent is None else change(self.function.send(cotangent)) for cotangent in self.cotangents]
 
     def _pull_and_watch(self, layout: Layout) -> Gradients:
+        """Returns the gradients for cotangents in this layout, and fails if backward writes to one."""
         given = self._sent(layout)
         may_overwrite = self.function.case.entry.backward.overwrites_cotangent
         custom = custom_nodes(self.forward.fresh_results()) if self.is_handwritten else []
@@ -133,6 +142,7 @@ class _Contract:
         return gradients
 
     def _require_repeatable(self) -> None:
+        """Fails unless a second backward through the same graph gives the same gradients."""
         is_exact = self.function.case.device.is_deterministic and len(self.point.projections) == 1
         try:
             with within("in a second backward through the same graph"):
@@ -150,6 +160,7 @@ class _Contract:
             self.same.require(self._pull_and_watch(layout), self.gradients, ("strided", "contiguous"), exactly=exactly)
 
     def require_repeatable_in_any_layout(self) -> None:
+        """Fails unless backward repeats, also for strided and transposed cotangents."""
         if not self.is_handwritten:
             with contextlib.suppress(CheckFailed):  # One backward shows both, if it agrees exactly.
                 return self._require_layout(with_gaps, exactly=True)
@@ -158,14 +169,16 @@ class _Contract:
         self._require_layout(transposed)
 
     def _require_zero_from(self, roots: Sequence[Tensor]) -> None:
+        """Fails unless backward from these roots turns a zero cotangent into zero gradients."""
         found = self.forward.pull_exactly(self._sent(torch.zeros_like), roots)
-        for variable, each, usual in zip(self.function.variables, found, self.gradients, strict=True):
-            if each is not None and each.any() and (usual is None or usual.isfinite().all()):
+        for variable, gradient, usual in zip(self.function.variables, found, self.gradients, strict=True):
+            if gradient is not None and gradient.any() and (usual is None or usual.isfinite().all()):
                 label = f"gradient of {variable}"
-                text = f"the {label} is not zero, but up to {each.abs().max():.4g}"
+                text = f"the {label} is not zero, but up to {gradient.abs().max():.4g}"
                 raise CheckFailed(text, kind=Kind.WRONG_GRADIENT, tensor=label)
 
     def require_zero_for_zero(self) -> None:
+        """Fails unless a zero cotangent and an undefined one both give zero gradients."""
         if self.is_handwritten:
             with within("for a zero cotangent"):
                 self._require_zero_from(self.forward.fresh_results())
@@ -174,8 +187,9 @@ class _Contract:
                 self._require_zero_from(list(map(with_undefined_cotangent, self.forward.fresh_results())))
 
     def require_subsets(self, chosen: list[list[int]]) -> None:
+        """Fails unless the gradients stay the same when only these sets of variables require grad."""
         for live in chosen:
-            names = listed((self.function.variables[at] for at in live), 3)
+            names = listed((self.function.variables[variable] for variable in live), 3)
             with within(f"when only {names} require{'' if live[1:] else 's'} grad"):
                 found = self.function.forward(self.point.values, live).pull(self.cotangents)
                 self.same.require(found, self.gradients, ("then", "otherwise"), only=live)
@@ -183,6 +197,7 @@ class _Contract:
 
 
 def _breach_in(*requirements: Callable[[], None]) -> CheckFailed | None:
+    """Calls the functions in turn, and returns the first failure instead of raising it."""
     try:
         for require in requirements:
             require()
@@ -192,9 +207,10 @@ def _breach_in(*requirements: Callable[[], None]) -> CheckFailed | None:
 
 
 def breach_of_contract(point: Point, function: GraphFunction, forward: GraphPass) -> Breach:
-    """`forward` is the pass that the point was made from, and no other has run since.
+    """Returns a function that gives the first violation of the contract, or None.
 
-    What needs further passes waits until the result is asked for, since a wrong number makes it moot.
+    `forward` must be the pass that the point was made from, with no other run since. What needs further passes waits
+    until the function is called, since a wrong number makes it moot.
     """
     contract = _Contract(point, function, forward)
     breach = _breach_in(contract.require_repeatable_in_any_layout, contract.require_zero_for_zero)

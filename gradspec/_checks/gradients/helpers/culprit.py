@@ -15,11 +15,12 @@ from gradspec._engine.locate import fails, trial_of
 from gradspec._engine.proving import CheckFunction
 from gradspec._engine.variants.variant import FORWARD_ONLY
 
+# Each costs a whole check, and a Function that is wrong is nearly always wrong in its first calls.
 _MOST_CALLS_TRIED = 8
 
 
 def _calls_of(trial: Trial, function: Any) -> list[tuple[FunctionInput, str]]:
-    """Each with the user's line that made it."""
+    """Returns the arguments of each call of an autograd Function, with the user's line that made it."""
     calls: list[tuple[FunctionInput, str]] = []
     with recording_calls(function, lambda args: calls.append((copy_call(FunctionInput(*args)), users_line()))):
         trial.probing.step(FORWARD_ONLY)
@@ -37,7 +38,7 @@ def line_of_backward(function: Any, calling_line: str) -> str:
 
 
 def name_function_at_fault(check: CheckFunction, trial: Trial, failure: CheckFailed) -> None:
-    """It is the first that fails the check on its own, with the arguments that it got."""
+    """Adds to a failure the first autograd Function that fails the check alone, on the arguments that it got."""
     nodes = custom_nodes(trial.probing.step(FORWARD_ONLY).raw_outputs())
     names = {function_of(node): node_name(node) for node in reversed(nodes)}
     for function, name in names.items():

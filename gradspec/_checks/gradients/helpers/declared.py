@@ -19,10 +19,11 @@ Pairs = frozenset[tuple[int, int]]
 
 
 def _covered(declared: CustomGradient, function: ModuleFunction) -> tuple[list[int], list[int]]:
+    """Returns the positions of the variables and of the outputs that a declaration covers."""
     names = [variable.name for variable in function.variables]
-    variables = [at for at, name in enumerate(names) if declared.covers_variable(name, function.arguments)]
+    variables = [index for index, name in enumerate(names) if declared.covers_variable(name, function.arguments)]
     labelled = enumerate(zip(function.output_paths, function.output_names, strict=True))
-    outputs = [at for at, (path, label) in labelled if declared.covers_output(path, label)]
+    outputs = [index for index, (path, label) in labelled if declared.covers_output(path, label)]
     known = [*function.arguments, *(function.case.prefix + name for name, _ in function.module.named_parameters())]
     if not variables and not any(declared.covers_variable(name, function.arguments) for name in known):
         raise UsageError(f"CustomGradient: {unknown('input or parameter', declared.wrt, known)}")
@@ -32,7 +33,7 @@ def _covered(declared: CustomGradient, function: ModuleFunction) -> tuple[list[i
 
 
 def exempt_pairs(trial: Trial, function: ModuleFunction) -> Pairs:
-    """The (variable, output) pairs whose gradient is declared not to be the derivative."""
+    """Returns the (variable, output) pairs whose gradient is declared not to be the derivative."""
     pairs: set[tuple[int, int]] = set()
     for declared in trial.case.custom_gradients:
         variables, outputs = _covered(declared, function)
@@ -44,20 +45,31 @@ def exempt_pairs(trial: Trial, function: ModuleFunction) -> Pairs:
 
 
 def undeclared(function: ModuleFunction, exempt: Pairs) -> tuple[list[int], list[int]]:
-    """Variables and outputs with no exempt pair between them. Whole outputs go first, then variables."""
+    """Returns variables and outputs with no exempt pair between them.
+
+    It first drops the outputs that are exempt for every variable, and then the variables that are exempt for any other
+    output.
+    """
     variables = range(len(function.variables))
-    outputs = [at for at in range(len(function.output_names)) if not all((each, at) in exempt for each in variables)]
-    return [at for at in variables if not any((at, each) in exempt for each in outputs)], outputs
+    outputs = [
+        output
+        for output in range(len(function.output_names))
+        if not all((variable, output) in exempt for variable in variables)
+    ]
+    return [variable for variable in variables if not any((variable, output) in exempt for output in outputs)], outputs
 
 
 def leaves_submodules_checkable(trial: Trial) -> bool:
-    """A declaration for an input or an output has no counterpart in a submodule, which would take the blame."""
+    """Whether submodules can be checked alone, which needs all declarations to be for parameters.
+
+    A declaration for an input or an output has no counterpart in a submodule, which would then be reported.
+    """
     if not trial.case.custom_gradients:
         return True
     names = [trial.case.prefix + name for name, _ in trial.probing.module.named_parameters()]
     return all(
-        each.wrt is not None and any(each.covers_variable(name, []) for name in names)
-        for each in trial.case.custom_gradients
+        declared.wrt is not None and any(declared.covers_variable(name, []) for name in names)
+        for declared in trial.case.custom_gradients
     )
 
 
@@ -66,7 +78,7 @@ def _alone(tensors: Sequence[Tensor]) -> object:
 
 
 def require_declared_references(trial: Trial, function: ModuleFunction) -> bool:
-    """Holds backward to each declaration's reference. Returns whether there was any."""
+    """Compares backward with each declaration's reference. Returns whether there was any."""
     has_compared = False
     for declared in trial.case.custom_gradients:
         variables, outputs = _covered(declared, function)
@@ -74,17 +86,22 @@ def require_declared_references(trial: Trial, function: ModuleFunction) -> bool:
             continue
         forward = function.forward(function.values)
         cotangents = {
-            at: cotangent_for(forward.outputs[at], trial.seed, (str(at),)).to(forward.outputs[at].device)
-            for at in outputs
+            output: cotangent_for(forward.outputs[output], trial.seed, (str(output),)).to(
+                forward.outputs[output].device
+            )
+            for output in outputs
         }
-        found = forward.pull([cotangents.get(at) for at in range(len(forward.outputs))])
-        got = [torch.zeros_like(function.values[at]) if (each := found[at]) is None else each for at in variables]
+        found = forward.pull([cotangents.get(output) for output in range(len(forward.outputs))])
+        got = [
+            torch.zeros_like(function.values[variable]) if (gradient := found[variable]) is None else gradient
+            for variable in variables
+        ]
         function.restart()
         with entry_code("the reference of a CustomGradient"):
             reference = functools.partial(declared.reference, function.module, _alone(list(cotangents.values())))
             wanted = invoke(reference, sent_to(function.values[0].device, function.call))
-        label = f"the gradient of {', '.join(str(function.variables[at]) for at in variables)}"
-        actual, expected = (observed(label, each, GRADIENT) for each in (_alone(got), wanted))
+        label = f"the gradient of {', '.join(str(function.variables[variable]) for variable in variables)}"
+        actual, expected = (observed(label, side, GRADIENT) for side in (_alone(got), wanted))
         with explaining(f"declared: {declared.reason}"):
             trial.judge(
                 actual, expected, Fixed(at_least=trial.case.tolerance), ("backward", "declared"), exact_dtype=False

@@ -62,6 +62,8 @@ class Estimator:
 
 @attrs.frozen
 class _Call:
+    """A copy of the arguments of one call of a Function, and the user's line that made it."""
+
     args: tuple[Any, ...]
     line: str
     #: The positions of the arguments that are computed from the module's later inputs, and from nothing else.
@@ -125,6 +127,7 @@ class _Probe:
         return noise_like(like.new_empty(like.shape, device="cpu"), self._source).to(like.device)
 
     def outputs(self, value: Tensor) -> list[Tensor]:
+        """Returns the Function's floating outputs for this value of the argument."""
         args = [arg.clone() if isinstance(arg, Tensor) else arg for arg in self._args]
         args[self._position] = value.clone()
         self._module.restart()  # For the same random numbers in each call.
@@ -148,6 +151,7 @@ class _Probe:
         return all(torch.equal(self.outputs(value)[0], value) for value in self._values_tried())
 
     def is_step_function(self) -> bool:
+        """Whether a small change of the argument leaves nearly all of the output exactly as it was."""
         step = epsilon(self.value.dtype) ** 0.5  # Far above rounding, and far below the width of any level.
         for value in self._values_tried():
             before = self.outputs(value)[0]

@@ -1,4 +1,4 @@
-"""Proves a module's gradients by finite differences, and holds its backward to the contract."""
+"""Checks a module's gradients by finite differences, and its backward against the contract."""
 
 from __future__ import annotations
 
@@ -35,10 +35,12 @@ from gradspec._numerics.engine import Proof
 from gradspec._numerics.function import DifferenceOptions
 from gradspec._numerics.point import Point
 
+# If every gradient is zero at three random points, more points are unlikely to help.
 _OTHER_DRAWS = 2
 
 
 def difference_options(trial: Trial, step: float | None, may_stop: bool = False, **options: Any) -> DifferenceOptions:
+    """Returns the options for finite differences that the case asks for."""
     entry = trial.entry
     return DifferenceOptions(
         step,
@@ -53,6 +55,7 @@ def difference_options(trial: Trial, step: float | None, may_stop: bool = False,
 
 
 def record_proof(trial: Trial, point: Point, proof: Proof, obstacle: str) -> None:
+    """Adds what finite differences showed to the case's evidence. `obstacle` says why it is not in float64."""
     for note in proof.notes:
         trial.note(note)
     for waiver in proof.waivers:
@@ -60,13 +63,14 @@ def record_proof(trial: Trial, point: Point, proof: Proof, obstacle: str) -> Non
     bound = useful_bound(point.eps)
     trial.evidence.record(any(proof.has_slope.values()), min(proof.resolution / bound, 1.0))
     if obstacle:
-        dtype = dtype_name(max((each.dtype for each in point.values), key=epsilon))
+        dtype = dtype_name(max((value.dtype for value in point.values), key=epsilon))
         reason = f"checked in {dtype}, to a resolution of {bound:.0e} of each gradient, since {obstacle}"
         trial.waive("no_float64", reason)
 
 
 @contextmanager
 def naming_obstacle(obstacle: str) -> Iterator[None]:
+    """Starts the message of an inconclusive result with the reason why the module is not in float64."""
     try:
         yield
     except Inconclusive as doubt:
@@ -76,7 +80,10 @@ def naming_obstacle(obstacle: str) -> Iterator[None]:
 
 
 def until_informative(trial: Trial, prove_at: CheckFunction) -> None:
-    """Where every gradient is zero, as below a ReLU's kink, other values of the sample may still show something."""
+    """Checks the sample, and then other values of it for as long as every gradient is zero.
+
+    Below a ReLU's kink, for one, the sample shows nothing.
+    """
     prove_at(trial)
     for draw in range(1, _OTHER_DRAWS + 1):
         if trial.evidence.is_informative or not has_final_weights(trial):
@@ -98,7 +105,7 @@ def _require_zero_gradients(trial: Trial, forward: GraphPass) -> None:
 
 
 def _carry_over_from_twin(trial: Trial) -> None:
-    """Finite differences prove the twin's gradients, and the module's must be as close to those as the twin's are."""
+    """Checks the twin's gradients by finite differences, and then the module's against the twin's."""
     comparison = TwinComparison(trial)
     call = cast_call(trial.call, torch.float64)
     of_twin = trial_of(
@@ -111,11 +118,11 @@ def _carry_over_from_twin(trial: Trial) -> None:
         return
     with within("against the gradient of the twin"):
         comparison.require(trial.call, is_sample=True)
-    trial.note("proved by finite differences on the twin, and carried over")
+    trial.note("checked by finite differences on the twin, and carried over")
 
 
 def agrees_with_reference(trial: Trial) -> bool:
-    """By autograd on the sample's reference. False if that has no independent gradient to give."""
+    """Compares backward with autograd on the sample's reference. Returns False if that gives no gradient."""
     expected = independent_gradients(trial, torch.float64) or independent_gradients(trial, trial.dtype)
     if expected is None:
         return False
@@ -127,7 +134,11 @@ def agrees_with_reference(trial: Trial) -> bool:
 def _examine_with_contract(
     trial: Trial, point: Point, examine: Callable[[], Proof], find_breach: Breach, obstacle: str
 ) -> None:
-    """A wrong number says more than a breach that follows from it, so the breach comes second."""
+    """Checks the gradients' values, and then the contract of backward.
+
+    A wrong number says more than a violation that follows from it, so it comes first. Where finite differences cannot
+    decide, the twin or the reference stands in.
+    """
     if obstacle and trial.entry.twin is not None:
         _carry_over_from_twin(trial)
         if breach := find_breach():
@@ -150,14 +161,15 @@ def _examine_with_contract(
     if breach := find_breach():
         raise breach
     record_proof(trial, point, proof, obstacle)
-    for at, has_slope in proof.has_slope.items():
-        name = str(point.function.variables[at])
+    for variable, has_slope in proof.has_slope.items():
+        name = str(point.function.variables[variable])
         trial.evidence.has_slope[name] = has_slope or trial.evidence.has_slope.get(name, False)
     if obstacle and agrees_with_reference(trial):
         trial.note("backward also agrees with the gradient of the reference")
 
 
 def _prove_at_sample(trial: Trial, may_stop: bool, step: float | None) -> None:
+    """Checks the first derivative at the sample. With `may_stop`, a large module may raise `ClearGap`."""
     function, forward, obstacle = lifted(trial)
     exempt = declared.exempt_pairs(trial, function) | waive_masks_without_gradient(trial, function, forward)
     options = difference_options(trial, step, may_stop, exempt=exempt, least_step=least_step(function))

@@ -156,7 +156,10 @@ def _require_no_lost_gradient(trial: Trial, held: _HeldFunction, stops: list[Sto
         if held.mode.leaves_torch:  # NumPy forces that detach() on its callers, so it shows no intent.
             raise _as_bug(failure, f"the output is rebuilt from plain numbers, after {stops[0]}", stops[0])
         return  # The whole module is for inference.
-    if trial.training and (names := held.parameters_that_never_train()):
+    names = held.parameters_that_never_train()
+    if names and not trial.training:  # Eval mode need not train them, but a declaration would cover train mode too.
+        failure.suggestion = ""
+    elif names:
         explanation = f"{listed(names)} affects the output but never trains, because of {listed(stops, 2)}"
         raise _as_bug(
             failure, explanation, stops[0], f"{trial.entry.name}: no gradient reaches {listed(sorted(names))}"

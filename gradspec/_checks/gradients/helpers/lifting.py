@@ -67,6 +67,7 @@ class Lifted(NamedTuple):
 
 
 def _function_in(trial: Trial, dtype: torch.dtype) -> ModuleFunction:
+    """Builds the module in this dtype, as a function of its differentiable inputs and parameters."""
     cast = trial.varied(Variant(dtype=dtype))
     function = ModuleFunction(trial.case, cast.build(), cast.call, trial.evidence)
     if not function.variables:
@@ -75,6 +76,7 @@ def _function_in(trial: Trial, dtype: torch.dtype) -> ModuleFunction:
 
 
 def _wrote_to_parameters(function: ModuleFunction) -> bool:
+    """Whether the last call changed a parameter."""
     if function.case.device.lazy:  # Reading them back would cost a compilation.
         return False
     pairs = zip(function.parameters.values(), function.parameter_values.values(), strict=True)
@@ -82,6 +84,7 @@ def _wrote_to_parameters(function: ModuleFunction) -> bool:
 
 
 def _first_pass(trial: Trial, function: ModuleFunction, variant: Variant) -> GraphPass:
+    """Runs forward once. If that writes to a parameter, later evaluations start from the state after it."""
     function.variant = variant
     forward = function.forward(function.values)
     if not function.output_names:
@@ -95,7 +98,7 @@ def _first_pass(trial: Trial, function: ModuleFunction, variant: Variant) -> Gra
 
 
 def _in_float64(trial: Trial, base: Variant) -> Lifted:
-    """Narrower tensors that the module makes are lifted too."""
+    """Returns the function in float64, with any narrower tensor that forward makes upcast too."""
     function = _function_in(trial, torch.float64)
     narrowing = _FindNarrowingAndExits(torch.float64)
     try:
@@ -135,7 +138,7 @@ def _in_dtype(trial: Trial, dtype: torch.dtype, variant: Variant) -> Lifted:
 
 
 def _with_working_backward(lifted: Lifted) -> Lifted:
-    """A kernel may have a dtype in forward, and lack it in backward."""
+    """Runs a hand-written backward once, since a kernel may take a dtype in forward and not in backward."""
     function = lifted.function
     forward = lifted.forward
     if not has_handwritten_backward(forward.results):
@@ -145,6 +148,7 @@ def _with_working_backward(lifted: Lifted) -> Lifted:
 
 
 def _narrow(trial: Trial, base: Variant, obstacle: str) -> Lifted:
+    """Returns the function in the case's own dtype, or in float32 in place of a 16-bit one."""
     if is_half(trial.dtype):
         with contextlib.suppress(CheckFailed):
             return _with_working_backward(_in_dtype(trial, torch.float32, base))._replace(obstacle=obstacle)
@@ -156,6 +160,7 @@ def _base_of(trial: Trial, variant: Variant) -> Variant:
 
 
 def lifted(trial: Trial, variant: Variant = PLAIN) -> Lifted:
+    """Returns the module as a function in float64, or else in the widest dtype that it runs in."""
     base = _base_of(trial, variant)
     if torch.float64 in trial.device.missing_dtypes:
         return _narrow(trial, base, f"{trial.device.name} has no float64")
@@ -171,10 +176,12 @@ def lifted(trial: Trial, variant: Variant = PLAIN) -> Lifted:
 
 
 def saturation_residue(outputs: Sequence[Tensor], values: Sequence[Tensor]) -> float:
+    """Returns the size of a second derivative that a saturated backward's rounding can explain."""
     return tolerances.SATURATION_RESIDUE * largest_scale(outputs) / max(1.0, largest_scale(values))
 
 
 def _transformable(lifted: Lifted) -> tuple[ModuleFunction, list[Tensor]]:
+    """Returns the function and its outputs, or ends the case if torch.func cannot take it."""
     function = lifted.function
     forward = lifted.forward
     if not all(map(is_plain, function.inputs.values())):
@@ -191,6 +198,7 @@ Transform = Callable[[Trial, ModuleFunction, list[Tensor]], None]
 
 
 def _holds_in_float32(trial: Trial, prove: Transform) -> bool:
+    """Whether the check passes in float32, for a module with torch's own derivatives only."""
     with contextlib.suppress(CheckFailed, Inconclusive):
         single = _in_dtype(trial, torch.float32, _base_of(trial, under(math_attention)))
         if not has_handwritten_backward(single.forward.results):
@@ -202,7 +210,7 @@ def _holds_in_float32(trial: Trial, prove: Transform) -> bool:
 
 
 def prove_transform(trial: Trial, prove: Transform) -> None:
-    """For forward mode and vmap. `prove` gets the function and its outputs.
+    """Runs a check of forward mode or vmap. `prove` gets the function and its outputs.
 
     Both sides are exact, so a large module of torch's own operations needs float64 only to confirm a difference.
     """

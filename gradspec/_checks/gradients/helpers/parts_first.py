@@ -13,7 +13,11 @@ from gradspec._numerics.function import ClearGap
 
 
 def explaining_in_parts(check: CheckFunction, prove_at: Callable[[Trial, bool], None], trial: Trial) -> None:
-    """`prove_at` takes whether it may stop at a clear gap. If no part explains that, it starts again and goes on."""
+    """Checks the whole module, and at a clear gap looks for a submodule that explains it.
+
+    `prove_at` takes the trial and whether it may stop at a clear gap. If no submodule is wrong, the whole is checked
+    again, to the end.
+    """
     try:
         return prove_at(trial, True)
     except ClearGap:

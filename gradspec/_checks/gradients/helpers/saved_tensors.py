@@ -20,10 +20,10 @@ from gradspec._engine import ModuleFunction
 
 
 def overwritten_saved_tensor(function: ModuleFunction) -> str | None:
-    """Says which and by whom, after one more forward and backward."""
+    """Runs forward and backward again, and describes the first saved tensor that is overwritten, if any."""
     saved: list[tuple[Tensor, Tensor, str]] = []
     found: list[str] = []
-    buffers = {each.data_ptr() for each in function.module.buffers() if is_plain(each)}
+    buffers = {buffer.data_ptr() for buffer in function.module.buffers() if is_plain(buffer)}
 
     def pack(tensor: Tensor) -> Tensor:
         # torch's own kernels fill some of what they save only afterwards, and running statistics always change.
@@ -53,7 +53,7 @@ def overwritten_saved_tensor(function: ModuleFunction) -> str | None:
 
 @contextmanager
 def blaming_overwrites(function: ModuleFunction) -> Iterator[None]:
-    """An overwritten tensor spoils many gradients, so it is reported in their place."""
+    """Reports an overwritten saved tensor in place of the many wrong gradients that it causes."""
     try:
         yield
     except CheckFailed as failure:

@@ -1,4 +1,4 @@
-"""Proves the derivative of a module's backward by finite differences."""
+"""Checks the derivative of a module's backward by finite differences."""
 
 from __future__ import annotations
 
@@ -45,9 +45,12 @@ from gradspec._numerics.point import Point
 
 
 def _condensed(backward: BackwardFunction, gradients: list[Tensor | None]) -> list[Tensor | None]:
-    """The gradients of the variables, with zero where they are not finite, and then those of the cotangents."""
+    """Returns the variables' gradients, condensed and with zero where not finite, and then the cotangents'."""
     count = len(backward.wrt)
-    finite = [each if each is None or each.isfinite().all() else each.nan_to_num(0.0, 0.0, 0.0) for each in gradients]
+    finite = [
+        gradient if gradient is None or gradient.isfinite().all() else gradient.nan_to_num(0.0, 0.0, 0.0)
+        for gradient in gradients
+    ]
     return [*backward.condensed(finite[:count], backward.values[:count]), *finite[count:]]
 
 
@@ -89,6 +92,8 @@ def _report_singular_point(
 
 @attrs.frozen(kw_only=True)
 class SecondOrder:
+    """Checks the second derivative: backward is taken as a function, and its own backward is checked."""
+
     step: float | None = None
     #: One for each floating output. By default they are random.
     cotangents: Sequence[Tensor] | None = None
@@ -110,21 +115,25 @@ class SecondOrder:
             trial.fail_unless_lenient(failure)
 
     def _cotangents(self, outputs: list[Tensor], chosen: list[int], source: torch.Generator) -> dict[int, Tensor]:
+        """Returns the given or a random cotangent for each chosen output."""
         if self.cotangents is None:
-            return {at: noise_like(outputs[at], source) * outputs[at].isfinite() for at in chosen}
-        if [each.shape for each in self.cotangents] != [each.shape for each in outputs]:
-            shapes = ", ".join(str(tuple(each.shape)) for each in outputs)
+            return {index: noise_like(outputs[index], source) * outputs[index].isfinite() for index in chosen}
+        if [cotangent.shape for cotangent in self.cotangents] != [output.shape for output in outputs]:
+            shapes = ", ".join(str(tuple(output.shape)) for output in outputs)
             raise UsageError(f"grad_outputs must have the shapes of the floating outputs: {shapes}")
-        return {at: self.cotangents[at].detach().to(outputs[at]) for at in chosen}
+        return {index: self.cotangents[index].detach().to(outputs[index]) for index in chosen}
 
     def _prove_at_sample(self, trial: Trial, may_stop: bool) -> None:
+        """Checks the second derivative at the sample. With `may_stop`, a large module may raise `ClearGap`."""
         function, forward, obstacle = lifted(trial, under(math_attention))
         exempt = declared.exempt_pairs(trial, function) | waive_masks_without_gradient(trial, function, forward)
         variables, outputs = declared.undeclared(function, exempt)
-        outputs = [at for at in outputs if forward.results[at].requires_grad and forward.results[at].numel()]
-        if not variables or not outputs or not any(function.values[at].numel() for at in variables):
+        outputs = [
+            output for output in outputs if forward.results[output].requires_grad and forward.results[output].numel()
+        ]
+        if not variables or not outputs or not any(function.values[variable].numel() for variable in variables):
             raise NotApplicable("there is no gradient to differentiate")
-        if not any(forward.outputs[at].isfinite().any() for at in outputs):
+        if not any(forward.outputs[output].isfinite().any() for output in outputs):
             raise NothingCompared("no output is finite; choose a sample inside the module's domain")
         source = generator(trial.seed, "gradgrad")
         cotangents = self._cotangents(forward.outputs, outputs, source)
@@ -154,7 +163,7 @@ class SecondOrder:
         record_proof(trial, point, proof, obstacle)
 
     def _require_one_backward(self, point: Point, backward: BackwardFunction) -> None:
-        """Kernels may take another path with `create_graph`, or with a strided cotangent."""
+        """Fails if `create_graph` or a strided cotangent changes a gradient. Kernels may take another path then."""
         same = SameGradients.at(point, backward)
         with within("with create_graph=True"):
             same.require(point.outputs, backward.evaluate(point.values), ("then", "otherwise"))
@@ -162,7 +171,7 @@ class SecondOrder:
             return
         (projection,) = point.projections
         backward.gapped = True
-        usual = _condensed(backward, [point.total_gradient(at) for at in range(len(point.values))])
+        usual = _condensed(backward, [point.total_gradient(variable) for variable in range(len(point.values))])
         projection.gradients.clear()  # They are as large as the module.
         with within("at second order, for a non-contiguous cotangent"):
             found = _condensed(backward, backward.forward(point.values).pull(projection.cotangents))

@@ -184,6 +184,7 @@ class HoldStops(FunctionMode):
         return stop, self._constants.value_for(stop, tensor, tensor.requires_grad)
 
     def _detach(self, tensor: Tensor, form: str) -> Tensor:
+        """Returns what `detach()` or `.data` gives: the detached tensor, or the constant that stands for it."""
         stop, constant = self._held(form, tensor)
         if self._constants.is_recording and tensor.requires_grad and not _is_difference(tensor):
             if form == DATA and torch.is_grad_enabled():
@@ -196,6 +197,7 @@ class HoldStops(FunctionMode):
         return constant
 
     def _detach_in_place(self, tensor: Tensor) -> Tensor:
+        """Runs `detach_()`, and gives the tensor the values of its constant."""
         _, constant = self._held("detach_()", tensor)
         tensor.detach_()
         if constant is not None:
@@ -293,6 +295,7 @@ class HoldStops(FunctionMode):
         target.data = value
 
     def _hard_gumbel_softmax(self, func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Tensor:
+        """Writes out the straight-through estimator that torch applies inside that function."""
         soft = func(*args, **kwargs | {"hard": False})
         dim = kwargs.get("dim", -1)
         hard = torch.zeros_like(soft).scatter_(dim, soft.argmax(dim, keepdim=True), 1.0)

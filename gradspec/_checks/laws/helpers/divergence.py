@@ -26,18 +26,18 @@ class _Use(NamedTuple):
 
 
 def _copies(tree: Any) -> list[Tensor]:
-    return [each.detach().clone() for each in trees.tensors(tree) if is_plain(each)]
+    return [tensor.detach().clone() for tensor in trees.tensors(tree) if is_plain(tensor)]
 
 
 def _uses(trial: Trial, run: Run) -> dict[str, list[_Use]]:
-    """By submodule, in the order in which they first return."""
+    """Returns the inputs and outputs of each call of each submodule, in the order in which they first return."""
     module = trial.build()
     uses: dict[str, list[_Use]] = {}
     entered: list[list[Tensor]] = []
 
     def enter(_layer: nn.Module, args: Any, kwargs: Any) -> None:
         # An object, such as a cache, is no input that both runs share.
-        entered.append(_copies([each for each in (*args, *kwargs.values()) if isinstance(each, (Tensor, tuple, list))]))
+        entered.append(_copies([arg for arg in (*args, *kwargs.values()) if isinstance(arg, (Tensor, tuple, list))]))
 
     def leave(name: str, _layer: nn.Module, _args: Any, result: Any) -> None:
         uses.setdefault(name, []).append(_Use(entered.pop(), _copies(result)))
@@ -58,14 +58,17 @@ def _agreements(tensors: list[Tensor], others: list[list[Tensor]], align: Align)
 
 
 def name_diverging_submodule(failure: CheckFailed, trial: Trial, whole: Run, other: Run, align: Align) -> None:
-    """The verdict stands whatever happens here."""
+    """Adds to a failure the first submodule whose inputs agree and whose outputs do not.
+
+    This only locates a failure, so an exception here is ignored.
+    """
     with contextlib.suppress(Exception):
         in_other = _uses(trial, other)
         for name, (use, *later) in _uses(trial, whole).items():
             if later or name not in in_other:
                 continue
-            inputs = _agreements(use.inputs, [each.inputs for each in in_other[name]], align)
-            outputs = _agreements(use.outputs, [each.outputs for each in in_other[name]], align)
+            inputs = _agreements(use.inputs, [call.inputs for call in in_other[name]], align)
+            outputs = _agreements(use.outputs, [call.outputs for call in in_other[name]], align)
             if inputs and all(inputs) and not all(outputs):
                 failure.locate(submodule=name, culprit=type(trial.module.get_submodule(name)).__name__)
                 return

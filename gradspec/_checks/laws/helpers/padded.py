@@ -25,16 +25,19 @@ from gradspec._spec.laws import Padding, laws_of
 
 
 def _anchor(tensors: list[Tensor], mask: int, dim: int) -> int:
-    """`dim` is an axis of the first input beside the mask that has positions, or else of the mask itself."""
-    for at, tensor in enumerate(tensors):
+    """Returns the position of the tensor that the law's `dim` refers to.
+
+    That is the first input beside the mask that has positions along it, or else the mask itself.
+    """
+    for position, tensor in enumerate(tensors):
         has_axis = is_plain(tensor) and -tensor.dim() <= dim < tensor.dim()
-        if at != mask and has_axis and tensor.shape[dim] in tensors[mask].shape:
-            return at
+        if position != mask and has_axis and tensor.shape[dim] in tensors[mask].shape:
+            return position
     return mask
 
 
 def spread_over(real: Tensor, like: Tensor, row_axis: int | None, position_axis: int) -> Tensor:
-    """A mask of rows by positions, laid along those axes of a tensor."""
+    """Returns a mask of rows by positions, laid along those axes of a tensor."""
     if row_axis is None:
         return along(real.any(0), position_axis, like)
     shape = [1] * like.dim()
@@ -43,6 +46,8 @@ def spread_over(real: Tensor, like: Tensor, row_axis: int | None, position_axis:
 
 
 class Padded:
+    """The rows and positions of a sample under a `Padding` law, and which of them are real."""
+
     def __init__(self, trial: Trial, law: Padding) -> None:
         self.trial = trial
         tensors = call_tensors(trial.call)
@@ -61,12 +66,13 @@ class Padded:
         self.rows, self.output_rows = self._match_rows(mask_at, row_axes[0]) if row_axes else (Axis(1, {}), {})
 
     def _match_rows(self, mask_at: int, dim: int) -> tuple[Axis, OutputAxes]:
+        """Returns the axis of rows in the inputs and in the outputs, found by trying other numbers of rows."""
         probing = self.trial.probing
         positions = self.sequences.axis.places
         candidates = [
             axis
             for axis in guesses(call_tensors(probing.call), mask_at, dim)
-            if not any(set(axes) & set(positions.get(at, ())) for at, axes in axis.places.items())
+            if not any(set(axes) & set(positions.get(position, ())) for position, axes in axis.places.items())
         ]
         with within("with another number of rows"):
             return match_axis(probing, candidates, (len(self.real) + 1, len(self.real) + 2))
@@ -78,6 +84,8 @@ class Padded:
 
 @attrs.frozen
 class _Mask:
+    """The padding mask among the tensors of a call."""
+
     #: Its place among the tensors of a call.
     at: int
     position_axis: int
@@ -91,6 +99,8 @@ class _Mask:
 
 @attrs.frozen
 class _FreeOutputs:
+    """Sets to zero the outputs at which any value is right."""
+
     mask: _Mask
     held: Collection[Key]
     output_axes: OutputAxes
@@ -114,15 +124,19 @@ class _FreeOutputs:
 
 
 def _free_outputs(trial: Trial) -> list[_FreeOutputs]:
-    """A law that does not fit the sample frees nothing. That is for `padding` to report."""
+    """Returns a function for each `Padding` law that zeroes the outputs at padded positions.
+
+    A law that does not fit the sample gives none. That is for `padding` to report.
+    """
     found = []
     for law in laws_of(Padding, trial.entry.laws):
         with contextlib.suppress(CheckFailed, NoVerdict, UsageError):
             found.append(Padded(Trial.of(trial.case), law))
-    return [] if all(each.real.all() for each in found) else [each.without_free_outputs for each in found]
+    return [] if all(padded.real.all() for padded in found) else [padded.without_free_outputs for padded in found]
 
 
 def free_padding(trial: Trial) -> Variant:
+    """Returns the variant under which no check compares outputs at padded positions."""
     if not (found := trial.once_per_sample("free outputs", _free_outputs)):
         return PLAIN
 

@@ -33,15 +33,15 @@ def _no_such(kind: str, name: object, choices: Iterable[object]) -> UsageError:
 
 
 def argument_tensor(trial: Trial, selector: str | int) -> tuple[str, int]:
-    """The name of the tensor that a law's argument stands for, and its position among the call's tensors."""
+    """Returns the name of the tensor that a law's argument stands for, and its position in the call."""
     call = trial.call
     arguments = argument_names(trial.probing.module.forward, call)
     names = list(trial.inputs())
     wanted = arguments[selector] if isinstance(selector, int) and 0 <= selector < len(arguments) else selector
     given = dict(zip(arguments, (*call.args, *call.kwargs.values()), strict=True)).get(str(wanted))
-    for at, (name, tensor) in enumerate(zip(names, call_tensors(call), strict=True)):
-        if name == wanted or any(tensor is each for each in trees.tensors(given)):
-            return name, at
+    for position, (name, tensor) in enumerate(zip(names, call_tensors(call), strict=True)):
+        if name == wanted or any(tensor is member for member in trees.tensors(given)):
+            return name, position
     raise _no_such("tensor argument", selector, names)
 
 
@@ -70,7 +70,7 @@ def as_result(outputs: Mapping[Key, Tensor]) -> Any:
 
 
 def _other_values(tensor: Tensor, original: Tensor, source: torch.Generator) -> Tensor | None:
-    """Floats shuffled, and larger if their range allows. Each token becomes another of the sample's."""
+    """Returns other valid values: floats shuffled and if possible larger, and tokens swapped for others."""
     if is_inexact(tensor.dtype):
         factor = 1.0 if rescaled(original, _LOUDER) is None else _LOUDER
         return tensor.detach().flatten()[torch.randperm(tensor.numel(), generator=source)].view(tensor.shape) * factor
@@ -81,14 +81,14 @@ def _other_values(tensor: Tensor, original: Tensor, source: torch.Generator) -> 
 
 
 class Sequences:
-    """`anchor` is the position of a tensor of the call, whose axis `dim` counts the positions."""
+    """The axis of positions in a sample. It is axis `dim` of the call's tensor at position `anchor`."""
 
     def __init__(self, trial: Trial, anchor: int, dim: int, output: str | int | None) -> None:
         self.anchor = anchor
         self.output = output
         self._probing = trial.probing
         whole = self._probing.step(NO_GRAD)
-        self.shapes = {key: each.shape for key, each in chosen_outputs(whole.result, output).items()}
+        self.shapes = {key: tensor.shape for key, tensor in chosen_outputs(whole.result, output).items()}
         if not self.shapes:
             raise _no_such("output", output, whole.outputs)
         #: The outputs that are some object's own state.
@@ -105,6 +105,7 @@ class Sequences:
         }
 
     def _match(self, dim: int) -> tuple[Axis, OutputAxes]:
+        """Returns which inputs and outputs have the axis, found by trying shorter sequences."""
         tensors = call_tensors(self._probing.call)
         length = tensors[self.anchor].shape[dim]
         if length < 2:
@@ -132,17 +133,21 @@ class Sequences:
         source = generator(self._probing.seed, "replacements")
         tensors = call_tensors(self._probing.call)
         originals = call_tensors(self._probing.case.call)
-        free = [at for at in self.axis.places if at == self.anchor or tensors[at].requires_grad]
-        found = {at: _other_values(tensors[at], originals[at], source) for at in free}
-        return {at: values for at, values in found.items() if values is not None}
+        free = [position for position in self.axis.places if position == self.anchor or tensors[position].requires_grad]
+        found = {position: _other_values(tensors[position], originals[position], source) for position in free}
+        return {position: values for position, values in found.items() if values is not None}
 
     def with_other_values(self, call: FunctionInput, is_kept: Callable[[int, Tensor], Tensor]) -> FunctionInput:
-        """`is_kept(position, tensor)` gives the mask of the elements of that tensor which stay."""
+        """Returns the call with other values, except where the mask `is_kept(position, tensor)` is True."""
         tensors = call_tensors(call)
-        for at, values in self.replacements.items():
-            tensors[at] = torch.where(is_kept(at, tensors[at]), tensors[at], values.to(tensors[at].device))
+        for position, values in self.replacements.items():
+            tensors[position] = torch.where(
+                is_kept(position, tensors[position]), tensors[position], values.to(tensors[position].device)
+            )
         return with_tensors(call, tensors)
 
     def with_other_positions(self, call: FunctionInput, changed: Tensor) -> FunctionInput:
-        """`changed` is a mask over the positions."""
-        return self.with_other_values(call, lambda at, tensor: along(~changed, self.axis.places[at][0], tensor))
+        """Returns the call with other values at the positions where the mask `changed` is True."""
+        return self.with_other_values(
+            call, lambda position, tensor: along(~changed, self.axis.places[position][0], tensor)
+        )

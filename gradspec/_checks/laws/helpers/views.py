@@ -16,7 +16,7 @@ def widened(trial: Trial) -> Trial:
     """Returns the trial in float64 if the module runs in that. It records its random numbers, if it draws any."""
     wide = trial.varied(IN_FLOAT64, under(Widen))
     if torch.float64 in trial.device.missing_dtypes or wide.probing.attempt() is None:
-        trial.probing.step()  # A module that fails in its own dtype is at fault.
+        trial.probing.step()  # If it raises in its own dtype too, that is the failure.
         reason = f"compared at the rounding of {dtype_name(trial.dtype)}, since it does not run in float64"
         trial.waive("no_float64", reason)
         wide = trial
