@@ -157,7 +157,11 @@ def test_a_report_of_an_earlier_release_can_be_drafted(folder):
 
 @pytest.mark.parametrize(
     ("line", "cause"),
-    [('kind = "wrong_gradeint"', "did you mean 'wrong_gradient'"), ('status = "passed"', "'warning' or 'error'")],
+    [
+        ('kind = "wrong_gradeint"', "did you mean 'wrong_gradient'"),
+        ('status = "passed"', "'warning' or 'error'"),
+        ('exception = ""', "is empty"),
+    ],
 )
 def test_a_mistyped_fact_is_rejected(folder, line, cause):
     write("known.toml", OLD_DRAFT.format(action="xfail") + line)

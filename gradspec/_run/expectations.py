@@ -34,7 +34,9 @@ def _word(key: str, value: Any) -> str:
 
 
 def _single_spaced(key: str, value: Any) -> str:
-    return " ".join(_single(key, value).split())
+    if not _single(key, value).strip():
+        raise UsageError(f"{key} is empty; leave the key out to accept any")
+    return " ".join(value.split())
 
 
 def _status(key: str, value: Any) -> str:
