@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import enum
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from inspect import Parameter
 from typing import Any
 
@@ -12,7 +12,7 @@ import attrs
 from torch import nn
 
 from gradspec._authoring.sampling import input_values, option_values
-from gradspec._authoring.sampling.hints import distinct
+from gradspec._authoring.sampling.hints import attributes_read_by, distinct
 from gradspec._authoring.sampling.input_values import Shape, main_shape, reshaped, resized, specs_in
 from gradspec._authoring.sampling.interface import Guess, Interface, is_required
 from gradspec._authoring.sampling.option_values import Sizes, annotation_text, is_flag
@@ -20,8 +20,6 @@ from gradspec._core import trees
 
 _DROP_RATE = 0.25
 _LONGEST_VALUE = 24
-# These options concern the process or other machines, or they only print.
-_NOT_VARIED = re.compile(r"verbose|debug|compile|jit|script|cuda|gpu|distributed|(^|_)sync|ddp|progress|path|(^|_)dir")
 _COUNT_NAME = re.compile(r"stride|dilation|groups$|heads$|depth$|layers$|blocks$|codebooks$|radix")
 _MASK_NAME = re.compile(r"mask")
 
@@ -110,8 +108,9 @@ Setting = tuple[Any, Validity]
 
 def _numbers_near(interface: Interface, parameter: Parameter, current: int | float) -> Iterator[Setting]:
     name = parameter.name
-    yield from ((value, Validity.STATED) for value in interface.hints.documented_range(name))
     is_fraction = isinstance(current, float) or "float" in annotation_text(parameter)
+    if not is_fraction:
+        yield from ((value, Validity.STATED) for value in interface.hints.documented_range(name))
     if option_values.DROP_RATE_NAME.search(name) and current == 0:
         yield _DROP_RATE, Validity.PLAUSIBLE
         return
@@ -159,10 +158,11 @@ def _is_large_default(parameter: Parameter) -> bool:
     return bool(option_values.SIZE_NAME.search(parameter.name)) and not is_small
 
 
-def _option_changes(interface: Interface, base: Guess, sizes: Sizes) -> Iterator[list[Change]]:
+def _option_changes(interface: Interface, base: Guess, sizes: Sizes, layers: Iterable[type]) -> Iterator[list[Change]]:
+    # A config serves a whole model, so only the fields that these layers read are options of this module.
+    fields_read = frozenset().union(*map(attributes_read_by, layers))
     for name, parameter in interface.options(base.init).items():
-        is_left_alone = _NOT_VARIED.search(name) or option_values.DOWNLOAD_NAME.search(parameter.name)
-        if is_left_alone or not interface.is_used(name):
+        if option_values.is_left_alone(parameter) or ("." in name and parameter.name not in fields_read):
             continue
         current = base.init.get(name, parameter.default)
         if current is None and option_values.OUTPUT_WIDTH_NAME.search(parameter.name):
@@ -186,7 +186,7 @@ def _argument_changes(interface: Interface, base: Guess, sizes: Sizes) -> Iterat
     shape = main_shape(base) or (option_values.BATCH,)
     for name, parameter in interface.arguments.items():
         current = given.get(name, parameter.default)
-        if _NOT_VARIED.search(name) or (specs_in(current) and is_required(parameter)):
+        if option_values.is_left_alone(parameter) or (specs_in(current) and is_required(parameter)):
             continue
         groups = _settings_of(interface, parameter, current, sizes)
         if current is None and not is_flag(parameter):
@@ -259,12 +259,13 @@ def _other_spec(leaf: Any) -> Any:
     return attrs.evolve(leaf) if specs_in(leaf) else leaf
 
 
-def changes_for(interface: Interface, base: Guess, sizes: Sizes) -> list[list[Change]]:
+def changes_for(interface: Interface, base: Guess, sizes: Sizes, layers: Iterable[type]) -> list[list[Change]]:
     """Return the changes to try. Each inner list holds alternatives, of which the first that works is enough.
 
-    Flags and stated choices come first, since they find the most bugs and the time may run out.
+    Flags and stated choices come first, since they find the most bugs and the time may run out. `layers` are the
+    classes of the module and its submodules.
     """
-    groups = list(_option_changes(interface, base, sizes))
+    groups = list(_option_changes(interface, base, sizes, layers))
     if base.inputs is not None:
         groups += [*_argument_changes(interface, base, sizes), *_size_changes(base), *_rank_changes(base)]
         groups += _length_changes(base)

@@ -61,7 +61,9 @@ def _constants(node: ast.AST, scope: dict[str, Any]) -> list[Any]:
         value = _named_constant(node, scope)
     members = sorted(value, key=repr) if isinstance(value, _COLLECTIONS) else [value]
     plain = [member.value if isinstance(member, enum.Enum) else member for member in members]
-    return [member for member in plain[:_MOST_CHOICES] if member is None or type(member) in (str, int, float, bool)]
+    if len(plain) > _MOST_CHOICES:
+        return []
+    return [member for member in plain if member is None or type(member) in (str, int, float, bool)]
 
 
 def _named_constant(node: ast.AST, scope: dict[str, Any]) -> Any:
@@ -121,11 +123,24 @@ def _comparisons_in_file(module_name: str) -> dict[str, list[Any]]:
     return _comparisons_in(_syntax_tree(module_name), vars(sys.modules[module_name]))
 
 
-@functools.lru_cache(maxsize=64)
-def attributes_read_in_file(module_name: str) -> frozenset[str]:
-    """Return the names of the attributes that a module's code reads on any object."""
-    nodes = [node for node in ast.walk(_syntax_tree(module_name)) if isinstance(node, ast.Attribute)]
+@functools.lru_cache(maxsize=1024)
+def _class_node(kind: type) -> ast.ClassDef | None:
+    classes = (node for node in ast.walk(_syntax_tree(kind.__module__)) if isinstance(node, ast.ClassDef))
+    return next((node for node in classes if node.name == kind.__name__), None)
+
+
+@functools.lru_cache(maxsize=1024)
+def attributes_read_by(kind: type) -> frozenset[str]:
+    """Return the names of the attributes that the code of a class and its bases reads on any object."""
+    trees = [tree for base in kind.__mro__ if base.__module__ == kind.__module__ and (tree := _class_node(base))]
+    nodes = [node for tree in trees for node in ast.walk(tree) if isinstance(node, ast.Attribute)]
     return frozenset(node.attr for node in nodes if isinstance(node.ctx, ast.Load))
+
+
+@functools.lru_cache(maxsize=1024)
+def _comparisons_in_class(kind: type) -> dict[str, list[Any]]:
+    scope = vars(sys.modules[kind.__module__]) | {"self": kind, "cls": kind}
+    return _comparisons_in(_class_node(kind) or ast.Pass(), scope)
 
 
 def is_imported_in_file(module_name: str, name: str) -> bool:
@@ -176,16 +191,14 @@ class Hints:
             self._read(base)
 
     def _read(self, base: type) -> None:
-        classes = [node for node in ast.walk(_syntax_tree(base.__module__)) if isinstance(node, ast.ClassDef)]
-        node = next((node for node in classes if node.name == base.__name__), None)
+        node = _class_node(base)
         for owner in (base, vars(base).get("__init__"), vars(base).get("forward")):
             if owner is not None and (node is not None or base is self._kind):
                 self._docstrings.append(inspect.cleandoc(owner.__doc__ or ""))
         if node is None:
             return
         self._nodes.append(node)
-        scope = vars(sys.modules[base.__module__]) | {"self": self._kind, "cls": self._kind}
-        for name, values in _comparisons_in(node, scope).items():
+        for name, values in _comparisons_in_class(base).items():
             self._comparisons.setdefault(name, []).extend(values)
 
     def _methods(self) -> Iterator[ast.FunctionDef]:
@@ -223,7 +236,8 @@ class Hints:
         """Return the whole numbers of a short range that the docstring allows, as in "in range [3, 5]"."""
         found = _DOCUMENTED_RANGE.search(self.description(name))
         values = range(int(found[1]), int(found[2]) + 1) if found else range(0)
-        return list(values) if len(values) <= _MOST_CHOICES else []
+        # A range from 0 mostly describes a fraction, or leaves out its ends.
+        return list(values) if len(values) <= _MOST_CHOICES and 0 not in values else []
 
     def stated_rank(self, name: str) -> int | None:
         """Return the number of axes that forward unpacks or asserts for an argument, or else that it documents."""

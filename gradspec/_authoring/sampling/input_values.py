@@ -12,7 +12,7 @@ import torch
 from torch import nn
 
 from gradspec._authoring.sampling import option_values
-from gradspec._authoring.sampling.hints import distinct
+from gradspec._authoring.sampling.hints import attributes_read_by, distinct
 from gradspec._authoring.sampling.interface import EXTRA, Guess, Interface, is_required, untyped
 from gradspec._authoring.sampling.option_values import BATCH, COLUMNS, ROWS, TOKENS, Sizes, annotation_text
 from gradspec._authoring.stand_ins import GIVEN_DATA
@@ -24,6 +24,7 @@ _RANK_OF_LAYER = {"1d": 3, "2d": 4, "3d": 5}
 # Networks that halve their input several times need these.
 _LARGER_PLANES = ((12, 18), (16, 24), (32, 32), (64, 64))
 _EDGES = 11
+_GRAPH_ARGUMENT = r"edge_index|batch|ptr|type_vec|node_type"
 
 
 @attrs.frozen
@@ -93,6 +94,10 @@ def _ranks(interface: Interface, layer: FirstLayer) -> list[int]:
     named = re.search(r"[123]d", interface.kind.__name__.lower())
     stated = interface.hints.stated_rank(next(iter(interface.arguments), ""))
     hinted = [stated, _RANK_OF_LAYER[named[0]] if named else None, layer.rank, 3 if layer.is_embedding else None]
+    # A graph's nodes, like the factors of a matrix product, are rows of features.
+    is_graph = any(re.fullmatch(_GRAPH_ARGUMENT, name) for name in interface.arguments)
+    if is_graph or (layer.rank is None and attributes_read_by(interface.kind) & {"mm", "t", "T"}):
+        hinted.insert(0 if is_graph else 2, 2)
     return distinct([*filter(None, hinted), 4, 3, 2, 5, 1])
 
 
@@ -126,7 +131,7 @@ def main_shapes(interface: Interface, guess: Guess, sizes: Sizes, layer: FirstLa
     def unlikeliness(choice: tuple[int, int, Shape]) -> float:
         rank, width, plane = choice
         # Changing one thing is likelier to help than changing two, so each change has a price of its own.
-        places = (ranks.index(rank), 1.5 * widths.index(width), 1.5 * planes.index(plane))
+        places = (0.3 * ranks.index(rank), 1.5 * widths.index(width), 1.5 * planes.index(plane))
         return sum(place + 2 for place in places if place)
 
     likely = sorted(choices, key=unlikeliness)
@@ -178,8 +183,8 @@ def _tensors(name: str, shape: Shape, width: int) -> list[Any]:
         r"^rois?$|boxes$": lambda: [torch.tensor([[0, 0.3, 0.6, 3.4, 2.7], [0, 1.2, 0.4, 4.6, 2.3]]), signed],
         r"emb$|^cond|^t$|^pooled": lambda: [randn(batch, width), signed, randn(batch)],
         r"rope|rotary|freqs|position_emb|^(cos|sin)$": lambda: [
-            randn(tokens[1], width // 2),
             randn(*tokens, width // 2),
+            randn(tokens[1], width // 2),
         ],
         r"im(g|age)\d?$|rgb|prob|var$|sigma|std|depth|weights?$": lambda: [
             unit,
@@ -210,17 +215,26 @@ def _sizes_for(parameter: Parameter, shape: Shape) -> list[Any]:
     return []
 
 
+def _is_object(annotation: str) -> bool:
+    """Return whether an annotation names only classes that we cannot make, such as a cache or a generator."""
+    return bool(annotation) and not re.search(r"tensor|any|list|tuple|sequence|dict|mapping|array|adj|\bt\b", annotation)
+
+
 def values_for(interface: Interface, parameter: Parameter, shape: Shape, sizes: Sizes) -> list[Any]:
     """Return the values to try for an argument of forward, given the shape of the main input."""
     annotation = annotation_text(parameter)
     if option_values.is_flag(parameter):
         return [True, False]
+    if option_values.takes_function(parameter):
+        return option_values.values_for(interface, parameter, sizes)
     numbers = _sizes_for(parameter, shape)
     is_plain = re.search(r"\b(int|float|str|literal|size)\b", annotation) and "tensor" not in annotation
     if is_plain or option_values.stated_choices(interface, parameter):
         is_single = annotation in ("int", "optional[int]", "int | none")
         numbers = [value for value in numbers if isinstance(value, int) == is_single] or numbers
         return [*numbers, *option_values.values_for(interface, parameter, sizes)]
+    if _is_object(annotation):
+        return [None]
     tensors = _tensors(parameter.name, shape, sizes.width)
     pairs = [list(pair) for pair in zip(tensors, _tensors(parameter.name, shape, sizes.width), strict=True)]
     container = re.match(r"(?:optional\[)?(list|sequence|iterable|tuple|dict|mapping)", annotation)

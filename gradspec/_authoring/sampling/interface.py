@@ -19,7 +19,7 @@ import attrs
 from torch import nn
 
 from gradspec._authoring.construction import PLACEMENT
-from gradspec._authoring.sampling.hints import Hints, attributes_read_in_file, distinct
+from gradspec._authoring.sampling.hints import Hints, distinct
 from gradspec._authoring.source import Group, Writer
 from gradspec._core.calls import FunctionInput
 from gradspec._core.signatures import signature_of
@@ -167,11 +167,6 @@ class Interface:
         if config.kind is SimpleNamespace:
             return {field: untyped(field) for field in self.hints.attributes_read_from(name)}
         return {field: parameter for field, parameter in config_fields(config.kind).items() if field not in PLACEMENT}
-
-    def is_used(self, name: str) -> bool:
-        """Return False for a field of a config that the file of the class never reads."""
-        _, dot, field = name.rpartition(".")
-        return not dot or field in attributes_read_in_file(self.kind.__module__)
 
     def config_classes(self, parameter: Parameter) -> list[type]:
         """Return the config classes that may suit a parameter, the likeliest first. There are none for a plain one."""

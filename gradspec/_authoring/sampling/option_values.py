@@ -8,6 +8,7 @@ from inspect import Parameter
 from typing import Any
 
 import attrs
+import torch
 from torch import nn
 
 from gradspec._authoring.sampling.hints import annotated_choices, distinct
@@ -30,6 +31,9 @@ SPATIAL_NAME = re.compile(r"(window|patch|kernel|img|image|feat|input|grid|spati
 DROP_RATE_NAME = re.compile(r"drop|^p$")
 #: Such an option makes the constructor download weights.
 DOWNLOAD_NAME = re.compile(r"pre_?train|download|load_weights|^weights$|(encoder|backbone)_weights")
+# These options concern the process, files or other machines, or they only print.
+_ENVIRONMENT_NAME = re.compile(r"verbose|debug|compile|jit|script|cuda|gpu|distributed|(^|_)(sync|dir|file)|ddp|progress")
+_PATH_NAME = re.compile(r"(?<!drop_)path$")
 _SPATIAL_RANK_NAME = re.compile(r"^(spatial_dims?|n_?dims?|num_spatial_dims|dimensions|dims)$")
 _LAYER_NAME = (
     r"(^|(?<!^d)_)(backbone|base|model|module|fn|net|nn|layer|block|encoder|decoder|mlp|branch|head|body)s?\d?$"
@@ -75,6 +79,18 @@ def annotation_text(parameter: Parameter) -> str:
 def is_flag(parameter: Parameter) -> bool:
     text = re.sub(r"optional|none(type)?|union|[\[\]|, ]", "", annotation_text(parameter))
     return text == "bool" or isinstance(parameter.default, bool)
+
+
+def is_left_alone(parameter: Parameter) -> bool:
+    """Return whether a parameter keeps its first value, because another would need more than this process."""
+    return any(pattern.search(parameter.name) for pattern in (_ENVIRONMENT_NAME, _PATH_NAME, DOWNLOAD_NAME))
+
+
+def takes_function(parameter: Parameter) -> bool:
+    """Return whether the annotation asks for a function, and not for something that builds a layer."""
+    annotation = annotation_text(parameter)
+    is_callable = re.match(r"(optional\[|union\[)?callable", annotation) is not None
+    return is_callable and "module" not in annotation and not re.search(r"layer|cls|class", parameter.name)
 
 
 def _layers(width: int) -> list[Any]:
@@ -154,9 +170,14 @@ def values_for(interface: Interface, parameter: Parameter, sizes: Sizes) -> list
         return [True, False]
     if choices := stated_choices(interface, parameter):
         return choices
+    if takes_function(parameter):
+        return [torch.sigmoid, nn.functional.mse_loss, *_layer_classes(parameter.name)]
+    if re.fullmatch(r"(tensor|ndarray|union|optional|none|[\[\]|, ])+", annotation):
+        shapes = [(sizes.width,), (1,), (BATCH,), (sizes.width, sizes.width), (1, 3, 3)]
+        return [rand(*shape, low=0.25, high=0.75) for shape in shapes]
     values = _by_name(parameter.name, sizes)
     takes_number = re.search(r"\b(int|float|tensor)\b", annotation)
-    if re.search(r"\btype\b|callable", annotation) and not takes_number:
+    if re.search(r"\btype\b|callable", annotation) and not re.search(r"(^|\| )(int|float)\b", annotation):
         return distinct([*_layer_classes(parameter.name), *_layers(sizes.width)])
     if "module" in annotation and not takes_number:
         layers = [value for value in values if isinstance(value, nn.Module)] or _layers(sizes.width)

@@ -22,6 +22,9 @@ _LARGEST_SIZE = 1024
 _MOST_NUMBERS = 8
 # Later shapes are unlikely for an input other than the main one.
 _SHAPES_FOR_OTHER_INPUTS = 12
+# One for each usual layout of each rank.
+_LIKELY_SHAPES = 10
+_MENTIONS_INTEGERS = re.compile(r"Long|LongTensor|int64|integer|indices|[Bb]ool")
 _MENTIONS_NONE = re.compile(r"None|required|must (be|specify|provide|pass)|provided|specified|missing")
 
 
@@ -32,6 +35,8 @@ def _interleaved(sources: Iterable[Iterable[Guess]]) -> Iterator[Guess]:
 
 
 def _numbers_in(message: str) -> list[int]:
+    """Return the sizes that a message mentions, without the numbers of axes."""
+    message = re.sub(r"(at|in) (non-singleton )?dim(ension)? -?\d|mat[12]|tensor number \d", "", message)
     numbers = distinct(map(int, re.findall(r"(?<![\d.])\d{1,9}(?!\.?\d)", message)))
     return [number for number in numbers if 0 < number <= _LARGEST_SIZE][:_MOST_NUMBERS]
 
@@ -98,8 +103,11 @@ class Repairs:
         suspects = [name for name in reversed(names) if name in crash.words]
         if attempt.stage >= Stage.OUTPUT:
             yield from self._other_ranges(guess)
+        if _MENTIONS_INTEGERS.search(crash.summary):
+            yield from _interleaved(self._other_kinds(guess, name) for name in distinct([*suspects, *names]))
+        yield from self._other_main_shapes(guess, shapes[:_LIKELY_SHAPES])
         one_at_a_time = [self._other_values(guess, name, shapes) for name in distinct([*suspects, *reversed(names)])]
-        sources = [self._other_main_shapes(guess, shapes), self._resized_inputs(guess, crash, suspects)]
+        sources = [self._resized_inputs(guess, crash, suspects), self._other_main_shapes(guess, shapes)]
         yield from _interleaved([*sources, *one_at_a_time])
 
     def _other_main_shapes(self, guess: Guess, shapes: list[Shape]) -> Iterator[Guess]:
@@ -112,6 +120,12 @@ class Repairs:
         for position in (1, 2):
             values = {name: self._values(name, main_shape(guess)) for name in self._free(guess.inputs or ())}
             yield guess.with_inputs({name: each[position] for name, each in values.items() if each[position:]})
+
+    def _other_kinds(self, guess: Guess, name: str) -> Iterator[Guess]:
+        """Give one argument integers or a mask in place of floating-point values."""
+        values = self._values(name, main_shape(guess))
+        discrete = [value for value in values if any(spec.kind in ("integer", "mask") for spec in specs_in(value))]
+        return (guess.with_inputs({name: value}) for value in discrete)
 
     def _other_values(self, guess: Guess, name: str, shapes: list[Shape]) -> Iterator[Guess]:
         """Change one argument: its kind of value first, and then its shape."""
@@ -134,7 +148,8 @@ class Repairs:
         present = distinct(size for spec in specs_in(inputs) for size in spec.shape[1:] or spec.shape)
         olds = [size for size in present if size in numbers] or [size for size in present if size == self.sizes.width]
         for old, new in itertools.product(olds, reversed(numbers)):
-            if old == new:
+            # A size of 1 makes most mismatches go away by broadcasting, and leaves a sample that checks little.
+            if old == new or (new == 1 and crash.cause is not Cause.REJECTED):
                 continue
             yield guess.with_inputs(resized(inputs, old, new))
             for name in distinct([*suspects, *inputs]) if len(inputs) > 1 else ():
@@ -146,7 +161,7 @@ class Repairs:
         options = self.interface.options(guess.init)
         if self.interface.takes_other_options:
             options |= {name: untyped(name, None) for name in crash.inner_options if name not in options}
-        free = [name for name in self._free(options) if not option_values.DOWNLOAD_NAME.search(name)]
+        free = [name for name in self._free(options) if not option_values.is_left_alone(options[name])]
         named = [name for name in free if options[name].name in crash.words or name in crash.inner_options]
         unset = [name for name in free if guess.init.get(name, options[name].default) is None]
         if not _MENTIONS_NONE.search(crash.summary):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator, Sequence
 
 import attrs
 
@@ -15,6 +15,9 @@ from gradspec._authoring.sampling.repairs import Repairs
 _ATTEMPTS_FOR_A_PLAN = 250
 # A sample whose gradient is zero is kept if this many more attempts find no better one.
 _ATTEMPTS_FOR_A_SLOPE = 25
+_MOST_SEEDS_REPAIRED = 3
+# A message that quotes the shape differs for every guess. Without a limit, such attempts would share out all turns.
+_MOST_EQUALLY_FAR = 12
 
 
 def attempts_from(runner: Runner, start: Attempt, repairs: Repairs) -> Iterator[Attempt]:
@@ -36,7 +39,8 @@ def attempts_from(runner: Runner, start: Attempt, repairs: Repairs) -> Iterator[
         yield attempt
         # An attempt that fails like an earlier one has the same repairs, and would only crowd out the others.
         failure = (attempt.progress, attempt.crash and attempt.crash.summary)
-        if failure not in failures:
+        equally_far = sum(progress == attempt.progress for progress, _ in failures)
+        if failure not in failures and equally_far < _MOST_EQUALLY_FAR:
             failures.add(failure)
             open_attempts.append((attempt, repairs.of(attempt)))
 
@@ -77,13 +81,13 @@ class Found:
     at_defaults: Attempt
 
 
-def search(runner: Runner, seeds: Iterable[Guess] = ()) -> Found:
-    """Search from the given guesses, and then from first guesses of growing size."""
+def search(runner: Runner, seeds: Sequence[Guess] = (), plans: Sequence[Sizes] = SIZE_PLANS) -> Found:
+    """Take a seed that works. Otherwise search from a first guess for each plan, and then from the seeds."""
     interface = runner.interface
-    seeded = [runner.attempt(seed) for seed in seeds]
-    furthest_seed = sorted(seeded, key=lambda attempt: not attempt.works)[:1]
-    starts = [(attempt.guess, SIZE_PLANS[0]) for attempt in furthest_seed]
-    starts += [(Guess(first_options(interface, sizes)), sizes) for sizes in SIZE_PLANS]
+    working_seed = next((seed for seed in seeds if runner.attempt(seed).works), None)
+    starts = [] if working_seed is None else [(working_seed, Sizes())]
+    starts += [(Guess(first_options(interface, sizes)), sizes) for sizes in plans]
+    starts += [(seed, Sizes()) for seed in seeds[:_MOST_SEEDS_REPAIRED]]
     failed: list[tuple[Attempt, Sizes]] = []
     for guess, sizes in starts:
         repairs = Repairs(interface, sizes, flips_flags=False)
@@ -95,5 +99,5 @@ def search(runner: Runner, seeds: Iterable[Guess] = ()) -> Found:
         if runner.is_exhausted:
             break
     at_defaults, sizes = max(failed, key=lambda pair: pair[0].stage)
-    best = repaired(runner, at_defaults, Repairs(interface, sizes), 2 * _ATTEMPTS_FOR_A_PLAN)
+    best = repaired(runner, at_defaults, Repairs(interface, sizes), _ATTEMPTS_FOR_A_PLAN)
     return Found(best, sizes, at_defaults)

@@ -21,7 +21,7 @@ from gradspec._authoring.sampling.search import repaired
 # search for one that does. Other changes get a short search, which is only there to reach their branches.
 _REPAIRS_BEFORE_A_FINDING = 120
 _REPAIRS_FOR_BRANCHES = 16
-_MOST_PAIRS = 300
+_MOST_PAIRS = 150
 # A residual connection cannot change the width, and its authors seldom check that.
 _RESIDUAL_MISMATCH = re.compile(r"must match the size of tensor|doesn't match the broadcast shape")
 _WIDE_SIZES = SIZE_PLANS[3]
@@ -59,7 +59,8 @@ class Variation:
     def run(self) -> Variation:
         """Try the single changes, and then pairs of them."""
         self._features |= self.base.features
-        for alternatives in changes_for(self.runner.interface, self.base.guess, self.sizes):
+        layers = [feature for feature in self.base.features if isinstance(feature, type)]
+        for alternatives in changes_for(self.runner.interface, self.base.guess, self.sizes, layers):
             if self.runner.is_exhausted:
                 self.is_cut_short = True
                 break
@@ -101,7 +102,11 @@ class Variation:
         elif change.aspect is Aspect.BATCH_SIZE and attempt.crash.cause is not Cause.NOT_FINITE:
             batch = main_shape(self.base.guess)[0]
             has_row_for_each = any(shape[:1] == (batch,) for shape in self.base.output_shapes)
-            is_valid = has_row_for_each and (attempt.stage is Stage.TRAIN_MODE or self._has_working(Aspect.BATCH_SIZE))
+            if main_shape(attempt.guess)[0] == 1:  # Training may rightly need statistics over several rows.
+                is_batch_axis = attempt.stage is Stage.EVAL_MODE and self._has_working(Aspect.BATCH_SIZE)
+            else:  # Eval mode has accepted this size.
+                is_batch_axis = attempt.stage is Stage.TRAIN_MODE
+            is_valid = has_row_for_each and is_batch_axis
         else:
             is_valid = False
         return attrs.evolve(change, validity=Validity.STATED) if is_valid else change
@@ -113,9 +118,11 @@ class Variation:
         partners = [tried.change for tried in singles if tried.change.validity is Validity.STATED]
         partners += [change for change in openers if change not in partners]
         partners += [attrs.evolve(change, validity=Validity.GUESSED) for change in self._rejected]
-        openers.sort(key=lambda change: not change.inputs)
+        of_shapes = [opener for opener in openers if opener.alters_shapes]
+        # Along the diagonals, so that the limit on pairs leaves no change without partners.
+        places = sorted(itertools.product(range(len(openers)), range(len(partners))), key=sum)
         done: set[frozenset[str]] = set()
-        for opener, partner in itertools.product(openers, partners):
+        for opener, partner in [*itertools.product(of_shapes, partners), *((openers[i], partners[j]) for i, j in places)]:
             labels = frozenset(opener.labels + partner.labels)
             # Two changes of the inputs seldom fit each other.
             if opener.overlaps(partner) or (opener.alters_shapes and partner.inputs) or labels in done:

@@ -14,7 +14,7 @@ from gradspec._authoring.rehearsal import rehearsed
 from gradspec._authoring.sampling.attempts import MOST_WEIGHTS_AT_ALL, Attempt, Runner, Stage
 from gradspec._authoring.sampling.crashes import Cause
 from gradspec._authoring.sampling.interface import Config, Guess, Interface
-from gradspec._authoring.sampling.option_values import Sizes, stated_choices
+from gradspec._authoring.sampling.option_values import SIZE_PLANS, Sizes, stated_choices
 from gradspec._authoring.sampling.search import Found, search
 from gradspec._authoring.sampling.varied_samples import sample_of, varied_samples
 from gradspec._authoring.scan.discovery import Contents
@@ -61,10 +61,10 @@ def _is_library_at_fault(interface: Interface, attempt: Attempt) -> bool:
     return attempt.crash.cause is Cause.MISTAKE or (attempt.crash.cause is Cause.ACCIDENT and only_in_training)
 
 
-def _searched(interface: Interface, seeds: Sequence[Guess]) -> Found:
-    found = search(Runner(interface, _CPU_SECONDS), seeds)
+def _searched(interface: Interface, seeds: Sequence[Guess], plans: Sequence[Sizes]) -> Found:
+    found = search(Runner(interface, _CPU_SECONDS), seeds, plans)
     if found.best.crash is not None and found.best.crash.is_too_large:
-        return search(Runner(interface, 2 * _CPU_SECONDS, most_weights=MOST_WEIGHTS_AT_ALL), seeds)
+        return search(Runner(interface, 2 * _CPU_SECONDS, most_weights=MOST_WEIGHTS_AT_ALL), seeds, plans)
     return found
 
 
@@ -74,7 +74,8 @@ def with_first_sample(scanned: Scanned) -> Scanned:
     seeds = taught_guesses(interface, scanned.teachers) if scanned.teachers else documented_guesses(interface)
     if scanned.teachers and not seeds:
         return scanned
-    found = _searched(interface, seeds)
+    # A class gets teachers only after the plans have failed.
+    found = _searched(interface, seeds, () if scanned.teachers else SIZE_PLANS)
     crashes = not found.best.works and _is_library_at_fault(interface, found.at_defaults)
     attempt = found.at_defaults if crashes else found.best
     if scanned.teachers and not attempt.works:
@@ -133,6 +134,3 @@ def scanned_drafts(contents: Contents, run_step: Stepper) -> list[Draft]:
     remaining = [state[draft.key] for draft in unsolved]
     vary([scanned for scanned in remaining if not scanned.draft.problem or scanned.crashes or scanned.is_built])
     return [state[draft.key].draft for draft in contents.drafts]
-
-
-classes_in = guessed = None
