@@ -39,7 +39,10 @@ _NO_BACKWARD = re.compile(r"no autograd formula|derivative for .* not implemente
 
 def _holds(check: str, module: nn.Module, call: FunctionInput, **options: Any) -> bool:
     """Return whether a check passes on the module and the call, with these options on the entry."""
-    entry = instance_entry(module, call, **options)
+    try:
+        entry = instance_entry(module, call, **options)
+    except Exception:  # The module cannot be copied, which the check `deepcopy` reports.
+        return False
     run_options = Options(checks=check, devices="cpu")
     (test,) = plan(entry, run_options)
     # Where a fact fails, nobody asks in which submodule.
@@ -85,11 +88,10 @@ class _FindDraws(FunctionMode):
 
 def is_random_on_purpose(module: nn.Module, call: FunctionInput) -> bool:
     """Return whether eval mode is random as an augmentation or a sampler is. A dropout in eval mode may be a bug."""
-    evaluated = clone_module(module).eval()
     draws = _FindDraws()
     with contextlib.suppress(Exception), freeze_rng_state(), torch.no_grad(), draws:
-        invoke(evaluated, copy_call(call))
-    layers = [type(each).__name__ for each in evaluated.modules() if not type(each).__module__.startswith("torch.")]
+        invoke(clone_module(module).eval(), copy_call(call))
+    layers = [type(layer).__name__ for layer in module.modules() if not type(layer).__module__.startswith("torch.")]
     is_dropout = any(map(_DROPOUT_FUNCTION.search, draws.names)) or any(map(_DROPOUT_LAYER.search, layers))
     return bool(draws.names) and not is_dropout
 

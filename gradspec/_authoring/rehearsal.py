@@ -53,6 +53,12 @@ def _working_use(maker: Maker, sample: Sample, dtype: torch.dtype, draws: int = 
     return module, call
 
 
+def _unused_copy(maker: Maker, sample: Sample, use: Use, dtype: torch.dtype) -> Use:
+    """Return the use with a module that has not been called, since a call may leave state that cannot be copied."""
+    module = built(maker, evaluated(sample.init), dtype)
+    return use if any(map(nn.parameter.is_lazy, module.parameters())) else (module, use[1])
+
+
 def _is_unwieldy(sample: Sample) -> bool:
     return sample.size > _SMALL or (sample.inputs is not None and len(sample.inputs.flat()) > _SHORT)
 
@@ -112,6 +118,7 @@ def _with_varied(draft: Draft, maker: Maker, varied: VariedSamples, dtype: torch
         except Exception:  # It worked on one draw of its inputs only.
             continue
         if not sample.options.get("quick"):
+            use = _unused_copy(maker, sample, use, dtype)
             sample = _with_options(sample, facts.declarations_of(use[0]))
             if "batch_dim" in options and not facts.has_batch_axis(use, options["batch_dim"]):
                 sample = _with_options(sample, {"batched": False})
@@ -136,7 +143,7 @@ def _with_varied(draft: Draft, maker: Maker, varied: VariedSamples, dtype: torch
 
 def _finished(draft: Draft, maker: Maker, kept: list[tuple[Sample, Use]], dtype: torch.dtype, sizes: Sizes) -> Draft:
     samples = [sample for sample, _ in kept]
-    uses = [use for _, use in kept]
+    uses = [_unused_copy(maker, sample, use, dtype) for sample, use in kept]
     options = facts.facts_of(uses, is_small=_is_small(*uses[0]))
     draft = attrs.evolve(draft, samples=samples, options=options, problem="")
     varied = VariedSamples()

@@ -217,7 +217,9 @@ def _sizes_for(parameter: Parameter, shape: Shape) -> list[Any]:
 
 def _is_object(annotation: str) -> bool:
     """Return whether an annotation names only classes that we cannot make, such as a cache or a generator."""
-    return bool(annotation) and not re.search(r"tensor|any|list|tuple|sequence|dict|mapping|array|adj|\bt\b", annotation)
+    return bool(annotation) and not re.search(
+        r"tensor|any|list|tuple|sequence|dict|mapping|array|adj|\bt\b", annotation
+    )
 
 
 def values_for(interface: Interface, parameter: Parameter, shape: Shape, sizes: Sizes) -> list[Any]:

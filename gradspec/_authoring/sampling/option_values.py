@@ -32,7 +32,9 @@ DROP_RATE_NAME = re.compile(r"drop|^p$")
 #: Such an option makes the constructor download weights.
 DOWNLOAD_NAME = re.compile(r"pre_?train|download|load_weights|^weights$|(encoder|backbone)_weights")
 # These options concern the process, files or other machines, or they only print.
-_ENVIRONMENT_NAME = re.compile(r"verbose|debug|compile|jit|script|cuda|gpu|distributed|(^|_)(sync|dir|file)|ddp|progress")
+_ENVIRONMENT_NAME = re.compile(
+    r"verbose|debug|compile|jit|script|cuda|gpu|distributed|(^|_)(sync|dir|file)|ddp|progress"
+)
 _PATH_NAME = re.compile(r"(?<!drop_)path$")
 _SPATIAL_RANK_NAME = re.compile(r"^(spatial_dims?|n_?dims?|num_spatial_dims|dimensions|dims)$")
 _LAYER_NAME = (

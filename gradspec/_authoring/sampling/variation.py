@@ -122,7 +122,10 @@ class Variation:
         # Along the diagonals, so that the limit on pairs leaves no change without partners.
         places = sorted(itertools.product(range(len(openers)), range(len(partners))), key=sum)
         done: set[frozenset[str]] = set()
-        for opener, partner in [*itertools.product(of_shapes, partners), *((openers[i], partners[j]) for i, j in places)]:
+        for opener, partner in [
+            *itertools.product(of_shapes, partners),
+            *((openers[i], partners[j]) for i, j in places),
+        ]:
             labels = frozenset(opener.labels + partner.labels)
             # Two changes of the inputs seldom fit each other.
             if opener.overlaps(partner) or (opener.alters_shapes and partner.inputs) or labels in done:
