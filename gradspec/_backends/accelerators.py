@@ -83,8 +83,8 @@ class Cuda(Device):
             yield
 
     def kernels_for(self, module: nn.Module) -> AbstractContextManager[Any]:
-        """cuDNN's recurrent layers have no backward in eval mode."""
-        needs_native = any(isinstance(each, nn.RNNBase) and not each.training for each in module.modules())
+        """Turn cuDNN off for recurrent layers in eval mode, for which it has no backward."""
+        needs_native = any(isinstance(layer, nn.RNNBase) and not layer.training for layer in module.modules())
         return _without_cudnn() if needs_native and torch.is_grad_enabled() else contextlib.nullcontext()
 
 

@@ -18,7 +18,11 @@ _ALLOCATORS = {"empty", "empty_like", "empty_strided", "empty_permuted", "new_em
 
 @contextmanager
 def nan_in_new_memory() -> Iterator[None]:
-    """At no cost in Python. It may also choose other kernels, so it suits constructors only."""
+    """A context in which torch fills new memory with NaN, and new integer memory with the largest integer.
+
+    It uses torch's deterministic mode, which costs nothing in Python. That mode may also choose other kernels, so this
+    suits constructors only.
+    """
     was_on = torch.are_deterministic_algorithms_enabled()
     only_warned = torch.is_deterministic_algorithms_warn_only_enabled()
     # The public function imports Inductor.

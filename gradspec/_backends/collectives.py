@@ -23,7 +23,9 @@ _WRAPPERS = ("torch.distributed.fsdp", "torch.nn.parallel")
 
 
 class Collective(NamedTuple):
-    #: All in which the ranks must agree.
+    """One collective operation that a rank is about to issue."""
+
+    #: The name, size, dtype and root, on which the ranks must agree.
     what: str
     #: The user's `file:number`, or nothing if a wrapper issues it.
     line: str = ""
@@ -35,6 +37,7 @@ class Collective(NamedTuple):
 
 
 def _issuing_line() -> str:
+    """Return `file:number` of the user's code that issues the collective, or "" if DDP, FSDP or gradspec does."""
     for frame, number in traceback.walk_stack(sys._getframe()):
         if frame.f_globals.get("__name__", "").startswith((*_WRAPPERS, "gradspec._engine", "gradspec._checks")):
             break
@@ -45,10 +48,11 @@ def _issuing_line() -> str:
 
 
 def _described(name: str, arguments: dict[str, Any]) -> Collective:
+    """Describe a call of a c10d operator by what all ranks must agree on: its name, size, dtype and root."""
     what = name
     if name not in _UNEVEN:
         tensors = trees.tensor_values(next(iter(arguments.values())))
-        what += f" of {sum(each.numel() for each in tensors)} {dtype_name(tensors[0].dtype)} elements"
+        what += f" of {sum(tensor.numel() for tensor in tensors)} {dtype_name(tensors[0].dtype)} elements"
     if "root_rank" in arguments:
         what += f" with root {arguments['root_rank']}"
     return Collective(what, _issuing_line(), name not in _POINT_TO_POINT)
@@ -56,10 +60,13 @@ def _described(name: str, arguments: dict[str, Any]) -> Collective:
 
 @contextmanager
 def watching_collectives(before: Callable[[Collective], None]) -> Iterator[None]:
-    """With kernels for c10d's operators alone. A dispatch mode would change how every other operator runs."""
+    """A context that calls `before` ahead of each collective in a group of several ranks.
+
+    It registers kernels for c10d's operators alone, since a dispatch mode would change how every other operator runs.
+    """
 
     def kernel(operator: Any, keys: Any, *args: Any) -> Any:
-        arguments = dict(zip((each.name for each in operator._schema.arguments), args, strict=False))
+        arguments = dict(zip((formal.name for formal in operator._schema.arguments), args, strict=False))
         if dist.ProcessGroup.unbox(arguments["process_group"]).size() > 1:
             before(_described(operator.overloadpacket.__name__.strip("_"), arguments))
         return operator.redispatch(keys.remove(torch.DispatchKey.BackendSelect), *args)
@@ -67,6 +74,6 @@ def watching_collectives(before: Callable[[Collective], None]) -> Iterator[None]
     names = [name for name in torch._C._dispatch_get_all_op_names() if name.startswith("c10d::")]
     with torch.library._scoped_library("c10d", "IMPL") as library:
         for operator in map(torch._library.utils.lookup_op, names):
-            if any(each.name == "process_group" for each in operator._schema.arguments):
+            if any(formal.name == "process_group" for formal in operator._schema.arguments):
                 library.impl(operator, functools.partial(kernel, operator), "BackendSelect", with_keyset=True)
         yield

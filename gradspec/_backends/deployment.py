@@ -28,12 +28,13 @@ _NO_KERNEL = re.compile(
 
 
 class NotExported(Exception):
-    """The exporter has declined the module, or the runtime lacks a kernel. Whatever else goes wrong is a fault."""
+    """The exporter does not support the module, or the runtime lacks a kernel. Any other exception is a bug."""
 
 
 def _exported(module: nn.Module, tensors: Sequence[Tensor], axes: Axes) -> Any:
-    shapes = (tuple(dict.fromkeys(each, torch.export.Dim.DYNAMIC) or None for each in axes),)
-    examples = tuple(each.detach() for each in tensors)
+    """Export the module, with these axes of each input dynamic."""
+    shapes = (tuple(dict.fromkeys(dynamic, torch.export.Dim.DYNAMIC) or None for dynamic in axes),)
+    examples = tuple(tensor.detach() for tensor in tensors)
     try:
         with dynamo.quiet():
             return torch.export.export(module, examples, dynamic_shapes=shapes if any(axes) else None, strict=False)
@@ -42,6 +43,7 @@ def _exported(module: nn.Module, tensors: Sequence[Tensor], axes: Axes) -> Any:
 
 
 def _as_onnx(program: Any) -> bytes:
+    """Convert an exported program to a serialized ONNX model."""
     program._guards_code = []  # ONNX keeps no guards, and torch 2.9 writes broken ones for `*args`.
     try:
         with dynamo.quiet():
@@ -53,6 +55,7 @@ def _as_onnx(program: Any) -> bytes:
 
 
 def _session(model: bytes) -> Any:
+    """Load the model into ONNX Runtime on the CPU."""
     import onnxruntime
 
     options = onnxruntime.SessionOptions()
@@ -67,7 +70,11 @@ def _session(model: bytes) -> Any:
 
 
 def _to_runtime(tensor: Tensor) -> Any:
-    """As bits, since NumPy lacks bfloat16 and float8. The exporter makes a pair of reals of a complex number."""
+    """Convert a tensor to an OrtValue.
+
+    It goes as raw bits, since NumPy lacks bfloat16 and float8. A complex number becomes a pair of reals, as in the
+    exported model.
+    """
     from onnx_ir.tensor_adapters import from_torch_dtype
     from onnxruntime import OrtValue
 
@@ -79,6 +86,7 @@ def _to_runtime(tensor: Tensor) -> Any:
 
 
 def _from_runtime(value: Any, is_complex: bool) -> Tensor:
+    """Copy an OrtValue into a new CPU tensor."""
     from onnx_ir import DataType
     from onnx_ir.tensor_adapters import to_torch_dtype
 
@@ -89,26 +97,28 @@ def _from_runtime(value: Any, is_complex: bool) -> Tensor:
 
 
 def onnx_session(module: nn.Module, tensors: Sequence[Tensor], axes: Axes) -> Callable[..., Any]:
+    """Export the module to ONNX, and return a function that runs it in ONNX Runtime."""
     if not all(map(importlib.util.find_spec, ("onnx", "onnxscript", "onnxruntime"))):
         raise Unavailable("ONNX Runtime is not installed; install the extra: pip install '.[onnx]' in a checkout")
     program = _exported(module, tensors, axes)
     results = program.graph.output_node().args[0]
-    complex_places = {at for at, node in enumerate(results) if node.meta["val"].is_complex()}
+    complex_places = {position for position, node in enumerate(results) if node.meta["val"].is_complex()}
     session = _session(_as_onnx(program))
-    names = [each.name for each in session.get_inputs()]
+    names = [formal.name for formal in session.get_inputs()]
 
     def run(*given: Tensor) -> list[Tensor]:
         feed = dict(zip(names, map(_to_runtime, given), strict=True))
         values = session.run_with_ort_values(None, feed)
-        return [_from_runtime(value, at in complex_places) for at, value in enumerate(values)]
+        return [_from_runtime(value, position in complex_places) for position, value in enumerate(values)]
 
     return run
 
 
 def aot_inductor_package(module: nn.Module, tensors: Sequence[Tensor], axes: Axes) -> Callable[..., Any]:
+    """Compile the module with AOTInductor, and return a function that runs the loaded package."""
     from torch._inductor import aoti_compile_and_package, aoti_load_package
 
-    program = _exported(module, [contiguous(each) for each in tensors], axes)
+    program = _exported(module, [contiguous(tensor) for tensor in tensors], axes)
     with tempfile.TemporaryDirectory() as folder, dynamo.fresh_compiler("inductor"), torch.no_grad():
         try:
             path = str(Path(folder, "model.pt2"))
@@ -117,4 +127,4 @@ def aot_inductor_package(module: nn.Module, tensors: Sequence[Tensor], axes: Axe
             dynamo.require_working_inductor(tensors[0].device if tensors else torch.device("cpu"))
             raise
         loaded = aoti_load_package(package)
-    return lambda *given: loaded(*(contiguous(each.detach()) for each in given))
+    return lambda *given: loaded(*(contiguous(tensor.detach()) for tensor in given))

@@ -59,23 +59,23 @@ class Device:
     lazy: ClassVar[bool] = False
     #: Whether a kernel gives the same bits each time. If not, repeated calls are compared up to rounding.
     is_deterministic: ClassVar[bool] = False
-    #: Whether a failed assertion in a kernel shows only later, and spoils the process. It is probed after each case.
+    #: Whether a failed assertion in a kernel shows only later, and leaves the device unusable for the process.
     asserts_asynchronously: ClassVar[bool] = False
     #: Whether a run that names no devices uses it wherever it is available.
     runs_by_default: ClassVar[bool] = True
-    #: A `torch.compile` back end that `device_parity` tries as well.
+    #: A `torch.compile` backend that `device_parity` tries as well.
     compile_backend: ClassVar[str | None] = None
 
     def _torch_function(self, name: str) -> Any:
-        """That of the module `torch.<name>`, if there is one."""
+        """Return the function of this name in the module `torch.<name>`, or None if there is none."""
         return getattr(getattr(torch, self.name, None), name, None)
 
     def is_available(self) -> bool:
-        """Must be cheap, and must not start the device."""
+        """Whether the device can be used here. It must be cheap, and must not start the device."""
         return bool(torch.get_device_module(self.name).is_available())
 
     def describe(self) -> str:
-        """The hardware and the runtime, for the report."""
+        """Return the hardware and the runtime in a few words, for the report."""
         return ""
 
     def has_one_owner(self) -> bool:
@@ -87,7 +87,7 @@ class Device:
         return False
 
     def start(self) -> None:
-        """Called before each case, so it must do nothing the second time."""
+        """Start the device. It is called before each case, so it must do nothing the second time."""
 
     @contextmanager
     def session(self) -> Iterator[None]:
@@ -110,11 +110,11 @@ class Device:
         return contextlib.nullcontext()
 
     def torch_device(self, index: int = 0) -> torch.device:
-        """Where tensors go."""
+        """Return the `torch.device` that modules and inputs are moved to."""
         return torch.device(self.name, index)
 
     def count(self) -> int:
-        """How many such devices there are."""
+        """Return the number of devices of this type."""
         count = self._torch_function("device_count")
         return count() if count else 1
 
@@ -124,11 +124,11 @@ class Device:
             seed_device(seed)
 
     def rng_state(self) -> Tensor:
-        """Anything that changes when the device draws random numbers."""
+        """Return any tensor that changes when the device draws random numbers."""
         return (self._torch_function("get_rng_state") or torch.get_rng_state)()
 
     def fetch(self, tensors: Sequence[Tensor]) -> list[Tensor]:
-        """Detached copies on the CPU. A lazy device should compute them all in one graph."""
+        """Return detached copies on the CPU. A lazy device should compute them all in one graph."""
         return [tensor.detach().to("cpu", copy=True) for tensor in tensors]
 
     def sync(self) -> None:
@@ -137,30 +137,30 @@ class Device:
             synchronize()
 
     def free_memory(self) -> float:
-        """In bytes; infinite if that is not known."""
+        """Return the free memory in bytes, or infinity if that is not known."""
         if empty_cache := self._torch_function("empty_cache"):
             empty_cache()
         info = self._torch_function("mem_get_info")
         return info()[0] if info else math.inf
 
     def matmul_precision(self, dtype: torch.dtype) -> torch.dtype:
-        """The dtype whose rounding products and convolutions of `dtype` really have."""
+        """Return the dtype whose rounding products and convolutions of `dtype` really have."""
         return dtype
 
     def compile_count(self) -> int | None:
-        """How many graphs have been compiled so far, or None if that is not known."""
+        """Return the number of graphs that have been compiled so far, or None if that is not known."""
         return None
 
     def graph_text(self, tensors: Sequence[Tensor]) -> str:
-        """The pending graph of the tensors, an operation a line, to tell whether two steps do the same."""
+        """Return the pending graph of the tensors, one operation a line, to tell whether two steps do the same."""
         return ""
 
     def fallbacks(self) -> Mapping[str, int]:
-        """How often each operation has run on the CPU instead, so far."""
+        """Return how often each operation has run on the CPU instead, so far."""
         return {}
 
     def environment_for(self, check: str) -> Mapping[str, str] | None:
-        """Environment variables, if `check` needs a process of its own that starts with them."""
+        """Return environment variables if `check` needs a process of its own that starts with them, or None."""
         return None
 
 
@@ -189,12 +189,12 @@ class Cpu(Device):
         return torch.device("cpu")
 
     def free_memory(self) -> float:
-        """The limit of a container or a batch job may lie below what the machine has."""
+        """Return the machine's free memory, or what is left of the limit of a container or a batch job."""
         left_in_group = memory_limit() - psutil.Process().memory_info().rss
         return min(psutil.virtual_memory().available, left_in_group)
 
     def seed(self, seed: int) -> None:
-        """The CPU's generator is seeded for every device."""
+        """Do nothing, since the CPU's generator is seeded in the cases of every device."""
 
     def rng_state(self) -> Tensor:
         return torch.get_rng_state()

@@ -31,25 +31,33 @@ _HELD: list[Any] = []
 
 
 def backend_for(device: str) -> str | None:
+    """Return the name of torch.distributed's default backend for the device, or None if it has none."""
     return dist.Backend.default_device_backend_map.get(device) if dist.is_available() else None
 
 
 def leave_group() -> None:
+    """Destroy the default process group, and keep its groups alive until `release_groups`."""
     if dist.is_initialized():
         _HELD.extend(dist.distributed_c10d._world.pg_map)
         dist.destroy_process_group()
 
 
 def release_groups() -> None:
-    """Closes their ports. They outlive the wrappers: if DDP's reducer drops one last, it can deadlock on the GIL."""
+    """Drop the groups and meshes that were kept alive, which closes their ports.
+
+    They must outlive the wrappers: if DDP's reducer drops the last reference to a group, it can deadlock on the GIL.
+    """
     gc.collect()
-    for each in _HELD:
-        getattr(each, "_pg_registry", {}).clear()  # DTensor's caches keep a mesh for good.
+    for held in _HELD:
+        getattr(held, "_pg_registry", {}).clear()  # DTensor's caches keep a mesh for good.
     _HELD.clear()
 
 
 def join_group(device: str, store: Path, rank: int, size: int, seconds: float) -> None:
-    """In place of the present one. The ranks meet through a file, and listen on loopback alone."""
+    """Join a new process group in place of the present one.
+
+    The ranks meet through a file, and listen on the loopback interface alone.
+    """
     # Its default arguments would keep the group that exists when it is first imported.
     importlib.import_module("torch.distributed.nn")
     leave_group()
@@ -64,36 +72,44 @@ def join_group(device: str, store: Path, rank: int, size: int, seconds: float) -
 
 
 def is_refusal(error: BaseException) -> bool:
-    return any(_REFUSAL.search(str(each)) for each in causes(error.__cause__))
+    """Whether the failure was caused by a known "not supported" error of FSDP, gloo or sparse tensors."""
+    return any(_REFUSAL.search(str(cause)) for cause in causes(error.__cause__))
 
 
 def is_broken_wait(error: BaseException) -> bool:
-    """Whether the back end gave up waiting for another rank."""
-    return any(_BROKEN_WAIT.search(str(each)) for each in causes(error))
+    """Whether the backend gave up waiting for another rank."""
+    return any(_BROKEN_WAIT.search(str(cause)) for cause in causes(error))
 
 
 def gathered(value: Any) -> list[Any]:
+    """Return each rank's value, in the order of the ranks."""
     values = [None] * RANKS
     dist.all_gather_object(values, value)
     return values
 
 
 def mesh_on(device: str) -> Any:
+    """Return a device mesh with one axis over all ranks."""
     _HELD.append(mesh := dist.init_device_mesh(device, (RANKS,)))
     return mesh
 
 
 def whole(tensor: Any) -> Tensor:
-    """Of a DTensor, all shards, or the sum of its partial values. It is differentiable."""
+    """Return the full tensor of a DTensor, differentiably, and any other tensor as it is."""
     return tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor
 
 
 def placed_like(parameter: Any, gradient: Any) -> Tensor:
+    """Return the gradient, redistributed like its parameter if it is a DTensor."""
     return gradient.redistribute(placements=parameter.placements) if hasattr(gradient, "placements") else gradient
 
 
 def with_ddp(module: nn.Module, keywords: Mapping[str, Any]) -> Callable[..., Any]:
-    """DDP refuses a module with nothing to train. Inside a larger model, it would still send rank 0's buffers."""
+    """Wrap the module in DistributedDataParallel.
+
+    DDP rejects a module with nothing to train. Inside a larger model it would still broadcast rank 0's buffers, so such
+    a module gets a wrapper that does only that.
+    """
     if any(parameter.requires_grad for parameter in module.parameters()):
         with must_work("DistributedDataParallel"):
             return nn.parallel.DistributedDataParallel(module, **keywords)
@@ -107,24 +123,25 @@ def with_ddp(module: nn.Module, keywords: Mapping[str, Any]) -> Callable[..., An
 
 
 def with_fsdp(module: nn.Module, units: Collection[str], device: str) -> nn.Module:
-    """In place. The module itself is a unit too."""
+    """Apply `fully_shard` in place to the submodules named in `units`, and to the module itself."""
     from torch.distributed.fsdp import fully_shard
 
     mesh = mesh_on(device)
     with must_work("fully_shard"):
-        for name, each in reversed(list(module.named_modules())):
-            if name in units or each is module:
-                fully_shard(each, mesh=mesh)
+        for name, layer in reversed(list(module.named_modules())):
+            if name in units or layer is module:
+                fully_shard(layer, mesh=mesh)
     return module
 
 
 def reshard(module: Any) -> None:
-    """FSDP's root keeps its parameters whole until a backward pass."""
+    """Shard the parameters of FSDP's root again. It keeps them whole until a backward pass."""
     if hasattr(module, "_get_fsdp_state"):
         module.reshard()
 
 
 def copy_through_checkpoint(source: nn.Module, target: nn.Module, folder: Path) -> None:
+    """Save the source with `torch.distributed.checkpoint`, and load that into the target."""
     import torch.distributed.checkpoint as checkpoint
 
     action = "saving and loading a distributed checkpoint"

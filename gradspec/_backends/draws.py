@@ -23,23 +23,27 @@ _DIGITS = 9
 
 
 class Draw(NamedTuple):
-    """`distribution` is the name of the generator, and its parameters as far as they are numbers."""
+    """The result of one random operator. `distribution` holds its name and its numerical parameters."""
 
     distribution: tuple[Any, ...]
     values: Tensor
 
 
 def _family(func: Any) -> str:
+    """Return the operator's name without the underscore of its in-place form."""
     return func.overloadpacket.__name__.removesuffix("_")
 
 
 def _distribution(func: Any, args: Sequence[Any]) -> tuple[Any, ...] | None:
-    """None if the operator draws nothing, or draws what is certain, as a dropout of 0 does."""
+    """Return the name and the parameters of what the operator draws.
+
+    Return None if it is not random, or its result is certain, as with a dropout of 0.
+    """
     family = _family(func)
     if family == "native_dropout":
         found: tuple[Any, ...] = ("bernoulli", 1 if args[2] is False else round(1 - args[1], _DIGITS))
     elif family in _GENERATORS or family in _RRELU:
-        parameters = [round(each, _DIGITS) for each in args if isinstance(each, (int, float))]
+        parameters = [round(value, _DIGITS) for value in args if isinstance(value, (int, float))]
         is_fair_coin = family == "bernoulli" and len(args) == 1 and func.overloadpacket.__name__.endswith("_")
         found = (family, 0.5) if is_fair_coin else (family, *parameters)
     else:
@@ -48,6 +52,8 @@ def _distribution(func: Any, args: Sequence[Any]) -> tuple[Any, ...] | None:
 
 
 class Record(OperatorMode):
+    """Keeps the result of each random operator in `tape`."""
+
     def __init__(self) -> None:
         super().__init__()
         self.tape: list[Draw] = []
@@ -64,14 +70,18 @@ class Record(OperatorMode):
 
 
 class OtherDraws(Inconclusive):
-    """Two runs draw other random numbers."""
+    """Two runs ask for different random numbers, so one cannot replay the other."""
 
     def __str__(self) -> str:
         return "the module draws other random numbers in the two runs, so they cannot be compared"
 
 
 class Replay(OperatorMode):
-    """Each draw gets the first unused one of its size and distribution, or with `loosely` of its size alone."""
+    """Replaces the result of each random operator with a recorded one.
+
+    It takes the first unused record with the same number of elements. Unless `loosely`, the distribution must match
+    too.
+    """
 
     def __init__(self, tape: Sequence[Draw], loosely: bool = True) -> None:
         super().__init__()
@@ -79,10 +89,11 @@ class Replay(OperatorMode):
         self._loosely = loosely
 
     def _next(self, distribution: tuple[Any, ...], like: Tensor) -> Tensor:
-        for at, draw in enumerate(self.unused):
+        """Remove the next matching record, and return it in the shape, dtype and device of `like`."""
+        for position, draw in enumerate(self.unused):
             if draw.values.numel() == like.numel() and (self._loosely or draw.distribution == distribution):
                 # Cast first: the device may not have the dtype that it was drawn in.
-                return self.unused.pop(at).values.to(like.dtype).to(like.device).reshape(like.shape)
+                return self.unused.pop(position).values.to(like.dtype).to(like.device).reshape(like.shape)
         raise OtherDraws
 
     def dispatch(self, func: Any, types: Any, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -105,5 +116,8 @@ class Replay(OperatorMode):
 
 
 def math_attention() -> Any:
-    """The one attention kernel that has a second derivative, a forward mode and visible random draws."""
+    """Return a context that selects the only attention kernel with a second derivative and a forward mode.
+
+    It is also the only one whose dropout a dispatch mode can see.
+    """
     return torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH)

@@ -34,7 +34,7 @@ Backend = str | Callable[..., Any]
 
 @contextlib.contextmanager
 def quiet() -> Iterator[None]:
-    """The compilers log every refusal in full, and the result already says it in a line."""
+    """A context without the compilers' logging. They log each rejection in full, and the result says it in a line."""
     before = logging.root.manager.disable
     logging.disable(logging.CRITICAL)
     try:
@@ -46,7 +46,7 @@ def quiet() -> Iterator[None]:
 
 @contextlib.contextmanager
 def fresh_compiler(backend: Backend) -> Iterator[None]:
-    """No graph of another case is reused, and settings that torch_xla's import changes are as torch ships them."""
+    """A context with empty compiler caches, and with the settings that torch_xla's import changes put back."""
     import torch._dynamo
 
     with contextlib.ExitStack() as stack:
@@ -71,7 +71,7 @@ def fresh_compiler(backend: Backend) -> Iterator[None]:
 
 
 def require_working_inductor(place: torch.device) -> None:
-    """Without its tools, such as a C++ compiler or Triton, Inductor raises for every module."""
+    """Raise Unavailable if Inductor cannot compile anything here, as without a C++ compiler or Triton."""
     try:
         with fresh_compiler("inductor"):
             torch.compile(lambda x: x + 1)(torch.ones(2, device=place))
@@ -93,7 +93,7 @@ def backend_names() -> list[str]:
 
 
 class Counting:
-    """A back end that counts the graphs that it compiles, and the times that one runs."""
+    """A backend that wraps another, and counts the graphs that it compiles and the times that one runs."""
 
     def __init__(self, backend: Backend) -> None:
         self.backend = backend
@@ -114,11 +114,13 @@ class Counting:
 
 
 def mark_dynamic(tensor: Tensor, axis: int) -> None:
-    """A hint: a module that fixes the size is compiled for each, and does not raise."""
+    """Hint that an axis is dynamic. A module that fixes its size is then compiled for each size, and does not raise."""
     torch._dynamo.maybe_mark_dynamic(tensor, axis)
 
 
 def compiled(module: nn.Module, backend: Counting, **options: Any) -> Callable[..., Any]:
+    """Return a compiled function that calls the module, so that the module's hooks are compiled too."""
+
     def call(*args: Any, **kwargs: Any) -> Any:
         return module(*args, **kwargs)
 
@@ -126,9 +128,12 @@ def compiled(module: nn.Module, backend: Counting, **options: Any) -> Callable[.
 
 
 def graph_breaks() -> list[str]:
-    """Each with the explanation that follows its title."""
-    lines = [reason.strip().splitlines()[:2] for reason in torch._dynamo.utils.counters["graph_break"]]
-    return [": ".join(line.strip().removeprefix("Explanation: ") for line in each)[:_LONGEST_REASON] for each in lines]
+    """Return the reason for each graph break since `fresh_compiler`, as its title and its explanation."""
+    reasons = []
+    for text in torch._dynamo.utils.counters["graph_break"]:
+        lines = [line.strip().removeprefix("Explanation: ") for line in text.strip().splitlines()[:2]]
+        reasons.append(": ".join(lines)[:_LONGEST_REASON])
+    return reasons
 
 
 def separate_graphs(module: nn.Module, places: dict[str, Tensor], made: list[str]) -> Callable[..., Any]:
@@ -145,11 +150,12 @@ def separate_graphs(module: nn.Module, places: dict[str, Tensor], made: list[str
 
         return keep
 
-    weights = list({id(each): each for each in places.values()}.values())  # A tied one is one input of the graphs.
-    positions = {name: [id(each) for each in weights].index(id(tensor)) for name, tensor in places.items()}
+    by_id = {id(tensor): tensor for tensor in places.values()}  # A tied weight is one input of the graphs.
+    weights = list(by_id.values())
+    positions = {name: list(by_id).index(id(tensor)) for name, tensor in places.items()}
 
     def function(weights: list[Tensor], tensors: tuple[Tensor, ...]) -> Any:
-        named = {name: weights[at] for name, at in positions.items()}
+        named = {name: weights[position] for name, position in positions.items()}
         return torch.func.functional_call(module, named, tensors, tie_weights=False)
 
     by_grad_mode = {mode: aot_function(function, compiler("forward"), compiler("backward")) for mode in (True, False)}
@@ -157,17 +163,19 @@ def separate_graphs(module: nn.Module, places: dict[str, Tensor], made: list[str
 
 
 def export(module: nn.Module, tensors: Sequence[Tensor]) -> Any:
+    """Export the module in non-strict mode, on new leaves with the tensors' values."""
     leaves = tuple(tensor.detach().requires_grad_(tensor.requires_grad) for tensor in tensors)
     return torch.export.export(module, leaves, strict=False)
 
 
 def reloaded(program: Any) -> Any:
+    """Return the exported program after saving and loading it."""
     torch.export.save(program, buffer := io.BytesIO())
     return torch.export.load(io.BytesIO(buffer.getvalue()))
 
 
 def own_errors() -> Exceptions:
-    """Those that dynamo raises while it traces, before any back end has seen a graph."""
+    """Return the exception types that dynamo raises while it traces, before any backend has seen a graph."""
     from torch._dynamo import exc
 
     return exc.InternalTorchDynamoError, exc.Unsupported

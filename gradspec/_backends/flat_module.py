@@ -41,7 +41,10 @@ class Flat(nn.Module):
         return self._flatten(invoke(self.inner, self._assemble(tensors)))
 
     def in_place_of(self, captured: Callable[..., Any]) -> Callable[..., Any]:
-        """Takes the module's own arguments, and gives the tensors of its result under their paths."""
+        """Wrap a capture of this module, so that it takes the inner module's arguments.
+
+        The wrapper returns the tensors of the result under the paths that they have in the inner module's result.
+        """
 
         def run(*args: Any, **kwargs: Any) -> Any:
             results = captured(*call_tensors(FunctionInput(*args, **kwargs)))
@@ -57,10 +60,10 @@ class Flat(nn.Module):
 
 
 def inner_of(captured: nn.Module) -> nn.Module:
-    """The part of a captured `Flat` that holds the module's tensors. An export drops it if there are none."""
+    """Return the part of a captured `Flat` that holds the module's tensors. An export drops it if there are none."""
     return getattr(captured, "inner", nn.Module())
 
 
 def example_tensors(call: FunctionInput, place: torch.device) -> tuple[Tensor, ...]:
-    """As a check passes them: copies that the module may write to."""
-    return tuple(writable(each.to(place)) for each in call_tensors(copy_call(call)))
+    """Return the call's tensors as a check passes them: as copies on the device that the module may write to."""
+    return tuple(writable(tensor.to(place)) for tensor in call_tensors(copy_call(call)))

@@ -21,13 +21,15 @@ _RAW_ACCESS = {"data_ptr", "untyped_storage", "as_strided", "numpy", "__dlpack__
 
 
 def at_offset(memory: Tensor, offset: int, shape: Sequence[int], strides: Sequence[int]) -> Tensor:
-    """A tensor in that memory which is no view of it, so that backward makes no gradient of the whole."""
+    """Return a tensor inside that memory. It is not a view, so backward makes no gradient of the whole memory."""
     return memory.new_empty(0).set_(memory.untyped_storage(), offset, shape, strides)
 
 
 class Band(NamedTuple):
+    """The memory of one tensor, with a band on either side."""
+
     memory: Tensor
-    #: Whose it is.
+    #: What a message calls the tensor.
     owner: str
 
 
@@ -40,13 +42,13 @@ class GuardBands(OperatorMode):
         self._bands: list[Band] = []
 
     def _filler(self, dtype: torch.dtype) -> float:
-        """A larger integer, taken for an index, could crash the process."""
-        return (
-            min(self._fill, torch.finfo(dtype).max) if dtype.is_floating_point or dtype.is_complex else bool(self._fill)
-        )
+        """Return the value of the bands. Integers get 0 or 1, since a larger index could crash the process."""
+        if dtype.is_floating_point or dtype.is_complex:
+            return min(self._fill, torch.finfo(dtype).max)
+        return bool(self._fill)
 
     def guarded(self, tensor: Tensor, owner: str, starts_its_storage: bool = False) -> Tensor:
-        """A differentiable copy, with the same strides."""
+        """Return a differentiable copy of the tensor, with the same strides, between two bands."""
         if not is_plain(tensor) or not tensor.numel() or overlaps(tensor) or tensor.is_meta:
             return tensor
         with _disable_current_modes():
@@ -64,18 +66,20 @@ class GuardBands(OperatorMode):
             with self:
                 return call_kernel(func, args, kwargs)
         result = func(*args, **kwargs)
-        if (
-            type(result) is not Tensor
-            or func._schema.returns[0].alias_info is not None
-            or func.__name__.startswith("_unsafe_view")
-        ):
+        if type(result) is not Tensor:
+            return result
+        is_view = func._schema.returns[0].alias_info is not None or func.__name__.startswith("_unsafe_view")
+        if is_view:
             return result
         line = users_line()
         # torch's own derivatives take it for granted that a new tensor has no offset.
         return self.guarded(result, f"a tensor made at {line or func}", starts_its_storage=not line)
 
     def overwritten(self) -> Iterator[tuple[str, int]]:
-        """For each band that was written to: its owner, and the nearest such element, counted from the edge."""
+        """Yield the owner of each band that was written to, and the distance of the nearest written element.
+
+        The distance is positive past the tensor's end, and negative before its start.
+        """
         for memory, owner in self._bands:
             before, after = computable(memory[:_BAND]).flip(0), computable(memory[-_BAND:])
             filler = computable(memory.new_full((), self._filler(memory.dtype)))

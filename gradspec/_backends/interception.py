@@ -23,18 +23,18 @@ class Listener(Protocol):
     def built(self, module: nn.Module, args: Any, kwargs: Any) -> None: ...
     def copied(self, module: nn.Module) -> None: ...
     def calling(self, subject: Any, args: Any, kwargs: Any) -> Callable[[], None] | None:
-        """What it returns is called if the call does not raise."""
+        """Note a call that is about to start. A function that it returns is called if the call does not raise."""
 
 
 def is_transformed() -> bool:
-    """Whether something would see, or trace, a look at a tensor's values."""
+    """Whether a trace, a transform, a dispatch mode or a CUDA graph would notice if a tensor's values were read."""
     is_capturing = torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
     is_traced = torch.jit.is_tracing() or torch._C._are_functorch_transforms_active()
     return bool(is_capturing or is_traced or torch._C._len_torch_dispatch_stack())
 
 
 def operator_name(subject: Any) -> str | None:
-    """Such as `mylib.fused`, for an operator that is not torch's own."""
+    """Return a name such as `mylib.fused` for an operator that is not torch's own, and None for anything else."""
     if not isinstance(subject, (torch._ops.OpOverload, torch._ops.OpOverloadPacket)):
         return None
     name = str(subject).removesuffix(".default")
@@ -43,7 +43,7 @@ def operator_name(subject: Any) -> str | None:
 
 @functools.cache
 def operator_home(name: str) -> str:
-    """The module that defines the operator, or else the one that calls it first, which must have registered it."""
+    """Return the Python module that defines the operator, or else the first that calls it, which has imported it."""
     if definition := OPDEFS.get(name.replace(".", "::", 1)):
         return definition._init_fn.__module__
     frame = sys._getframe()
@@ -53,13 +53,15 @@ def operator_home(name: str) -> str:
 
 
 def _uncompiled(function: Any) -> Any:
-    """torch.compile then starts below the function's frame, as it would if the function were not there."""
+    """Make torch.compile skip the function's own frame, and start below it as if the function were not there."""
     strategy = eval_frame._FrameExecStrategy(eval_frame._FrameAction.SKIP, eval_frame._FrameAction.DEFAULT)
     eval_frame.set_code_exec_strategy(function.__code__, strategy)
     return function
 
 
 def _announcing(listeners: list[Listener], original: Callable[..., Any]) -> Callable[..., Any]:
+    """Wrap a `__call__` or an `apply`, so that the latest listener is told of each call outside compiled code."""
+
     @functools.wraps(original)
     @_uncompiled
     def call(subject: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -84,7 +86,10 @@ class _SignatureOfInit:
 
 @functools.cache
 def _listeners() -> list[Listener]:
-    """Installs the wrappers for good, since CPython cannot take a `__new__` back. Without a listener they pass on."""
+    """Install the wrappers, and return the list of listeners. With no listener the wrappers only pass calls on.
+
+    They stay installed, since CPython cannot remove a `__new__` from a class again.
+    """
     listeners: list[Listener] = []
     apply = vars(torch.autograd.Function)["apply"]
 
@@ -126,6 +131,7 @@ def _listeners() -> list[Listener]:
 
 @contextlib.contextmanager
 def listening(listener: Listener) -> Iterator[None]:
+    """A context in which this listener, and no earlier one, is told of modules and calls."""
     _listeners().append(listener)
     try:
         yield

@@ -51,7 +51,10 @@ _hide_from_dynamo(OperatorMode.__torch_dispatch__)
 
 @contextmanager
 def uncompiled() -> Iterator[None]:
-    """Compiled functions run as Python for a while. Under a function mode or a transform, dynamo would give them up."""
+    """A context in which compiled functions run as Python.
+
+    Without it, dynamo would stop compiling a function for good once it meets a function mode or a transform.
+    """
     with torch.compiler.set_stance("force_eager") if "torch._dynamo" in sys.modules else contextlib.nullcontext():
         yield
 
@@ -80,13 +83,14 @@ def is_in_compiled_function() -> bool:
 
 
 def _forget_compilations() -> None:
+    """Clear dynamo's caches, if it has compiled anything."""
     if getattr(sys.modules.get("torch._dynamo.convert_frame"), "FRAME_COMPILE_COUNTER", None):
         torch.compiler.reset()
 
 
 @contextmanager
 def sparing_compilations(loads_compiler: bool = False) -> Iterator[None]:
-    """Surrounds a case. It meets no earlier compilation, and uses up no function's recompilations."""
+    """A context for one case, which reuses no earlier compilation and does not reach dynamo's recompile limit."""
     with contextlib.ExitStack() as stack:
         if loads_compiler or "torch._dynamo" in sys.modules:
             from torch._dynamo import config as dynamo

@@ -25,10 +25,12 @@ _PLACEMENT = ("device", "layout", "pin_memory")
 
 @attrs.frozen(eq=False)
 class TracedOperator:
+    """One call of an aten operator in a trace."""
+
     operator: Any
     #: Copies of the arguments, as they were before the call.
     call: FunctionInput
-    #: What tells apart the tensors that it took and gave. A tensor keeps it from one operator to the next.
+    #: The ids of the tensors that it took and gave, which connect it to the other operators of the trace.
     taken: list[int]
     given: list[int]
     result_shapes: list[torch.Size]
@@ -39,6 +41,7 @@ class TracedOperator:
 
     @property
     def is_replayable(self) -> bool:
+        """Whether it computes dense tensors from dense tensors, with the same result each time."""
         is_random = torch.Tag.nondeterministic_seeded in self.operator.tags
         is_trivial = self.operator.overloadpacket.__name__ in _LEFT_OUT
         is_dense = all(map(is_plain, call_tensors(self.call)))
@@ -49,6 +52,8 @@ class TracedOperator:
 
 
 class TraceOperators(OperatorMode):
+    """Records each operator in `steps`, with copies of its arguments and the user's line."""
+
     def __init__(self) -> None:
         super().__init__()
         self.steps: list[TracedOperator] = []
@@ -56,7 +61,10 @@ class TraceOperators(OperatorMode):
         self._line_of_node: dict[int, str] = {}
 
     def _line(self, node: Any) -> str:
-        """A backward operator gets the line of the forward one that made its node, unless it has one of its own."""
+        """Return the user's line of the running operator. `node` is the autograd node that runs it, or None.
+
+        An operator in torch's own backward gets the line of the forward operator that made its node.
+        """
         if node is not None:
             is_handwritten = is_custom(node)
             return (users_line() if is_handwritten else "") or self._line_of_node.get(node._sequence_nr(), "")
@@ -72,10 +80,12 @@ class TraceOperators(OperatorMode):
         given = trees.tensor_values(result)
         self._alive += [*taken, *given]
         pairs = enumerate(zip(taken, call_tensors(before), strict=True))
-        written = [at for at, (now, then) in pairs if id(now) not in map(id, given) and not same_values(now, then)]
+        written = [
+            position for position, (now, then) in pairs if id(now) not in map(id, given) and not same_values(now, then)
+        ]
         before.kwargs = {name: value for name, value in before.kwargs.items() if name not in _PLACEMENT}
         node = torch._C._current_autograd_node()
-        shapes = [each.shape for each in given if is_plain(each)]
+        shapes = [tensor.shape for tensor in given if is_plain(tensor)]
         ids = list(map(id, taken)), list(map(id, given))
         self.steps.append(TracedOperator(func, before, *ids, shapes, written, self._line(node), node is not None))
         return result
@@ -91,7 +101,10 @@ class Program(NamedTuple):
 
 
 def program_of(steps: Sequence[TracedOperator], needed: Collection[int], is_chained: bool) -> Program:
-    """Unless `is_chained`, each operator gets its recorded inputs. The results in `needed` are returned."""
+    """Build a module that runs these operators, and returns the results whose ids are in `needed`.
+
+    If `is_chained`, an operator takes the results of earlier ones. Otherwise each gets its recorded inputs.
+    """
     graph = torch.fx.Graph()
     inputs: list[tuple[Tensor, TracedOperator]] = []
     outputs: list[tuple[torch.fx.Node, TracedOperator]] = []
@@ -109,18 +122,23 @@ def program_of(steps: Sequence[TracedOperator], needed: Collection[int], is_chai
         node = graph.call_function(step.operator, call.args, call.kwargs)
         for identity, result in zip(step.given, _results_of(graph, node, step), strict=True):
             made[identity] = result
-            outputs += [(result, step)] if identity in needed else []
-        outputs += [(nodes[at], step) for at in step.written]
+            if identity in needed:
+                outputs.append((result, step))
+        outputs += [(nodes[position], step) for position in step.written]
     graph.output(tuple(node for node, _ in outputs))
     module = torch.fx.GraphModule(nn.Module(), graph)
-    return Program(module, [each for each, _ in inputs], [step for _, step in inputs], [step for _, step in outputs])
+    return Program(
+        module, [example for example, _ in inputs], [step for _, step in inputs], [step for _, step in outputs]
+    )
 
 
 def _results_of(graph: torch.fx.Graph, node: torch.fx.Node, step: TracedOperator) -> list[torch.fx.Node]:
-    """A node for each tensor that the operator returns. Some results may be None."""
+    """Return a node for each tensor that the operator returns. Results that are None get none."""
     result = invoke(step.operator, copy_call(step.call))
     if isinstance(result, Tensor):
         return [node]
     return [
-        graph.call_function(operator.getitem, (node, at)) for at, each in enumerate(result) if isinstance(each, Tensor)
+        graph.call_function(operator.getitem, (node, position))
+        for position, value in enumerate(result)
+        if isinstance(value, Tensor)
     ]

@@ -19,18 +19,19 @@ _TORCHS_NAMESPACES = {"aten", "prim", "prims", "profiler", "quantized", "mkldnn"
 
 
 def is_custom_operator(func: Any) -> bool:
+    """Whether the operator comes from a library other than torch and torch_xla."""
     return func.namespace not in _TORCHS_NAMESPACES
 
 
 def call_kernel(func: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-    """Goes past dispatch modes to the device's kernel, so that a mode sees what the kernel calls in turn."""
+    """Call the device's kernel directly, past dispatch modes, so that a mode sees what the kernel calls in turn."""
     given = trees.tensors((args, kwargs))
     key = torch._C._dispatch_key_for_device(given[0].device.type if given else "cpu")
     return func.redispatch(torch._C.DispatchKeySet(getattr(torch._C.DispatchKey, key)), *args, **kwargs)
 
 
 class OperatorCall(NamedTuple):
-    """`call` holds copies of the arguments as they were before, with their strides."""
+    """One call of a custom operator. `call` holds copies of the arguments from before it, with their strides."""
 
     operator: Any
     call: FunctionInput
@@ -53,7 +54,9 @@ class RecordCustomOperators(OperatorMode):
     def dispatch(self, func: Any, types: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         if is_custom_operator(func):
             forms = self._forms.setdefault(func, [])
-            form = repr(trees.map_tensors(lambda each: (each.shape, each.dtype, _strides(each)), (args, kwargs)))
+            form = repr(
+                trees.map_tensors(lambda tensor: (tensor.shape, tensor.dtype, _strides(tensor)), (args, kwargs))
+            )
             if form not in forms:
                 forms.append(form)
                 call = copy_call(FunctionInput(*args, **kwargs))
@@ -62,20 +65,25 @@ class RecordCustomOperators(OperatorMode):
 
 
 def _strides(tensor: Tensor) -> tuple[int, ...]:
-    """Those that matter: an axis of size 1 may have any."""
+    """Return the strides that matter. That of an axis of size 1 is arbitrary, so it is given as 0."""
     if not is_plain(tensor) or not tensor.numel():
         return ()
     return tuple(stride if size > 1 else 0 for stride, size in zip(tensor.stride(), tensor.shape, strict=True))
 
 
 def _metadata(result: Any) -> list[dict[str, object]]:
+    """Return the shape, dtype and strides of each tensor in the result."""
     return [
-        {"shape": tuple(each.shape), "dtype": each.dtype, "strides": _strides(each)} for each in trees.tensors(result)
+        {"shape": tuple(tensor.shape), "dtype": tensor.dtype, "strides": _strides(tensor)}
+        for tensor in trees.tensors(result)
     ]
 
 
 def fake_mismatch(operator: Any, call: FunctionInput, real: Any) -> str | None:
-    """How the fake kernel's result differs from the real one. `opcheck` leaves strides out on torch 2.9."""
+    """Describe how the fake kernel's result differs from the real one, or return None if it does not.
+
+    `opcheck` does not compare strides on torch 2.9.
+    """
     from torch._subclasses.fake_tensor import FakeTensorMode
 
     try:
@@ -91,15 +99,17 @@ def fake_mismatch(operator: Any, call: FunctionInput, real: Any) -> str | None:
 
 
 def lacks_fake(error: BaseException) -> bool:
+    """Whether the error says that the operator has no fake kernel."""
     return type(error).__name__ == "UnsupportedOperatorException" or "no fake impl registered" in str(error)
 
 
 def needs_contiguous_inputs(operator: Any) -> bool:
+    """Whether the operator is tagged so that compilers give it contiguous inputs only."""
     return getattr(torch.Tag, "needs_contiguous_strides", None) in operator.tags
 
 
 def described_call(name: str, call: FunctionInput) -> str:
-    """Such as `aten.add.Tensor(float32[4, 8], 1)`."""
+    """Return the call as text, such as `aten.add.Tensor(float32[4, 8], 1)`."""
 
     def described(value: Any) -> str:
         if isinstance(value, Tensor):

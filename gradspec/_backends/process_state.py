@@ -22,7 +22,7 @@ def _attribute(owner: Any, name: str) -> _Setting:
 
 
 def _private(name: str) -> _Setting:
-    """The public flags of `torch.backends` can be frozen, and are slower to read."""
+    """Return the setting behind `torch._C._get_<name>`. The public flags of `torch.backends` can be frozen."""
     return _Setting(getattr(torch._C, f"_get_{name}"), getattr(torch._C, f"_set_{name}"))
 
 
@@ -36,6 +36,7 @@ def _determinism() -> tuple[bool, bool]:
 
 
 def _global_hooks(name: str) -> _Setting:
+    """Return one of nn.Module's tables of global hooks as a setting."""
     table = getattr(torch.nn.modules.module, f"_global_{name}")
     return _Setting(table.copy, lambda hooks: (table.clear(), table.update(hooks)))
 

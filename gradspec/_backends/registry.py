@@ -56,21 +56,25 @@ def _load_entry_points() -> None:
 
 
 def known_devices() -> dict[str, Device]:
+    """Return all devices by name, available or not."""
     _load_entry_points()
     return _DEVICES
 
 
 def available_devices() -> list[Device]:
+    """Return the devices of a run that names none."""
     return [device for device in known_devices().values() if device.runs_by_default and device.is_available()]
 
 
 def device_named(name: str) -> Device:
+    """Return the device of this name, available or not."""
     if name not in known_devices():
         raise UsageError(unknown("device", name, known_devices()))
     return _DEVICES[name]
 
 
 def require_device(name: str) -> Device:
+    """Return the device of this name, or raise a UsageError that says how to get it."""
     device = device_named(name)
     if not device.is_available():
         raise UsageError(f"device {name!r} is not available here; {device.install_hint}")
@@ -82,7 +86,7 @@ SPOILED: dict[str, str] = {}
 
 
 def is_spoiled(device: Device) -> bool:
-    """Probes a device whose failures show only later."""
+    """Whether a failed kernel has left the device in a sticky error state. It runs a small kernel to find out."""
     if device.asserts_asynchronously and device.name not in SPOILED:
         try:
             device.sync()
@@ -93,7 +97,7 @@ def is_spoiled(device: Device) -> bool:
 
 
 def split_index(name: Any) -> tuple[Any, int]:
-    """`cuda:1` is ("cuda", 1)."""
+    """Split a device name into its type and its index: `cuda:1` is ("cuda", 1)."""
     if not isinstance(name, (str, torch.device)):
         return name, 0
     kind, _, index = str(name).partition(":")
@@ -102,7 +106,7 @@ def split_index(name: Any) -> tuple[Any, int]:
 
 @contextmanager
 def using_device(device: Device, index: int = 0) -> Iterator[None]:
-    """Surrounds one case. Global settings and torch's generators are as before when it ends."""
+    """A context for one case on the device. Global settings and torch's generators are as before when it ends."""
     try:
         device.start()
     except Exception as error:
@@ -129,6 +133,6 @@ def using_device(device: Device, index: int = 0) -> Iterator[None]:
 
 @contextmanager
 def running_on(device: Device, index: int = 0) -> Iterator[None]:
-    """Surrounds one test or assertion of the user's. The other generators are put back too."""
+    """A context for one test or assertion of the user's. It also puts back Python's and NumPy's generators."""
     with freeze_python_generators(), using_device(device, index):
         yield

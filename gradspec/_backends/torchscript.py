@@ -30,12 +30,13 @@ def is_available() -> bool:
 
 
 def require() -> None:
+    """Raise Unavailable if this torch has no TorchScript."""
     if not is_available():
         raise Unavailable(f"torch {torch.__version__} has no TorchScript")
 
 
 def script(module: Any) -> Any:
-    """With a cache of its own: the shared one remembers failures, and graphs that other cases optimised."""
+    """Script the module with a new type cache. The shared one remembers failures, and graphs of other cases."""
     recursive = _JIT._recursive
     shared = recursive.concrete_type_store
     recursive.concrete_type_store = recursive.ConcreteTypeStore()
@@ -51,7 +52,10 @@ _FIRST_ERRORS: dict[str, Exception] = {}
 
 
 def _first_error(error: Exception) -> Exception:
-    """A class that failed to compile stays half defined, and later attempts blame that."""
+    """Return the error of the first attempt to script the same class, if this error only follows from it.
+
+    A class that failed to compile stays half defined, and later attempts then raise "Can't redefine method".
+    """
     text = str(error)
     if "Can't redefine" in text:
         return next((first for seen, first in _FIRST_ERRORS.items() if _class_in(text) in seen), error)
@@ -60,6 +64,7 @@ def _first_error(error: Exception) -> Exception:
 
 
 def _class_in(text: str) -> str:
+    """Return the name of the class in a "Can't redefine method" error."""
     return text.partition("on class: ")[2].split(" ")[0].rpartition(".")[2].strip()
 
 
@@ -69,11 +74,11 @@ def trace(module: nn.Module, tensors: Sequence[Tensor]) -> Any:
 
 @contextlib.contextmanager
 def noticing_frozen_values(noticed: list[str]) -> Iterator[None]:
-    """The tracer warns where a tensor becomes a Python value. Often it is only a size."""
+    """A context that adds the tracer's warnings to `noticed`. It warns where a tensor becomes a Python value."""
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         yield
-    noticed += [str(each.message) for each in caught if each.category is _JIT.TracerWarning]
+    noticed += [str(warning.message) for warning in caught if warning.category is _JIT.TracerWarning]
 
 
 def is_scripted(function: Any) -> bool:
@@ -81,31 +86,37 @@ def is_scripted(function: Any) -> bool:
 
 
 def function_from(graph_or_trace: Any) -> Any:
+    """Return a script function that runs a graph, or the graph of a trace."""
     graph = getattr(graph_or_trace, "graph", graph_or_trace)
     return _C._create_function_from_graph("forward", graph() if callable(graph) else graph)
 
 
 def through_buffer(module: Any, map_location: Any = None) -> Any:
+    """Return the script module after saving it to memory and loading it."""
     _JIT.save(module, buffer := io.BytesIO())
     return _JIT.load(io.BytesIO(buffer.getvalue()), map_location=map_location)
 
 
 def through_file(module: Any, map_location: Any = None) -> Any:
+    """Return the script module after saving it to a file and loading it."""
     with tempfile.TemporaryDirectory() as folder:
         _JIT.save(module, path := str(Path(folder, "module.pt")))
         return _JIT.load(path, map_location=map_location)
 
 
 def misfit(declared: Any, value: Any, label: str = "output") -> str | None:
-    """How a real output contradicts the type that the graph declares for it."""
+    """Describe how a real output contradicts the type that the graph declares for it, or return None."""
     kind = declared.kind()
     if kind == "OptionalType":
         return None if value is None else misfit(declared.getElementType(), value, label)
     if kind == "TupleType" and isinstance(value, tuple) and len(value) == len(declared.elements()):
         pairs = enumerate(zip(declared.elements(), value, strict=True))
-        return next(filter(None, (misfit(each, item, f"{label}[{at}]") for at, (each, item) in pairs)), None)
+        return next(
+            filter(None, (misfit(item_type, item, f"{label}[{position}]") for position, (item_type, item) in pairs)),
+            None,
+        )
     if kind == "ListType" and isinstance(value, list):
-        found = (misfit(declared.getElementType(), item, f"{label}[{at}]") for at, item in enumerate(value))
+        found = (misfit(declared.getElementType(), item, f"{label}[{position}]") for position, item in enumerate(value))
         return next(filter(None, found), None)
     if kind == "TensorType" and isinstance(value, Tensor):
         if declared.dtype() in (None, value.dtype) and declared.sizes() in (None, list(value.shape)):
@@ -152,6 +163,7 @@ class Placement:
     outside: frozenset[str]
 
     def whereabouts(self, kind: str) -> str:
+        """Say where the nodes of this kind are, for a message."""
         if kind in self.fused:
             return "it is in a fusion group"
         if kind in self.differentiated:
@@ -160,6 +172,7 @@ class Placement:
 
 
 def misplaced_nodes(found: Placement, declared: Autodiff) -> list[str]:
+    """Return a line for each kind of node that is not where the entry's `Autodiff` declares it."""
     inside = found.differentiated | found.fused
     if not declared.differentiated:
         named = [*declared.nonfusible, *declared.fusible] or sorted(inside)
@@ -177,6 +190,7 @@ def misplaced_nodes(found: Placement, declared: Autodiff) -> list[str]:
 
 
 def _nodes(block: Any) -> Iterator[Any]:
+    """Yield the nodes of a block and of its inner blocks, without the fallback paths."""
     for node in block.nodes():
         if node.kind() not in _FALLBACKS:
             yield node
@@ -189,10 +203,12 @@ def _kinds(nodes: Sequence[Any]) -> frozenset[str]:
 
 
 def _inside(nodes: Sequence[Any], kinds: Sequence[str]) -> list[Any]:
+    """Return the nodes in the subgraphs of the nodes of these kinds."""
     return [inner for node in nodes if node.kind() in kinds for inner in _nodes(node.g("Subgraph"))]
 
 
 def placement(graph: Any) -> Placement:
+    """Sort the nodes of an optimised graph by whether they are differentiated and fused."""
     nodes = list(_nodes(graph))
     differentiated = _inside(nodes, (_SUBGRAPH,))
     outside = _kinds(nodes) | _kinds(_inside(nodes, _FUSION_GROUPS))
@@ -205,6 +221,7 @@ def optimised_graph(scripted: Any, args: Sequence[Any], kwargs: dict[str, Any]) 
 
 
 def _function_of(graph: Any) -> Any:
+    """Return a function that runs the graph without optimising it, and returns a list of its outputs."""
     graph = graph.copy()
     if len(list(graph.outputs())) > 1:
         graph.makeMultiOutputIntoTuple()
@@ -219,7 +236,10 @@ def _function_of(graph: Any) -> Any:
 
 
 def _stops_gradient(node: Any) -> bool:
-    """A trace marks the result of a convolution as needing no gradient, and differentiation then ends there."""
+    """Whether the node takes a value that requires grad, and gives only floating values that do not.
+
+    A trace marks the result of a convolution in that way, and symbolic differentiation then ends there.
+    """
 
     def is_floating(value: Any) -> bool:
         return value.type().kind() == "TensorType" and is_inexact(value.type().dtype() or torch.float32)
@@ -230,7 +250,7 @@ def _stops_gradient(node: Any) -> bool:
 
 
 def differentiated(traced: Any) -> Any:
-    """A function of the traced module's inputs that runs the symbolic forward and backward graphs on their own."""
+    """Return a function of the traced module's inputs that runs its symbolic forward and backward graphs."""
     graph = traced.graph.copy()
     _C._jit_pass_inline(graph)
     graph, weights = _C._jit_pass_lower_graph(graph, traced._c)
@@ -248,18 +268,18 @@ def differentiated(traced: Any) -> Any:
         @staticmethod
         def forward(ctx: Any, *inputs: Any) -> Any:
             ctx.inputs = inputs
-            ctx.outputs = forward_graph(*(each.detach() for each in inputs))
-            return tuple(each.clone() for each in ctx.outputs[: pair.f_real_outputs])
+            ctx.outputs = forward_graph(*(tensor.detach() for tensor in inputs))
+            return tuple(tensor.clone() for tensor in ctx.outputs[: pair.f_real_outputs])
 
         @staticmethod
         def backward(ctx: Any, *cotangents: Any) -> Any:
             seeds = [
-                cotangents[at] if at < len(cotangents) else torch.zeros_like(ctx.outputs[at])
-                for at in pair.df_input_vjps
+                cotangents[position] if position < len(cotangents) else torch.zeros_like(ctx.outputs[position])
+                for position in pair.df_input_vjps
             ]
-            inputs = [ctx.inputs[at].detach() for at in pair.df_input_captured_inputs]
-            outputs = [ctx.outputs[at] for at in pair.df_input_captured_outputs]
+            inputs = [ctx.inputs[position].detach() for position in pair.df_input_captured_inputs]
+            outputs = [ctx.outputs[position] for position in pair.df_input_captured_outputs]
             found = dict(zip(pair.df_output_vjps, backward_graph(*seeds, *inputs, *outputs), strict=True))
-            return tuple(found.get(at) for at in range(len(ctx.inputs)))
+            return tuple(found.get(position) for position in range(len(ctx.inputs)))
 
     return lambda *tensors: Symbolic.apply(*tensors, *weights)

@@ -1,4 +1,4 @@
-"""Finds casts to a narrower float inside a module, and lifts them to float64."""
+"""Finds casts to a narrower float inside a module, and upcasts them to float64."""
 
 from __future__ import annotations
 
@@ -22,6 +22,7 @@ _CASTS = {"to", "type", "type_as", *_CAST_METHODS}
 _LEFT_ALONE = {"view", "__get__", "__set__", "numpy", "__array__", "data_ptr", "element_size", "untyped_storage"}
 _IS_LIFTING = contextvars.ContextVar("is_lifting", default=False)
 _WITH_AUTOCAST = ("cpu", "cuda", "xpu", "mps")
+# Code that uses these looks at autograd or changes it.
 _STEERING = {"requires_grad", "grad_fn", "is_leaf", "register_hook", "grad", "backward"}
 
 
@@ -30,6 +31,7 @@ def _is_narrow(value: object) -> bool:
 
 
 def _widen(value: Any) -> Any:
+    """Upcast a narrow tensor or dtype to 64 bits, also inside lists and tuples."""
     if _is_narrow(value):
         return value.to(widest(value.dtype))
     if isinstance(value, torch.dtype) and value in _NARROW:
@@ -38,7 +40,7 @@ def _widen(value: Any) -> Any:
 
 
 def _lifting(func: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    """A call whose result is about to be lifted, so that it narrows nothing."""
+    """Make a call whose result is about to be upcast, so that `FindNarrowing` does not count it."""
     token = _IS_LIFTING.set(True)
     try:
         return func(*args, **kwargs)
@@ -60,7 +62,7 @@ class FindNarrowing(FunctionMode):
         self.is_compiled = False
         #: Autocast leaves float64 alone, so this may be narrower than `coarsest`.
         self.autocast_dtype = dtype
-        self._narrower = {each for each in _NARROW if epsilon(each) > epsilon(dtype)}
+        self._narrower = {narrow for narrow in _NARROW if epsilon(narrow) > epsilon(dtype)}
 
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         self.is_compiled = self.is_compiled or ("torch._dynamo" in sys.modules and is_in_compiled_function())
@@ -118,7 +120,7 @@ class ChangeBeforeQuantising(FunctionMode):
         self._change = change
 
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        dtypes = [each for each in (*args, *(kwargs or {}).values()) if isinstance(each, torch.dtype)]
+        dtypes = [value for value in (*args, *(kwargs or {}).values()) if isinstance(value, torch.dtype)]
         quantises = func in (torch.round, Tensor.round) or (func is Tensor.to and any(map(is_float8, dtypes)))
         if quantises and args and is_inexact(args[0].dtype):
             args = (self._change(args[0]), *args[1:])

@@ -13,11 +13,11 @@ _COST_OF_A_CALL = 2000
 
 
 def _elements_in(value: Any) -> int:
-    return sum(each.numel() for each in trees.tensor_values(value) if is_plain(each))
+    return sum(tensor.numel() for tensor in trees.tensor_values(value) if is_plain(tensor))
 
 
 class CountWork(OperatorMode):
-    """`total` is in elements read and written, and `made` in those of new tensors."""
+    """Counts elements: `total` those read and written, plus a cost for each call, and `made` those of new tensors."""
 
     def __init__(self) -> None:
         super().__init__()

@@ -33,14 +33,14 @@ _PATCHED = ((torch.nn, "GRU"), (torch.nn.utils, "clip_grad_norm_"))
 
 
 def unpatched(thing: Any) -> Any:
-    """The original of a class or function that importing torch_xla replaced."""
+    """Return the original of a class or function that importing torch_xla replaced, and anything else as it is."""
     is_stand_in = str(getattr(thing, "__module__", "")).startswith("torch_xla.")
     return getattr(thing, "_orig", thing) if is_stand_in else thing
 
 
 @contextmanager
 def without_patches() -> Iterator[None]:
-    """Undoes, for a while, a user's own import of torch_xla: its GRU fails on the CPU."""
+    """A context that undoes the patches from a user's own import of torch_xla, whose GRU fails on the CPU."""
     found = [(owner, name, getattr(owner, name)) for owner, name in _PATCHED]
     for owner, name, value in found:
         setattr(owner, name, unpatched(value))
@@ -52,12 +52,13 @@ def without_patches() -> Iterator[None]:
 
 
 def _runtime() -> str:
-    """The user's choice, or else a TPU wherever torch_xla would look for its library."""
+    """Return the PJRT runtime: the user's choice, or else TPU if its library is installed, or else CPU."""
     has_tpu_library = "TPU_LIBRARY_PATH" in os.environ or importlib.util.find_spec("libtpu") is not None
     return os.environ.get("PJRT_DEVICE") or ("TPU" if has_tpu_library else "CPU")
 
 
 def _choose_runtime() -> None:
+    """Set the environment variables that torch_xla reads when it starts."""
     os.environ["PJRT_DEVICE"] = _runtime()  # Left to itself, torch_xla falls back to the CPU in silence.
     if _runtime() != "CPU" or os.environ.get("GRADSPEC_XLA_OPTIMIZE", "0") != "0":
         return
@@ -69,6 +70,7 @@ def _choose_runtime() -> None:
 
 
 def _import_without_side_effects() -> None:
+    """Import torch_xla, and undo its changes to torch.nn, the compilers' settings and logging."""
     import torch._dynamo.config as dynamo
     import torch._functorch.config as functorch
 
@@ -162,12 +164,11 @@ class Xla(Device):
             if torch._is_functional_tensor(tensor):
                 torch._sync(tensor)  # A view learns of writes to its base only here.
         done = iter(self._xla._XLAC._xla_get_cpu_tensors(pending))
-        return [
-            next(done).clone()
-            if tensor.device.type == "xla" and is_plain(tensor)
-            else super(Xla, self).fetch([tensor])[0]
-            for tensor in tensors
-        ]
+        copies = []
+        for tensor in tensors:
+            was_pending = tensor.device.type == "xla" and is_plain(tensor)
+            copies += [next(done).clone()] if was_pending else super().fetch([tensor])
+        return copies
 
     def sync(self) -> None:
         self._xla.sync(wait=True)
@@ -204,11 +205,12 @@ class Xla(Device):
 
 
 def symbolic_sizes() -> Any:
-    """Backward needs this to handle tensors of bounded dynamic size."""
+    """Return the context that backward needs for tensors of bounded dynamic size."""
     return torch._C._EnablePythonDispatcher()
 
 
 def shard_count() -> int:
+    """Return the number of devices that SPMD shards over."""
     return sys.modules["torch_xla"].runtime.global_runtime_device_count()
 
 
@@ -217,5 +219,5 @@ def shard(tensor: Tensor, axis: int) -> Tensor:
     import torch_xla.distributed.spmd as spmd
 
     mesh = spmd.Mesh(list(range(shard_count())), (shard_count(),), ("batch",))
-    spmd.mark_sharding(tensor, mesh, tuple("batch" if at == axis else None for at in range(tensor.dim())))
+    spmd.mark_sharding(tensor, mesh, tuple("batch" if dim == axis else None for dim in range(tensor.dim())))
     return tensor

@@ -44,26 +44,30 @@ _DEVICES: dict[str, tuple[str, Callable[[Device], bool]]] = {
 
 
 def _by_kind(dtypes: Dtypes) -> list[Dtypes]:
-    real = tuple(each for each in dtypes if not each.is_complex)
-    complex_ = tuple(each for each in dtypes if each.is_complex)
+    """Split the dtypes into the real and the complex ones, leaving out a kind that has none."""
+    real = tuple(dtype for dtype in dtypes if not dtype.is_complex)
+    complex_ = tuple(dtype for dtype in dtypes if dtype.is_complex)
     return [kind for kind in (real, complex_) if kind]
 
 
 def _full_precision(dtypes: Dtypes) -> Dtypes:
-    """Half precision only if there is nothing else: its rounding hides faults that the others show."""
-    return tuple(each for each in dtypes if not is_half(each)) or dtypes
+    """Return the dtypes of 32 bits or more, or all if there is none. 16-bit rounding hides bugs that others show."""
+    return tuple(dtype for dtype in dtypes if not is_half(dtype)) or dtypes
 
 
 def _one(dtypes: Dtypes) -> Dtypes:
+    """Return float32 alone if it is offered, and otherwise the first dtype, preferring full precision."""
     return (torch.float32,) if torch.float32 in dtypes else _full_precision(dtypes)[:1]
 
 
 def _widest_of_each_kind(dtypes: Dtypes) -> Dtypes:
+    """Return the most precise real dtype and the most precise complex one."""
     return tuple(min(kind, key=lambda dtype: epsilon(dtype) or math.inf) for kind in _by_kind(dtypes))
 
 
 def _below_64_bits(dtypes: Dtypes) -> Dtypes:
-    return tuple(each for each in dtypes if is_inexact(each) and not is_double(each)) or dtypes[:1]
+    """Return the floating and complex dtypes below 64 bits, or the first dtype if there is none."""
+    return tuple(dtype for dtype in dtypes if is_inexact(dtype) and not is_double(dtype)) or dtypes[:1]
 
 
 def _one_of_each_kind(dtypes: Dtypes) -> Dtypes:
@@ -84,7 +88,7 @@ _EVEN_IF_ASKED = ("widest_of_each_kind", "below_64_bits")
 
 @attrs.frozen(kw_only=True)
 class Check:
-    """`register_check` describes the fields."""
+    """A registered check. `register_check` describes the fields."""
 
     name: str
     group: str
@@ -102,7 +106,7 @@ class Check:
 
     @property
     def explanation(self) -> str:
-        """What it proves, a fault that it catches, the message, and what to do. The manual has the same text."""
+        """The check's docstring: what it does, a bug that it catches, the message, and the fix."""
         return inspect.getdoc(self.function) or "It has no docstring."
 
     @property
@@ -111,6 +115,7 @@ class Check:
 
     @property
     def where(self) -> str:
+        """The devices and dtypes that it runs on, in words."""
         return f"{_DEVICES[self.devices][0]}, {_DTYPES[self.dtypes][0]}"
 
     def runs_on(self, device: Device) -> bool:
@@ -126,9 +131,11 @@ class Check:
         return self.runs_on(device)
 
     def chosen_dtypes(self, offered: Dtypes, were_asked_for: bool) -> Dtypes:
+        """Return the dtypes in which the check runs, of those offered. Most checks take all that the user names."""
         return offered if were_asked_for and self.dtypes not in _EVEN_IF_ASKED else _DTYPES[self.dtypes][1](offered)
 
     def missing_fact(self, entry: ModuleInfo) -> str | None:
+        """Return what the entry must declare before the check has anything to do, or None."""
         return self.lacks(entry) if self.lacks else None
 
 
@@ -136,7 +143,8 @@ _CHECKS: dict[str, Check] = {}
 
 
 def _require_free_names(name: str, group: str) -> None:
-    if not all(isinstance(each, str) and each.isidentifier() for each in (name, group)):
+    """Raise a UsageError unless the name and the group are identifiers that clash with no others."""
+    if not all(isinstance(word, str) and word.isidentifier() for word in (name, group)):
         raise UsageError(f"a check's name and group must be identifiers, not {name!r} and {group!r}")
     if name in _CHECKS:
         raise UsageError(f"the name {name!r} is taken by another check")
@@ -218,7 +226,7 @@ def register_check(
 
 @functools.cache
 def _load_entry_points() -> None:
-    """An entry point names a module that registers checks and compilers, or a function that does."""
+    """Load the `gradspec.checks` entry points. Each names a module or a function that registers checks."""
     for point in entry_points("gradspec.checks"):
         with entry_code(f"loading the check entry point {point.name!r}"):
             loaded = point.load()
@@ -227,10 +235,11 @@ def _load_entry_points() -> None:
 
 
 def known_checks() -> dict[str, Check]:
-    """In the order of the reports."""
+    """Return all checks by name, in the order of the reports."""
     _load_entry_points()
     ranks = {
-        group: rank for rank, group in enumerate(dict.fromkeys([*_GROUPS, *(each.group for each in _CHECKS.values())]))
+        group: rank
+        for rank, group in enumerate(dict.fromkeys([*_GROUPS, *(check.group for check in _CHECKS.values())]))
     }
     return dict(sorted(_CHECKS.items(), key=lambda item: ranks[item[1].group]))
 
@@ -240,10 +249,13 @@ def known_groups() -> list[str]:
 
 
 def select_checks(names: str | Iterable[str] | None) -> list[Check]:
+    """Return the checks with these names or in these groups. None selects those that run by default."""
     checks = known_checks()
     if names is None:
         return [
-            each for each in checks.values() if each.group not in OPT_IN_GROUPS or each.name in _ASKED_FOR_BY_ENTRIES
+            default
+            for default in checks.values()
+            if default.group not in OPT_IN_GROUPS or default.name in _ASKED_FOR_BY_ENTRIES
         ]
     wanted = v.as_tuple(names)
     for name in wanted:

@@ -23,27 +23,30 @@ _ROW_LENGTH = 4099
 
 
 def derive_seed(*parts: object) -> int:
-    """A seed that depends on `parts` alone, in any process."""
+    """Return a seed that depends on `parts` alone, and is the same in any process."""
     return int.from_bytes(hashlib.blake2b(repr(parts).encode(), digest_size=4).digest(), "big")
 
 
 def generator(*parts: object) -> torch.Generator:
+    """Return a new CPU generator whose seed is derived from `parts`."""
     return torch.Generator().manual_seed(derive_seed(*parts))
 
 
 def seed_globals(seed: int) -> None:
+    """Seed the global generators of torch on the CPU, Python and NumPy."""
     torch.default_generator.manual_seed(seed)
     random.seed(seed)
     np.random.seed(seed)
 
 
 def fingerprint() -> tuple[object, ...]:
-    """Changes when anything draws from a global CPU generator."""
+    """Return a value that changes when anything draws from a global CPU generator."""
     return torch.get_rng_state().numpy().tobytes(), random.getstate(), pickle.dumps(np.random.get_state(legacy=False))
 
 
 @contextmanager
 def freeze_torch_generators() -> Iterator[None]:
+    """A context that puts back torch's generators: the CPU's, and CUDA's if it has started."""
     cpu = torch.get_rng_state()
     cuda = torch.cuda.get_rng_state_all() if torch.cuda.is_initialized() else None
     try:
@@ -56,7 +59,10 @@ def freeze_torch_generators() -> Iterator[None]:
 
 @contextmanager
 def freeze_python_generators() -> Iterator[None]:
-    """Those of `random` and NumPy. They are slow to save, so a run does it once and not for each case."""
+    """A context that puts back the generators of `random` and NumPy.
+
+    They are slow to save, so a run does this once and not for each case.
+    """
     python = random.getstate()
     numpy = np.random.get_state()
     try:
@@ -81,25 +87,33 @@ def freeze_rng_state() -> Iterator[None]:
 
 
 def signed_noise(count: int, source: torch.Generator) -> Tensor:
-    """Random signs with sizes from 0.5 to 1.5, so that no element is too faint to count."""
+    """Return random signs times sizes from 0.5 to 1.5, so that no element is too faint to count."""
     noise = torch.empty(count, dtype=torch.float64).uniform_(-1, 1, generator=source)
     return noise.add_(noise.sign(), alpha=0.5)
 
 
 def noise_on(device: torch.device, count: int, source: torch.Generator) -> Tensor:
-    """As `signed_noise`. A long one is a random column times a random row, which is made on the device in one pass."""
+    """Return noise like `signed_noise` on a device.
+
+    A long vector is a random column times a random row, which is made on the device in one pass.
+    """
     if count <= _LONGEST_DRAW:
         return signed_noise(count, source).to(device)
-    rows, columns = (signed_noise(each, source).to(device) for each in (-(-count // _ROW_LENGTH), _ROW_LENGTH))
+    rows, columns = (signed_noise(length, source).to(device) for length in (-(-count // _ROW_LENGTH), _ROW_LENGTH))
     return torch.outer(rows, columns).view(-1)[:count]
 
 
 def noise_like(tensor: Tensor, source: torch.Generator) -> Tensor:
+    """Return noise like `signed_noise` with the tensor's shape, dtype and device."""
     return from_real_vector(noise_on(tensor.device, tensor.numel() * (1 + tensor.is_complex()), source), tensor)
 
 
 def cotangent_for(output: Tensor, seed: int, name: tuple[str, ...]) -> Tensor:
-    """On the CPU. It depends on the name and the shape alone, and comes from NumPy, out of sight of torch's modes."""
+    """Return a random cotangent for an output, on the CPU.
+
+    It depends on the seed, the name and the shape alone. It comes from NumPy, so that modes which record or replay
+    torch's random numbers do not see it.
+    """
     count = output.numel() * (1 + output.is_complex())
     steps = np.random.default_rng(derive_seed(seed, name)).integers(-_COTANGENT_STEPS, _COTANGENT_STEPS, count)
     return from_real_vector(torch.from_numpy(_COTANGENT_VALUES[steps]), output)

@@ -26,7 +26,7 @@ _IMPORTS: dict[Slot, dict[str, object]] = {}
 
 
 class _ByFile:
-    """Test runners import files that no entry of `sys.path` leads to."""
+    """An import finder for the caller's modules. Test runners import files that no entry of `sys.path` leads to."""
 
     files: ClassVar[dict[str, str]] = {}
 
@@ -51,6 +51,7 @@ def _load_and_call(folder: str, path: list[str], files: dict[str, str], work: by
 
 
 def _pickled(work: object) -> bytes:
+    """Pickle with cloudpickle, which also takes lambdas and local classes."""
     import cloudpickle
 
     class KeepingFileNames(cloudpickle.Pickler):  # type: ignore[misc]
@@ -64,7 +65,7 @@ def _pickled(work: object) -> bytes:
 
 
 def _close_if_stale(slot: Slot, names: Iterable[str]) -> None:
-    """After a reload, or the import of another file of the same name, the worker would still run the old code."""
+    """End the slot's worker if one of these modules has been imported anew, since it would run the old code."""
     imports = {name: vars(sys.modules[name]).get("__spec__") for name in names}
     known = _IMPORTS.get(slot, {})
     if any(known.get(name, spec) is not spec for name, spec in imports.items()):
@@ -74,14 +75,14 @@ def _close_if_stale(slot: Slot, names: Iterable[str]) -> None:
 
 
 def slot_for(variables: Mapping[str, str]) -> Slot:
-    """There is one for each set of variables. Closing it ends its worker, and the next call starts another."""
+    """Return the slot for this set of variables. Closing it ends its worker, and the next call starts another."""
     return _SLOTS.setdefault(frozenset(variables.items()), Slot())
 
 
 def call_in_worker(
     function: Callable[..., Value], *args: Any, variables: Mapping[str, str], timeout: float = DEFAULT_TIMEOUT
 ) -> Value:
-    """`function(*args)`, in a process that started with these variables and is kept for the next such call.
+    """Return `function(*args)` from a process that started with these variables and is kept for the next such call.
 
     Calls with different variables may be made at once, from threads. A crash or a hang raises Crashed. What cannot
     be sent or loaded there, or raises there, is a UsageError. After either, the next call gets a new process.

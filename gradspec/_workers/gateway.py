@@ -17,7 +17,7 @@ _RELAY = "from gradspec._workers.gateway import relay; relay(channel)"
 
 
 def relay(channel: Any) -> None:
-    """Runs at the far end, until the channel closes."""
+    """At the far end of a gateway: pass requests to a local worker, until the channel closes."""
     worker = LocalWorker(channel.receive())
     requests: queue.SimpleQueue[tuple[bytes, float] | None] = queue.SimpleQueue()
 
@@ -37,7 +37,7 @@ def relay(channel: Any) -> None:
 
 
 def open_gateways(spec: str) -> list[Any]:
-    """`3*popen` is three gateways, as in pytest-xdist."""
+    """Open the gateways of a spec. `3*popen` is three gateways, as in pytest-xdist."""
     try:
         import execnet
     except ImportError:
@@ -45,12 +45,14 @@ def open_gateways(spec: str) -> list[Any]:
     count, star, rest = spec.partition("*")
     specs = [rest] * int(count) if star and count.isdecimal() else [spec]
     try:
-        return [execnet.Group().makegateway(each) for each in specs]
+        return [execnet.Group().makegateway(single) for single in specs]
     except Exception as error:
         raise UsageError(f"the workers did not start: {spec}: {summarize(error)}") from None
 
 
 class RemoteWorker:
+    """A worker behind a gateway, with the methods of LocalWorker."""
+
     def __init__(self, variables: Mapping[str, str], gateway: Any) -> None:
         self._gateway = gateway
         with self._connected():
@@ -59,6 +61,7 @@ class RemoteWorker:
 
     @contextmanager
     def _connected(self) -> Iterator[None]:
+        """A context that turns a lost connection into Crashed."""
         import execnet
 
         try:

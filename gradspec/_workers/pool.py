@@ -47,6 +47,7 @@ class Retiring:
 
 
 def _answer_from(worker: Worker, task: Task) -> Any:
+    """Run the task in the worker. Return its answer, or raise its exception."""
     has_returned, value = pickle.loads(worker.exchange(pickle.dumps((task.function, task.args)), task.timeout))
     if not has_returned:
         raise value
@@ -79,7 +80,10 @@ class Slot:
         return worker
 
     def run(self, task: Task) -> Any:
-        """The answer, or the exception Crashed. An exception over there is a UsageError here."""
+        """Run the task, and return its answer, or the exception Crashed if the worker died.
+
+        An exception in the worker is raised here as a UsageError.
+        """
         self.running = task
         try:
             answer = _answer_from(self._worker_for(task), task)
@@ -96,6 +100,7 @@ class Slot:
         return answer
 
     def close(self) -> None:
+        """End the worker. The next task starts another."""
         worker = self._worker
         self._worker = None
         if worker is not None:
@@ -115,12 +120,14 @@ class _Backlog:
         self._not_begun = deque(self._groups.values())
 
     def for_one_slot(self) -> Iterator[Task]:
+        """Yield tasks until none is left. Each slot has an iterator of its own."""
         own: deque[Task] = deque()
         while True:
             with self._lock:
                 if not own and self._not_begun:
                     own = self._not_begun.popleft()
-                own = own or max(self._groups.values(), key=len, default=own) or self._last
+                if not own:
+                    own = max(self._groups.values(), key=len, default=own) or self._last
                 if not own:
                     return
                 task = own.popleft()
@@ -133,7 +140,7 @@ class Pool:
     _is_closed: bool = False
 
     def answers(self, tasks: Sequence[Task]) -> Iterator[tuple[Task, Any]]:
-        """Each task with its answer, as they finish. A slot that gets no worker leaves the rest to the others."""
+        """Yield each task with its answer, as they finish. A slot that gets no worker leaves the rest to others."""
         backlog = _Backlog(tasks)
         finished: queue.SimpleQueue[tuple[Task, Any] | None] = queue.SimpleQueue()
 

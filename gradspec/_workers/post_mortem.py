@@ -23,6 +23,7 @@ class Crashed(Exception):
 
 
 def _users_place(dump: list[str]) -> list[str]:
+    """Return a line that names the innermost frame of the user's code in the dump, or no line."""
     # A fork still has the frames of the command that made it, such as those of the console script.
     own = itertools.takewhile(lambda line: not _SERVING_FRAME.search(line), dump)
     frames = (found for line in own if (found := _FRAME.fullmatch(line)) and is_users_file(found["file"]))
@@ -30,8 +31,8 @@ def _users_place(dump: list[str]) -> list[str]:
 
 
 def _crashed_thread(dump: list[str]) -> list[str]:
-    """Faulthandler lists every thread, and calls the one that crashed the current one."""
-    start = next((at for at, line in enumerate(dump) if line.startswith("Current thread")), None)
+    """Return lines that say where the crash was. faulthandler calls the thread that crashed the current one."""
+    start = next((number for number, line in enumerate(dump) if line.startswith("Current thread")), None)
     if start is None:
         return ["in a native thread, which runs no Python"]
     frames = list(itertools.takewhile(_FRAME.fullmatch, dump[start + 1 :]))
@@ -41,6 +42,7 @@ def _crashed_thread(dump: list[str]) -> list[str]:
 
 
 def _exit(status: int) -> str:
+    """Describe an exit status, which is negative for a signal."""
     if status >= 0:
         return f"the process exited with status {status}, without a result"
     try:
@@ -51,14 +53,16 @@ def _exit(status: int) -> str:
 
 
 def post_mortem(log: str, status: int, timeout: float, was_overdue: bool) -> Crashed:
+    """Return the exception that says how a worker died, from the end of its log and its exit status."""
     lines = [line.strip() for line in log.splitlines() if line.strip()]
     start = next(
-        (at for at, line in enumerate(lines) if line.startswith(("Fatal Python error", "Timeout ("))), len(lines)
+        (number for number, line in enumerate(lines) if line.startswith(("Fatal Python error", "Timeout ("))),
+        len(lines),
     )
     dump = lines[start:]
     said = [f"it said: {line[:_LONGEST_LINE]}" for line in lines[:start][-1:]]
     if was_overdue or (dump and dump[0].startswith("Timeout")):
-        main_thread = max((at for at, line in enumerate(dump) if line.startswith("Thread")), default=0)
+        main_thread = max((number for number, line in enumerate(dump) if line.startswith("Thread")), default=0)
         return Crashed("\n".join([f"timed out after {timeout:g} s", *_users_place(dump[main_thread:])]), Kind.TIMEOUT)
     if dump:
         return Crashed("\n".join([f"the process crashed: {dump[0].partition(': ')[2]}", *said, *_crashed_thread(dump)]))

@@ -21,12 +21,13 @@ def is_worker() -> bool:
 
 
 def die_with_parent() -> None:
-    """So that a process stuck in native code is not left behind. Elsewhere than Linux, a closed pipe ends it."""
+    """Have Linux kill this process when its parent ends, so that one stuck in native code is not left behind."""
     if sys.platform == "linux":
         ctypes.CDLL(None).prctl(_SET_PARENT_DEATH_SIGNAL, signal.SIGKILL)
 
 
 def _answer(request: bytes) -> bytes:
+    """Make the pickled call. Return a pickled pair: True and the result, or False and a UsageError."""
     try:
         function, args = pickle.loads(request)
         return pickle.dumps((True, function(*args)))
@@ -35,7 +36,7 @@ def _answer(request: bytes) -> bytes:
 
 
 def serve() -> None:
-    """Requests come on standard input and answers go to standard output, both as pickles."""
+    """Answer requests until standard input closes. Requests and answers are pickles on standard input and output."""
     global _is_serving
     _is_serving = True
     die_with_parent()

@@ -41,6 +41,7 @@ class LocalWorker:
             self._process = self._new_interpreter(variables)
 
     def _new_interpreter(self, variables: Mapping[str, str]) -> subprocess.Popen[bytes]:
+        """Start a Python that serves requests, and does not import from the working folder."""
         own_folder = str(Path(__file__).parents[2])
         program = f"import sys; sys.path.append({own_folder!r}); from {serve.__module__} import serve; serve()"
         # Linux ends the worker with the thread that started it, and the caller's thread may end first.
@@ -56,7 +57,7 @@ class LocalWorker:
         ).result()
 
     def exchange(self, request: bytes, timeout: float) -> bytes:
-        """Raises Crashed if there is no answer. The worker is then closed."""
+        """Send a request and return the answer. If none comes, close the worker and raise Crashed."""
         start = time.monotonic()
         killer = threading.Timer(timeout + _GRACE_SECONDS, self.close)
         try:
@@ -78,7 +79,7 @@ class LocalWorker:
         return self._log.read().decode(errors="replace")
 
     def close(self) -> None:
-        """At once, from any thread, and with the processes that it started."""
+        """Kill the worker and the processes that it started. Any thread may call it."""
         with self._lock:
             if self._status is not None:
                 return

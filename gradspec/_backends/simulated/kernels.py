@@ -124,6 +124,7 @@ class _CpuKernel:
             return aliases.to_device(result)
 
     def _compute(self, arguments: dict[str, Any]) -> Any:
+        """Call the CPU's kernel. An error about the values of a tensor becomes a device-side assert."""
         try:
             with STATE.drawing() if self._is_random else contextlib.nullcontext():
                 return self._operator(**arguments)
@@ -144,6 +145,7 @@ def run_on_cpu(operator: Any, /, *args: Any, **kwargs: Any) -> Any:
 
 @functools.cache
 def _operator(name: str) -> Any:
+    """Return the aten overload with a name such as `add.Tensor`."""
     packet, _, overload = name.partition(".")
     return getattr(getattr(_aten, packet), overload or "default")
 

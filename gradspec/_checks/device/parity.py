@@ -46,11 +46,12 @@ def _require_ties(trial: Trial) -> None:
 
 
 def _require_like_cpu(trial: Trial, expected: Observation, *variants: Variant) -> None:
+    """Compare a step on the device with the CPU's, under the CPU's random numbers."""
     trial.compare(with_draws_of(expected, trial.varied(*variants)), expected, (trial.device.name, "cpu"))
 
 
 def _require_same_results(trial: Trial) -> Observation:
-    """To second order, if both sides have one."""
+    """Compare the device with the CPU, to second order if both have one. Return the CPU's results."""
     stepping = STEPPING | Variant(label=f"on {trial.device.name}")
     twice = Variant(order=2)
     raised = None
@@ -74,6 +75,7 @@ def _require_same_results(trial: Trial) -> Observation:
 
 @contextmanager
 def _watching_fallbacks(trial: Trial) -> Iterator[None]:
+    """A context that notes the operators which fall back to the CPU, or fails if the entry forbids that."""
     before = dict(trial.device.fallbacks())
     yield
     fallbacks = {name for name, count in trial.device.fallbacks().items() if count > before.get(name, 0)}
@@ -85,6 +87,7 @@ def _watching_fallbacks(trial: Trial) -> Iterator[None]:
 
 
 def _require_compiled(trial: Trial, expected: Observation, backend: str) -> None:
+    """Compare the module, compiled with the device's own backend, with the CPU's results."""
     moved = trial.build()
     counting = dynamo.Counting(backend)
     try:

@@ -15,16 +15,18 @@ _MOST_REPLICAS = 3
 
 
 def _require_summed_gradients(trial: Trial, on_cpu: list[Observation], on_devices: list[dict[str, Tensor]]) -> None:
-    keys = {name: gradient_key("parameter", name) for name in on_devices[0] if all(name in each for each in on_devices)}
+    """Compare the sum of the replicas' parameter gradients with the sum of the CPU's."""
+    names = [name for name in on_devices[0] if all(name in gradients for gradients in on_devices)]
+    keys = {name: gradient_key("parameter", name) for name in names}
     if not keys:
         return
     with must_work("summing gradients across devices"):
         # Through the host: all_reduce hangs on the CPU runtime.
         hosted = [trial.device.fetch([gradients[name].to_dense() for name in keys]) for gradients in on_devices]
-        columns = [[each.to(trial.case.place) for each in column] for column in zip(*hosted, strict=True)]
+        columns = [[gradient.to(trial.case.place) for gradient in column] for column in zip(*hosted, strict=True)]
         totals = trial.device.fetch([torch.stack(column).sum(0) for column in columns])
     actual = Observation({key: Part(key[1], total) for key, total in zip(keys.values(), totals, strict=True)})
-    expected = derived(summed, *(each.only(GRADIENT) for each in on_cpu)).where(actual.parts.__contains__)
+    expected = derived(summed, *(seen.only(GRADIENT) for seen in on_cpu)).where(actual.parts.__contains__)
     with within("summed over the replicas"):
         trial.compare(actual, expected, (trial.device.name, "cpu"))
 

@@ -16,7 +16,7 @@ from gradspec._engine.variants.variant import FORWARD_ONLY, Variant, under
 
 
 def _may_hold_a_kernel(trial: Trial) -> bool:
-    """torch's own operators never see a pointer of the user's."""
+    """Whether the module may run code with raw pointers. torch's own operators are trusted to stay in bounds."""
     pointers = FindPointers()
     seen = trial.step(FORWARD_ONLY, under(lambda: pointers))
     has_own_backward = has_handwritten_backward(seen.raw_outputs())
@@ -24,8 +24,9 @@ def _may_hold_a_kernel(trial: Trial) -> bool:
 
 
 def _between_bands(trial: Trial, fill: float) -> Observation:
+    """Take a step with every tensor between bands of this value, and fail if a band was written to."""
     bands = GuardBands(fill)
-    names = {tuple(each.shape): name for name, each in reversed(trial.inputs().items()) if is_plain(each)}
+    names = {tuple(given.shape): name for name, given in reversed(trial.inputs().items()) if is_plain(given)}
 
     def guard_weights(module: nn.Module) -> None:
         for name, tensor in (*module.named_parameters(), *module.named_buffers()):

@@ -14,7 +14,7 @@ from gradspec._engine.variants.variant import Variant
 
 
 def with_draws_of(on_cpu: Observation, trial: Trial) -> Observation:
-    """A step under the CPU's random draws. Its structure, shapes and dtypes are then those of the CPU."""
+    """Take a step on the device with the CPU's random numbers, and require the CPU's structure, shapes and dtypes."""
     sides = (trial.device.name, "cpu")
 
     def observe(trial: Trial) -> Observation:
@@ -38,13 +38,16 @@ def with_draws_of(on_cpu: Observation, trial: Trial) -> Observation:
 
 
 def optimizer_step(module: nn.Module, gradients: dict[str, Tensor]) -> dict[str, Tensor]:
-    """Copies of the parameters after a step of SGD. Adam's first step is the gradient's sign, which rounding flips."""
-    stepped = {name: each.detach().clone() for name, each in module.named_parameters() if name in gradients}
+    """Return copies of the parameters after a step of SGD.
+
+    Adam would not do: its first step is the gradient's sign, which rounding flips.
+    """
+    stepped = {name: weight.detach().clone() for name, weight in module.named_parameters() if name in gradients}
     for name, parameter in stepped.items():
         parameter.grad = gradients[name].to_dense()
     if stepped:
         torch.optim.SGD(stepped.values(), lr=0.125, momentum=0.5, weight_decay=0.125).step()
-    return {f"parameter '{name}' after an optimizer step": each for name, each in stepped.items()}
+    return {f"parameter '{name}' after an optimizer step": weight for name, weight in stepped.items()}
 
 
 STEPPING = Variant(extras=optimizer_step)
@@ -52,7 +55,7 @@ _SALT_SIZES = itertools.count(2)
 
 
 class Salt:
-    """A zero of a shape that no earlier graph had. With it, the cache of compiled graphs hides no compilation."""
+    """Adds a zero of a shape that no earlier graph had, so that the cache of compiled graphs hides no compilation."""
 
     def __init__(self, place: torch.device) -> None:
         self.place = place

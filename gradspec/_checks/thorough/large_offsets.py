@@ -37,7 +37,7 @@ def _require_memory(device_type: str, size: int) -> None:
 
 
 def _untouched_memory(count: int, like: Tensor) -> Tensor:
-    """On the CPU it is a sparse file, of which only the pages that are written exist."""
+    """Allocate so many elements. On the CPU that is a sparse file, of which only the written pages exist."""
     if like.device.type != "cpu":
         _require_memory(like.device.type, count * like.element_size())
         return like.new_empty(count)
@@ -46,7 +46,10 @@ def _untouched_memory(count: int, like: Tensor) -> Tensor:
 
 
 def _far_apart(axis: int, tensor: Tensor) -> Tensor:
-    """Its last row along the axis lies past 2**31 elements. An offset that wraps stays inside the same memory."""
+    """Return a copy of the tensor whose last row along the axis lies past 2**31 elements.
+
+    It starts 2**31 elements into its memory, so an offset that wraps around reads wrong values and does not crash.
+    """
     if tensor.dim() <= axis or tensor.shape[axis] < _FEWEST_ROWS or not tensor.numel():
         return writable(tensor)
     row = tensor.select(axis, 0)
@@ -58,16 +61,19 @@ def _far_apart(axis: int, tensor: Tensor) -> Tensor:
 
 
 def _require_last_rows_of_dense_input(trial: Trial) -> None:
-    """A kernel that calls `contiguous()` first has large offsets only in a tensor that really is so large."""
+    """Compare the last rows of a dense input of more than 2**31 elements with those rows alone.
+
+    A kernel that calls `contiguous()` first has large offsets only in a tensor that really is so large.
+    """
     axis, output_axes = batch_axis(trial)
-    largest = max((call_tensors(trial.call)[at] for at in axis.places), key=Tensor.numel)
+    largest = max((call_tensors(trial.call)[position] for position in axis.places), key=Tensor.numel)
     copies = _LIMIT // largest.numel() + 2
     if trial.device.free_memory() < _DENSE_COPIES * copies * largest.nbytes:
         raise NotApplicable(f"{trial.device.name} lacks the memory")
 
     def last_rows(module: nn.Module, call: FunctionInput, copies: int) -> Any:
         def repeated(tensor: Tensor, dim: int) -> Tensor:
-            return tensor.repeat([copies if at == dim else 1 for at in range(tensor.dim())])
+            return tensor.repeat([copies if position == dim else 1 for position in range(tensor.dim())])
 
         parts = output_parts(invoke(module, axis.on(call, repeated)))
         return [parts[key].value.narrow(dim, -axis.size, axis.size).clone() for key, dim in output_axes.items()]
@@ -96,8 +102,8 @@ def check_large_offsets(trial: Trial) -> None:
 
     Fix: Cast the index to 64 bits before it is multiplied by a stride, as in `tl.program_id(0).to(tl.int64)`.
     """
-    tensors = [each for each in call_tensors(trial.call) if is_plain(each)]
-    axes = {axis for each in tensors for axis, size in enumerate(each.shape[:-1]) if size >= _FEWEST_ROWS}
+    tensors = [tensor for tensor in call_tensors(trial.call) if is_plain(tensor)]
+    axes = {axis for tensor in tensors for axis, size in enumerate(tensor.shape[:-1]) if size >= _FEWEST_ROWS}
     if not axes:
         raise NotApplicable("no input has three rows along an axis before its last")
     for axis in sorted(axes):
