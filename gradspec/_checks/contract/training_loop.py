@@ -49,26 +49,35 @@ def _train(trial: Trial, module: nn.Module, step: int, call: FunctionInput | Non
     return seen
 
 
-def _require_joint_backward(trial: Trial) -> None:
-    """Two calls before one backward, as in a siamese network or a GAN, must give the sum of each call's gradients."""
-    both = FunctionInput(first=copy_call(trial.call), second=copy_call(redrawn(trial.case, 1)))
+class _NamedCalls:
+    """The sample and a second call with other values. Each has its own random numbers, whichever runs first."""
 
-    def calling(*names: str) -> Variant:
+    def __init__(self, trial: Trial) -> None:
+        self._trial = trial
+        self._calls = FunctionInput(first=copy_call(trial.call), second=copy_call(redrawn(trial.case, 1)))
+
+    def calling(self, *names: str) -> Variant:
+        """Returns the variant that makes these calls in turn, and whose result is a dict of theirs."""
+
         def run(module: nn.Module, calls: FunctionInput) -> dict[str, Any]:
             results = {}
             for name in names:
-                reseed(trial.case, derive_seed(trial.seed, name))
+                reseed(self._trial.case, derive_seed(self._trial.seed, name))
                 results[name] = invoke(module, calls.kwargs[name])
             return results
 
-        return Variant(call=both, run=run)
+        return Variant(call=self._calls, run=run)
 
+
+def _require_joint_backward(trial: Trial) -> None:
+    """Two calls before one backward, as in a siamese network or a GAN, must give the sum of each call's gradients."""
+    calls = _NamedCalls(trial)
     alone = trial.build()
-    first = trial.varied(calling("first")).observe(alone).only(OUTPUT, GRADIENT)
-    trial.advance(alone, calling("first"), FORWARD_ONLY)  # The second call must find the state that the first leaves.
-    second = trial.varied(calling("second")).observe(alone).only(OUTPUT, GRADIENT)
+    first = trial.varied(calls.calling("first")).observe(alone).only(OUTPUT, GRADIENT)
+    trial.advance(alone, calls.calling("first"), FORWARD_ONLY)  # The second call must find the state after the first.
+    second = trial.varied(calls.calling("second")).observe(alone).only(OUTPUT, GRADIENT)
     with within("with two calls before one backward"):
-        together = trial.step(calling("first", "second"))
+        together = trial.step(calls.calling("first", "second"))
         trial.compare(together, derived(summed, first, second), ("together", "each alone"))
 
 
@@ -84,11 +93,11 @@ def _writing_to_outputs(module: nn.Module, call: FunctionInput) -> Any:
 def _require_writable_outputs(trial: Trial) -> None:
     """After `y += x`, backward must be right. If autograd notices the write and raises, nothing is silently wrong."""
     actual = trial.attempt(Variant(run=_writing_to_outputs))
-    expected = trial.step().only(GRADIENT)
-    if actual is not None and expected.parts:
-        hint = "backward reads an output that it keeps outside save_for_backward"
-        with within("after its output is written to in place"), explaining(hint):
-            trial.compare(actual, expected, ("then", "otherwise"))
+    if actual is None or not actual.of_kind(GRADIENT):
+        return
+    hint = "backward reads an output that it keeps outside save_for_backward"
+    with within("after its output is written to in place"), explaining(hint):
+        trial.compare(actual, trial.step().only(GRADIENT), ("then", "otherwise"))
 
 
 def _require_eval_follows_training(trial: Trial) -> None:
@@ -114,7 +123,7 @@ def _require_eval_follows_training(trial: Trial) -> None:
         explaining("a cache may outlive the weights that it was made of"),
     ):
         expected = trial.observe(fresh, order=0).only(OUTPUT)
-        trial.compare(trial.observe(module, order=0), expected, ("trained", "fresh with its state_dict"))
+        trial.compare(trial.advance(module, NO_GRAD), expected, ("trained", "fresh with its state_dict"))
 
 
 def _shapes(call: FunctionInput) -> list[tuple[int, ...]]:

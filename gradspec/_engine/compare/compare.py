@@ -13,7 +13,15 @@ from gradspec._core.dtypes import at_precision, epsilon, is_float8, is_inexact
 from gradspec._core.error_map import error_map
 from gradspec._core.errors import CheckFailed, listed, number
 from gradspec._core.faults import Kind
-from gradspec._core.tensors import as_comparable, computable, has_information, index_label, largest, unravel
+from gradspec._core.tensors import (
+    as_comparable,
+    computable,
+    has_finite_element,
+    has_information,
+    index_label,
+    largest,
+    unravel,
+)
 from gradspec._core.tolerances import Tolerance, same_algorithm
 from gradspec._core.waivers import Waiver
 from gradspec._engine.compare.errors import allowance_used, allowed_errors, signed_errors, within_range, wrong_elements
@@ -153,7 +161,7 @@ def _telling_keys(seen: Observation) -> set[Key]:
     """
     outputs = {key: part.value for key, part in seen.of_kind(OUTPUT).items() if isinstance(part.value, Tensor)}
     floating = {key: output for key, output in outputs.items() if is_inexact(output.dtype)}
-    if floating and not any(output.isfinite().any() for output in floating.values()):
+    if floating and not any(map(has_finite_element, floating.values())):
         return set()
     best_results = floating or outputs or seen.of_kind(OUTPUT, BUFFER)
     quantised = [key for key, output in outputs.items() if is_float8(output.dtype)]

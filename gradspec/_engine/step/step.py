@@ -48,6 +48,8 @@ from gradspec._numerics.function import Variable
 Gradients = dict[str, Tensor | None]
 # A larger gradient from torch's own backward is kept as it is, since nothing else holds it.
 _LARGEST_COPIED = 2**16
+# Enough for the outputs of most modules. Each is as large as its output.
+_MOST_COTANGENTS_KEPT = 4
 
 
 def reseed(case: Case, seed: int) -> None:
@@ -188,12 +190,26 @@ class _Step:
             parts |= _gradient_parts(SECOND_ORDER, second, leaves | cotangents)
         return gradients
 
+    def _random_cotangent(self, key: Key, output: Tensor) -> Tensor:
+        """Returns the random cotangent of this output on the CPU. Other steps share it, so copy it before use."""
+        recent = self.case.recent_cotangents
+        name = (self.seed, key, output.shape, output.is_complex())
+        if name in recent:
+            return recent[name]
+        dtype = torch.complex64 if output.is_complex() else torch.float32  # They hold its values exactly.
+        cotangent = cotangent_for(torch.empty(output.shape, dtype=dtype, device="meta"), self.seed, key)
+        if not self.variant.contexts:  # One may have changed the values.
+            if len(recent) >= _MOST_COTANGENTS_KEPT:
+                del recent[next(iter(recent))]
+            recent[name] = cotangent
+        return cotangent
+
     def _cotangent(self, key: Key, output: Tensor) -> Tensor:
         """Returns the variant's cotangent for this output, or else a random one."""
         given = (self.variant.cotangents or {}).get(key)
         if given is None or given.shape != output.shape:
-            return cotangent_for(output, self.seed, key).to(output.device)
-        return given.to(output.device, output.dtype, copy=True)
+            given = self._random_cotangent(key, output)
+        return given.to(output.dtype, copy=True).to(output.device)
 
     def _backward(
         self, outputs: dict[Key, Tensor], leaves: dict[str, Tensor], create_graph: bool

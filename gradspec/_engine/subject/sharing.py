@@ -62,7 +62,7 @@ def _drop_oldest() -> None:
 
 def facts_for(case: Case) -> SampleFacts:
     """Returns the record of the case's sample. A submodule, or a case with weights of its own, gets a new one."""
-    if case.sample_seed is None or case.prefix:
+    if case.sample_seed is None or case.is_internal_copy:
         return SampleFacts(case.sample)
     key = (id(case.sample), case.entry, case.device, case.device_index, case.dtype, case.training, case.sample_seed)
     if key not in _RECORDS:

@@ -26,6 +26,7 @@ from gradspec._engine.subject.perturbation import Moves, Probe, search_moves
 from gradspec._engine.subject.weights import Weights
 from gradspec._engine.variants.variant import NO_GRAD, PROBING, Variant, under
 from gradspec._modules.casting import cast_module
+from gradspec._modules.cloning import CopyOf
 from gradspec._modules.cpu_inputs import keep_on_cpu
 from gradspec._modules.isolation import ProtectOriginal
 from gradspec._modules.saved_state import SavedState
@@ -59,6 +60,11 @@ def _constructor_for(case: Case, weights: Weights) -> Constructor:
         may_stay_on="cpu" if case.device.lazy else case.place.type,
         has_valid_arguments=case.entry.lenient,  # Our tools write those entries, from calls that worked.
     )
+
+
+def _copies_users_instance(case: Case) -> bool:
+    """Whether the case's modules are copies of one that the user holds."""
+    return isinstance(case.entry.module_cls, CopyOf) and not case.is_internal_copy
 
 
 class _Scout:
@@ -95,20 +101,22 @@ class _Scout:
         module = self.new_module()
         return search_moves(module, names, self._probe_of(module), self._case.seed)
 
-    def count_activations(self) -> int:
-        """Returns the number of elements in the tensors that one forward makes."""
-        work = CountWork()
-        probe = self._probe_of(self.new_module())
-        with contextlib.suppress(CheckFailed):  # The check itself will report that.
-            probe(NO_GRAD | under(lambda: work))
-        return work.made
+    def first_call(self) -> int:
+        """Runs one forward, and returns the number of elements in the tensors that it makes, if the case is large.
 
-    def require_isolation(self) -> None:
-        """Raises a UsageError if a copy of the user's instance would run the instance itself."""
-        protection = ProtectOriginal(self._case.entry.module_cls.module)
+        Raises a UsageError if a copy of the user's instance would run the instance itself.
+        """
+        variant = NO_GRAD | PROBING
+        work = CountWork()
+        if (self._weights.count or 0) >= LARGE:
+            variant |= under(lambda: work)
+        if _copies_users_instance(self._case):
+            protection = ProtectOriginal(self._case.entry.module_cls.module)
+            variant |= under(lambda: protection)
         with contextlib.suppress(CheckFailed):  # The check itself will report that.
             module = move(self._case, self.new_module())
-            step(self._case, module, NO_GRAD | PROBING | under(lambda: protection), module.forward, None)
+            step(self._case, module, variant, module.forward, None)
+        return work.made
 
 
 class Subject:
@@ -135,16 +143,12 @@ class Subject:
             return
         held = weights.copies * weights.count
         require_memory(self._case, dtype, held)  # Counting the activations needs a copy too.
-        self._require_isolation()
-        activations = weights.facts.get("activations", _Scout(weights).count_activations)
-        require_memory(self._case, dtype, held, activations)
+        require_memory(self._case, dtype, held, activations=self._first_call())
         weights.affordable_width = dtype.itemsize
 
-    def _require_isolation(self) -> None:
-        """Raises a UsageError if the case would change the user's instance. A submodule is part of a copy already."""
-        case = self.weights.case
-        if self.constructor.is_instance and not case.prefix and case.sample.forward_input is not None:
-            self.weights.facts.get("isolation", lambda: _Scout(self.weights).require_isolation())
+    def _first_call(self) -> int:
+        """Returns what `_Scout.first_call` does. It runs once for the sample."""
+        return self.weights.facts.get("first call", lambda: _Scout(self.weights).first_call())
 
     def settle_for_one_call(self, refusal: NoResult) -> None:
         """Lifts the limit on memory, for a module that is built only to see what its layers get.
@@ -196,7 +200,8 @@ class Subject:
         """Returns a new module under the variant. Each `number` gives other weights, and only 0 gets them perturbed."""
         if self.constructor.is_instance:
             self._require_memory(self.constructor.maker.module)  # Its size is known before anything is copied.
-            self._require_isolation()
+        if _copies_users_instance(self._case):
+            self._first_call()  # It must not reach the user's own.
         module = self.constructor.build(number, **overrides)
         self._require_memory(module)
         self.signature = _signature_of(module)
