@@ -16,7 +16,7 @@ _SETTINGS = {
     "dtype": "dtypes to run in, separated by commas",
     "seed": "the seed of the run",
     "rules": "an expectations file",
-    "require": "checks or groups that must prove something, separated by commas",
+    "require": "checks or groups that must reach a verdict, separated by commas",
 }
 _FORMS = {"json": "JSON", "html": "one HTML page"}
 _NARROWING = ("check", "device", "dtype")
@@ -36,7 +36,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 
 
 def pytest_load_initial_conftests(early_config: pytest.Config) -> None:
-    """A recording starts before conftest.py, which may import the project and build modules."""
+    """Start a recording before conftest.py is loaded, since that may import the project and build modules."""
     if output := early_config.known_args_namespace.gradspec_record:
         needs_server = "torch" not in sys.modules and "PYTEST_XDIST_WORKER" not in os.environ
         from gradspec._cli.pytest_recording import RecordingPlugin
@@ -48,7 +48,7 @@ def pytest_load_initial_conftests(early_config: pytest.Config) -> None:
 
 
 def pytest_configure(config: pytest.Config) -> None:
-    """Test classes are made while their file is imported, and read the options from the environment."""
+    """Pass the options on as environment variables, which test classes read while their file is imported."""
     patch = pytest.MonkeyPatch()
     config.add_cleanup(patch.undo)
     for name in _SETTINGS:
@@ -74,7 +74,7 @@ def _has_left_templates_empty() -> bool:
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(session: pytest.Session, items: list[pytest.Item]) -> None:
-    """A selection that leaves none of gradspec's tests must not look green."""
+    """Fail the collection if the selection leaves none of gradspec's tests, so that the run does not look green."""
     if _has_left_templates_empty() and not session.testsfailed and not any(map(_is_generated, items)):
         chosen = {name: os.environ.get(f"GRADSPEC_{name.upper()}") for name in _NARROWING}
         described = ", ".join(f"{name} {value}" for name, value in chosen.items() if value) or "[tool.gradspec]"
@@ -84,7 +84,7 @@ def pytest_collection_modifyitems(session: pytest.Session, items: list[pytest.It
 
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_makereport(item: pytest.Function, call: Any) -> Generator[None, Any, Any]:
-    """On the report, the results also travel from an xdist worker."""
+    """Attach a test's results to its report, which is how they get from an xdist worker to the main process."""
     report = yield
     if call.when == "teardown" and hasattr(item, "gradspec_results"):
         report.gradspec_results = item.gradspec_results
@@ -106,7 +106,7 @@ class _Results:
     def __init__(self, config: pytest.Config) -> None:
         self.results: list[dict[str, Any]] = []
         self.has_lost_results = False
-        self.unproved: list[str] = []
+        self.required_but_not_run: list[str] = []
         self.files = None
         self.report: Any = None
         paths = {form: config.getoption(f"gradspec_{form}") for form in _FORMS}
@@ -136,30 +136,33 @@ class _Results:
             if self.files is not None:
                 self.files.append(results)
 
+    def _apply_requirements(self, results: list[Any]) -> tuple[list[Any], bool]:
+        """Judge the results by `--gradspec-require`. Return them, and whether every required check was selected."""
+        from gradspec._report.results import held_to
+        from gradspec._run.settings import load_settings
+        from gradspec._run.toml_files import check_names
+
+        required = check_names("require", load_settings().require)
+        selected = {name for result in results for name in (result.check, result.group)}
+        tried = {name for result in results if result.status != "skipped" for name in (result.check, result.group)}
+        # A check that only pyproject.toml requires may be deselected by hand, as with -k.
+        demanded = required if os.environ.get("GRADSPEC_REQUIRE") else selected.intersection(required)
+        self.required_but_not_run = sorted(set(demanded) - tried)
+        return held_to(required, results), selected.issuperset(demanded)
+
     def pytest_sessionfinish(self, session: pytest.Session, exitstatus: int) -> None:
-        demands_proof = any(result["required"] or os.environ.get("GRADSPEC_REQUIRE") for result in self.results)
         if self.files is None and not self.results:
             return
         from gradspec._report.report import Report
-        from gradspec._report.results import held_to
         from gradspec._report.stored_results import from_json
         from gradspec._run.baseline_notes import baseline_notes
-        from gradspec._run.settings import load_settings
-        from gradspec._run.toml_files import check_names
 
         results = sorted(map(from_json, self.results), key=lambda result: result.entry)
         has_ended = exitstatus in (pytest.ExitCode.OK, pytest.ExitCode.TESTS_FAILED) and not session.shouldfail
         is_complete = has_ended and not self.has_lost_results
-        if is_complete and demands_proof:
-            required = check_names("require", load_settings().require)
-            selected = {name for result in results for name in (result.check, result.group)}
-            tried = {name for result in results if result.status != "skipped" for name in (result.check, result.group)}
-            # What only the settings require may be left out by hand.
-            demanded = required if os.environ.get("GRADSPEC_REQUIRE") else selected.intersection(required)
-            self.unproved = sorted(set(demanded) - tried)
-            is_complete = selected.issuperset(demanded)
-            results = held_to(required, results)
-        if self.unproved:
+        if is_complete and any(result.required or os.environ.get("GRADSPEC_REQUIRE") for result in results):
+            results, is_complete = self._apply_requirements(results)
+        if self.required_but_not_run:
             session.exitstatus = pytest.ExitCode.TESTS_FAILED
         environment = _environment([result.device for result in results])
         self.report = Report(results, environment, is_complete, baseline_notes(results))
@@ -172,9 +175,9 @@ class _Results:
 
             for line in [*summary_lines(self.report), *(f"gradspec: {note}" for note in self.report.notes)]:
                 terminalreporter.write_line(line)
-        for name in self.unproved:
-            terminalreporter.write_line(f"gradspec: {name} is required to prove something, but no case ran", red=True)
+        for name in self.required_but_not_run:
+            terminalreporter.write_line(f"gradspec: {name} is required, but no case ran", red=True)
         counts = Counter(result["status"] for result in self.results)
-        if unproved := [f"{counts[status]} {status}" for status in ("inconclusive", "unsupported") if counts[status]]:
-            line = f"gradspec: the skipped cases include {' and '.join(unproved)}; -rs or --gradspec-html says why"
+        if undecided := [f"{counts[status]} {status}" for status in ("inconclusive", "unsupported") if counts[status]]:
+            line = f"gradspec: the skipped cases include {' and '.join(undecided)}; -rs or --gradspec-html says why"
             terminalreporter.write_line(line)

@@ -358,3 +358,19 @@ def test_an_installed_copy_stands_for_the_checkout_unless_it_is_stale(checkout, 
     assert entries_with(compare(), "failed") == {"Mix", "Stack"}
     edit("x.softmax(-1) - x", "x.softmax(-1) * x")
     assert "differs from the checkout's" in compare().results[0].message
+
+
+def test_pytest_compares_against_a_revision(checkout):
+    suite = (
+        "import gradspec\ngradspec.instantiate_device_type_tests(gradspec.suite(entries), globals(), only_for='cpu')"
+    )
+    write("test_shop.py", ENTRIES + suite)
+    write("pytest.ini", "[pytest]\npythonpath = src")
+    edit("gain: float = 1.0", "gain: float = 2.0")
+    words = ["--gradspec-against", "base", "--gradspec-check", "snapshot", "--gradspec-json", "report.json"]
+    done = subprocess.run(
+        [sys.executable, "-B", "-m", "pytest", "test_shop.py", *words], capture_output=True, text=True
+    )
+    assert done.returncode == 1, done.stdout
+    report = gradspec.Report.load("report.json")
+    assert (entries_with(report, "failed"), entries_with(report, "passed")) == ({"Gate", "Stack"}, {"Mix"})

@@ -158,3 +158,18 @@ def test_a_snapshot_of_the_cpu_replays_on_a_device(command):
     assert command("snapshot", "layers.py", "-o", "saved", "--dtype", "float32")[0] == 0
     words = ["--check", "snapshot", "--against", "saved", "--device", "xla", "--dtype", "float32"]
     assert ending(command, "run", "layers.py", *words) == (0, {"passed": 2})
+
+
+def test_a_stored_snapshot_names_the_first_layer_that_differs(saved):
+    assert replayed(saved, nn.SiLU)[0].place.submodule == "3"
+
+
+def test_a_stored_snapshot_sees_other_initial_weights(saved):
+    def block():
+        layers = nn.Sequential(nn.Linear(3, 4), nn.BatchNorm1d(4), nn.Dropout(0.3), nn.GELU())
+        nn.init.normal_(layers[0].weight, std=0.02)
+        return layers
+
+    entry = ModuleInfo(block, inputs=randn(5, 3), train_and_eval_differ=True, dtypes="float32")
+    result = gradspec.run(entry, checks="snapshot", devices="cpu", against=saved).results[0]
+    assert result.message.startswith("the initial values of '0.weight' differ")

@@ -20,22 +20,26 @@ _NOT_SOURCE = {"__pycache__", "node_modules", "site-packages"}
 
 
 def _python_files(folder: Path) -> Iterator[Path]:
+    """Yield the Python files under a folder, except those of hidden folders, builds and virtual environments."""
     for path in sorted(folder.iterdir()):
         is_built = path.name in ("build", "dist") and not any(path.glob("*.py"))
         if path.is_file() and path.suffix == ".py":
             yield path
-        elif path.is_dir() and not (path.name.startswith(".") or path.name in _NOT_SOURCE or is_built):
-            yield from () if (path / "pyvenv.cfg").exists() else _python_files(path)
+        elif path.is_dir():
+            is_environment = (path / "pyvenv.cfg").exists()
+            if not (path.name.startswith(".") or path.name in _NOT_SOURCE or is_built or is_environment):
+                yield from _python_files(path)
 
 
 def _files_named(name: str, root: str) -> list[Path]:
+    """Return the files that a module name could stand for, if it were imported from `root`."""
     stem = os.path.join(root, *name.split("."))
     files = f"{stem}.py", os.path.join(stem, "__init__.py")
     return [Path(file).resolve() for file in files if os.path.isfile(file) and is_users_file(file)]
 
 
 def _names_made_with(related: set[str], statement: ast.stmt) -> set[str] | None:
-    """What a statement defines, if it uses a related name."""
+    """Return the names that a statement defines, or None if it uses none of the related names."""
     nodes = list(ast.walk(statement))
     if not any(getattr(node, field, None) in related for node in nodes for field in ("id", "attr", "name")):
         return None
@@ -52,7 +56,7 @@ class _Search:
         self._files_named = functools.cache(_files_named)
 
     def entry_names(self, file: Path) -> set[str]:
-        """The names that make or hold entries in this file. There are none if it uses none."""
+        """Return the names that make or hold entries in a file. The set is empty if the file has no use for entries."""
         if file not in self._known:
             self._known[file] = set()  # For circular imports.
             self._known[file] = self._read(file)
@@ -63,6 +67,7 @@ class _Search:
         return {name for file in files for name in self.entry_names(file)}
 
     def _imported_names(self, text: str, folder: Path) -> Iterator[str]:
+        """Yield the names that make or hold entries among those that a file imports."""
         roots = [*map(str, (folder, *folder.parents)), *sys.path]  # Wherever an import might lead.
         for package, listed in _IMPORT.findall("\n" + text):
             names = re.findall(r"[\w.]+", listed)
@@ -76,7 +81,9 @@ class _Search:
         is_own_package = file.name == "__init__.py" and is_own_file(str(file))
         if not (file.is_relative_to(self._folder) or is_own_package or "gradspec" in text):
             return set()
-        related = {*_MAKERS, *self._imported_names(text, file.parent), *(_COMMON_NAMES if "gradspec" in text else ())}
+        related = {*_MAKERS, *self._imported_names(text, file.parent)}
+        if "gradspec" in text:
+            related |= _COMMON_NAMES
         if not any(name in text for name in related):
             return set()
         try:
@@ -91,5 +98,6 @@ class _Search:
 
 
 def files_with_entries(folder: Path) -> list[Path]:
+    """Return the files under a folder that may declare entries."""
     search = _Search(folder.resolve())
     return [file for file in _python_files(folder) if search.entry_names(file.resolve())]

@@ -12,6 +12,7 @@ from gradspec._core.plain_text import one_line, printable
 
 
 def explain(arguments: argparse.Namespace) -> int:
+    """Print a check's docstring, or list the checks of one group or of all."""
     settings = settings_from(arguments)
     Targets(settings.pythonpath, settings.plugins)  # Plugins register checks.
     name = arguments.name

@@ -8,6 +8,8 @@ from collections.abc import Callable
 
 from gradspec._core.errors import UsageError
 
+_OPERATORS = ("and", "or", "not", "(", ")")
+
 
 def _matcher_of(node: ast.expr) -> Callable[[str], bool]:
     match node:
@@ -24,9 +26,10 @@ def _matcher_of(node: ast.expr) -> Callable[[str], bool]:
 
 
 def matcher(expression: str) -> Callable[[str], bool]:
-    """Python parses it. Each word goes in a list, since two strings in a row would be read as one."""
+    """Return a function that says whether a case id matches the expression."""
     tokens = re.findall(r"[()]|[^\s()]+", expression)
-    source = " ".join(each if each in ("and", "or", "not", "(", ")") else repr([each]) for each in tokens)
+    # Python does the parsing. Each word goes in a list, since two strings in a row would be read as one.
+    source = " ".join(token if token in _OPERATORS else repr([token]) for token in tokens)
     try:
         return _matcher_of(ast.parse(source, mode="eval").body)
     except SyntaxError:

@@ -23,7 +23,10 @@ from gradspec._run.cases import PlannedCase
 
 
 def _quick_then_slow(cases: list[PlannedCase], session: Session, is_watching: bool) -> Iterator[Result]:
-    """So that a failure shows soon. For one who watches, it also keeps the slow cases from starting."""
+    """Yield the results of the eager cases first, so that a failure shows soon.
+
+    In watch mode, the slow cases do not start if an eager one has failed.
+    """
     quick = []
     for result in session.results([case for case in cases if not is_slow(case)]):
         quick.append(result)
@@ -38,9 +41,12 @@ def _quick_then_slow(cases: list[PlannedCase], session: Session, is_watching: bo
 def execute(
     selection: Selection, session: Session, exit_first: bool = False, is_watching: bool = False
 ) -> tuple[Report, bool]:
-    """The report, which is incomplete if any case did not run, and whether the run was interrupted."""
+    """Run the cases. Return the report, and whether the run was interrupted.
+
+    The report is marked as incomplete if any case did not run.
+    """
     cases = selection.cases
-    described = session.environment(list(dict.fromkeys(case.test.device for case in cases))) | selection.whole
+    environment = session.environment(list(dict.fromkeys(case.test.device for case in cases))) | selection.whole
     by_id: dict[str, Result] = {}
     was_interrupted = False
     try:
@@ -56,16 +62,18 @@ def execute(
     if session.reused_count:
         notes.append(f"{session.reused_count} of the results are from the last run, since no edit affects them")
     if not is_complete:
-        notes.append(f"{'interrupted' if was_interrupted else 'stopped'} after {len(results)} of {len(cases)} cases")
+        ending = "interrupted" if was_interrupted else "stopped"
+        notes.append(f"{ending} after {len(results)} of {len(cases)} cases")
     elif not selection.whole:
         results = held_to(session.job.options.require, results)
-    return Report(results, described, is_complete, notes), was_interrupted
+    return Report(results, environment, is_complete, notes), was_interrupted
 
 
 def run_session(arguments: argparse.Namespace, session: Session) -> int:
+    """Select and run the cases, show and store the report, and return the exit status."""
     files = files_for(arguments)
     if arguments.timeout is not None and session.settings.workers == 0:
-        raise UsageError("--timeout needs a worker to end; it cannot go with -n 0")
+        raise UsageError("--timeout works by ending a worker process, so it cannot go with -n 0")
     baseline = session.job.options.against
     if baseline is not None and revision_in(baseline) is None:
         read_manifest(baseline)  # A damaged folder is bad usage, and not an error of each case.

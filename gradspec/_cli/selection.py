@@ -26,6 +26,8 @@ from gradspec._workers.post_mortem import Crashed
 
 @attrs.frozen
 class Selection:
+    """The cases that a command runs, and what its report says about that choice."""
+
     cases: list[PlannedCase]
     #: For a shard, what its report says of the whole run, so that `merge` can judge that.
     whole: dict[str, Any] = attrs.Factory(dict)
@@ -33,40 +35,48 @@ class Selection:
 
 
 def _tests_named_in(ids: Sequence[str], job: Job) -> list[Test]:
-    """Whatever the default selection is: any check, and any dtype."""
-    offered = {
-        dtype for entry in job.entries for each in (entry.dtypes, *entry.device_dtypes.values()) for dtype in each
-    }
-    names = {each.partition("[")[0] for each in ids}
-    names |= {name.replace("_eval_mode_", "_") for name in names}  # Such a case may have been found out.
-    indexed = [name for name in job.options.devices or () if ":" in name]
+    """Return the tests of the cases that `--case` names. They may be of any check and dtype, selected or not."""
+    offered = set()
+    for entry in job.entries:
+        offered.update(entry.dtypes, *entry.device_dtypes.values())
+    names = {case_id.partition("[")[0] for case_id in ids}
+    # Where the entry does not declare its modes, a case in eval mode is derived later from the test of train mode.
+    names |= {name.replace("_eval_mode_", "_") for name in names}
+    indexed_devices = [name for name in job.options.devices or () if ":" in name]
     found = []
     for dtype in sorted(map(dtype_name, offered)):
         if any(name.endswith(f"_{dtype}") for name in names):
             everything = attrs.evolve(
-                job.options, checks=list(known_checks()), dtypes=[dtype], devices=indexed or None, require=()
+                job.options, checks=list(known_checks()), dtypes=[dtype], devices=indexed_devices or None, require=()
             )
             found += [test for test in plan(job.entries, everything) if test.name in names]
     return found
 
 
 def _cases_of_tests(tests: Sequence[Test], session: Session) -> list[PlannedCase]:
-    """The names of samples come from a worker, so that a sample function that crashes costs its own entry only."""
+    """Return a case for each sample of each test.
+
+    A worker makes the samples, so that a sample function that crashes costs only its own entry.
+    """
     by_entry: dict[ModuleInfo, list[Test]] = {}
     for test in tests:
         by_entry.setdefault(test.entry, []).append(test)
     cases = []
-    for own in by_entry.values():
-        names = session.ask(own[0].entry, Job.sample_names, list(map(key_of, own)))
+    for entry, own_tests in by_entry.items():
+        names = session.ask(entry, Job.sample_names, list(map(key_of, own_tests)))
         if isinstance(names, Crashed):
-            session.lose(own[0].entry, names)
-            names = [[ALL_SAMPLES]] * len(own)
-        cases += [PlannedCase(test, name) for test, samples in zip(own, names, strict=True) for name in samples]
+            session.lose(entry, names)
+            names = [[ALL_SAMPLES]] * len(own_tests)
+        for test, samples in zip(own_tests, names, strict=True):
+            cases += [PlannedCase(test, sample) for sample in samples]
     return cases
 
 
 def _may_match(case: PlannedCase, matches: Callable[[str], bool]) -> bool:
-    """In either mode. Finding out the modes runs the module, which a deselected one must be spared."""
+    """Return whether `-k` matches the case in either mode.
+
+    This is asked before the modes are probed, because probing runs the module, and a deselected module must not run.
+    """
     return matches(case.id) or matches(PlannedCase(attrs.evolve(case.test, training=False), case.sample).id)
 
 
@@ -87,6 +97,7 @@ def _in_both_modes(cases: list[PlannedCase], session: Session) -> list[PlannedCa
 
 
 def _with_ids(cases: list[PlannedCase], ids: Sequence[str]) -> list[PlannedCase]:
+    """Return the cases with these ids, in the order given. Raise UsageError for an unknown id."""
     known = {case.id: case for case in cases} | {case.test.name: case for case in cases if case.sample == ALL_SAMPLES}
     chosen = []
     for wanted in ids:
@@ -98,19 +109,21 @@ def _with_ids(cases: list[PlannedCase], ids: Sequence[str]) -> list[PlannedCase]
 
 
 def _shard(cases: list[PlannedCase], text: str, required: Sequence[str]) -> Selection:
+    """Return the part of the cases that `--shard I/N` names."""
     parts = re.fullmatch(r"\s*(\d+)\s*/\s*(\d+)\s*", text)
     if parts is None or not 1 <= int(parts[1]) <= int(parts[2]):
         raise UsageError(f"--shard must be I/N with I from 1 to N, not {text!r}")
-    at, count = map(int, parts.groups())
-    if at > len(cases):
-        raise UsageError(f"shard {at}/{count} is empty: there are only {len(cases)} cases")
+    number, count = map(int, parts.groups())
+    if number > len(cases):
+        raise UsageError(f"shard {number}/{count} is empty: there are only {len(cases)} cases")
     ids = sorted(case.id for case in cases)  # The entries may come in another order in each process.
-    own = set(ids[at - 1 :: count])
-    whole = {"shards": [f"{at}/{count}"], "selection": digest_of(ids), "required": list(required)}
+    own = set(ids[number - 1 :: count])
+    whole = {"shards": [f"{number}/{count}"], "selection": digest_of(ids), "required": list(required)}
     return Selection([case for case in cases if case.id in own], whole)
 
 
 def _last_failed(selection: Selection) -> Selection:
+    """Keep the cases that failed last time, or all if none of them did."""
     ids = cache.last_failed()
     if failed := [case for case in selection.cases if case.id in ids]:
         return attrs.evolve(selection, cases=failed, notes=[f"only the {len(failed)} cases that failed last time ran"])
@@ -118,6 +131,7 @@ def _last_failed(selection: Selection) -> Selection:
 
 
 def select(arguments: argparse.Namespace, session: Session, will_run: bool = False) -> Selection:
+    """Return the cases that the command line selects. With `will_run`, import the compilers early if any are needed."""
     job = session.job
     ids = getattr(arguments, "ids", None)
     keyword = getattr(arguments, "keyword", None)

@@ -14,7 +14,7 @@ from gradspec._checks.stored.capture import take_snapshot
 from gradspec._checks.stored.snapshot_files import MANIFEST, encoded, read_manifest, snapshot_name, write_manifest
 from gradspec._cli.job import Job, TestKey, key_of
 from gradspec._cli.selection import select
-from gradspec._cli.session import open_session
+from gradspec._cli.session import Session, open_session
 from gradspec._core.errors import CheckFailed, NoVerdict, UsageError
 from gradspec._core.files import require_writable, write_atomically
 from gradspec._core.plain_text import printable
@@ -25,7 +25,7 @@ from gradspec._workers.post_mortem import Crashed
 
 
 def _store(job: Job, key: TestKey, sample: str, folder: str) -> tuple[str, dict[str, Any] | str]:
-    """The snapshot's name, and its record or why there is none."""
+    """Take one snapshot and write its file. Return its name, and its record or the reason why there is none."""
     case = PlannedCase(job.test(key), sample)
     name = snapshot_name(case.test.entry.name, sample, case.test.dtype, case.test.training)
     try:
@@ -39,7 +39,10 @@ def _store(job: Job, key: TestKey, sample: str, folder: str) -> tuple[str, dict[
 
 
 def _earlier_records(folder: Path, may_replace: bool) -> dict[str, Any]:
-    """Each keeps the environment in which it was taken."""
+    """Return the records that the folder already holds, each with the environment in which it was taken.
+
+    Raise UsageError if writing to the folder would lose anything that the user has not agreed to replace.
+    """
     if folder.exists() and not folder.is_dir():
         raise UsageError(f"cannot write snapshots to {folder}: it is a file")
     if not folder.exists() or not any(folder.iterdir()):
@@ -52,35 +55,43 @@ def _earlier_records(folder: Path, may_replace: bool) -> dict[str, Any]:
     return {name: {"environment": manifest["environment"]} | record for name, record in manifest["snapshots"].items()}
 
 
+def _take_snapshots(session: Session, cases: list[PlannedCase], folder: str) -> tuple[dict[str, Any], list[str]]:
+    """Write a file for each case. Return the records by name, and a line for each case that has no snapshot."""
+    records = {}
+    problems = []
+    for case in cases:
+        answer = session.call(_store, key_of(case.test), case.sample, folder)
+        name, record = (case.id, str(answer)) if isinstance(answer, Crashed) else answer
+        if isinstance(record, str):
+            problems.append(f"no snapshot of {name}: {record}")
+        else:
+            records[name] = record
+    return records, problems
+
+
 def snapshot(arguments: argparse.Namespace) -> int:
-    """The files are written beside the folder first, so that the old ones survive a run that fails."""
+    """Store snapshots. They are written beside the folder first, so that the old ones survive a run that fails."""
     folder = Path(arguments.output).resolve()
     earlier = _earlier_records(folder, arguments.replace)
     require_writable(folder.with_name(f"{folder.name}.json"))
     arguments.checks = [STORED_GROUP]
     arguments.devices = arguments.devices or ["cpu"]
-    records = {}
-    problems = []
     with open_session(arguments) as session, tempfile.TemporaryDirectory(dir=folder.parent, prefix=".") as scratch:
-        cases = [
-            case for case in select(arguments, session).cases if not outcome_without_running(case, session.job.options)
-        ]
-        if len(devices := list(dict.fromkeys(case.test.device for case in cases))) != 1:
+        selected = select(arguments, session).cases
+        cases = [case for case in selected if not outcome_without_running(case, session.job.options)]
+        devices = list(dict.fromkeys(case.test.device for case in cases))
+        if len(devices) != 1:
             raise UsageError("snapshots are taken on one device; choose it with --device")
-        for case in cases:
-            answer = session.call(_store, key_of(case.test), case.sample, scratch)
-            name, record = (case.id, str(answer)) if isinstance(answer, Crashed) else answer
-            if isinstance(record, str):
-                problems.append(f"no snapshot of {name}: {record}")
-            else:
-                records[name] = record
+        records, problems = _take_snapshots(session, cases, scratch)
         if records and not (problems and earlier):
             write_manifest(Path(scratch), session.environment(devices), earlier | records)
             folder.mkdir(exist_ok=True)
             for file in [*(record["file"] for record in records.values()), MANIFEST]:
                 shutil.move(Path(scratch, file), folder / file)
-            kept = f", beside {count} earlier ones" if (count := len(earlier.keys() - records.keys())) else ""
-            print(f"{len(records)} snapshots in {arguments.output}{kept}")
+            summary = f"{len(records)} snapshots in {arguments.output}"
+            if kept := earlier.keys() - records.keys():
+                summary += f", beside {len(kept)} earlier ones"
+            print(summary)
     for problem in problems:
         print(printable(problem), file=sys.stderr)
     return 1 if problems else 0

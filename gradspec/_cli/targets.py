@@ -21,7 +21,7 @@ _RELATIVE_IMPORT = re.compile(rb"^from\s+(\.+)", re.MULTILINE)
 
 
 def root_and_packages(path: Path) -> tuple[Path, list[str]]:
-    """The folder that must be on `sys.path`, and the packages between it and the file."""
+    """Return the folder that must be on `sys.path` to import a file, and the packages between the two."""
     levels = max(map(len, _RELATIVE_IMPORT.findall(path.read_bytes())), default=0)
     root = path.parent
     packages: list[str] = []
@@ -38,15 +38,17 @@ def root_and_packages(path: Path) -> tuple[Path, list[str]]:
 
 
 def _is_found_under(root: Path, name: str) -> bool:
+    """Return whether importing a top-level name would find it in this folder."""
     try:
         spec = importlib.util.find_spec(name)
     except ValueError:  # Something of that name is loaded, and has no file.
         return False
     locations = [spec.origin, *(spec.submodule_search_locations or ())] if spec else []
-    return any(each and Path(each).resolve().parent == root for each in locations)
+    return any(location and Path(location).resolve().parent == root for location in locations)
 
 
 def _import_under_free_name(path: Path, name: str) -> ModuleType:
+    """Import a file by its path. Underscores are added to the name until no other module has it."""
     while name in sys.modules and getattr(sys.modules[name], "__file__", None) != str(path):
         name += "_"
     if name not in sys.modules:
@@ -72,7 +74,7 @@ class Targets:
             self.load(plugin)
 
     def _import_file(self, path: Path) -> ModuleType:
-        """Under the name that it would have anyway, so that its classes can be pickled."""
+        """Import a file, if possible under the name that it would have anyway, so that its classes can be pickled."""
         root, packages = root_and_packages(path)
         parts = packages if path.stem == "__init__" else [*packages, path.stem]
         self._roots.activate(root)
@@ -82,6 +84,7 @@ class Targets:
         return _import_under_free_name(path, "_".join(parts))
 
     def load(self, target: str) -> ModuleType:
+        """Import a file, a package folder or a module name. Raise UsageError, with the cause, if that fails."""
         path = Path(target)
         if path.is_dir() and (path / "__init__.py").is_file():
             path /= "__init__.py"
@@ -107,7 +110,10 @@ class Targets:
         return found
 
     def _entries_of(self, target: str) -> list[ModuleInfo]:
-        """An entry that a package exports stands for any of that name in its files."""
+        """Return the entries of a file, a module or a folder.
+
+        An entry that a package exports hides those of the same name in its files.
+        """
         path = Path(target)
         if not path.is_dir():
             return self._entries_of_module(target)
@@ -117,6 +123,7 @@ class Targets:
         return exported + [entry for entry in found if entry.name not in names]
 
     def entries(self, targets: Sequence[str]) -> list[ModuleInfo]:
+        """Return the entries of all targets, or the database of torch.nn if there is no target."""
         entries = [] if targets else self._entries_of_module("modules_db")
         for target in targets:
             if not (found := self._entries_of(target)):
@@ -125,6 +132,6 @@ class Targets:
         return as_entries(entries)
 
     def activate(self, entry: ModuleInfo) -> None:
-        """Makes imports and pickles find the modules beside the entry's file."""
+        """Make imports and pickles find the modules that lie beside the entry's file."""
         if entry in self._root_of_entry:
             self._roots.activate(self._root_of_entry[entry])

@@ -28,6 +28,7 @@ from gradspec._spec.validation import as_tuple
 
 
 def _report(tests: Sequence[Test], options: Options) -> Report:
+    """Run the tests in this process, and keep nothing of the entries afterwards."""
     try:
         for entry in dict.fromkeys(test.entry for test in tests):
             require_sound_entry(entry, options.seed)
@@ -53,7 +54,7 @@ def run(
     strict: bool = False,
     against: str | os.PathLike[str] | None = None,
 ) -> Report:
-    """Runs checks on entries, in this process. A fault in a module is a result, never an exception.
+    """Runs checks on entries, in this process. A bug in a module is a result, never an exception.
 
     A bad entry, rule or selection raises `UsageError`. A crash ends the process; `gradspec run` survives one.
 
@@ -64,8 +65,8 @@ def run(
         dtypes: By default each check chooses among the entry's.
         seed: Each case derives its own from this and its id.
         rules: Further rules for all entries, or the path of an expectations file.
-        require: Checks or groups that must prove something: an `inconclusive` or `unsupported` case of theirs is not
-            ok, nor is it if all are skipped.
+        require: Checks or groups that must reach a verdict. A case of theirs that is `inconclusive`, `unsupported` or
+            a `warning` fails the run, and so does skipping all of them.
         strict: Whether a warning fails the run.
         against: A git revision or a folder of snapshots, which the check `snapshot` compares with.
 

@@ -1,4 +1,4 @@
-"""The one expansion of entries into tests, with stable names. It makes no tensor."""
+"""Expands entries into tests with stable names. Every front end uses this plan, and making it creates no tensor."""
 
 from __future__ import annotations
 
@@ -31,8 +31,9 @@ def _names(given: Any) -> tuple[Any, ...] | None:
 
 
 def _device_names(given: Any) -> tuple[Any, ...] | None:
+    """Convert the devices that a user gave to names. Reject two devices of one type."""
     if given is not None:
-        given = [str(each) if isinstance(each, torch.device) else each for each in as_tuple(given)]
+        given = [str(device) if isinstance(device, torch.device) else device for device in as_tuple(given)]
     names = _names(given)
     for kind, count in Counter(kind for kind, _ in set(map(split_index, names or ()))).items():
         if count > 1:
@@ -42,14 +43,15 @@ def _device_names(given: Any) -> tuple[Any, ...] | None:
 
 @attrs.frozen(kw_only=True)
 class Options:
-    """None selects the default. `rules` come from outside the entries."""
+    """What a run selects, and how it judges. None selects the default."""
 
     checks: tuple[str, ...] | None = attrs.field(default=None, converter=_names)
     devices: tuple[str, ...] | None = attrs.field(default=None, converter=_device_names)
     dtypes: Dtypes | None = attrs.field(default=None, converter=attrs.converters.optional(as_dtypes))
     seed: int = attrs.field(default=0, validator=must_be("a whole number", is_int))
+    #: The rules that do not belong to an entry, such as those of an expectations file.
     rules: tuple[Rule, ...] = ()
-    #: Checks or groups whose cases must prove something.
+    #: Checks or groups whose cases must reach a verdict.
     require: tuple[str, ...] = attrs.field(default=(), converter=as_tuple)
     #: Whether a warning fails the run.
     strict: bool = attrs.field(default=False, validator=boolean)
@@ -67,10 +69,11 @@ class Options:
         return [require_device(kind) for kind in dict(map(split_index, self.devices))]
 
     def index_of(self, device: str) -> int:
+        """Return the index that the user gave for a type of device, as in "cuda:1", or 0."""
         return dict(map(split_index, self.devices or ())).get(device, 0)
 
     def selected_checks(self) -> list[Check]:
-        """A folder of snapshots adds the checks that read one."""
+        """Return the chosen checks. With something to compare against, `snapshot` is always among them."""
         chosen = select_checks(self.checks)
         return list(dict.fromkeys(chosen + select_checks(STORED_GROUP))) if self.against else chosen
 
@@ -93,8 +96,16 @@ class Options:
 def method_name(
     stem: str, entry: ModuleInfo | None, training: bool | None, device: str, dtype: torch.dtype | None
 ) -> str:
-    mode = {None: "", True: "train_mode", False: "eval_mode"}[training]
-    return "_".join(filter(None, (stem, entry.name if entry else "", mode, device, dtype_name(dtype) if dtype else "")))
+    """Return a test's name, such as `test_grad_Block_eval_mode_cpu_float32`. Parts that are None are left out."""
+    parts = [stem]
+    if entry is not None:
+        parts.append(entry.name)
+    if training is not None:
+        parts.append("train_mode" if training else "eval_mode")
+    parts.append(device)
+    if dtype is not None:
+        parts.append(dtype_name(dtype))
+    return "_".join(filter(None, parts))
 
 
 @attrs.frozen(eq=False)
@@ -112,8 +123,10 @@ class Test:
 
     @functools.cached_property
     def name(self) -> str:
-        is_found_out = self.entry.train_and_eval_differ is None and not isinstance(self.entry.module_cls, CopyOf)
-        mode = self.training if self.entry.train_and_eval_differ or (is_found_out and not self.training) else None
+        """The name has the mode if the entry declares two modes, or if this is an eval mode that the probe added."""
+        is_probed = self.entry.train_and_eval_differ is None and not isinstance(self.entry.module_cls, CopyOf)
+        names_mode = self.entry.train_and_eval_differ or (is_probed and not self.training)
+        mode = self.training if names_mode else None
         return method_name(f"test_{self.check.name}", self.entry, mode, self.device, self.dtype)
 
     @property
@@ -136,7 +149,12 @@ class Test:
 
 
 def as_entries(given: Any) -> list[ModuleInfo]:
-    entries = list(dict.fromkeys(each if isinstance(each, ModuleInfo) else _refuse(each) for each in as_tuple(given)))
+    """Return one entry or several as a list without repeats. Raise UsageError unless their names are distinct."""
+    for entry in (items := as_tuple(given)):
+        if not isinstance(entry, ModuleInfo):
+            advice = "; adapt it with gradspec.from_torch" if hasattr(entry, "module_inputs_func") else ""
+            raise UsageError(f"{entry!r:.80} is not a gradspec.ModuleInfo{advice}")
+    entries = list(dict.fromkeys(items))
     if not entries:
         raise UsageError("there are no entries")
     for name, count in Counter(entry.name for entry in entries).items():
@@ -145,13 +163,10 @@ def as_entries(given: Any) -> list[ModuleInfo]:
     return entries
 
 
-def _refuse(thing: object) -> ModuleInfo:
-    advice = "; adapt it with gradspec.from_torch" if hasattr(thing, "module_inputs_func") else ""
-    raise UsageError(f"{thing!r:.80} is not a gradspec.ModuleInfo{advice}")
-
-
 def dtypes_on(device: Device, offered: Iterable[torch.dtype], wanted: Dtypes | None) -> Dtypes:
-    return tuple(each for each in offered if each not in device.missing_dtypes and (wanted is None or each in wanted))
+    """Return those of the offered dtypes that the device has and, unless `wanted` is None, that the user wants."""
+    available = [dtype for dtype in offered if dtype not in device.missing_dtypes]
+    return tuple(dtype for dtype in available if wanted is None or dtype in wanted)
 
 
 def _tests_of(entry: ModuleInfo, checks: Sequence[Check], device: Device, wanted: Dtypes | None) -> Iterator[Test]:
@@ -163,16 +178,17 @@ def _tests_of(entry: ModuleInfo, checks: Sequence[Check], device: Device, wanted
 
 
 def expand(entries: Sequence[ModuleInfo], options: Options, devices: Sequence[Device]) -> list[Test]:
-    """Possibly none."""
+    """Return a test for each entry, device, check, mode and dtype. The list may be empty."""
     checks = options.selected_checks()
-    select_checks(options.require)  # Refuses unknown names.
+    select_checks(options.require)  # Raises for an unknown name.
     validate_shared_rules([*options.rules, *(rule for device in devices for rule in device.rules)])
     for entry in entries:
         validate_entry(entry)
     tests = [
         test for entry in entries for device in devices for test in _tests_of(entry, checks, device, options.dtypes)
     ]
-    # A check that an entry gives no fact for says so only if it was asked for by name, or if nothing else is left.
+    # A check that needs something which the entry does not declare, such as a twin, is left out. It is reported as
+    # skipped only if it was asked for by name, or if nothing else is left.
     named = options.checks or ()
     tests = [test for test in tests if test.check.name in named or not test.check.missing_fact(test.entry)] or tests
     for name, count in Counter(test.name for test in tests).items():
@@ -182,6 +198,7 @@ def expand(entries: Sequence[ModuleInfo], options: Options, devices: Sequence[De
 
 
 def nothing_selected(entries: Sequence[ModuleInfo], options: Options, devices: Sequence[Device]) -> UsageError:
+    """Return the error for a selection that leaves no test."""
     names = listed((entry.name for entry in entries), 3)
     return UsageError(f"nothing is selected for {names}: {_why_nothing(options, devices)}")
 
@@ -191,12 +208,16 @@ def _why_nothing(options: Options, devices: Sequence[Device]) -> str:
     if not checks or not devices:
         return f"no {'device' if checks else 'check'} is chosen"
     if not any(check.runs_on(device) for check in checks for device in devices):
-        cause = f"{', '.join(each.name for each in checks)} cannot run on {', '.join(each.name for each in devices)}"
-        return "; ".join([cause, *options.notes()])
-    return f"no entry has the dtype {' or '.join(map(dtype_name, options.dtypes or ())) or 'that the device needs'}"
+        check_names = ", ".join(check.name for check in checks)
+        device_names = ", ".join(device.name for device in devices)
+        return "; ".join([f"{check_names} cannot run on {device_names}", *options.notes()])
+    if options.dtypes:
+        return f"no entry has the dtype {' or '.join(map(dtype_name, options.dtypes))}"
+    return "no entry has the dtype that the device needs"
 
 
 def plan(entries: Any, options: Options) -> list[Test]:
+    """Return the tests of a run. Raise UsageError if there is none, or if a required check has none."""
     entries = as_entries(entries)
     devices = options.selected_devices()
     if not (tests := expand(entries, options, devices)):
@@ -206,7 +227,9 @@ def plan(entries: Any, options: Options) -> list[Test]:
 
 
 def require_planned(required: Sequence[str], tests: Iterable[Test]) -> None:
+    """Raise UsageError if a required check or group has no test that can run."""
     active = [test for test in tests if required and not test.check.missing_fact(test.entry)]
     planned = {name for test in active for name in (test.check.name, test.check.group)}
     if absent := [name for name in required if name not in planned]:
-        raise UsageError(f"{listed(absent)} is required to prove something, but has no case in this run")
+        advice = "select it and give an entry what it needs, such as laws= or twin=, or else do not require it"
+        raise UsageError(f"{listed(absent)} is required, but has no case in this run; {advice}")

@@ -20,7 +20,7 @@ _FILES = ("pytest.toml", "pytest.ini", ".pytest.ini", "pyproject.toml", "tox.ini
 
 
 def _options_in(path: Path) -> Mapping[str, Any] | None:
-    """A file that cannot be read is for pytest to complain about."""
+    """Return pytest's options in a file, or None. A file that cannot be read is for pytest to complain about."""
     with contextlib.suppress(UsageError, configparser.Error, KeyError, TypeError):
         if path.suffix == ".toml":
             content = read_toml(path)
@@ -33,10 +33,11 @@ def _options_in(path: Path) -> Mapping[str, Any] | None:
 
 
 def pytest_pythonpath() -> list[str]:
+    """Return the folders of `pythonpath` in the nearest pytest configuration, relative to the working folder."""
     for folder, name in itertools.product((Path.cwd(), *Path.cwd().parents), _FILES):
         if (folder / name).is_file() and (options := _options_in(folder / name)) is not None:
-            given = options.get("pythonpath", [])
-            return [
-                os.path.relpath(folder / each) for each in (shlex.split(given) if isinstance(given, str) else given)
-            ]
+            paths = options.get("pythonpath", [])
+            if isinstance(paths, str):
+                paths = shlex.split(paths)
+            return [os.path.relpath(folder / path) for path in paths]
     return []

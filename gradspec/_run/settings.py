@@ -34,7 +34,7 @@ _SWITCH_VALUES = {"1": True, "true": True, "0": False, "false": False}
 
 @attrs.frozen(kw_only=True)
 class Settings:
-    """Plain values, so that a worker on another machine can be given them."""
+    """A command's settings as plain values, so that they can be sent to a worker on another machine."""
 
     targets: list[str] = attrs.Factory(list)
     #: Files to import for what they register.
@@ -65,7 +65,7 @@ class Settings:
     pythonpath: list[str] = attrs.Factory(list)
 
     def options(self) -> Options:
-        """Call it once the targets are imported, since they may register checks and devices."""
+        """Return the run's options. Call it after importing the targets, which may register checks and devices."""
         return Options(
             checks=self.checks and toml.check_names("checks", self.checks),
             devices=self.devices and toml.lower_words("devices", self.devices),
@@ -87,6 +87,7 @@ class Settings:
         return baseline_folder(self.against) if self.against else None
 
     def _command(self) -> Iterator[str]:
+        """Yield the words of a command that runs the same entries under the same conditions."""
         yield from ("gradspec", "run", *self.targets)
         for path in self.rules:
             yield from ("--rules", path)
@@ -105,16 +106,27 @@ class Settings:
 
 
 def _project_file() -> Path | None:
-    folders = (Path.cwd(), *Path.cwd().parents)
-    path = next((path for folder in folders if (path := folder / "pyproject.toml").is_file()), None)
-    return path if path is not None and "gradspec" in read_text(path).lower() else None
+    """Return the nearest pyproject.toml, unless it does not mention gradspec. It is then never parsed."""
+    for folder in (Path.cwd(), *Path.cwd().parents):
+        path = folder / "pyproject.toml"
+        if path.is_file():
+            return path if "gradspec" in read_text(path).lower() else None
+    return None
 
 
 def _table(content: dict[str, Any], name: str) -> Any:
+    """Return a TOML table, whatever the case of its name."""
     return next((value for key, value in content.items() if key.lower() == name), {})
 
 
+def _from_working_folder(name: str, project: Path, is_always_path: bool) -> str:
+    """Convert a path that is relative to the project's folder. A name that is no path there may be a module's."""
+    path = project / name
+    return os.path.relpath(path) if is_always_path or path.exists() else name
+
+
 def _from_project() -> Settings:
+    """Return the settings in `[tool.gradspec]`, or the defaults if there is no such table."""
     path = _project_file()
     if path is None:
         return Settings()
@@ -122,9 +134,8 @@ def _from_project() -> Settings:
     try:
         given = toml.with_known_keys(table, *_LISTS, "seed", "strict", "cpu_fallback", "workers", "timeout")
         given |= {key: toml.texts(key, given[key]) for key in _LISTS if key in given}
-        for key in {"targets", "plugins", "rules"} & given.keys():  # Paths are relative to the file.
-            paths = [(each, path.parent / each) for each in given[key]]
-            given[key] = [os.path.relpath(full) if key == "rules" or full.exists() else each for each, full in paths]
+        for key in {"targets", "plugins", "rules"} & given.keys():
+            given[key] = [_from_working_folder(name, path.parent, key == "rules") for name in given[key]]
         if "dtypes" in given:
             as_dtypes(toml.words("dtypes", given["dtypes"]))
         return Settings(**given)
@@ -133,7 +144,7 @@ def _from_project() -> Settings:
 
 
 def require_known_project_names() -> None:
-    """Names the file when a check or a device in it is unknown. Call it once the targets are imported."""
+    """Raise UsageError if pyproject.toml names an unknown check or device. Call it once the targets are imported."""
     settings = _from_project()
     try:
         select_checks(settings.checks and toml.check_names("checks", settings.checks))
@@ -144,6 +155,7 @@ def require_known_project_names() -> None:
 
 
 def load_settings() -> Settings:
+    """Return the project's settings, overridden by the GRADSPEC_* variables."""
     changes: dict[str, Any] = {key: [os.environ[name]] for key, name in _VARIABLES.items() if os.environ.get(name)}
     if "rules" in changes:
         changes["rules"] = changes["rules"][0].split(os.pathsep)
