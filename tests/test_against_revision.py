@@ -279,6 +279,14 @@ def test_new_classes_and_options_are_reported_and_hide_nothing(checkout):
     ]
 
 
+def test_a_new_option_does_not_hide_an_old_one_in_the_same_sample(checkout):
+    edit("inplace=False):", "inplace=False, added=False):")
+    edit("(config.width,), init_values)", "(config.width,), min(init_values, 0.1))")
+    entry = "ModuleInfo(Gate, name='Both', init=dict(config=Config(), init_values=0.5, added=True), inputs=randn(4, 6))"
+    report = compare(f"{ENTRIES}\nentries = [{entry}]")
+    assert report.results[0].message.startswith("without the new option 'added': the initial values of 'gamma'")
+
+
 def test_a_class_that_has_moved_is_still_compared(checkout):
     write("src/shop/moved.py", LAYERS.replace("* self.side(x)", "+ self.side(x)"))
     write("src/shop/layers.py", "from shop.moved import Mix\n")

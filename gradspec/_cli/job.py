@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import math
 import os
 from collections.abc import Callable
@@ -92,6 +93,7 @@ def load_in_worker(settings: Settings) -> None:
     torch.set_num_threads(1)  # So that results do not depend on the number of workers.
     _Resident.job = Job(settings)
     _Resident.job.is_in_worker = True
+    gc.freeze()  # The imports stay for good, and every full collection would walk them.
 
 
 def call_on_job(function: Callable[..., Any], *args: Any) -> Any:

@@ -62,6 +62,10 @@ class _Search:
         self._tolerance = tolerance
         self._own_values = _Values(calls, tolerance)
         self._reference_values = _Values(reference, tolerance)
+        #: The calls, on both sides, in which no submodule is called.
+        self._leaves = {
+            call for trace in (calls, reference) for position, call in enumerate(trace) if call.first_inner == position
+        }
         self._agrees = {call: self._has_known_outputs(call) for call in calls}
 
     def _has_known_outputs(self, call: LayerCall) -> bool:
@@ -80,9 +84,14 @@ class _Search:
         return bool(call.inputs and other.inputs) and self._is_close(call.inputs[0], other.inputs[0])
 
     def _counterparts(self, call: LayerCall) -> list[LayerCall]:
-        """Return the reference's layers that get the same inputs, those with the same path or class first."""
+        """Return the reference's layers that get the same inputs, the most similar first."""
         matches = [other for other in self._reference if other.outputs and self._gets_the_same(call, other)]
-        return sorted(matches, key=lambda other: (other.path != call.path, other.class_name != call.class_name))
+
+        def dissimilarity(other: LayerCall) -> tuple[bool, ...]:
+            is_other_kind = (call in self._leaves) != (other in self._leaves)
+            return other.path != call.path, other.class_name != call.class_name, is_other_kind
+
+        return sorted(matches, key=dissimilarity)
 
     def _is_harmless(self, position: int) -> bool:
         """Return whether a layer that contains this one, or that takes its output, agrees with the reference again."""
@@ -104,7 +113,7 @@ class _Search:
         # A port often permutes the rows of a projection, and undoes that later. The norm then stays the same.
         norms = call.outputs[0].norm, other.outputs[0].norm
         is_reordered = len(call.outputs) == 1 and abs(norms[0] - norms[1]) <= self._tolerance * max(norms)
-        is_projection = call.first_inner == position and call.class_name.startswith(("Linear", "Conv"))
+        is_projection = call in self._leaves and call.class_name.startswith(("Linear", "Conv"))
         return not (is_reordered and is_projection)
 
     def in_forward(self) -> Difference | None:

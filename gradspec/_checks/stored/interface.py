@@ -97,18 +97,32 @@ def _is_default(signature: Signature, name: str, value: Any) -> bool:
     return name in signature.defaults and _plain(value) == signature.defaults[name] != _NOT_PLAIN
 
 
-def without_new_defaults(sample: ModuleInput, old: Interface, new: Interface) -> ModuleInput:
-    """Drop the keywords that only spell out the default of a new option, so that the old code can take the sample."""
-    calls = _calls(sample)
-    for label in calls.keys() & old.keys() & new.keys():
-        keywords = {
-            name: value
-            for name, value in calls[label].kwargs.items()
-            if name in old[label] or not _is_default(new[label], name, value)
-        }
-        calls[label] = FunctionInput(*calls[label].args, **keywords)
+def _without_keywords(sample: ModuleInput, is_dropped: Callable[[str, str, Any], bool]) -> ModuleInput:
+    """Return the sample without the keyword arguments for which `is_dropped(label, name, value)` holds."""
+    calls = {}
+    for label, call in _calls(sample).items():
+        keywords = {name: value for name, value in call.kwargs.items() if not is_dropped(label, name, value)}
+        calls[label] = FunctionInput(*call.args, **keywords)
     forward_input = sample.forward_input and calls[FORWARD]
     return attrs.evolve(sample, constructor_input=calls[CONSTRUCTOR], forward_input=forward_input)
+
+
+def _is_new_option(label: str, name: str, old: Interface, new: Interface) -> bool:
+    return label in old and label in new and name in new[label].defaults and name not in old[label]
+
+
+def without_new_defaults(sample: ModuleInput, old: Interface, new: Interface) -> ModuleInput:
+    """Drop the keywords that only spell out the default of a new option, so that the old code can take the sample."""
+
+    def is_new_default(label: str, name: str, value: Any) -> bool:
+        return _is_new_option(label, name, old, new) and _is_default(new[label], name, value)
+
+    return _without_keywords(sample, is_new_default)
+
+
+def without_new_options(sample: ModuleInput, old: Interface, new: Interface) -> ModuleInput:
+    """Drop the keywords of all new options, whatever their values."""
+    return _without_keywords(sample, lambda label, name, _: _is_new_option(label, name, old, new))
 
 
 def new_options_in(sample: ModuleInput, old: Interface, new: Interface) -> list[str]:
@@ -120,10 +134,9 @@ def new_options_in(sample: ModuleInput, old: Interface, new: Interface) -> list[
     for configuration in _configurations(sample):
         values[type(configuration).__name__] = getattr(configuration, "__dict__", {})
     names = []
-    for label in sorted(values.keys() & old.keys() & new.keys()):
-        for name, value in values[label].items():
-            is_new_option = name in new[label].defaults and name not in old[label]
-            if is_new_option and not _is_default(new[label], name, value):
+    for label, arguments in values.items():
+        for name, value in arguments.items():
+            if _is_new_option(label, name, old, new) and not _is_default(new[label], name, value):
                 names.append(name)
     return names
 

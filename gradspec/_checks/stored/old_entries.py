@@ -8,7 +8,6 @@ import contextlib
 import copy
 import functools
 import importlib
-import os
 import sys
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -88,8 +87,6 @@ def _statements(source: bytes, file: str) -> Iterator[ast.stmt]:
 
 def _old_definitions(name: str, old_file: str) -> dict[str, Any]:
     """Return the classes and functions that the revision's own version of the file defines."""
-    if not os.path.isfile(old_file):
-        return {}
     module = importlib.import_module(name)
     statements = _statements(Path(old_file).read_bytes(), old_file)
     names = [statement.name for statement in statements if isinstance(statement, _DEFINITIONS)]
@@ -98,7 +95,7 @@ def _old_definitions(name: str, old_file: str) -> dict[str, Any]:
 
 def is_added_definition(revision: Revision, module: str, file: str, name: str) -> bool:
     """Return whether the revision has the entries file, but without this top-level class or function."""
-    if not revision.holds(file) or not os.path.isfile(revision.old_path(file)):
+    if not revision.has_version_of(file):
         return False
     statements = _statements(Path(file).read_bytes(), file)
     is_defined = any(isinstance(statement, _DEFINITIONS) and statement.name == name for statement in statements)
@@ -113,7 +110,7 @@ def entries_module(revision: Revision, name: str, file: str) -> ModuleType:
     taken from there, because a file may hold both the code under test and its entries.
     """
     old_file = revision.old_path(file) if revision.holds(file) else ""
-    definitions = _old_definitions(name, old_file)
+    definitions = _old_definitions(name, old_file) if revision.has_version_of(file) else {}
     module = ModuleType(name)
     module.__file__ = old_file or file
     is_package = Path(file).name == "__init__.py"

@@ -53,6 +53,13 @@ class Revision:
         """Return whether a path lies among the exported files."""
         return Path(path).is_relative_to(self.tree)
 
+    def has_version_of(self, file: str) -> bool:
+        """Return whether the commit itself has a file of the checkout. A link to an ignored file does not count."""
+        if not self.holds(file):
+            return False
+        old_file = os.path.realpath(self.old_path(file))
+        return os.path.isfile(old_file) and self.is_exported(old_file)
+
     def old_path(self, path: str) -> str:
         """Return where the revision has a path of the checkout, whether or not it exists there."""
         return str(Path(self.tree, Path(path).resolve().relative_to(self.checkout)))

@@ -23,12 +23,27 @@ from gradspec._checks.stored.capture import functions_that_run, layer_calls
 from gradspec._checks.stored.changed_lines import likeliest_edit
 from gradspec._checks.stored.checkpoints import explain_failed_load, load_weights
 from gradspec._checks.stored.initial_weights import Distribution
-from gradspec._checks.stored.interface import Interface, breaking_changes, interface_of, new_options_in
+from gradspec._checks.stored.interface import (
+    Interface,
+    breaking_changes,
+    interface_of,
+    new_options_in,
+    without_new_options,
+)
 from gradspec._checks.stored.old_worker import NoCodeInRevision, OldRun, run_old_code
 from gradspec._checks.stored.replay import WITHOUT_GRADIENTS, Replay
 from gradspec._checks.stored.revisions import ACCEPT_TRAILER, Revision, revision_in
 from gradspec._checks.stored.snapshot_files import Details, Snapshot, read_manifest, read_snapshot, snapshot_name
-from gradspec._core.errors import CheckFailed, Inconclusive, NotApplicable, UsageError, failure_from, listed
+from gradspec._core.errors import (
+    CheckFailed,
+    Inconclusive,
+    NotApplicable,
+    NoVerdict,
+    UsageError,
+    failure_from,
+    listed,
+    within,
+)
 from gradspec._core.faults import Kind
 from gradspec._core.source_files import source_file
 from gradspec._engine import Trial
@@ -186,9 +201,21 @@ class _RevisionCheck:
                 raise NotApplicable(f"{ACCEPTED}: {name}")
 
     def _skip_if_option_is_new(self, old: OldRun) -> None:
-        if options := new_options_in(self._trial.sample, old.interface, self._interface):
-            name = self._trial.entry.name
-            raise NotApplicable(f"{NEW} {self._revision.name}: the option {listed(map(repr, options))} of {name}")
+        """End the case if its sample sets a new option.
+
+        The sample may set old options too, which no other sample does. So it is first compared without the new ones.
+        """
+        case = self._trial.case
+        options = new_options_in(case.sample, old.interface, self._interface)
+        if not options:
+            return
+        names = listed(map(repr, options))
+        rest = without_new_options(case.sample, old.interface, self._interface)
+        if not new_options_in(rest, old.interface, self._interface):
+            self._trial = Trial.of(attrs.evolve(case, sample=rest))
+            with contextlib.suppress(NoVerdict), within(f"without the new option {names}"):
+                self._compare()
+        raise NotApplicable(f"{NEW} {self._revision.name}: the option {names} of {case.entry.name}")
 
     def _raises_today(self) -> bool:
         trial = self._trial.probing.varied(MOVED_WEIGHTS)
