@@ -12,7 +12,7 @@ import attrs
 import torch
 from torch import Tensor, nn
 
-from gradspec._authoring.branches import recording_arcs
+from gradspec._authoring.branches import Arc, recording_arcs
 from gradspec._authoring.sampling.crashes import Crash, NotFinite, TooLarge, Unusable, crash_from
 from gradspec._authoring.sampling.input_values import FirstLayer, Shape
 from gradspec._authoring.sampling.interface import Guess, Interface
@@ -65,6 +65,14 @@ class Attempt:
     @property
     def works(self) -> bool:
         return self.stage is Stage.DONE
+
+    @property
+    def arcs(self) -> list[Arc]:
+        return [feature for feature in self.features if isinstance(feature, tuple)]
+
+    @property
+    def layer_classes(self) -> list[type]:
+        return [feature for feature in self.features if isinstance(feature, type)]
 
     @property
     def progress(self) -> tuple[Stage, int, tuple[int, ...]]:

@@ -13,14 +13,14 @@ from torch import nn
 
 from gradspec._authoring.sampling import input_values, option_values
 from gradspec._authoring.sampling.hints import attributes_read_by, distinct
-from gradspec._authoring.sampling.input_values import Shape, main_shape, reshaped, resized, specs_in
+from gradspec._authoring.sampling.input_values import Shape, main_shape, reshaped, resized, specs_in, with_batch
 from gradspec._authoring.sampling.interface import Guess, Interface, is_required
 from gradspec._authoring.sampling.option_values import Sizes, annotation_text, is_flag
 from gradspec._core import trees
 
 _DROP_RATE = 0.25
 _LONGEST_VALUE = 24
-_COUNT_NAME = re.compile(r"stride|dilation|groups$|heads$|depth$|layers$|blocks$|codebooks$|radix")
+_STEP_NAME = re.compile(r"stride|dilation")
 _MASK_NAME = re.compile(r"mask")
 
 
@@ -116,7 +116,9 @@ def _numbers_near(interface: Interface, parameter: Parameter, current: int | flo
         return
     if is_fraction and current == 0:
         yield 0.5, Validity.PLAUSIBLE
-    elif current == 0 or (current == 1 and not is_fraction and _COUNT_NAME.search(name)):
+    elif current == 0 or (
+        current == 1 and not is_fraction and (_STEP_NAME.search(name) or option_values.COUNT_NAME.search(name))
+    ):
         yield 2, Validity.PLAUSIBLE
     for value in interface.hints.compared_values(name):
         if type(value) in (int, float):
@@ -213,7 +215,7 @@ def _rank_changes(base: Guess) -> Iterator[list[Change]]:
         ]
 
     if len(shape) > 2:
-        yield with_shapes([(shape[0], *shape[2:]), (*shape[:2], *shape[3:]), shape[1:]])
+        yield with_shapes([(shape[0], *shape[2:]), (*shape[:2], *shape[3:])])
     if len(shape) > 3:
         yield with_shapes([shape[:2], (shape[0], shape[-1])])
     if 1 < len(shape) < 5:
@@ -230,7 +232,7 @@ def _size_changes(base: Guess) -> Iterator[list[Change]]:
         return
     # Twice the batch stays even if it was, as losses on pairs of views need.
     for batch in (2 * shape[0], 1):
-        on_first_axis = reshaped(base.inputs, _with_batch(shape[0], batch))
+        on_first_axis = reshaped(base.inputs, with_batch(shape[0], batch))
         forms = [on_first_axis, resized(base.inputs, shape[0], batch)]
         yield [_shape_change(f"batch of {batch}", base, inputs, Aspect.BATCH_SIZE) for inputs in forms]
     if len(shape) > 3:
@@ -239,10 +241,6 @@ def _size_changes(base: Guess) -> Iterator[list[Change]]:
     if len(shape) > 3 and shape[-1] == shape[-2]:
         wider = (*shape[:-1], 2 * shape[-1])
         yield [_shape_change("non-square", base, reshaped(base.inputs, _replacing(shape, wider)))]
-
-
-def _with_batch(old: int, new: int) -> Callable[[Shape], Shape]:
-    return lambda shape: (new, *shape[1:]) if shape[:1] == (old,) else shape
 
 
 def _length_changes(base: Guess) -> Iterator[list[Change]]:

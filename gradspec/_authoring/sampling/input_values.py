@@ -74,6 +74,11 @@ def resized(value: Any, old: int, new: int) -> Any:
     return reshaped(value, lambda shape: tuple(new if size == old else size for size in shape))
 
 
+def with_batch(old: int, new: int) -> Callable[[Shape], Shape]:
+    """Return a change for `reshaped` that replaces the size of the first axis."""
+    return lambda shape: (new, *shape[1:]) if shape[:1] == (old,) else shape
+
+
 def _set_values(interface: Interface, guess: Guess, pattern: re.Pattern[str]) -> Iterator[Any]:
     """Yield the values, given or default, of the options whose names match."""
     for name, parameter in interface.options(guess.init).items():

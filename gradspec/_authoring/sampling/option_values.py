@@ -28,6 +28,7 @@ INPUT_WIDTH_NAME = re.compile(r"^(n|num_)?in(p|put)?_?(ch|feat|dim|planes|size$)
 OUTPUT_WIDTH_NAME = re.compile(r"^(num_)?out(put)?_?(ch|feat|dim|planes)|(dim|chs?|channels)_out$")
 #: A sequence with such a name has one item for each spatial axis. Others have one for each stage of a network.
 SPATIAL_NAME = re.compile(r"(window|patch|kernel|img|image|feat|input|grid|spatial|output)_(size|shape)$|resolution")
+COUNT_NAME = re.compile(r"(groups|heads?|depths?|layers?|blocks|codebooks|quantizers|experts|radix)$")
 DROP_RATE_NAME = re.compile(r"drop|^p$")
 #: Such an option makes the constructor download weights.
 DOWNLOAD_NAME = re.compile(r"pre_?train|download|load_weights|^weights$|(encoder|backbone)_weights")
@@ -114,7 +115,7 @@ def _by_name(name: str, sizes: Sizes) -> list[Any]:
         r"^(is|use|has|with|do|add|enable)_|bias$|affine$": [True, False],
         r"token_id$|_idx$|index$": [1, 0],
         r"head_(dim|size|chan)|(dim|d|size|channels)_(per_)?head|^d_[kv]+$": [width // 2, width],
-        r"heads?$|groups$|cardinality|radix|experts|quantizers|codebooks|types$|relations|bases": [2, 1],
+        r"heads?$|groups$|cardinality|radix|experts|quantizers|codebooks|num_\w*types|relations|bases": [2, 1],
         _SPATIAL_RANK_NAME.pattern: [2, 3, 1],
         r"depths?$|layers$|^n_layer$|blocks$|stride|dilation|padding|^(dim|axis)es$|^axis$|top_?k": [1, 2],
         IMAGE_SIZE_NAME.pattern: [sizes.image, ROWS, 16],
@@ -123,6 +124,7 @@ def _by_name(name: str, sizes: Sizes) -> list[Any]:
         r"max_.*(len|pos|seq)|seq_len|context_len|n_(ctx|positions)": [16, TOKENS],
         r"patch|block_size|output_size|factor$|ratio$|mult|reduction|upscale": [2, 1, 3],
         r"^height$": [ROWS],
+        r"^(\w+_)?(types|keys|names)$": [["a", "b"], 2],
         r"^levels$": [5, 3],
         r"eps": [1e-5],
         r"^p$|prob|drop|rate$|alpha|beta|momentum|thresh|decay|margin|smooth": [0.25],
@@ -131,6 +133,7 @@ def _by_name(name: str, sizes: Sizes) -> list[Any]:
         r"act(ivation)?(_fn|_layer|_func)?$|nonlin": ["gelu", nn.GELU, nn.GELU()],
         r"(norm|conv|linear)_(layer|cls|class|fn)$": _layer_classes(name),
         r"(^|_)(loss|criterion)(_fn)?$": [nn.MSELoss(), nn.L1Loss(reduction="none")],
+        r"_(fn|func)$": [torch.sigmoid, nn.Identity],
         _LAYER_NAME: [Parameter.empty],
         r"out|hidden|inner|inter|mid|(^|_)ff|feedforward": [sizes.output_width, width],
     }
@@ -190,6 +193,8 @@ def values_for(interface: Interface, parameter: Parameter, sizes: Sizes) -> list
         return [*interface.hints.mentioned_words(parameter.name), "a"]
     if "float" in annotation and "int" not in annotation and values[0] in (sizes.width, sizes.output_width):
         values = [0.5, 2.0]
+    if re.search(r"\bint\b", annotation) and "float" not in annotation and isinstance(values[0], float):
+        values = [2, 1]
     return distinct(_as_annotated(value, annotation) for value in values)
 
 

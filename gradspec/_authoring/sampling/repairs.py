@@ -9,12 +9,22 @@ from inspect import Parameter
 from typing import Any
 
 import attrs
+import torch
+from torch import nn
 
 from gradspec._authoring.sampling import input_values, option_values
 from gradspec._authoring.sampling.attempts import Attempt, Stage
 from gradspec._authoring.sampling.crashes import Cause, Crash
 from gradspec._authoring.sampling.hints import distinct, quoted_words
-from gradspec._authoring.sampling.input_values import Shape, main_shape, parameter_named, resized, specs_in
+from gradspec._authoring.sampling.input_values import (
+    Shape,
+    main_shape,
+    parameter_named,
+    reshaped,
+    resized,
+    specs_in,
+    with_batch,
+)
 from gradspec._authoring.sampling.interface import EXTRA, Config, Guess, Interface, is_required, untyped
 from gradspec._authoring.sampling.option_values import Sizes
 
@@ -25,6 +35,7 @@ _SHAPES_FOR_OTHER_INPUTS = 12
 # One for each usual layout of each rank.
 _LIKELY_SHAPES = 10
 _MENTIONS_INTEGERS = re.compile(r"Long|LongTensor|int64|integer|indices|[Bb]ool")
+_WANTS_SEQUENCE = re.compile(r"not iterable|has no len|not subscriptable|cannot unpack")
 _MENTIONS_NONE = re.compile(r"None|required|must (be|specify|provide|pass)|provided|specified|missing")
 
 
@@ -68,9 +79,11 @@ class Repairs:
             yield from self._other_main_shapes(guess, shapes[:1])
             return
         if attempt.stage > Stage.BUILT:
-            yield from self._added_inputs(guess, crash)
+            if _MENTIONS_NONE.search(crash.summary) or self.keeps_shapes:
+                yield from self._added_inputs(guess, crash)
             if not self.keeps_shapes:
                 yield from self._other_inputs(attempt, crash, shapes)
+                yield from self._added_inputs(guess, crash)
         yield from self._other_options(guess, crash)
 
     def _free(self, names: Iterable[str]) -> list[str]:
@@ -101,6 +114,10 @@ class Repairs:
         guess = attempt.guess
         names = self._free(guess.inputs or ())
         suspects = [name for name in reversed(names) if name in crash.words]
+        if attempt.stage is Stage.TRAIN_MODE and (shape := main_shape(guess)):
+            # Eval mode has accepted the layout, so the batch is the likeliest misfit.
+            batches = [size for size in distinct([*_numbers_in(crash.summary), 2, 4, 16]) if size > 1]
+            yield from (guess.with_inputs(reshaped(guess.inputs, with_batch(shape[0], size))) for size in batches)
         if attempt.stage >= Stage.OUTPUT:
             yield from self._other_ranges(guess)
         if _MENTIONS_INTEGERS.search(crash.summary):
@@ -191,6 +208,10 @@ class Repairs:
         if type(current) is int:
             values += _numbers_in(crash.summary) if parameter.name in crash.words else []
             values += [current * 2, *self.interface.hints.compared_values(parameter.name)]
+        if _WANTS_SEQUENCE.search(crash.summary) and not isinstance(current, (list, tuple)):
+            values = [[values[0], values[0]], ["a", "b"], *values]
+        if "not callable" in crash.summary:
+            values = [torch.sigmoid, nn.Identity, *values]
         if is_required(parameter) and not option_values.annotation_text(parameter):
             values += [[current, current], None]
         if not is_required(parameter) and name in guess.init:

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Iterator, Sequence
+from inspect import Parameter
 
 import attrs
 
 from gradspec._authoring.sampling.attempts import Attempt, Runner
-from gradspec._authoring.sampling.interface import Guess
+from gradspec._authoring.sampling.interface import Guess, is_required
 from gradspec._authoring.sampling.option_values import SIZE_PLANS, Sizes, first_options
 from gradspec._authoring.sampling.repairs import Repairs
 
@@ -62,6 +63,18 @@ def repaired(runner: Runner, start: Attempt, repairs: Repairs, most_attempts: in
     return furthest
 
 
+def _simplified(runner: Runner, working: Attempt, start: Guess) -> Attempt:
+    """Undo each change since the start, and drop each optional argument, that the guess works without."""
+    optional = [name for name, parameter in runner.interface.arguments.items() if not is_required(parameter)]
+    for name in list(working.guess.inputs or ())[1:]:
+        simpler = runner.attempt(working.guess.with_inputs({name: Parameter.empty})) if name in optional else working
+        working = simpler if simpler.works else working
+    for name in {**start.init, **working.guess.init}:
+        simpler = runner.attempt(working.guess.with_init({name: start.init.get(name, Parameter.empty)}))
+        working = simpler if simpler.works else working
+    return working
+
+
 def _with_slope(runner: Runner, working: Attempt, repairs: Repairs) -> Attempt:
     """Look near a working attempt for one whose gradient is not zero."""
     if not working.is_flat:
@@ -93,7 +106,7 @@ def search(runner: Runner, seeds: Sequence[Guess] = (), plans: Sequence[Sizes] =
         repairs = Repairs(interface, sizes, flips_flags=False)
         best = repaired(runner, runner.attempt(guess), repairs, _ATTEMPTS_FOR_A_PLAN)
         if best.works:
-            best = _with_slope(runner, best, repairs)
+            best = _with_slope(runner, _simplified(runner, best, guess), repairs)
             return Found(best, sizes, best)
         failed.append((best, sizes))
         if runner.is_exhausted:

@@ -12,7 +12,7 @@ from gradspec._authoring.sampling.variation import Tried, Variation
 # With more changes in one sample, its name no longer tells the reader which of them causes a failure.
 _MOST_LABELS = 4
 # The numbers of varied samples that get all checks and that get the quick ones, for a module with few weights.
-_MOST_FULL = 3
+_MOST_FULL = 6
 _MOST_QUICK = 16
 # With more weights, all checks on one sample take seconds, so the varied samples get only the quick ones.
 _MOST_WEIGHTS_FOR_FULL = 200_000

@@ -13,7 +13,7 @@ from gradspec._authoring.sampling.changes import Aspect, Change, Validity, chang
 from gradspec._authoring.sampling.crashes import Cause
 from gradspec._authoring.sampling.input_values import main_shape, reshaped
 from gradspec._authoring.sampling.interface import Guess
-from gradspec._authoring.sampling.option_values import SIZE_PLANS, Sizes, first_options
+from gradspec._authoring.sampling.option_values import COUNT_NAME, SIZE_PLANS, Sizes, first_options
 from gradspec._authoring.sampling.repairs import Repairs
 from gradspec._authoring.sampling.search import repaired
 
@@ -59,8 +59,7 @@ class Variation:
     def run(self) -> Variation:
         """Try the single changes, and then pairs of them."""
         self._features |= self.base.features
-        layers = [feature for feature in self.base.features if isinstance(feature, type)]
-        for alternatives in changes_for(self.runner.interface, self.base.guess, self.sizes, layers):
+        for alternatives in changes_for(self.runner.interface, self.base.guess, self.sizes, self.base.layer_classes):
             if self.runner.is_exhausted:
                 self.is_cut_short = True
                 break
@@ -135,7 +134,8 @@ class Variation:
             yield (attrs.evolve(opener, validity=Validity.STATED) if opener.alters_shapes else opener) + partner
 
     def _opens_code(self, tried: Tried) -> bool:
-        return any(isinstance(feature, tuple) for feature in tried.attempt.features - self.base.features)
+        """Return whether a change runs lines that the base does not. Merely skipping a branch opens nothing."""
+        return bool(_lines_of(tried.attempt) - _lines_of(self.base))
 
     def _try_pair(self, pair: Change) -> None:
         attempt = self._attempt(pair)
@@ -152,7 +152,11 @@ class Variation:
         if crash.cause is Cause.REJECTED or _cause_of(tried.attempt) in self.findings:
             return False
         if crash.cause is Cause.MISTAKE:
-            return change.validity >= Validity.PLAUSIBLE
+            # A wrong word may leave a variable unset, and a wrong function may be called wrongly. Nothing that we
+            # pass makes a name or an attribute go missing otherwise.
+            has_word = any(isinstance(value, str) for value in (change.init | change.inputs).values())
+            is_missing_name = crash.summary.startswith(("AttributeError", "NameError"))
+            return change.validity >= Validity.PLAUSIBLE or (is_missing_name and not has_word)
         if change.aspect is Aspect.OUTPUT_WIDTH and _RESIDUAL_MISMATCH.search(crash.summary):
             return False
         return change.validity is Validity.STATED
@@ -192,9 +196,12 @@ class Variation:
             return attempt
         interface = self.runner.interface
         fixed = {*change.init, *change.inputs}
-        if change.aspect is Aspect.OUTPUT_WIDTH:  # Or the input's width would follow it.
-            fixed |= set(self.base.guess.init)
         keeps_shapes = bool(change.inputs) and main_shape(attempt.guess) != main_shape(self.base.guess)
+        # Other sizes would undo a change of shape or width. A single head or layer would only hide a bug.
+        if keeps_shapes or change.aspect is Aspect.OUTPUT_WIDTH:
+            fixed |= set(self.base.guess.init)
+        elif is_suspect:
+            fixed |= set(filter(COUNT_NAME.search, self.base.guess.init))
         has_inputs = self.base.guess.inputs is not None
         repairs = Repairs(interface, self.sizes, frozenset(fixed), keeps_shapes, False, chooses_inputs=has_inputs)
         most_attempts = _REPAIRS_BEFORE_A_FINDING if is_suspect else _REPAIRS_FOR_BRANCHES
@@ -226,6 +233,10 @@ class Variation:
             return tried
         is_valid_input = self.runner.attempt(self.base.guess.with_inputs(inputs)).works
         return Tried(tried.change, attempt) if is_valid_input else tried
+
+
+def _lines_of(attempt: Attempt) -> set[tuple[str, int]]:
+    return {(file, line) for file, _, line in attempt.arcs if line > 0}
 
 
 def _cause_of(attempt: Attempt) -> tuple[object, ...]:

@@ -9,7 +9,7 @@ from typing import Any
 import attrs
 import torch
 
-from gradspec._authoring.branches import Arc, Reach, reach_of
+from gradspec._authoring.branches import Reach, reach_of
 from gradspec._authoring.entry_file import Sample
 from gradspec._authoring.portable import PortableWriter
 from gradspec._authoring.sampling.attempts import MOST_WEIGHTS, MOST_WEIGHTS_AT_ALL, Attempt, Runner
@@ -84,20 +84,15 @@ def varied_samples(interface: Interface, guesses: Sequence[Guess], sizes: Sizes,
         selection = select(variation, frozenset().union(*(attempt.features for attempt in given)))
         working = _written(interface, selection.full) | _written(interface, selection.quick, quick=True)
     crashing = _written(interface, variation.findings.values(), quick=True)
-    arcs: list[Arc] = [
-        feature
-        for attempt in (*given, *working, *crashing)
-        for feature in attempt.features
-        if isinstance(feature, tuple)
-    ]
+    arcs = [arc for attempt in (*given, *working, *crashing) for arc in attempt.arcs]
     samples = dict(working)
     with contextlib.suppress(Inexpressible):
         samples[given[0]] = sample_of(interface, guesses[0])
     inner_classes = {
-        (feature.__module__, feature.__name__): sample
+        (kind.__module__, kind.__name__): sample
         for attempt, sample in samples.items()
-        for feature in attempt.features
-        if isinstance(feature, type) and not feature.__module__.startswith("torch.")
+        for kind in attempt.layer_classes
+        if not kind.__module__.startswith("torch.")
     }
     reach = reach_of([interface.kind], arcs)
     return VariedSamples(list(working.values()), list(crashing.values()), _notes(variation), reach, inner_classes)
