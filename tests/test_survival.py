@@ -78,7 +78,8 @@ def test_each_death_is_an_error_and_every_other_case_runs(folder):
 
 @pytest.mark.parametrize(("send", "number"), [("killpg", "SIGINT"), ("kill", "SIGTERM")])
 def test_an_interrupt_leaves_a_partial_report_and_no_process(folder, send, number):
-    write("dying.py", DYING)
+    # With the modes declared, the first to hang is a case, and not the probe that detects them.
+    write("dying.py", DYING.replace("samples=samples", "samples=samples, train_and_eval_differ=False"))
     words = [sys.executable, "-m", "gradspec", *FORWARD, "-k", "first or hang or last", "-n", "1"]
     # A shell starts background jobs with interrupts ignored, and children inherit that.
     as_in_a_terminal = {"start_new_session": True, "preexec_fn": lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)}

@@ -38,7 +38,7 @@ from gradspec._core.errors import (
 from gradspec._core.faults import Kind
 from gradspec._engine import Trial
 from gradspec._engine.by_parts import prove_by_parts
-from gradspec._engine.locate import PartSearch
+from gradspec._engine.locate import PartSearch, locate_plain_exception
 from gradspec._engine.proving import CheckFunction, at_latest_weights, prove
 from gradspec._report.results import Status
 from gradspec._run import places
@@ -97,6 +97,8 @@ def _raising_warnings(function: CheckFunction, kind: Kind) -> CheckFunction:
 def locate_fault(check: Check, trial: Trial, failure: CheckFailed) -> None:
     """Add the wrong submodule and the check's diagnosis to a failure. An exception here never changes the verdict."""
     with contextlib.suppress(Exception):
+        if locate_plain_exception(trial, failure):
+            return
         if callable(check.locate) and not check.locate(trial):
             return
         is_slow = check.slow or trial.device.lazy
