@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import math
 from collections.abc import Collection, Mapping
 from typing import Any
@@ -255,22 +254,34 @@ class TwinComparison:
 
     def locate(self, failure: CheckFailed) -> None:
         """Name the first layer that differs from the twin's, in a failure that `require` has raised."""
-        trial = self.trial.probing
+        module = self.trial.probing.module
         step = self._failing_steps.get(failure)
-        if step is None or not any(True for _ in trial.module.children()):
+        if step is None or not list(module.children()):
             return
-        module = trial.build()
-        twin = self.peer.loaded()
-        with contextlib.suppress(CheckFailed, NoVerdict):  # Without the traces, the failure still stands.
-            with tracing_layers(module) as calls:
-                trial.varied(step).observe(module)
-            with tracing_layers(twin) as twins_calls:
-                trial.varied(step).observe(twin)
-            found = first_difference(calls, twins_calls, trial.dtype, failure.tensor.startswith(GRADIENT))
-            path = (found and found.layer.path) or path_of_wrong_tensor(module, failure)
-            locate_at(failure, module, path or "")
-            if found and found.layer.path:
-                failure.details.append(_described(found))
+        is_gradient = failure.tensor.startswith(GRADIENT)
+        # A slight difference can drown in the rounding of the case's dtype, and float64 then still shows it.
+        found = _first_differing_layer(self.peer, step, is_gradient)
+        found = found or _first_differing_layer(self.truth, step, is_gradient)
+        if found is not None:
+            failure.details.append(_described(found))
+            locate_at(failure, module, found.layer.path)
+        else:
+            locate_at(failure, module, path_of_wrong_tensor(module, failure) or "")
+
+
+def _first_differing_layer(twin_of: TwinOf, step: Variant, in_backward: bool) -> Difference | None:
+    """Trace the module and its twin. Return None if no submodule is to blame, or if either does not run so."""
+    trial = twin_of.trial.varied(step)
+    traces = []
+    try:
+        for model in (trial.build(), twin_of.loaded()):
+            with tracing_layers(model) as calls:
+                trial.observe(model)
+            traces.append(calls)
+    except (CheckFailed, NoVerdict):
+        return None
+    found = first_difference(traces[0], traces[1], trial.dtype, in_backward)
+    return found if found is not None and found.layer.path else None
 
 
 def _described(found: Difference) -> str:

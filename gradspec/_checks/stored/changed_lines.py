@@ -91,15 +91,18 @@ def likeliest_edit(
     """Return the edit that best explains why a layer of class `cls` differs, or None if no function of its was edited.
 
     `functions` are those that ran. The layer's own methods come first, then helpers. The methods of the model's other
-    layers are no explanation, since the difference was traced to this one.
+    layers count only if `cls` is the model's own class, since a slight difference cannot always be traced to a layer.
     """
     other_classes = {base for layer in (module.modules() if module else ()) for base in type(layer).__mro__}
     own = []
     helpers = []
+    other_layers = []
     for edit in _edits(revision, functions):
         if any(_defines(base, edit) for base in cls.__mro__):
             own.append(edit)
         elif not any(_defines(other, edit) for other in other_classes):
             helpers.append(edit)
+        elif type(module) is cls:
+            other_layers.append(edit)
     own.sort(key=lambda edit: (edit.function == "forward") == is_in_constructor)
-    return next(iter([*own, *helpers]), None)
+    return next(iter([*own, *helpers, *other_layers]), None)
