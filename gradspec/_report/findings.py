@@ -76,8 +76,14 @@ def _wrong_module(result: Result) -> str:
 
 
 def _cause(result: Result) -> str:
-    """Return the cause that the check named, without the entry's name, which a check puts in front of a local one."""
-    return result.facts.cause.removeprefix(f"{result.entry}: ")
+    """Return the cause that the check named, without the entry's name and the path of the wrong submodule.
+
+    Those two differ between entries that contain the same wrong layer.
+    """
+    cause = result.facts.cause.removeprefix(f"{result.entry}: ")
+    if result.place and result.place.submodule:
+        cause = cause.replace(f"'{result.place.submodule}.", "'")
+    return cause
 
 
 def _abort_clue(result: Result) -> Hashable:
