@@ -107,6 +107,16 @@ def test_torchs_bug_in_weight_norm_is_named_and_hides_no_other():
     assert "known bug" not in fails(normalised_layer, "gradgrad", init=wrong, lenient=True).message
 
 
+@pytest.mark.parametrize("function", [lambda x: x.view(2, -1), reads_as_dense], ids=["raises", "wrong numbers"])
+def test_a_layout_bug_behind_batch_norm_is_not_taken_for_torchs(function):
+    result = fails(lambda: nn.Sequential(nn.BatchNorm2d(3), Apply(function)), "memory_format", inputs=IMAGES)
+    assert "known bug" not in result.message
+
+
+def test_torchs_bug_in_the_layout_of_batch_norm_is_named():
+    fails(nn.BatchNorm1d, "noncontiguous", "known bug of torch's", init=5)
+
+
 class Counts(nn.Module):
     def __init__(self, shape=(), device=None):
         super().__init__()

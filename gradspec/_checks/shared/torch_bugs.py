@@ -17,7 +17,7 @@ from torch import Tensor
 from gradspec._backends.modes import FunctionMode
 from gradspec._checks.shared.leniency import report_explained
 from gradspec._core.errors import CheckFailed, NoVerdict
-from gradspec._core.tensors import is_plain
+from gradspec._core.tensors import contiguous, detached_copy, in_layout_of, is_plain
 from gradspec._core.user_code import users_line
 from gradspec._engine import Trial
 from gradspec._engine.variants.variant import FORWARD_ONLY, under
@@ -52,12 +52,38 @@ def _with_batch_axis_first(function: Any, *args: Any, **kwargs: Any) -> Any:
     return _changing_tensors(lambda tensor: tensor.unsqueeze(0).squeeze(0), function, args, kwargs)
 
 
-def _with_contiguous_tensors(function: Any, *args: Any, **kwargs: Any) -> Any:
-    """Calls the function with contiguous arguments, and gives its backward a contiguous cotangent."""
-    result = _changing_tensors(Tensor.contiguous, function, args, kwargs)
-    if isinstance(result, Tensor) and result.requires_grad:
-        result.register_hook(lambda cotangent: None if cotangent is None else cotangent.contiguous())
+def _contiguous_argument(tensor: Tensor) -> Tensor:
+    """Returns the tensor in contiguous form. Its gradient still comes back in the tensor's own layout."""
+    if tensor.dim() == 1 and tensor.is_contiguous():  # No copy, since the function may update running statistics.
+        return tensor
+    # With an axis of size 1, `contiguous()` may keep strides that a kernel still takes for channels-last.
+    result = contiguous(tensor)
+    if result.requires_grad:
+        result.register_hook(lambda gradient: None if gradient is None else in_layout_of(tensor, gradient))
     return result
+
+
+def _with_contiguous_tensors(function: Any, *args: Any, **kwargs: Any) -> Any:
+    """Calls the function with contiguous arguments, and gives its backward a contiguous cotangent.
+
+    The result keeps the layout that it would have had. Otherwise the module's own code around the function would no
+    longer meet that layout, and its bugs would be taken for torch's.
+    """
+    usual = None
+    with contextlib.suppress(RuntimeError):  # Copies keep running statistics from being updated twice.
+        usual = _changing_tensors(detached_copy, function, args, kwargs)
+    result = _changing_tensors(_contiguous_argument, function, args, kwargs)
+    if not isinstance(result, Tensor):
+        return result
+    if result.requires_grad:
+        result.register_hook(lambda cotangent: None if cotangent is None else contiguous(cotangent))
+    return in_layout_of(usual, result) if isinstance(usual, Tensor) else result
+
+
+def _with_contiguous_tensors_in_bfloat16(function: Any, x: Tensor, *args: Any, **kwargs: Any) -> Any:
+    if x.dtype != torch.bfloat16:
+        return function(x, *args, **kwargs)
+    return _with_contiguous_tensors(function, x, *args, **kwargs)
 
 
 def _standardized(x: Tensor, axes: list[int], eps: float) -> Tensor:
@@ -126,6 +152,11 @@ VMAP_BUGS = (
     ),
 )
 LAYOUT_BUGS = (
+    TorchBug(
+        "on some processors, a convolution in bfloat16 gives a wrong gradient for a channels-last weight",
+        ("conv1d", "conv2d", "conv3d"),
+        _with_contiguous_tensors_in_bfloat16,
+    ),
     TorchBug(
         "the backward of batch_norm and instance_norm misreads some tensors that are not contiguous",
         ("batch_norm", "instance_norm"),
