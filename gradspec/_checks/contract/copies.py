@@ -21,8 +21,8 @@ from gradspec._core.dtypes import is_float8
 from gradspec._core.errors import CheckFailed, Unsupported, explaining, must_work
 from gradspec._core.tensors import is_plain
 from gradspec._engine import Trial
-from gradspec._engine.variants.values import retrain
 from gradspec._modules.attributes import hook_tables, plain_tensors, registered_tensors
+from gradspec._modules.updates import retrain
 
 
 def _storages(module: nn.Module) -> dict[int, str]:

@@ -21,7 +21,7 @@ from gradspec._core.faults import Kind
 from gradspec._core.tolerances import exact, same_algorithm
 from gradspec._engine import Fixed, Trial, difference
 from gradspec._engine.observation import BUFFER, GRADIENT, OUTPUT, observed
-from gradspec._engine.variants.variant import EVAL_MODE, FORWARD_ONLY, Variant, changing, forward_under
+from gradspec._engine.variants.variant import EVAL_MODE, FORWARD_ONLY, NO_GRAD, Variant, changing, forward_under
 from gradspec._modules.attributes import changed_state, copied_state, registered_tensors
 
 _CALLS = 3
@@ -83,7 +83,7 @@ def _require_steady_eval(trial: Trial) -> None:
     module = trial.build()
     state = copied_state(module)
     calls = _CALLS_IF_RANDOM if draws_numbers(trial) else _CALLS
-    first = trial.observe(module, order=None, keep_state=True).only(OUTPUT)
+    first = trial.advance(module, FORWARD_ONLY).only(OUTPUT)
     for seed in range(calls):
         # InstanceNorm writes its statistics back in eval mode, rounded.
         rewritten = changed_state(module, state)
@@ -95,7 +95,7 @@ def _require_steady_eval(trial: Trial) -> None:
             raise failure_in(moved, f"a call in eval mode changed {moved[0]!r}")
         is_exact = trial.device.is_deterministic and not rewritten
         allowance = Fixed(exact if is_exact else same_algorithm, trial.case.tolerance)
-        again = trial.observe(module, order=None, keep_state=True, seed=seed)
+        again = trial.advance(module, FORWARD_ONLY, Variant(seed=seed))
         with within("eval mode does not repeat"):
             trial.judge(again, first, allowance, ("later", "first"))
 
@@ -133,7 +133,7 @@ def _require_training_to_resume(trial: Trial) -> None:
     if (expected := training.attempt(FORWARD_ONLY)) is None:  # The sample is for eval mode alone.
         return
     module = trial.varied(EVAL_MODE).build()
-    trial.observe(module, order=0, keep_state=True)
+    trial.advance(module, NO_GRAD)
     module.train()
     with within("in train mode after a call in eval mode"):
         actual = trial.observe(module, order=None)
@@ -195,11 +195,12 @@ def _require_same_without_gradients(trial: Trial) -> None:
     baseline = trial.build()
     expected = trial.observe(baseline, order=None, keep_state=True)
     later = trial.observe(baseline)
-    can_train = False
-    with contextlib.suppress(CheckFailed):  # A sample made for eval mode may not fit train mode.
-        baseline.train()
-        later = trial.observe(baseline)
-        can_train = True
+    can_train = all(layer.training for layer in baseline.modules())
+    if not can_train:
+        with contextlib.suppress(CheckFailed):  # A sample made for eval mode may not fit train mode.
+            baseline.train()
+            later = trial.observe(baseline)
+            can_train = True
     for name, mode in (("no_grad", torch.no_grad), ("inference_mode", torch.inference_mode)):
         module = trial.build()
         with within(f"under {name}"):
@@ -208,4 +209,4 @@ def _require_same_without_gradients(trial: Trial) -> None:
         if can_train:
             module.train()
         with within(f"after a call under {name}"):
-            trial.compare(trial.observe(module, keep_state=True), later, ("then", "otherwise"))
+            trial.compare(trial.advance(module), later, ("then", "otherwise"))

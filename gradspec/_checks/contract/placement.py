@@ -32,7 +32,7 @@ from gradspec._core.refusals import is_raised_aloud
 from gradspec._engine import Trial
 from gradspec._engine.locate import fails
 from gradspec._engine.observation import OUTPUT, Observation
-from gradspec._engine.variants.variant import IN_FLOAT64
+from gradspec._engine.variants.variant import FORWARD_ONLY, IN_FLOAT64, NO_GRAD, Variant
 from gradspec._modules.attributes import held, plain_tensors, registered_tensors, ties
 from gradspec._modules.casting import CAST_METHODS, cast_call, cast_module
 from gradspec._modules.constructors import constructor_parameters
@@ -250,9 +250,9 @@ def _require_cache_follows(trial: Trial, dtype: torch.dtype) -> None:
 
     def called_twice(is_converted_first: bool) -> Observation:
         module = cast_module(trial.build(), dtype) if is_converted_first else trial.build()
-        trial.observe(module, call if is_converted_first else None, order=0, keep_state=True)
+        trial.advance(module, NO_GRAD, Variant(call=call if is_converted_first else None))
         with naming_plain_tensors(module, not_in(dtype)):
-            return trial.observe(cast_module(module, dtype), call, order=0, keep_state=True)
+            return trial.advance(cast_module(module, dtype), NO_GRAD, Variant(call=call))
 
     try:
         with within(f"after a call and then .{CAST_METHODS[dtype]}()"):
@@ -279,7 +279,7 @@ def check_conversion(trial: Trial) -> None:
     so compute in forward what must stay in float32, such as rotary frequencies.
     """
     used = trial.build()
-    expected = trial.observe(used, order=None, keep_state=True)
+    expected = trial.advance(used, FORWARD_ONLY)
     dtype = _target_dtype(trial)
     for swap, (name, convert) in itertools.product((False, True), _conversions(used, dtype)):
         module = trial.build()

@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor, nn
 
 from gradspec._backends import distributed
@@ -18,6 +17,7 @@ from gradspec._engine import Sides, Trial
 from gradspec._engine.observation import Observation, Part
 from gradspec._engine.variants.variant import Variant, changing
 from gradspec._modules.attributes import registered_tensors
+from gradspec._modules.updates import update_weights
 
 STEPS = 3
 DROPOUTS = (nn.Dropout, nn.Dropout1d, nn.Dropout2d, nn.Dropout3d, nn.AlphaDropout, nn.FeatureAlphaDropout)
@@ -58,18 +58,21 @@ def whole_state(module: nn.Module) -> dict[str, Tensor]:
     return {name: _fetched(tensor) for name, tensor in registered_tensors(module).items()}
 
 
-@torch.no_grad()
 def descend(module: nn.Module) -> None:
     """Takes a step of gradient descent.
 
     It works element by element, so that shards move as the whole would, and is bounded, so that a huge gradient cannot
     make later steps overflow.
     """
-    for parameter in module.parameters():
-        if parameter.grad is not None:
-            gradient = dense(distributed.placed_like(parameter, parameter.grad)).nan_to_num(0.0, 0.0, 0.0)
-            parameter.sub_(gradient / (1 + gradient.abs()), alpha=_LARGEST_UPDATE)
-            parameter.grad = None
+
+    def change_of(parameter: nn.Parameter) -> Tensor | None:
+        if parameter.grad is None:
+            return None
+        gradient = dense(distributed.placed_like(parameter, parameter.grad)).nan_to_num(0.0, 0.0, 0.0)
+        parameter.grad = None
+        return -_LARGEST_UPDATE * gradient / (1 + gradient.abs())
+
+    update_weights(module, change_of)
 
 
 def train(

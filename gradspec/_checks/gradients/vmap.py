@@ -50,10 +50,14 @@ def _require_rows(trial: Trial, labels: Sequence[str], batched: Row, rows: Seque
 class _Batch:
     """Three points, which differ in the `mapped` variables."""
 
-    def __init__(self, trial: Trial, function: ModuleFunction, mapped: Collection[int]) -> None:
+    def __init__(self, trial: Trial, function: ModuleFunction, mapped: Collection[int], outputs: list[Tensor]) -> None:
         self.trial = trial
         self.function = function
         self.mapped = mapped
+        #: The first point is the sample, and these are its outputs.
+        self._first_outputs = outputs
+        #: Its gradients under the first cotangent, which two loops need.
+        self._first_gradients: Row | None = None
         self.gradient_labels = [f"the gradient of {variable}" for variable in function.variables]
 
     def _point(self, row: int) -> list[Tensor]:
@@ -78,11 +82,11 @@ class _Batch:
 
     @functools.cached_property
     def _outputs(self) -> list[list[Tensor]]:
-        return [self.function.evaluate(self._point(row)) for row in range(_BATCH)]
+        return [self._first_outputs, *(self.function.evaluate(self._point(row)) for row in range(1, _BATCH))]
 
     def _cotangents(self, row: int) -> list[Tensor]:
         source = generator(self.trial.seed, "vmap", row)
-        return [noise_like(output, source) * output.isfinite() for output in self._outputs[0]]
+        return [noise_like(output, source).mul_(output.isfinite()) for output in self._first_outputs]
 
     def require_batched_call(self, axis: int = 0) -> None:
         """Compares forward under vmap with a loop."""
@@ -96,6 +100,7 @@ class _Batch:
         cotangents = [self._cotangents(row) for row in range(_BATCH)]
         forward = self.function.forward(self.function.values)
         rows = [forward.pull(row_cotangents) for row_cotangents in cotangents]
+        self._first_gradients = rows[0]
         results = forward.fresh_results()
         live = [output for output, result in enumerate(results) if result.requires_grad]
         if not live:
@@ -114,11 +119,12 @@ class _Batch:
             return pull(tuple(map(self.function.send, cotangents)))
 
         batched = self._vmapped(gradients)
-        rows = [self.function.forward(self._point(row)).pull(cotangents) for row in range(_BATCH)]
+        rows = [] if self._first_gradients is None else [self._first_gradients]
+        rows += [self.function.forward(self._point(row)).pull(cotangents) for row in range(len(rows), _BATCH)]
         _require_rows(self.trial, self.gradient_labels, batched, rows, GRADIENT)
 
 
-def _other_batches(batch: _Batch) -> Iterator[tuple[str, Callable[[], None]]]:
+def _other_batches(batch: _Batch, outputs: list[Tensor]) -> Iterator[tuple[str, Callable[[], None]]]:
     """Yields further ways to batch the call, each with its name.
 
     A vmap rule may assume that the batch axis comes first, or that every input has it, or that no weight has.
@@ -130,10 +136,10 @@ def _other_batches(batch: _Batch) -> Iterator[tuple[str, Callable[[], None]]]:
     for variable in inputs if len(inputs) > 1 else ():
         yield (
             f"a batch of {function.variables[variable]} alone",
-            _Batch(batch.trial, function, [variable]).require_batched_call,
+            _Batch(batch.trial, function, [variable], outputs).require_batched_call,
         )
     if inputs and weights:
-        yield "stacked weights", _Batch(batch.trial, function, weights).require_batched_call
+        yield "stacked weights", _Batch(batch.trial, function, weights, outputs).require_batched_call
 
 
 def _refusal_of(name: str, part: Callable[[], None]) -> Unsupported | None:
@@ -146,15 +152,15 @@ def _refusal_of(name: str, part: Callable[[], None]) -> Unsupported | None:
     return None
 
 
-def _require_batches(trial: Trial, function: ModuleFunction, _outputs: list[Tensor]) -> None:
+def _require_batches(trial: Trial, function: ModuleFunction, outputs: list[Tensor]) -> None:
     """Runs all comparisons. If one is not supported, the others may still find a bug, so it is raised last."""
-    batch = _Batch(trial, function, range(len(function.inputs) or len(function.values)))
+    batch = _Batch(trial, function, range(len(function.inputs) or len(function.values)), outputs)
     parts: dict[str, Callable[[], None]] = {"a batched call": batch.require_batched_call}
     if trial.entry.differentiable:
         parts["batched cotangents"] = batch.require_batched_cotangents
         parts["per-sample gradients"] = batch.require_per_sample_gradients
     refusals = [_refusal_of(name, part) for name, part in parts.items()]
-    for name, other in () if refusals[0] else _other_batches(batch):
+    for name, other in () if refusals[0] else _other_batches(batch, outputs):
         if refusal := _refusal_of(name, other):
             trial.waive("vmap_axis_rejected", str(refusal))
     for refusal in filter(None, refusals):

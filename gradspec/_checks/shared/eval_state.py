@@ -11,7 +11,7 @@ from gradspec._core.errors import CheckFailed, listed
 from gradspec._core.user_code import users_line
 from gradspec._engine import Fixed, Trial, difference
 from gradspec._engine.observation import OUTPUT, observed
-from gradspec._engine.variants.variant import EVAL_MODE, FORWARD_ONLY, changing, under
+from gradspec._engine.variants.variant import EVAL_MODE, FORWARD_ONLY, NO_GRAD, changing, under
 from gradspec._modules.attributes import changed_state, copied_state, registered_tensors
 
 _TRAIN_MODE = changing(lambda module: module.train())
@@ -79,8 +79,8 @@ def _moving_state(trial: Trial) -> str:
     module = evaluating.build()
     before = copied_state(module)
     try:
-        first = evaluating.observe(module, order=0, keep_state=True)
-        second = evaluating.observe(module, order=0, keep_state=True)
+        first = evaluating.advance(module, NO_GRAD)
+        second = evaluating.advance(module, NO_GRAD)
     except CheckFailed:  # The sample is for train mode alone.
         return ""
     after = registered_tensors(module)

@@ -56,8 +56,7 @@ def _require_close(trial: Trial, expected: Observation, truth: str) -> None:
         trial.attempt(FORWARD_ONLY, under(lambda: narrowing))
         if narrowing.autocast_dtype == trial.dtype:
             raise
-        trial.compare(actual, expected, sides, precision=narrowing.autocast_dtype, exact_dtype=False)
-        trial.note(f"the module turns on autocast, and was held to {dtype_name(narrowing.autocast_dtype)}")
+        trial.compare(actual, expected, sides, exact_dtype=False, allows_autocast=True)
 
 
 def _require_long_axes(trial: Trial) -> None:

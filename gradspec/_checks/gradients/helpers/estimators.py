@@ -247,8 +247,9 @@ def find_estimators(module: ModuleFunction) -> list[Estimator]:
 def _forward_at_constant(estimator: Estimator, constants: Constants, original: Any, *args: Any) -> Any:
     """Runs forward with the argument as it is for the sample, and adds the argument's change to the result."""
     position = estimator.position + is_function_context(args[0])
-    value = args[position] if position < len(args) else None
-    constant = constants.value_for(estimator.stop, value) if isinstance(value, Tensor) else None
+    if position >= len(args) or not isinstance(value := args[position], Tensor):
+        return original(*args)
+    constant = constants.value_for(estimator.stop, value)
     if constant is None:
         return original(*args)
     result = original(*args[:position], constant.clone(), *args[position + 1 :])

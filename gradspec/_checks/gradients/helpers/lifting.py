@@ -13,13 +13,13 @@ from gradspec._backends.autograd import custom_nodes, function_of, has_handwritt
 from gradspec._backends.draws import math_attention
 from gradspec._backends.widening import FindNarrowing, Widen
 from gradspec._core import tolerances
+from gradspec._core.copying import gradient_hooks
 from gradspec._core.dtypes import dtype_name, epsilon, is_double, is_half, is_inexact
 from gradspec._core.errors import CheckFailed, Inconclusive, NotApplicable, Unsupported, listed
 from gradspec._core.tensors import is_plain, same_values
 from gradspec._core.tolerances import largest_scale
 from gradspec._engine import GraphPass, ModuleFunction, Trial
 from gradspec._engine.variants.variant import PLAIN, Variant, under
-from gradspec._modules.attributes import gradient_hooks
 
 # Where a value may be rounded to float32 out of sight, a smaller step would leave it standing still. Finite differences
 # would then agree with a backward that ignores the value.

@@ -148,7 +148,11 @@ class SecondOrder:
         )
         is_handwritten = has_handwritten_backward(forward.results)
         del forward  # Its graph is as large as the module.
-        backward = BackwardFunction(function, function.values, cotangents, variables, bool(self.gapped))
+        # Where none of the user's code runs in backward, only torch's kernels see the layout. For a large module, one
+        # strided pass against finite differences then stands for a contiguous one and a strided one beside it.
+        is_torchs_own = not is_handwritten and not function.steers_autograd
+        starts_strided = self.gapped is None and is_torchs_own and trial.is_large and has_final_weights(trial)
+        backward = BackwardFunction(function, function.values, cotangents, variables, self.gapped or starts_strided)
         point = Point(backward, backward.values, options, source)
         try:
             with naming_obstacle(obstacle):
@@ -167,7 +171,7 @@ class SecondOrder:
         same = SameGradients.at(point, backward)
         with within("with create_graph=True"):
             same.require(point.outputs, backward.evaluate(point.values), ("then", "otherwise"))
-        if self.gapped is not None:
+        if self.gapped is not None or backward.gapped:
             return
         (projection,) = point.projections
         backward.gapped = True

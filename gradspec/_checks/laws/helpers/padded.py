@@ -131,7 +131,7 @@ def _free_outputs(trial: Trial) -> list[_FreeOutputs]:
     found = []
     for law in laws_of(Padding, trial.entry.laws):
         with contextlib.suppress(CheckFailed, NoVerdict, UsageError):
-            found.append(Padded(Trial.of(trial.case), law))
+            found.append(Padded(trial, law))
     return [] if all(padded.real.all() for padded in found) else [padded.without_free_outputs for padded in found]
 
 
