@@ -2,7 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
+
 import attrs
+
+
+def _labels(given: Iterable[str]) -> tuple[str, ...]:
+    return tuple(given)
 
 
 @attrs.frozen(kw_only=True)
@@ -14,6 +20,6 @@ class Waiver:
     #: What was excused and why, as a sentence for the user.
     reason: str
     #: The labels of the tensors that it covers. It is empty if the waiver does not concern single tensors.
-    tensors: tuple[str, ...] = attrs.field(default=(), converter=tuple)
+    tensors: tuple[str, ...] = attrs.field(default=(), converter=_labels)
     #: Whether a part of the module went unchecked. Such a pass does not meet `--require`.
     leaves_unchecked: bool = False

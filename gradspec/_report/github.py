@@ -61,7 +61,7 @@ def _annotation(level: str, finding: Finding) -> str:
     return f"::{level} {head}::{message}"
 
 
-def annotations(report: Report) -> list[str]:
+def annotation_lines(report: Report) -> list[str]:
     """Return the workflow commands that mark each finding and each warning on its line."""
     lines = [_annotation("error", finding) for finding in report.findings]
     lines += [_annotation("warning", finding) for finding in report.warnings]
@@ -108,4 +108,4 @@ def publish(report: Report) -> list[str]:
                 file.write(job_summary(report))
         except OSError as error:  # The verdict matters more than its summary.
             to_standard_error(one_line(f"gradspec: cannot write the job summary to {path}: {error.strerror}"))
-    return annotations(report) if is_active() else []
+    return annotation_lines(report) if is_active() else []

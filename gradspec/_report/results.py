@@ -11,6 +11,7 @@ import torch
 
 from gradspec._core.faults import ErrorMap, Facts, Kind, Place
 from gradspec._core.waivers import Waiver
+from gradspec._spec.validation import as_tuple
 
 
 class Status(str, enum.Enum):
@@ -111,11 +112,11 @@ class Result:
     suggestion: str = attrs.field(default="", repr=False)
     traceback: str = attrs.field(default="", repr=False, eq=False)
     allowance_used: float | None = attrs.field(default=None, repr=False, eq=False)
-    waivers: tuple[Waiver, ...] = attrs.field(default=(), converter=tuple, repr=False)
+    waivers: tuple[Waiver, ...] = attrs.field(default=(), converter=as_tuple, repr=False)
     required: bool = attrs.field(default=False, repr=False)
     strict: bool = attrs.field(default=False, repr=False)
     facts: Facts = attrs.field(factory=Facts, repr=False)
-    other_warnings: tuple[OtherWarning, ...] = attrs.field(default=(), converter=tuple, repr=False)
+    other_warnings: tuple[OtherWarning, ...] = attrs.field(default=(), converter=as_tuple, repr=False)
 
     @property
     def ok(self) -> bool:

@@ -33,7 +33,7 @@ def users_line_in(message: str) -> SourceLine | None:
 
 
 @functools.lru_cache(maxsize=256)
-def _class_line(cls: type) -> SourceLine | None:
+def _class_line(cls: Any) -> SourceLine | None:
     """Return the line that defines a class. It is cached because `inspect` parses the whole file to find it."""
     with contextlib.suppress(OSError, TypeError, SyntaxError):
         return SourceLine(inspect.getfile(cls), inspect.getsourcelines(cls)[1])
@@ -53,7 +53,7 @@ def _definition_line(thing: Any) -> SourceLine | None:
     if inspect.isfunction(thing) or inspect.ismethod(thing):
         code = getattr(inspect.unwrap(thing), "__code__", thing.__code__)
         return SourceLine(code.co_filename, code.co_firstlineno)
-    return _class_line(type(thing))
+    return _definition_line(type(thing))
 
 
 def _written_by_user(thing: Any) -> SourceLine | None:

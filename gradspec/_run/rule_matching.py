@@ -12,7 +12,7 @@ from gradspec._core.faults import Kind
 from gradspec._spec.rules import Address, AllowList, ExpectedFailure, Registries, Rule, Skip, rules_of
 
 #: Stands in the index for a selector that was left out, and so matches every name.
-_ANY = None
+_ANY = "*"
 # Below this many rules, trying each one is faster than the look-ups in an index.
 _FEWEST_RULES_TO_INDEX = 16
 
@@ -35,8 +35,8 @@ class _RuleIndex:
     def __init__(self, rules: Sequence[Rule]) -> None:
         self.rules = tuple(rules)
         self.allow_lists = [rule for rule in rules_of(AllowList, rules) if rule.fits_release()]
-        self.by_entry: dict[str | None, list[Rule]] = {}
-        self._positions: dict[tuple[str | None, ...], list[int]] = {}
+        self.by_entry: dict[str, list[Rule]] = {}
+        self._positions: dict[tuple[str, ...], list[int]] = {}
         for position, rule in enumerate(self.rules):
             entries = [name.casefold() for name in rule.entry] or [_ANY]
             checks = [name.removeprefix("test_") for name in rule.checks] or [_ANY]
