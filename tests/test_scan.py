@@ -3,7 +3,6 @@ import select
 import socket
 import sys
 
-import attrs
 import pytest
 import torch
 from helpers import python, write
@@ -11,7 +10,8 @@ from torch import nn
 
 import gradspec
 from gradspec._authoring.scan import scanning
-from gradspec._cli import recording
+from gradspec._authoring.scan.discovery import Contents, first_draft
+from gradspec._cli.scanning import _Steps
 
 LAYERS = '''
 import os, urllib.request
@@ -145,17 +145,18 @@ class Detaches(nn.Module):
 
 
 def test_only_what_torch_cannot_differentiate_is_declared_so():
-    declared = [
-        scanning.guessed(scanning._first_draft(kind)).options.get("differentiable") for kind in (Zeta, Detaches)
-    ]
+    scanned = [scanning.with_first_sample(scanning.Scanned(first_draft(kind))) for kind in (Zeta, Detaches)]
+    declared = [scanning.with_all_samples(each).draft.options.get("differentiable") for each in scanned]
     assert declared == [False, None]
 
 
 def test_an_interrupt_keeps_what_is_done():
     class Interrupted:
-        def answers(self, finish, drafts):
-            yield drafts[0], attrs.evolve(drafts[0], problem="")
+        def answers(self, step, items, seconds):
+            yield items[0], step(items[0])
             raise KeyboardInterrupt
 
-    drafts = recording._finished(Interrupted(), None, list(map(scanning._first_draft, (Zeta, Detaches))))
-    assert [(draft.name, bool(draft.problem)) for draft in drafts] == [("Detaches", True), ("Zeta", False)]
+    steps = _Steps(Interrupted())
+    drafts = scanning.scanned_drafts(Contents([first_draft(Zeta), first_draft(Detaches)]), steps)
+    assert [(draft.name, bool(draft.problem)) for draft in drafts] == [("Zeta", False), ("Detaches", True)]
+    assert steps.was_interrupted

@@ -15,7 +15,7 @@ from gradspec._authoring.sampling import input_values, option_values
 from gradspec._authoring.sampling.hints import attributes_read_by, distinct
 from gradspec._authoring.sampling.input_values import Shape, main_shape, reshaped, resized, specs_in, with_batch
 from gradspec._authoring.sampling.interface import Guess, Interface, is_required
-from gradspec._authoring.sampling.option_values import Sizes, annotation_text, is_flag
+from gradspec._authoring.sampling.option_values import COLUMNS, ROWS, TOKENS, Sizes, annotation_text, is_flag
 from gradspec._core import trees
 
 _DROP_RATE = 0.25
@@ -215,9 +215,11 @@ def _rank_changes(base: Guess) -> Iterator[list[Change]]:
         ]
 
     if len(shape) > 2:
-        yield with_shapes([(shape[0], *shape[2:]), (*shape[:2], *shape[3:])])
+        yield with_shapes([(shape[0], *shape[2:]), (*shape[:2], *shape[3:]), (shape[0], TOKENS, shape[1])])
     if len(shape) > 3:
         yield with_shapes([shape[:2], (shape[0], shape[-1])])
+    if len(shape) in (2, 3):  # Layers that take sequences often take images too.
+        yield with_shapes([(shape[0], shape[-1], ROWS, COLUMNS)])
     if 1 < len(shape) < 5:
         yield with_shapes([(shape[0], 2, *shape[1:]), (*shape[:2], 2, *shape[2:]), (*shape, 2)])
 

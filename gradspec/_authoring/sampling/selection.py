@@ -66,5 +66,9 @@ def select(variation: Variation, reached: frozenset[Hashable]) -> Selection:
     singles = [tried for tried in variation.working if len(tried.change.labels) == 1 and _is_worth_a_sample(tried)]
     remaining = _packed(variation, singles, lambda tried: frozenset(tried.change.labels), labels_used)
     full = [tried for tried in reaching if tried.attempt.weights <= _MOST_WEIGHTS_FOR_FULL][:_MOST_FULL]
-    quick = [tried for tried in (*reaching, *remaining) if tried not in full]
-    return Selection(full, quick[:_MOST_QUICK])
+    # Two layouts of one rank have the same name, and only the first is kept.
+    named: dict[str, Tried] = {}
+    for tried in (*full, *reaching, *remaining):
+        named.setdefault(tried.change.name, tried)
+    quick = [tried for tried in named.values() if tried not in full]
+    return Selection([tried for tried in full if tried in named.values()], quick[:_MOST_QUICK])
