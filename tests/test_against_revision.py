@@ -314,6 +314,10 @@ def test_code_that_is_not_in_the_repository_does_not_pass(checkout):
     assert {result.status for result in report.results} == {"inconclusive"}
 
 
+def test_code_that_git_ignores_is_not_compared_with_itself(checkout):
+    assert {result.status for result in compare(SINGLE_FILE).results} == {"inconclusive"}
+
+
 def test_a_commit_message_accepts_a_change(checkout):
     edit("* self.side(x)", "+ self.side(x)")
     git("commit", "-qam", "Add the branches\n\nGradspec-Accept: Gate")

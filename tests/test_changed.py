@@ -58,13 +58,14 @@ def unused():
     return 1
 """
 ENTRIES = """
+import torch
 from gradspec import ModuleInfo, randn
 from layers import First, Second, Third
 
 entries = [
     ModuleInfo(First, inputs=randn(3), reference_fn=lambda module, params, x: module.forward(x)),
     ModuleInfo(Second, inputs=randn(4)),
-    ModuleInfo(Third, inputs=randn(5)),
+    ModuleInfo(Third, inputs=torch.randn(5)),
 ]
 """
 ALL = {"First", "Second", "Third"}

@@ -9,6 +9,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import attrs
+import torch
 
 from gradspec._checks.registry import known_checks
 from gradspec._cli import cache, keywords
@@ -36,7 +37,7 @@ class Selection:
 
 def _tests_named_in(ids: Sequence[str], job: Job) -> list[Test]:
     """Return the tests of the cases that `--case` names. They may be of any check and dtype, selected or not."""
-    offered = set()
+    offered: set[torch.dtype] = set()
     for entry in job.entries:
         offered.update(entry.dtypes, *entry.device_dtypes.values())
     names = {case_id.partition("[")[0] for case_id in ids}

@@ -21,6 +21,7 @@ from gradspec._cli.changes import footprints
 from gradspec._cli.changes.last_run import LastRun
 from gradspec._cli.job import Job, call_on_job, key_of, load_in_worker
 from gradspec._core.errors import UsageError
+from gradspec._core.rng import freeze_rng_state, seed_globals
 from gradspec._report.results import Result, Status
 from gradspec._report.stored_results import from_json
 from gradspec._run.cases import PlannedCase
@@ -115,7 +116,9 @@ class Session:
             with self._protection():
                 return Job(self.settings)
         start_ns = time.time_ns()
-        with self._protection(), footprints.recording() as loading:
+        with self._protection(), freeze_rng_state(), footprints.recording() as loading:
+            # An entry that draws values on import, as with a layer among its arguments, must not look edited each time.
+            seed_globals(self.settings.seed % 2**32)
             job = Job(self.settings)
         self._last_run = LastRun(job.entries, job.options, self.settings.timeout, loading, start_ns)
         return job

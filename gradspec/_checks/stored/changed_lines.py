@@ -34,7 +34,7 @@ def _functions(file: str) -> dict[tuple[str, str], _Function]:
         statements = ast.parse(Path(file).read_bytes()).body
     except (OSError, SyntaxError, ValueError):
         return {}
-    functions = {}
+    functions: dict[tuple[str, str], _Function] = {}
     for statement in statements:
         owner, members = (statement.name, statement.body) if isinstance(statement, ast.ClassDef) else ("", [statement])
         functions |= {(owner, member.name): member for member in members if isinstance(member, _Function)}

@@ -168,14 +168,14 @@ class _OldCase:
     def require_old_code(self, trial: Trial) -> None:
         """Make sure that the comparison is not one of today's code with itself."""
         revision = self.revision
-        functions = functions_that_run(trial)
-        if not any(revision.is_exported(code.co_filename) for code in functions):
+        # A file that git ignores is only a link to today's, which the real path shows.
+        files = {code: os.path.realpath(code.co_filename) for code in functions_that_run(trial)}
+        if not any(map(revision.is_exported, files.values())):
             raise NoCodeInRevision(
                 f"nothing was compared: none of the code that this entry runs can be imported from {revision.name}"
             )
         # Factories in the entries file describe the sample, and are today's on purpose.
-        todays = {code.co_filename for code in functions if code.co_name in ("forward", "backward")}
-        todays = {file for file in todays if not revision.is_exported(file)}
+        todays = {file for code, file in files.items() if code.co_name in ("forward", "backward")}
         extensions = tuple(importlib.machinery.EXTENSION_SUFFIXES)
         todays |= {os.path.realpath(file) for file in users_modules().values() if file.endswith(extensions)}
         if names := sorted(os.path.relpath(file, revision.checkout) for file in todays if revision.holds(file)):

@@ -81,7 +81,7 @@ def _described(distributions: Counter[tuple[object, ...]]) -> str:
 
 def _given_tensors(call: FunctionInput) -> list[Tensor]:
     """Return the tensors that a constructor is given, also those of the layers that it is given."""
-    tensors = []
+    tensors: list[Tensor] = []
     for leaf in trees.leaves((call.args, call.kwargs)):
         if isinstance(leaf.value, nn.Module):
             tensors += saved_tensors(leaf.value).values()

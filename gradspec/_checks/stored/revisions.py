@@ -18,6 +18,7 @@ import attrs
 from gradspec._checks.stored.snapshot_files import MANIFEST
 from gradspec._core.errors import UsageError
 from gradspec._core.user_code import is_own_file
+from gradspec._spec.validation import as_tuple
 
 #: A line of a commit message that starts with this accepts the changes of the classes or entries that it names.
 ACCEPT_TRAILER = "Gradspec-Accept"
@@ -40,7 +41,7 @@ class Revision:
     #: The top folder of the user's working tree.
     checkout: str
     #: The names in the `ACCEPT_TRAILER` lines of the commits that came after it.
-    accepted: tuple[str, ...] = attrs.field(converter=tuple)
+    accepted: tuple[str, ...] = attrs.field(converter=as_tuple)
     #: The folder that holds the commit's files, once they are exported.
     tree: str = ""
 

@@ -56,7 +56,7 @@ class Details:
 
     @classmethod
     def from_json(cls, fields: dict[str, Any]) -> Details:
-        converted = {
+        converted: dict[str, Any] = {
             "interface": {label: Signature(**signature) for label, signature in fields["interface"].items()},
             "initial_distributions": {
                 name: Distribution(**distribution) for name, distribution in fields["initial_distributions"].items()

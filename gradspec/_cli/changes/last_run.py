@@ -76,7 +76,7 @@ class _State:
     def from_json(cls, fields: dict[str, Any]) -> _State:
         outlines = {file: Outline.from_json(outline) for file, outline in fields["outlines"].items()}
         records = {name: _Record(**record) for name, record in fields["records"].items()}
-        return cls(**fields | {"outlines": outlines, "records": records})
+        return attrs.evolve(cls(**fields), outlines=outlines, records=records)
 
 
 def _stamp(file: str) -> list[int] | None:

@@ -55,7 +55,7 @@ class Outline:
     @classmethod
     def from_json(cls, fields: dict[str, Any]) -> Outline:
         definitions = {name: Definition(**definition) for name, definition in fields["definitions"].items()}
-        return cls(**fields | {"definitions": definitions})
+        return attrs.evolve(cls(**fields), definitions=definitions)
 
 
 def _is_docstring(node: ast.AST) -> bool:
@@ -141,8 +141,8 @@ def outline_of(source: bytes) -> Outline:
         return Outline(text=digest(source), definitions={}, rest=digest(source), imports={}, wrappers={}, variables=[])
     torch_names = set(_names_from_torch(tree.body))
     definitions: dict[str, list[ast.stmt]] = {}
-    imports = {}
-    wrappers = {}
+    imports: dict[str, list[str]] = {}
+    wrappers: dict[str, list[str]] = {}
     rest: list[Any] = []
     for statement in tree.body:
         if isinstance(statement, (ast.ClassDef, *_FUNCTIONS)):
