@@ -1,4 +1,4 @@
-"""The tolerance policy: every number that separates a fault from rounding, with its reason.
+"""The tolerance policy: every number that separates a bug from rounding, with its reason.
 
 Unless it says otherwise, a bound is a share of the scale of the tensor that it applies to.
 """
@@ -90,7 +90,7 @@ TWIN_MOST_CANCELLED = 0.01
 #: Away from the sample, where the twin has lost half of its digits, a kernel may exceed its tolerance by this factor.
 #: The errors of two correct algorithms are then far less alike.
 TWIN_ILL_CONDITIONED_FACTOR = 30
-#: Before a kernel is blamed, the truth is perturbed by one rounding this many times, to measure its conditioning,
+#: Before a kernel fails, the truth is perturbed by one rounding this many times, to measure its conditioning,
 TWIN_CONDITIONING = RoundingProbe(0.5, 4, 1.0)
 #: and by more in both directions, to find the kinks that rounding can cross.
 TWIN_KINKS = RoundingProbe(4, 8, 1.0)
@@ -103,7 +103,7 @@ SCREENING_BOUND = 1e-7
 USEFUL_BOUND = 5e-5
 #: The same in float32, whose differences resolve three or four digits. In half precision they resolve none.
 USEFUL_BOUND_IN_SINGLE = 5e-3
-#: Blame needs a gap of this many estimated errors.
+#: A failure needs a gap of this many estimated errors.
 SIGNIFICANCE = 10
 #: A pass counts this many estimated errors on top of the gap.
 CONFIDENCE = 3
@@ -156,11 +156,12 @@ class Tolerance:
     rtol: float = 0.0
 
     def widened(self, other: Tolerance | None) -> Tolerance:
+        """Returns the larger `atol` and the larger `rtol` of the two."""
         return self if other is None else Tolerance(max(self.atol, other.atol), max(self.rtol, other.rtol))
 
 
 def relative_bound(dtype: torch.dtype) -> float:
-    """How far two correct runs may be apart in this dtype."""
+    """Returns how far two correct runs may be apart in this dtype."""
     if is_half(dtype):
         return HALF_BOUND_IN_EPS * epsilon(dtype)
     if is_double(dtype):
@@ -169,6 +170,7 @@ def relative_bound(dtype: torch.dtype) -> float:
 
 
 def twin_floor(dtype: torch.dtype, terms: float = 1) -> float:
+    """Returns the relative error that is added to the twin's own, for a result that sums this many terms."""
     if is_double(dtype):
         return DOUBLE_BOUND / TWIN_FACTOR
     if is_half(dtype):
@@ -177,21 +179,22 @@ def twin_floor(dtype: torch.dtype, terms: float = 1) -> float:
 
 
 def ill_conditioned(dtype: torch.dtype) -> float:
-    """From this relative error on, the twin itself has lost half of its digits."""
+    """Returns the relative error from which a result has lost half of its digits."""
     return math.sqrt(epsilon(dtype))
 
 
 def useful_bound(eps: float) -> float:
+    """Returns the share of a slope that finite differences must resolve, in a dtype with this eps."""
     return USEFUL_BOUND_IN_SINGLE if eps == epsilon(torch.float32) else USEFUL_BOUND
 
 
 def residue_bound(dtype: torch.dtype) -> float:
-    """The share of the largest result below which another may be nothing but rounding."""
+    """Returns the share of the largest result below which another may be nothing but rounding."""
     return max(min(RESIDUE_IN_EPS * epsilon(dtype), LARGEST_RESIDUE), CANCELLATION_IN_EPS * epsilon(dtype))
 
 
 def scale_of(tensor: Tensor) -> float:
-    """The largest magnitude, leaving out mask values such as -1e9, which would excuse any error."""
+    """Returns the largest magnitude, leaving out mask values such as -1e9, which would excuse any error."""
     top = largest(tensor)
     if top < MASK_MAGNITUDE or tensor.is_complex():
         return top
@@ -199,15 +202,17 @@ def scale_of(tensor: Tensor) -> float:
 
 
 def largest_scale(tensors: Iterable[Tensor | None]) -> float:
+    """Returns the largest `scale_of` among the tensors, or zero if there are none."""
     return max((scale_of(tensor) for tensor in tensors if tensor is not None), default=0.0)
 
 
 def exact(_expected: Tensor) -> Tolerance:
+    """Returns the tolerance that allows nothing."""
     return Tolerance()
 
 
 def same_algorithm(expected: Tensor, dtype: torch.dtype | None = None, largest_gradient: float = 0.0) -> Tolerance:
-    """For two runs of one computation in `dtype`. Give `largest_gradient` if `expected` is a gradient."""
+    """Returns the tolerance for two runs of one computation in `dtype`. For a gradient, give `largest_gradient`."""
     dtype = dtype or expected.dtype
     if not is_inexact(dtype):
         return Tolerance()
@@ -218,11 +223,14 @@ def same_algorithm(expected: Tensor, dtype: torch.dtype | None = None, largest_g
 
 
 def long_sums(terms: int) -> RoundingProbe:
-    """A kernel that adds so many terms one by one, as batch_norm's does for channels-last, is off by their root."""
+    """Returns the probe for sums of this many terms.
+
+    A kernel that adds them one by one, as batch_norm's does for channels-last, is off by the root of their number.
+    """
     return RoundingProbe(math.sqrt(terms) / 4, 4, 2.0, backward_in_eps=4 * math.sqrt(terms))
 
 
 def other_algorithm(scale: float, dtype: torch.dtype, largest_result: float) -> Tolerance:
-    """For one result of this scale, computed in two ways whose rounding has nothing in common."""
+    """Returns the tolerance for a result of this scale, computed in two ways whose rounding has nothing in common."""
     bound = max(OTHER_ALGORITHM_BOUND, relative_bound(dtype))
     return Tolerance(bound * scale + residue_bound(dtype) * largest_result + ABSOLUTE_RESIDUE, bound)

@@ -27,6 +27,9 @@ WRITTEN = "written input"
 
 
 class Part(NamedTuple):
+    """One observed value: an output, a gradient or a buffer. It is not a submodule."""
+
+    #: Its name in messages.
     label: str
     value: Any
 
@@ -35,9 +38,11 @@ Parts = dict[Key, Part]
 
 
 class Perturbation(NamedTuple):
-    """Noise of this relative size. Each number gives other noise, and a negative size the same noise mirrored."""
+    """The noise with which a step is run again, to see what rounding can do to its results."""
 
+    #: The relative size of the noise on inputs and parameters. A negative size gives the same noise mirrored.
     size: float
+    #: Each number gives other noise.
     number: int = 0
     #: The size of further noise on each gradient inside backward.
     in_backward: float = 0.0
@@ -89,67 +94,77 @@ class Observation:
         return self.tensors(GRADIENT)
 
     def of_kind(self, *kinds: str) -> Parts:
+        """Returns the parts of these kinds."""
         return {key: part for key, part in self.parts.items() if key[0] in kinds}
 
     def tensors(self, *kinds: str) -> dict[str, Tensor]:
+        """Returns the tensors of these kinds by label."""
         return {label: computable(value) for label, value in self.of_kind(*kinds).values() if isinstance(value, Tensor)}
 
     def raw_outputs(self) -> list[Tensor]:
+        """Returns the very tensors that forward returned, with their graph."""
         return trees.tensors(self.result)
 
     def only(self, *kinds: str) -> Observation:
-        """The same with only the parts of these kinds: "output", "gradient" or "buffer"."""
+        """Returns the observation with only the parts of these kinds: "output", "gradient" or "buffer"."""
         return attrs.evolve(self, parts=self.of_kind(*kinds))
 
     def where(self, keep: Callable[[Key], bool]) -> Observation:
+        """Returns the observation with only the parts whose key `keep` accepts."""
         return attrs.evolve(self, parts={key: part for key, part in self.parts.items() if keep(key)})
 
 
 def replaying(seen: Observation) -> Variant:
-    """The random draws of that observation. A fused attention kernel would make its own, out of sight."""
+    """Returns the variant that replays that observation's random numbers. A fused attention kernel would not."""
     return Variant(draws=seen.draws, contexts=(math_attention,) if seen.drew else ())
 
 
 def derived(combine: Callable[..., Parts], *sources: Observation) -> Observation:
-    """An observation whose parts are `combine(*sources)`, and whose rounding can still be measured."""
+    """Returns an observation whose parts are `combine(*sources)`, and whose rounding can still be measured."""
 
     def rerun(perturbation: Perturbation) -> Observation:
-        return derived(combine, *(each.rerun(perturbation) if each.rerun else each for each in sources))
+        return derived(combine, *(seen.rerun(perturbation) if seen.rerun else seen for seen in sources))
 
     return attrs.evolve(sources[0], parts=combine(*sources), rerun=rerun)
 
 
 def summed(*observations: Observation) -> Parts:
-    """The parts of all, with those added up that several have."""
+    """Returns the parts of all observations. A part that several have is their sum."""
     parts: Parts = {}
     for observation in observations:
         for key, (label, value) in observation.parts.items():
-            parts[key] = Part(label, parts[key].value + value if key in parts else value)
+            if key in parts:
+                value = parts[key].value + value
+            parts[key] = Part(label, value)
     return parts
 
 
 def output_parts(result: Any, label: str = OUTPUT) -> Parts:
+    """Returns a part for each leaf of what forward returned."""
     return {(OUTPUT, *leaf.path): Part(leaf.label, leaf.value) for leaf in trees.leaves(result, label)}
 
 
 def gradient_key(kind: str, name: str) -> Key:
-    """`kind` is "input" or "parameter"."""
+    """Returns the key of the gradient of that variable. `kind` is "input" or "parameter"."""
     return GRADIENT, str(Variable(kind, name))
 
 
 def observed(label: str, value: Any, kind: str = OUTPUT) -> Observation:
-    """An observation of one tensor, or of a container of them, that a check has come by itself."""
+    """Returns an observation of a tensor, or of a container of them, that a check has computed itself."""
     parts = output_parts(trees.map_tensors(as_comparable, value), label)
     return Observation({(kind, *key[1:]): part for key, part in parts.items()}, result=value, name=label)
 
 
 def as_observation(given: Any) -> Observation:
+    """Returns an observation as it is, and anything else as an observation of outputs."""
     return given if isinstance(given, Observation) else observed(OUTPUT, given)
 
 
 def has_nan(seen: Observation) -> bool:
+    """Whether some output holds a NaN."""
     return any(output.isnan().any() for output in seen.outputs.values())
 
 
 def largest_input_size(seen: Observation) -> int:
+    """Returns the number of elements of the largest input, which bounds the length of most sums."""
     return max(map(Tensor.numel, call_tensors(seen.arguments)), default=1)

@@ -65,32 +65,39 @@ class Trial:
 
     @classmethod
     def of(cls, case: Case, variant: Variant = PLAIN, evidence: Evidence | None = None) -> Trial:
+        """Returns a new trial of the case."""
         return cls(case, variant, Subject(case, variant, Weights(case)), evidence or Evidence())
 
     # The case
 
     @property
     def entry(self) -> ModuleInfo:
+        """The entry under test."""
         return self.case.entry
 
     @property
     def sample(self) -> ModuleInput:
+        """The arguments of the constructor and of forward."""
         return self.case.sample
 
     @property
     def device(self) -> Device:
+        """Where the module runs."""
         return self.case.device
 
     @property
     def dtype(self) -> torch.dtype:
+        """The dtype of the module and its floating inputs."""
         return at_precision(self.case.dtype, self.variant.dtype or self.case.dtype)
 
     @property
     def training(self) -> bool:
+        """Whether the module is built in train mode."""
         return self.case.training
 
     @property
     def seed(self) -> int:
+        """The seed for whatever the check draws."""
         return self.case.seed
 
     @functools.cached_property
@@ -123,19 +130,20 @@ class Trial:
         return self.weights.facts.get(name, lambda: find(Trial.of(attrs.evolve(case, seed=case.weights_seed))))
 
     def inputs(self, call: FunctionInput | None = None) -> dict[str, Tensor]:
-        """The tensors of a call by name."""
+        """Returns the tensors of a call by name. By default the call is the sample's."""
         return named_tensors(self.subject.signature or self.probing.module.forward, call or self.call)
 
     def other_call(self, draw: int) -> FunctionInput:
-        """The same call with other valid values. Each `draw` gives other ones, and 0 gives the sample's own.
+        """Returns the call with other valid values. Each `draw` gives other ones, and 0 gives the sample's own.
 
-        Masks, lengths and indices vary too. A note names those that cannot.
+        Masks, lengths and indices vary too. A waiver names those that cannot.
         """
         call = values.redrawn(self.case, draw)
-        if not draw or not (stale := discrete.stale_tensors(call, self.case.call)):
+        stale = discrete.stale_tensors(call, self.case.call) if draw else set()
+        if not stale:
             return call
         # What an object holds, such as the order of a packed sequence, has rules of its own.
-        free = {name: each for name, each in self.inputs(call).items() if id(each) in stale and "." not in name}
+        free = {name: tensor for name, tensor in self.inputs(call).items() if id(tensor) in stale and "." not in name}
         call, kept = discrete.with_other_values(call, free, self._accepts, derive_seed(self.seed, draw))
         if kept and draw == 1:
             reason = f"no other valid values were found for {listed(map(repr, kept))}"
@@ -143,22 +151,27 @@ class Trial:
         return call
 
     def _accepts(self, call: FunctionInput) -> bool:
+        """Whether forward runs on this call, and gives no NaN."""
         seen = self.probing.attempt(FORWARD_ONLY, Variant(call=call))
         return seen is not None and not has_nan(seen)
 
     # Views: the same case under a variant, or elsewhere
 
     def varied(self, *variants: Variant) -> Trial:
+        """Returns the same case under further variants. It keeps this trial's module unless one of them changes it."""
         variant = combined(self.variant, *variants)
-        is_other_module = any(each.alters_module for each in variants)
-        subject = Subject(self.case, variant, self.subject.weights) if is_other_module else self.subject
+        subject = self.subject
+        if any(added.alters_module for added in variants):
+            subject = Subject(self.case, variant, self.weights)
         return Trial(self.case, variant, subject, self.evidence)
 
     def _with_case(self, **changes: Any) -> Trial:
+        """Returns a view with other fields of the case, and the same weights and evidence."""
         case = attrs.evolve(self.case, **changes)
-        return Trial(case, self.variant, Subject(case, self.variant, self.subject.weights), self.evidence)
+        return Trial(case, self.variant, Subject(case, self.variant, self.weights), self.evidence)
 
     def on(self, device: Device, index: int = 0) -> Trial:
+        """Returns the same case on another device."""
         return self._with_case(device=device, device_index=index)
 
     @property
@@ -181,40 +194,44 @@ class Trial:
         return self if self.case.computes_in_place else self.on_cpu
 
     def with_call(self, call: FunctionInput) -> Trial:
-        """The same case with other forward arguments."""
+        """Returns the same case with other forward arguments."""
         return self._with_case(sample=attrs.evolve(self.sample, forward_input=call))
 
     def with_layout(self, *, inputs: Layout | None = None, cotangents: Layout | None = None) -> Trial:
-        """The same case, with a function applied to each input or cotangent that gives it other strides."""
+        """Returns the same case, with a function applied to each input or cotangent that gives it other strides."""
         return self.varied(Variant(input_layout=inputs, cotangent_layout=cotangents))
 
     def under(self, context: Context) -> Trial:
-        """The same case, with forward and backward inside `context()`."""
+        """Returns the same case, with forward and backward inside `context()`."""
         return self.varied(under(context))
 
     def recording_draws(self) -> Trial:
-        """The same case, with observations that keep their random draws for `replaying`."""
+        """Returns the same case, with observations that keep their random numbers for `replaying`."""
         return self.varied(RECORDING)
 
     def replaying(self, observation: Observation) -> Trial:
-        """The same case with the draws of that observation. One seed gives others in another dtype or on a device."""
+        """Returns the same case with the random numbers of that observation.
+
+        The same seed would give other numbers in another dtype or on another device.
+        """
         return self.varied(replaying(observation))
 
     # Modules and steps
 
     def build(self, *, variant: int = 0, **overrides: Any) -> nn.Module:
-        """A new module on the device, ready to call.
+        """Returns a new module on the device, ready to call.
 
         The same `variant` gives the same weights. `overrides` replace arguments of the constructor.
         """
         return self.subject.build(variant, **overrides)
 
     def move(self, module: nn.Module) -> nn.Module:
+        """Moves a module to the case's device in place, and returns it."""
         return move(self.case, module)
 
     @property
     def module(self) -> nn.Module:
-        """The one that `step` uses. It is for reading; to change a module, build one."""
+        """The module that `step` uses. It is for reading; to change a module, build one."""
         return self.subject.module
 
     def step(self, *variants: Variant) -> Observation:
@@ -234,6 +251,7 @@ class Trial:
 
     @functools.cached_property
     def plain(self) -> Observation:
+        """The step under no further variant. It is taken once."""
         return self.step()
 
     def observe(
@@ -274,20 +292,23 @@ class Trial:
         return self._noted(self.subject.advance(module, combined(self.variant, *variants), is_repeatable=False))
 
     def _noted(self, seen: Observation) -> Observation:
+        """Records what the observation could not reach, and returns it."""
         self.evidence.waive_hidden_tensors(seen.arguments, seen.result)
         return seen
 
     # Judging
 
     def invariant_under(self, *variants: Variant, only: tuple[str, ...] = ()) -> None:
-        """Each variant must give the plain step's results, or `only` those of some kinds, under its random draws."""
+        """Fails unless each variant gives the plain step's results, or `only` those of some kinds.
+
+        If this trial records its random numbers, the variants get the plain step's.
+        """
         expected = self.plain.only(*only) if only else self.plain
         draws = replaying(expected) | Variant(records_draws=False) if self.variant.records_draws else PLAIN
         for variant in variants:
+            sides = (variant.side or "then", self.variant.side or "otherwise")
             with within(variant.label):
-                self.compare(
-                    self.step(draws, variant), expected, (variant.side or "then", self.variant.side or "otherwise")
-                )
+                self.compare(self.step(draws, variant), expected, sides)
 
     def compare(
         self,
@@ -303,7 +324,7 @@ class Trial:
 
         Args:
             actual: An observation, or tensors in any container.
-            expected: The same. If it is an observation, its rounding is measured before a difference is blamed.
+            expected: The same. If it is an observation, its rounding is measured before a difference is reported.
             sides: What the message calls the two.
             precision: The dtype whose rounding is allowed, by default the case's.
             exact_dtype: Whether the two must have the same dtypes.
@@ -321,6 +342,7 @@ class Trial:
     def judge(
         self, actual: Observation, expected: Observation, allowance: Allowance, sides: Sides, exact_dtype: bool = True
     ) -> None:
+        """As `compare`, with a tolerance policy of the check's own choice."""
         compare(actual, expected, allowance, sides, self.evidence, exact_dtype)
 
     def proved(self, allowance_used: float | None = None) -> None:

@@ -15,6 +15,8 @@ from gradspec._core.signatures import signature_of
 
 
 def _back_to_cpu(names: Collection[str], module: nn.Module, args: Any, kwargs: Any) -> tuple[Any, Any]:
+    """A forward pre-hook that moves the named arguments to the CPU."""
+
     def placed(name: str, value: Any) -> Any:
         return trees.map_tensors(Tensor.cpu, value) if name in names else value
 
@@ -23,6 +25,7 @@ def _back_to_cpu(names: Collection[str], module: nn.Module, args: Any, kwargs: A
 
 
 def keep_on_cpu(module: nn.Module, names: Collection[str], call: FunctionInput) -> None:
+    """Makes the module get these arguments on the CPU. Raises a UsageError for a name that forward does not have."""
     known = [*signature_of(module.forward).parameters, *call.kwargs]
     for name in set(names) - set(known):
         raise UsageError(f"cpu_inputs: {unknown('argument', name, known)}")

@@ -37,8 +37,12 @@ def _with_layers_prepared(sample: ModuleInput, dtype: torch.dtype, training: boo
 def samples_of(
     entry: ModuleInfo, dtype: torch.dtype, training: bool, seed: int, draw: int = 0, errors: bool = False
 ) -> dict[str, Any]:
-    """By name. They are shared, so never change them."""
-    field, kind = ("module_error_inputs_func", ErrorModuleInput) if errors else ("module_inputs_func", ModuleInput)
+    """Returns the entry's samples by name, or with `errors` its error samples. They are shared, so never change them.
+
+    Each `draw` gives other random values.
+    """
+    field = "module_error_inputs_func" if errors else "module_inputs_func"
+    kind = ErrorModuleInput if errors else ModuleInput
     with (
         entry_code(field),
         freeze_rng_state(),
@@ -63,13 +67,14 @@ def samples_of(
 
 
 def forget_samples() -> None:
-    """A sample function may read state that has changed since, and the samples keep their modules alive."""
+    """Empties the caches after a run. A sample function may read state that changes, and samples hold memory."""
     samples_of.cache_clear()
     forget_facts()
     require_sound_entry.cache_clear()
 
 
 def _all_sample_names(entry: ModuleInfo, seed: int) -> Iterator[str]:
+    """Yields the names of the entry's samples in every dtype and mode, making them only as they are needed."""
     dtypes = dict.fromkeys(dtype for listed in (entry.dtypes, *entry.device_dtypes.values()) for dtype in listed)
     for errors in (False, True) if entry.module_error_inputs_func else (False,):
         for dtype in dtypes:
@@ -79,7 +84,10 @@ def _all_sample_names(entry: ModuleInfo, seed: int) -> Iterator[str]:
 
 @functools.lru_cache(maxsize=1024)
 def require_sound_entry(entry: ModuleInfo, seed: int) -> None:
-    """What can be judged only once samples exist. A sample function that raises is left for its tests to report."""
+    """Raises a UsageError if the entry has no samples, or if a rule names a sample that it does not have.
+
+    A sample function that raises is left for its tests to report.
+    """
     validate_entry(entry, late=True)
     wanted = {name for rule in entry.rules for name in rule.sample}
     names: dict[str, None] = {}

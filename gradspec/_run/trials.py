@@ -26,6 +26,7 @@ from gradspec._spec.samples import ErrorModuleInput
 
 
 def _samples(test: Test, seed: int, draw: int = 0, dtype: torch.dtype | None = None) -> dict[str, Any]:
+    """Returns the test's samples by name, for another seed, draw or dtype if one is given."""
     return samples_for(attrs.evolve(test, dtype=dtype or test.dtype), seed, draw)
 
 
@@ -40,6 +41,7 @@ def _sample_seed(case: PlannedCase, options: Options) -> int | None:
 
 
 def trial_for(case: PlannedCase, options: Options, rules: Sequence[Rule] = ()) -> Trial:
+    """Returns the trial of a planned case. Its seeds depend on the run's seed and the case's id alone."""
     test = case.test
     samples = samples_for(test, options.seed)
     if not samples:
@@ -73,6 +75,7 @@ def trial_for(case: PlannedCase, options: Options, rules: Sequence[Rule] = ()) -
 
 @contextmanager
 def running_case(trial: Trial) -> Iterator[None]:
+    """Surrounds one case: it starts seeded, with gradients on and warnings off, and leaves the process as it was."""
     on_device = using_device(trial.device, trial.case.device_index)
     # In this order, since inference_mode resets what a device may set.
     with (

@@ -6,25 +6,25 @@ import torch
 from torch import Tensor
 
 from gradspec._backends import xla
-from gradspec._backends.autograd import backward
 from gradspec._checks.registry import register_check
 from gradspec._checks.shared.axes import batch_axis
 from gradspec._checks.shared.facts import lacks_batch_dim
 from gradspec._checks.shared.inputs import is_inplace
-from gradspec._checks.shared.on_device import STEPPING, Salt, optimizer_step
-from gradspec._core.calls import invoke, map_call, sent_to
-from gradspec._core.dtypes import is_inexact
+from gradspec._checks.shared.on_device import STEPPING, Salt
+from gradspec._core.calls import sent_to
 from gradspec._core.errors import CheckFailed, NotApplicable, must_work, within
 from gradspec._core.faults import Kind
 from gradspec._core.refusals import ANY_EXCEPTION, may_decline
 from gradspec._core.rng import cotangent_for, generator
 from gradspec._engine import Trial
-from gradspec._engine.observation import EXTRA, GRADIENT, OUTPUT, Key, Observation, Part, gradient_key, output_parts
+from gradspec._engine.observation import EXTRA, GRADIENT, OUTPUT, Key, Observation
 from gradspec._engine.variants.axes import picked_leaf
 from gradspec._engine.variants.variant import FORWARD_ONLY, Variant
 
 _BOUND = 8
+#: How many rows each step picks. They go up and down, and none repeats.
 _COUNTS = (3, 5, 2, 6, 4)
+# The first steps compile the graph, and may compile another for what the first one set up.
 _WARM_UP = 2
 
 
@@ -32,47 +32,42 @@ class _MaskedBatch:
     """A batch from which a mask picks rows on the device, so that their number is dynamic there."""
 
     def __init__(self, trial: Trial) -> None:
-        self.trial = trial
-        self.axis, self.output_axes = batch_axis(trial)
-        self.call = self.axis.resized(trial.call, _BOUND)
-        self.whole = trial.on_cpu.step(FORWARD_ONLY, Variant(call=self.call))
-        self.salt = Salt(trial.case.place)
+        self._trial = trial
+        self._axis, self._output_axes = batch_axis(trial)
+        self._call = self._axis.resized(trial.call, _BOUND)
+        self._salt = Salt(trial.case.place)
+        #: The CPU's forward on all rows.
+        self.whole = trial.on_cpu.step(FORWARD_ONLY, Variant(call=self._call))
 
     def on_cpu(self, rows: Tensor) -> Observation:
-        call = self.axis.select(self.call, rows.tolist())
-        return self.trial.on_cpu.step(STEPPING, Variant(call=call)).only(OUTPUT, GRADIENT, EXTRA)
+        """Runs forward, backward and an optimizer step on these rows, at an ordinary size."""
+        call = self._axis.select(self._call, rows.tolist())
+        return self._trial.on_cpu.step(STEPPING, Variant(call=call)).only(OUTPUT, GRADIENT, EXTRA)
 
-    def _cotangent(self, key: Key, output: Tensor, rows: Tensor, dynamic_rows: Tensor) -> Tensor:
-        """The CPU's cotangent, with a dynamic size wherever the output has one."""
-        cotangent = cotangent_for(output, self.trial.seed, key)
-        if (axis := self.output_axes.get(key)) is None:
-            return cotangent.to(self.trial.case.place)
-        padded = torch.zeros_like(self.whole.parts[key].value).index_copy_(axis, rows, cotangent)
-        return padded.to(self.trial.case.place).index_select(axis, dynamic_rows)
-
-    def on_device(self, rows: Tensor, expected: Observation) -> dict[Key, Tensor]:
-        """Forward, backward and an optimizer step."""
-        trial = self.trial
+    def on_device(self, rows: Tensor, expected: Observation) -> Observation:
+        """Does the same on the device, where `nonzero` finds the rows."""
+        trial = self._trial
+        place = trial.case.place
         module = trial.build()
-        dynamic_rows = torch.nonzero(
-            self.salt.added(torch.zeros(_BOUND).index_fill_(0, rows, 1.0).to(trial.case.place))
-        ).squeeze(1)
-        call = self.axis.on(
-            sent_to(trial.case.place, self.call), lambda tensor, at: picked_leaf(tensor, at, dynamic_rows)
+        mask = torch.zeros(_BOUND).index_fill_(0, rows, 1.0).to(place)
+        dynamic_rows = torch.nonzero(self._salt.added(mask)).squeeze(1)
+
+        def cotangent(key: Key) -> Tensor:
+            """Returns the CPU's cotangent, with a dynamic size wherever the output has one."""
+            on_cpu = cotangent_for(expected.parts[key].value, trial.seed, key)
+            axis = self._output_axes.get(key)
+            if axis is None:
+                return on_cpu.to(place)
+            padded = torch.zeros_like(self.whole.parts[key].value).index_copy_(axis, rows, on_cpu)
+            return padded.to(place).index_select(axis, dynamic_rows)
+
+        dynamic = Variant(
+            call=self._axis.on(sent_to(place, self._call), lambda tensor, dim: picked_leaf(tensor, dim, dynamic_rows)),
+            is_call_ready=True,
+            input_layout=torch.clone if is_inplace(trial) else lambda tensor: tensor,
+            make_cotangent=cotangent,
         )
-        named = trial.inputs(call)
-        inputs = {gradient_key("input", name): each for name, each in named.items() if each.requires_grad}
-        weights = {name: each for name, each in module.named_parameters() if each.requires_grad}
-        result = invoke(module, map_call(torch.clone, call) if is_inplace(trial) else call)
-        found = {key: part.value for key, part in output_parts(result).items() if isinstance(part.value, Tensor)}
-        floating = [key for key, output in found.items() if is_inexact(output.dtype)]
-        cotangents = [self._cotangent(key, expected.parts[key].value, rows, dynamic_rows) for key in floating]
-        gradients = backward([found[key] for key in floating], cotangents, [*weights.values(), *inputs.values()])
-        by_weight = {name: each for name, each in zip(weights, gradients, strict=False) if each is not None}
-        found |= {(EXTRA, label): each for label, each in optimizer_step(module, by_weight).items()}
-        found |= {key: each for key, each in zip(inputs, gradients[len(weights) :], strict=True) if each is not None}
-        absent = {key: torch.zeros_like(expected.parts[key].value) for key in inputs if key not in found}
-        return dict(zip(found, trial.device.fetch(list(found.values())), strict=True)) | absent
+        return trial.advance(module, STEPPING, dynamic)
 
 
 @register_check(
@@ -107,11 +102,10 @@ def check_bounded_shapes(trial: Trial) -> None:
         expected = batch.on_cpu(rows)
         compilations = trial.device.compile_count()
         with within(f"for {count} of {_BOUND} rows"):
-            refusals = () if step else ANY_EXCEPTION
+            refusals = () if step else ANY_EXCEPTION  # Once one count has worked, an exception is a bug.
             with may_decline("XLA's dynamic shapes", refusals), must_work("a step"), xla.symbolic_sizes():
-                found = batch.on_device(rows, expected)
-            actual = Observation({key: Part(expected.parts[key].label, each) for key, each in found.items()})
-            trial.compare(actual, expected.where(found.__contains__), (trial.device.name, "cpu"))
+                actual = batch.on_device(rows, expected)
+            trial.compare(actual, expected, (trial.device.name, "cpu"))
         if step >= _WARM_UP and trial.device.compile_count() != compilations:
             raise CheckFailed(
                 f"a new graph is compiled for {count} of {_BOUND} rows, after two steps of warm-up",

@@ -1,4 +1,7 @@
-"""A module and its call as a repeatable function of its differentiable tensors, and the same for its backward."""
+"""A module and its call as a repeatable function of its differentiable tensors, and the same for its backward.
+
+The gradient checks evaluate these functions at many points. `values` always lists one tensor for each variable.
+"""
 
 from __future__ import annotations
 
@@ -28,11 +31,15 @@ from gradspec._modules.attributes import tensor_places
 from gradspec._modules.saved_state import SavedState
 from gradspec._numerics.function import Variable
 
+#: The positions of the variables that require grad. None stands for all.
 Live = Collection[int] | None
+# As an output of `BackwardFunction`, a larger gradient is condensed, so that a few copies of it cost little.
 _LARGEST_WHOLE_GRADIENT = 2**16
 
 
 class GraphFunction(abc.ABC):
+    """A function of tensors that autograd can differentiate, and that gives the same results each time."""
+
     variables: list[Variable]
     output_names: list[str]
     #: The point that the sample is at.
@@ -45,24 +52,30 @@ class GraphFunction(abc.ABC):
 
     @abc.abstractmethod
     def trace(self, values: Sequence[Tensor], live: Live) -> tuple[list[Tensor], list[Tensor]]:
-        """The leaves and the outputs of one run, on the device."""
+        """Runs the function once, and returns its leaves and its outputs, on the device and with their graph."""
 
     def forward(self, values: Sequence[Tensor], live: Live = None) -> GraphPass:
+        """Runs the function, and returns a pass that backward can be run on."""
         return GraphPass(self, values, live)
 
     def evaluate(self, values: Sequence[Tensor]) -> list[Tensor]:
+        """Returns detached copies of the outputs at that point."""
         return self.forward(values).outputs
 
     def evaluate_quickly(self, values: Sequence[Tensor]) -> list[Tensor]:
+        """As `evaluate`, for a caller that is done with the outputs before the next evaluation."""
         return self.evaluate(values)
 
     def surroundings(self) -> contextlib.ExitStack:
+        """Enters the contexts of forward and backward, and returns the stack that leaves them."""
         return surroundings(self.case, self.module, self.variant)
 
     def send(self, tensor: Tensor) -> Tensor:
+        """Returns the tensor on the case's device."""
         return tensor if self.case.device.name == "cpu" else tensor.to(self.case.place)
 
     def fetch(self, tensors: Sequence[Tensor]) -> list[Tensor]:
+        """Returns detached copies that can be compared. A lazy device computes them only now, and may raise."""
         with must_work("computing the results"):
             return self.case.copies_of(tensors)
 
@@ -77,7 +90,7 @@ class GraphPass:
         self._is_spent = False
 
     def fresh_results(self) -> list[Tensor]:
-        """The outputs, with a graph that backward can run through."""
+        """Returns the outputs, with a graph that backward can run through."""
         if self._is_spent:
             self.leaves, self.results = self._trace()
             self._is_spent = False
@@ -85,23 +98,29 @@ class GraphPass:
 
     @functools.cached_property
     def outputs(self) -> list[Tensor]:
+        """Detached copies of the results."""
         return self.function.fetch(self.results)
 
     def pull(self, cotangents: Sequence[Tensor | None]) -> list[Tensor | None]:
-        """Backward gets copies, in case it writes to them."""
-        return self.pull_exactly([None if each is None else self.function.send(each.clone()) for each in cotangents])
+        """Runs backward, and returns a gradient or None for each leaf. It gets copies, in case it writes to them."""
+        copies = [None if cotangent is None else self.function.send(cotangent.clone()) for cotangent in cotangents]
+        return self.pull_exactly(copies)
 
     def pull_exactly(self, cotangents: Sequence[Tensor | None], roots: Sequence[Tensor] = ()) -> list[Tensor | None]:
+        """As `pull`, but backward gets these very tensors. `roots` replace the outputs as its starting point."""
         roots = roots or self.fresh_results()
         self._is_spent = not self.function.case.entry.backward.repeatable
         with must_work("backward"), self.function.surroundings():
-            found = backward(roots, cotangents, self.leaves)
-        given = [each for each in found if each is not None]
-        fetched = iter(given if self.function.case.computes_in_place else self.function.fetch(given))
-        return [None if each is None else _own(next(fetched)) for each in found]
+            gradients = backward(roots, cotangents, self.leaves)
+        given = [gradient for gradient in gradients if gradient is not None]
+        if not self.function.case.computes_in_place:
+            given = self.function.fetch(given)
+        remaining = iter(given)
+        return [None if gradient is None else _ordinary(next(remaining)) for gradient in gradients]
 
 
-def _own(gradient: Tensor) -> Tensor:
+def _ordinary(gradient: Tensor) -> Tensor:
+    """Returns a gradient as a dense tensor with memory of its own and no graph."""
     if is_lazy_zero(gradient):
         return torch.zeros(gradient.shape, dtype=gradient.dtype, device=gradient.device)
     return dense(gradient.detach() if gradient.requires_grad else gradient)
@@ -115,7 +134,10 @@ def _with_layers_on(place: torch.device, call: FunctionInput) -> FunctionInput:
 
 
 class ModuleFunction(GraphFunction):
-    """Takes the module over: its parameters end up holding the last values tried."""
+    """A module's floating outputs as a function of its differentiable inputs, and then its trainable parameters.
+
+    It takes the module over: its parameters end up holding the last values tried.
+    """
 
     def __init__(self, case: Case, module: nn.Module, call: FunctionInput, evidence: Evidence) -> None:
         self.case = case
@@ -124,20 +146,13 @@ class ModuleFunction(GraphFunction):
         self.call = _with_layers_on(case.place, call)
         self.arguments = argument_names(module.forward, call)
         self._evidence = evidence
-        inputs = {name: each for name, each in named_tensors(module.forward, call).items() if each.requires_grad}
-        parameters = {
-            name: each for name, each in module.named_parameters() if each.requires_grad and is_inexact(each.dtype)
-        }
-        self.inputs = {name: each for name, each in inputs.items() if has_stored_values(each)}
-        self.parameters = {name: each for name, each in parameters.items() if is_plain(each)}
-        if left_out := [name for name in (*inputs, *parameters) if name not in {**self.inputs, **self.parameters}]:
-            reason = f"not checked, since tensors of their layout cannot be varied: {listed(left_out)}"
-            evidence.waive(Waiver(rule="unusual_layout", reason=reason, tensors=left_out, leaves_unchecked=True))
+        self.inputs, self.parameters = self._variable_tensors()
         self.variables = [Variable("input", name) for name in self.inputs]
         self.variables += [Variable("parameter", case.prefix + name) for name in self.parameters]
         self.values = list(map(stored_values, self.inputs.values()))
         if case.computes_in_place:
             self.values = list(map(self.send, self.values))
+        #: These two are known after the first run.
         self.output_names = []
         self.output_paths: list[tuple[str, ...]] = []
         #: Set once forward is known to leave its parameters alone; until then it gets copies.
@@ -145,79 +160,123 @@ class ModuleFunction(GraphFunction):
         self._start = SavedState(module, trainable=False)
         self.start_from_here()
 
+    def _variable_tensors(self) -> tuple[dict[str, Tensor], dict[str, nn.Parameter]]:
+        """Returns the inputs and the parameters to differentiate, and records a waiver for those that cannot be."""
+        inputs = {}
+        parameters = {}
+        left_out = []
+        for name, tensor in named_tensors(self.module.forward, self.call).items():
+            if tensor.requires_grad and has_stored_values(tensor):
+                inputs[name] = tensor
+            elif tensor.requires_grad:
+                left_out.append(name)
+        for name, parameter in self.module.named_parameters():
+            is_trained = parameter.requires_grad and is_inexact(parameter.dtype)
+            if is_trained and is_plain(parameter):
+                parameters[name] = parameter
+            elif is_trained:
+                left_out.append(name)
+        if left_out:
+            reason = f"not checked, since tensors of their layout cannot be varied: {listed(left_out)}"
+            self._evidence.waive(Waiver(rule="unusual_layout", reason=reason, tensors=left_out, leaves_unchecked=True))
+        return inputs, parameters
+
     @property
     def parameter_values(self) -> dict[str, Tensor]:
+        """The parameters' share of `values`, by name."""
         return dict(zip(self.parameters, self.values[len(self.inputs) :], strict=True))
+
+    @property
+    def _assigns_parameters(self) -> bool:
+        """Whether a parameter may use a value's own memory, which spares a copy of the weights for each evaluation."""
+        return self.shares_parameters and self.case.computes_in_place
 
     def start_from_here(self) -> None:
         """Makes the module's present state the one that each evaluation starts from."""
-        weights = [each.detach() for each in self.parameters.values()]
+        weights = [parameter.detach() for parameter in self.parameters.values()]
         self.values[len(self.inputs) :] = weights if self.case.computes_in_place else self.fetch(weights)
-        if self.output_names:
+        has_run = bool(self.output_names)
+        if has_run:
             self._start = SavedState(self.module, trainable=False)
 
     def restart(self) -> None:
+        """Puts the module's state and the random generators back to where each evaluation starts."""
         self._start.restore()
         reseed(self.case, self.case.seed)
 
+    def _by_input(self, tensors: Sequence[Tensor]) -> dict[int, Tensor]:
+        """Returns the first of these tensors under the ids of the inputs that they stand for."""
+        return dict(zip(map(id, self.inputs.values()), tensors, strict=False))
+
     def _arguments(self, leaves: Sequence[Tensor]) -> FunctionInput:
-        chosen = {id(given): leaf for given, leaf in zip(self.inputs.values(), leaves, strict=False)}
+        """Returns the call with these leaves as its differentiable inputs, and copies of the other tensors."""
+        replacements = self._by_input(leaves)
 
         def argument(given: Tensor) -> Tensor:
-            leaf = chosen.get(id(given))
-            return self.send(detached_copy(given)) if leaf is None else with_stored_values(given, leaf)
+            if id(given) in replacements:
+                return with_stored_values(given, replacements[id(given)])
+            return self.send(detached_copy(given))
 
         return map_call(argument, self.call)
 
     def _differentiable_outputs(self, result: Any, call: FunctionInput) -> list[Tensor]:
+        """Returns the floating tensors of forward's result. The first run also names them."""
         result = masked(result, self.variant, call)
         if not self.output_names:
-            self._name_outputs(result)
+            self._evidence.waive_hidden_tensors(self.call, result)
+            floating = [leaf for leaf in trees.tensor_leaves(result, "output") if is_inexact(leaf.value.dtype)]
+            self.output_names = [leaf.label for leaf in floating]
+            self.output_paths = [leaf.path for leaf in floating]
         return [dense(tensor) for tensor in trees.tensor_values(result) if is_inexact(tensor.dtype)]
-
-    def _name_outputs(self, result: Any) -> None:
-        self._evidence.waive_hidden_tensors(self.call, result)
-        found = [leaf for leaf in trees.tensor_leaves(result, "output") if is_inexact(leaf.value.dtype)]
-        self.output_names = [leaf.label for leaf in found]
-        self.output_paths = [leaf.path for leaf in found]
 
     def trace(self, values: Sequence[Tensor], live: Live) -> tuple[list[Tensor], list[Tensor]]:
         self.restart()
-        assign = self.shares_parameters and self.case.computes_in_place
         leaves = [self.send(value.detach()) for value in values[: len(self.inputs)]]
-        for parameter, value in zip(self.parameters.values(), values[len(leaves) :], strict=True):
-            parameter.data = value if assign else self.send(value.clone())
+        for parameter, value in zip(self.parameters.values(), values[len(self.inputs) :], strict=True):
+            parameter.data = value if self._assigns_parameters else self.send(value.clone())
             leaves.append(parameter)
-        for at, leaf in enumerate(leaves):
-            leaf.requires_grad = live is None or at in live
+        for position, leaf in enumerate(leaves):
+            leaf.requires_grad = live is None or position in live
         call = self._arguments(leaves)
         with self.surroundings():
             return leaves, self._differentiable_outputs(forward(self.module, self.variant, call), call)
 
     def evaluate_quickly(self, values: Sequence[Tensor]) -> list[Tensor]:
-        _, outputs = self.trace(values, None if self.steers_autograd else ())
-        found = [output.detach() for output in outputs] if self.case.computes_in_place else self.fetch(outputs)
+        _, results = self.trace(values, None if self.steers_autograd else ())
+        outputs = [result.detach() for result in results] if self.case.computes_in_place else self.fetch(results)
         self.release_values()
-        return found
+        return outputs
 
     def release_values(self) -> None:
-        """The parameters would keep the last values tried, which are as large as the module."""
-        for parameter, value in zip(self.parameters.values(), self.values[len(self.inputs) :], strict=True):
-            if self.shares_parameters and self.case.computes_in_place:
+        """Points the parameters back at the sample. They would keep the last values, as large as the module, alive."""
+        if self._assigns_parameters:
+            for parameter, value in zip(self.parameters.values(), self.values[len(self.inputs) :], strict=True):
                 parameter.data = value
 
     def functional(self, *tensors: Tensor) -> tuple[Tensor, ...]:
-        """For forward mode and `torch.func`, which wrap the tensors. Call `restart` first."""
-        chosen = {id(given): each for given, each in zip(self.inputs.values(), tensors, strict=False)}
-        call = map_call(lambda given: chosen.get(id(given), self.send(given.detach())).clone(), self.call)
+        """Calls the module with these very tensors as its variables. Call `restart` first.
+
+        It is for forward mode and `torch.func`, which wrap the tensors.
+        """
+        inputs = self._by_input(tensors)
+        call = map_call(lambda given: inputs.get(id(given), self.send(given.detach())).clone(), self.call)
         weights = dict(zip(map(id, self.parameters.values()), tensors[len(self.inputs) :], strict=True))
-        named = {name: weights[id(each)] for name, each in tensor_places(self.module).items() if id(each) in weights}
+        places = tensor_places(self.module)
+        named = {name: weights[id(tensor)] for name, tensor in places.items() if id(tensor) in weights}
         result = torch.func.functional_call(self.module, named, call.args, call.kwargs, tie_weights=False)
         return tuple(self._differentiable_outputs(result, call))
 
 
 class BackwardFunction(GraphFunction):
-    """Gradients as a function of the variables and the cotangents. Its first order is the inner one's second."""
+    """Gradients as a function of the variables and the cotangents. Its first derivative is the inner one's second.
+
+    Args:
+        inner: The function whose backward this is.
+        inner_values: The point at which it is taken.
+        cotangents: By the position of their output.
+        wrt: The positions of the inner variables whose gradients are its outputs.
+        gapped: Whether backward gets the cotangents with gaps between their elements.
+    """
 
     def __init__(
         self,
@@ -228,66 +287,70 @@ class BackwardFunction(GraphFunction):
         gapped: bool,
     ) -> None:
         self.inner = inner
+        self.inner_values = inner_values
+        self.cotangents = cotangents
+        self.wrt = wrt
+        self.gapped = gapped
         self.case = inner.case
         self.module = inner.module
         self.variant = inner.variant
-        #: Whether the cotangents have gaps between their elements.
-        self.gapped = gapped
-        self.cotangents = cotangents
-        self.wrt = wrt
-        self.variables = [inner.variables[at] for at in wrt]
-        self.variables += [Variable("cotangent of", inner.output_names[at]) for at in cotangents]
+        self.variables = [inner.variables[variable] for variable in wrt]
+        self.variables += [Variable("cotangent of", inner.output_names[output]) for output in cotangents]
+        self.values = [*(inner_values[variable] for variable in wrt), *cotangents.values()]
+        self.output_names = []
+        #: For each gradient, the random weights with which its rows are summed, or None if it is kept whole.
+        self._row_weights: list[Tensor | None] = []
         source = generator(self.case.seed, "rows")
-        #: For each large gradient, the random weights with which its rows are summed.
-        self._row_weights = {
-            at: self.send(noise_like(value.new_empty(len(value), device="cpu"), source))
-            for at in wrt
-            if (value := inner_values[at]).numel() > _LARGEST_WHOLE_GRADIENT and value.dim() > 1
-        }
-        self.output_names = [
-            f"{'summed rows of the ' * (at in self._row_weights)}gradient of {inner.variables[at]}" for at in wrt
-        ]
-        self.values = [*(inner_values[at] for at in wrt), *cotangents.values()]
-        self.inner_values = inner_values
+        for variable in wrt:
+            value = inner_values[variable]
+            name = f"gradient of {inner.variables[variable]}"
+            if value.numel() > _LARGEST_WHOLE_GRADIENT and value.dim() > 1:
+                self._row_weights.append(self.send(noise_like(value.new_empty(len(value), device="cpu"), source)))
+                self.output_names.append(f"summed rows of the {name}")
+            else:
+                self._row_weights.append(None)
+                self.output_names.append(name)
 
     def condensed(self, gradients: Sequence[Tensor | None], leaves: Sequence[Tensor]) -> list[Tensor]:
-        """A random sum of a large gradient's rows shows a wrong element as well as a random cotangent on all would."""
-        whole = (
-            torch.zeros_like(leaf) if each is None else dense(each)
-            for each, leaf in zip(gradients, leaves, strict=True)
-        )
-        weights = map(self._row_weights.get, self.wrt)
-        return [
-            each if by is None else by.to(each.device) @ each.flatten(1)
-            for each, by in zip(whole, weights, strict=True)
-        ]
+        """Returns the gradients with zeros for None, and each large one as a random sum of its rows.
+
+        That shows a wrong element as well as a random cotangent on the whole gradient would.
+        """
+        outputs = []
+        for gradient, leaf, weights in zip(gradients, leaves, self._row_weights, strict=True):
+            whole = torch.zeros_like(leaf) if gradient is None else dense(gradient)
+            outputs.append(whole if weights is None else weights.to(whole.device) @ whole.flatten(1))
+        return outputs
 
     def spread(self, cotangents: Sequence[Tensor]) -> list[Tensor]:
-        """What cotangents of the condensed gradients amount to for the whole ones."""
-        triples = zip(cotangents, map(self._row_weights.get, self.wrt), self.values, strict=False)
-        return [
-            each if by is None else torch.outer(by.conj(), self.send(each)).view(like.shape)
-            for each, by, like in triples
-        ]
+        """Returns what cotangents of the condensed gradients amount to for the whole ones."""
+        whole = []
+        for cotangent, weights, value in zip(cotangents, self._row_weights, self.values, strict=False):
+            if weights is not None:
+                cotangent = torch.outer(weights.conj(), self.send(cotangent)).view(value.shape)
+            whole.append(cotangent)
+        return whole
 
     def _gradients(self, values: Sequence[Tensor], create_graph: bool) -> tuple[list[Tensor], list[Tensor]]:
+        """Runs the inner function and its backward, and returns the leaves and the condensed gradients."""
         inner_values = list(self.inner_values)
-        for at, value in zip(self.wrt, values, strict=False):
-            inner_values[at] = value
-        everything, outputs = self.inner.trace(inner_values, self.wrt)
-        leaves = [everything[at] for at in self.wrt]
-        seeds = [self.send(value.detach()).requires_grad_(create_graph) for value in values[len(leaves) :]]
-        arranged = [with_gaps(seed) if self.gapped else seed.clone() for seed in seeds]
+        for variable, value in zip(self.wrt, values, strict=False):
+            inner_values[variable] = value
+        inner_leaves, outputs = self.inner.trace(inner_values, self.wrt)
+        leaves = [inner_leaves[variable] for variable in self.wrt]
+        cotangents = [self.send(value.detach()).requires_grad_(create_graph) for value in values[len(leaves) :]]
+        passed = list(map(with_gaps if self.gapped else torch.clone, cotangents))
         with must_work("backward with create_graph=True" if create_graph else "backward"), self.surroundings():
-            found = backward([outputs[at] for at in self.cotangents], arranged, leaves, create_graph)
+            gradients = backward([outputs[output] for output in self.cotangents], passed, leaves, create_graph)
             if create_graph:
-                require_differentiable(each for each in found if each is not None)
-            return leaves + seeds, self.condensed(found, leaves)
+                require_differentiable(gradient for gradient in gradients if gradient is not None)
+            return leaves + cotangents, self.condensed(gradients, leaves)
 
     def trace(self, values: Sequence[Tensor], live: Live) -> tuple[list[Tensor], list[Tensor]]:
         return self._gradients(values, create_graph=True)
 
     def evaluate(self, values: Sequence[Tensor]) -> list[Tensor]:
-        found = self.fetch(self._gradients(values, create_graph=False)[1])
+        _, gradients = self._gradients(values, create_graph=False)
+        outputs = self.fetch(gradients)
         self.inner.release_values()
-        return found
+        return outputs

@@ -140,8 +140,10 @@ class _Step:
             return self.varied(variant).take()
 
     def _call(self, place: torch.device) -> FunctionInput:
-        """Returns a copy of the arguments on that device."""
-        call = sent_to(place, self.variant.call or self.case.call, self.variant.dtype)
+        """Returns the arguments as new leaves on that device."""
+        call = self.variant.call or self.case.call
+        if not self.variant.is_call_ready:
+            call = sent_to(place, call, self.variant.dtype)
         if not self.module.training:
             for layer in call_layers(call):
                 layer.eval()
@@ -206,6 +208,8 @@ class _Step:
 
     def _cotangent(self, key: Key, output: Tensor) -> Tensor:
         """Returns the variant's cotangent for this output, or else a random one."""
+        if self.variant.make_cotangent is not None:
+            return self.variant.make_cotangent(key)
         given = (self.variant.cotangents or {}).get(key)
         if given is None or given.shape != output.shape:
             given = self._random_cotangent(key, output)

@@ -1,4 +1,4 @@
-"""Finds the buffers that forward branches on. To move such a flag would switch off the branch under test."""
+"""Finds the buffers that forward branches on. Perturbing such a flag would switch off the branch under test."""
 
 from __future__ import annotations
 
@@ -10,6 +10,7 @@ from torch import Tensor
 
 from gradspec._backends.modes import FunctionMode
 
+#: The functions that turn a tensor into something that Python can branch on.
 _DECISIONS = {
     "__bool__",
     "__int__",
@@ -32,18 +33,19 @@ class FindSwitches(FunctionMode):
     def __init__(self, candidates: dict[str, Tensor]) -> None:
         super().__init__()
         self.candidates = candidates
+        #: The names of the candidates that are switches.
         self.found: set[str] = set()
-        #: By id, each tensor that is made of one candidate alone. It is kept, so that the id stays its own.
+        #: By id, each tensor made of candidates alone, with the first one's name. Holding it keeps the id.
         self._origins = {id(tensor): (name, tensor) for name, tensor in candidates.items()}
 
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
-        given = [id(each) for each in args if isinstance(each, Tensor)]
-        if not given or not all(each in self._origins for each in given):
+        argument_ids = [id(argument) for argument in args if isinstance(argument, Tensor)]
+        if not argument_ids or not all(key in self._origins for key in argument_ids):
             return result
-        name, _ = self._origins[given[0]]
+        name, _ = self._origins[argument_ids[0]]
         results = result if isinstance(result, tuple) else (result,)
         if getattr(func, "__name__", "") in _DECISIONS or getattr(result, "dtype", None) is torch.bool:
             self.found.add(name)
-        self._origins |= {id(each): (name, each) for each in results if isinstance(each, Tensor)}
+        self._origins |= {id(tensor): (name, tensor) for tensor in results if isinstance(tensor, Tensor)}
         return result

@@ -28,36 +28,41 @@ _GOLDEN_RATIO = 0.618
 
 
 def _is_movable(tensor: Tensor) -> bool:
+    """Whether each element is a float that can be changed on its own."""
     return is_inexact(tensor.dtype) and is_plain(tensor) and not overlaps(tensor)
 
 
 def _with_values(tensor: Tensor, values: Tensor) -> Tensor:
+    """Returns a new leaf like `tensor` that holds these values."""
     return in_layout_of(tensor, values.to(tensor.dtype)).requires_grad_(tensor.requires_grad)
 
 
 def blend(tensor: Tensor, draw: int) -> Tensor:
-    """Each row mixed with its neighbour, which keeps ranges, signs and sums along rows."""
+    """Returns each row mixed with its neighbour, which keeps ranges, signs and sums along rows. Draw 0 is a copy."""
     if not _is_movable(tensor) or tensor.numel() < 2 or draw == 0:
         return copy_tensor(tensor)
     values = tensor.detach()
-    axis = next(at for at, size in enumerate(values.shape) if size > 1)
+    axis = next(dim for dim, size in enumerate(values.shape) if size > 1)
     share = _LEAST_BLEND + _BLEND_RANGE * (draw * _GOLDEN_RATIO % 1)
     mixed = values.roll(1, axis).mul_(share).add_(values, alpha=1 - share)
-    return _with_values(tensor, mixed if math.isfinite(peak(mixed)) else torch.where(mixed.isfinite(), mixed, values))
+    if not math.isfinite(peak(mixed)):
+        mixed = torch.where(mixed.isfinite(), mixed, values)
+    return _with_values(tensor, mixed)
 
 
 def form_of(call: FunctionInput) -> list[object]:
-    """All about a call but the values of its tensors."""
+    """Returns a description of everything about a call but the values of its tensors."""
     described: list[object] = []
     for path, _, value, _ in trees.leaves((call.args, call.kwargs)):
         if isinstance(value, Tensor):
             described.append((path, value.dtype, value.shape if is_plain(value) else value.layout))
         else:
             described.append((path, value if isinstance(value, trees.ATOMS) else type(value)))
-    return [*described, len(call_tensors(call))]
+    return [*described, len(call_tensors(call))]  # The count tells whether a tensor is passed twice.
 
 
 def same_form(first: FunctionInput, second: FunctionInput) -> bool:
+    """Whether two calls differ at most in the values of their tensors."""
     return form_of(first) == form_of(second)
 
 
@@ -73,16 +78,22 @@ def _has_other_values(first: ModuleInput, second: ModuleInput) -> bool:
 
 
 def redrawn(case: Case, draw: int, varies_all: bool = False) -> FunctionInput:
-    """The sample drawn again if it is random. Else its differentiable tensors are mixed from their own rows."""
-    with contextlib.suppress(UsageError, KeyError):
-        if draw and _has_other_values(again := case.samples(draw=draw)[case.sample_name], case.sample):
-            return again.forward_input
+    """Returns the sample's call with other values. Each `draw` gives other ones, and 0 gives the sample's own.
 
-    def varies(tensor: Tensor) -> bool:
-        """One that needs no gradient is often a target or a table, whose values have rules of their own."""
-        return tensor.requires_grad or (varies_all and not is_discrete(tensor))
+    A random sample is drawn again. In a fixed one, each differentiable tensor is mixed from its own rows. A tensor that
+    needs no gradient is often a target or a table with rules of its own, and is mixed only with `varies_all`.
+    """
+    if draw:
+        with contextlib.suppress(UsageError, KeyError):  # The sample function need not work, or agree, on each draw.
+            again = case.samples(draw=draw)[case.sample_name]
+            if _has_other_values(again, case.sample):
+                return again.forward_input
 
-    return map_call(lambda tensor: blend(tensor, draw if varies(tensor) else 0), case.call)
+    def vary(tensor: Tensor) -> Tensor:
+        is_free = tensor.requires_grad or (varies_all and not is_discrete(tensor))
+        return blend(tensor, draw) if is_free else copy_tensor(tensor)
+
+    return map_call(vary, case.call)
 
 
 def sibling_calls(case: Case) -> list[FunctionInput]:
@@ -98,18 +109,25 @@ def sibling_calls(case: Case) -> list[FunctionInput]:
 
 
 def valid_range(tensor: Tensor) -> tuple[float, float]:
-    """The declared one. Without that, values of one sign keep it, and those from 0 to 1 may be probabilities."""
+    """Returns the range in which other values of this input must lie.
+
+    Unless one is declared, values of one sign keep that sign, and values from 0 to 1 are taken for probabilities.
+    """
     if declared := declared_range(tensor):
         return declared
     low = tensor.detach().real.min().item()
     high = tensor.detach().real.max().item()
+    if low >= 0 and high <= 1:
+        return 0.0, 1.0
     if low >= 0:
-        return 0.0, 1.0 if high <= 1 else math.inf
-    return -math.inf, 0.0 if high <= 0 else math.inf
+        return 0.0, math.inf
+    if high <= 0:
+        return -math.inf, 0.0
+    return -math.inf, math.inf
 
 
 def rescaled(tensor: Tensor, factor: float, shift: float = 0.0) -> Tensor | None:
-    """`tensor * factor + shift` as a new leaf, or None if that leaves its range."""
+    """Returns `tensor * factor + shift` as a new leaf, or None if that leaves its range."""
     if not is_plain(tensor) or not is_inexact(tensor.dtype) or not tensor.numel():
         return None
     low, high = valid_range(tensor)
@@ -120,13 +138,13 @@ def rescaled(tensor: Tensor, factor: float, shift: float = 0.0) -> Tensor | None
 
 
 def is_scalable(tensor: Tensor, factor: float) -> bool:
-    """Whether it is no mask, and stays finite and inside its range."""
+    """Whether the tensor is no mask, and stays finite and inside its range when multiplied by `factor`."""
     scaled = None if is_discrete(tensor) else rescaled(tensor, factor)
     return scaled is not None and bool(scaled.isfinite().all())
 
 
 def perturbed(tensor: Tensor, size: float, source: np.random.Generator) -> Tensor:
-    """Each element moved by up to this share of itself, as rounding would move it."""
+    """Returns a new leaf with each element moved by up to this share of itself, as rounding would move it."""
     if not _is_movable(tensor) or not size:
         return copy_tensor(tensor)
     # From NumPy, out of sight of what replays torch's draws.
@@ -144,7 +162,7 @@ def with_noise(tensor: Tensor, size: float, source: np.random.Generator) -> Tens
 
 
 def keeping_units(tensor: Tensor, change: Callable[[Tensor], Tensor]) -> Tensor:
-    """1 and -1 are exact in any dtype, and often labels that a module compares with."""
+    """Applies `change` to all elements but 1 and -1, which are exact in any dtype and often serve as labels."""
     if not _is_movable(tensor):
         return copy_tensor(tensor)
     return _with_values(tensor, torch.where(tensor.abs() == 1, tensor, change(tensor)).detach())

@@ -41,6 +41,8 @@ class Variant:
 
     # The call
     call: FunctionInput | None = None
+    #: Whether `call` is on the device already, and is used without a copy. A copy would read a dynamic size.
+    is_call_ready: bool = False
     input_layout: Layout | None = None
     #: Takes the module and the call, and runs instead of `module(*args, **kwargs)`.
     run: Run = invoke
@@ -53,6 +55,8 @@ class Variant:
     cotangent_layout: Layout | None = None
     #: Cotangents by the key of their output. The other outputs get random ones.
     cotangents: Mapping[tuple[str, ...], Tensor] | None = None
+    #: Gets the key of an output, and returns its cotangent on the device. It is for outputs whose size is dynamic.
+    make_cotangent: Callable[[tuple[str, ...]], Tensor] | None = None
     #: Applied to each gradient inside backward, and to the statistics that normalisations save.
     backward_noise: Layout | None = None
 
