@@ -117,6 +117,27 @@ def test_a_mean_that_is_zero_but_for_rounding_passes(inputs, dtype):
     assert "buffer '2.running_mean'" in waived(result)["zero_by_rounding"]
 
 
+def test_a_running_mean_near_zero_is_held_to_the_rounding_of_its_terms():
+    def module():
+        return nn.Sequential(Apply(lambda x: x - x.mean(0) + 1e-5), nn.BatchNorm1d(5))
+
+    result = passes(module, "precision", inputs=gradspec.rand(256, 5), train_and_eval_differ=False)
+    assert waived(result)["zero_by_rounding"] == ("buffer '1.running_mean'",)
+
+
+def test_an_unstable_running_variance_fails():
+    class Tracks(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("spread", torch.zeros(3))
+
+        def forward(self, x):
+            self.spread = variance(x.detach() + 1000)
+            return x.sin()
+
+    fails(Tracks, "precision", tensor="buffer 'spread'")
+
+
 def test_a_zero_is_still_held_to_its_rounding():
     options = {"inputs": randn(2, 4, 8, 8), "train_and_eval_differ": False}
     fails(lambda: Centred(1e-5), "precision", tensor="buffer '2.running_mean'", **options)

@@ -57,6 +57,24 @@ def test_old_facts_are_dropped_and_none_outlive_the_run(monkeypatch):
     assert not sharing._RECORDS
 
 
+def test_a_forward_that_always_raises_is_searched_once_and_with_plain_calls():
+    calls = []
+
+    class Counted(nn.Tanh):
+        def forward(self, x):
+            calls.append(x)
+            return super().forward(x)
+
+    def broken():
+        return nn.Sequential(Counted(), nn.Linear(4, 4))
+
+    checks = ["noncontiguous", "training_loop", "grad_mode"]
+    found = results(broken, checks, train_and_eval_differ=False)
+    assert [result.status for result in found] == ["failed"] * len(checks)
+    assert {result.place.submodule for result in found} == {"1"}
+    assert len(calls) <= 3 * len(checks)
+
+
 def test_training_loop_needs_no_full_collection(monkeypatch):
     class Cyclic(nn.Linear):
         def forward(self, x):

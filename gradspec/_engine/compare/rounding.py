@@ -28,7 +28,7 @@ from gradspec._engine.compare.sensitivity import (
     tensor_at,
 )
 from gradspec._engine.evidence import Evidence
-from gradspec._engine.observation import Key, Observation, Perturbation, largest_input_size
+from gradspec._engine.observation import BUFFER, Key, Observation, Perturbation, largest_input_size
 
 
 class Rounding(Allowance):
@@ -60,8 +60,8 @@ class Rounding(Allowance):
         self._flips: defaultdict[Key, list[Tensor]] = defaultdict(list)
         #: For a gradient whose terms cancel, the share of the largest gradient that long sums may leave of it.
         self._residue_of_sums: dict[Key, float] = {}
-        #: The parts whose true value is zero, but for rounding.
-        self._zeros: set[Key] = set()
+        #: The parts whose terms cancel, and that are allowed the rounding of those terms.
+        self._cancelled: set[Key] = set()
 
     # What is allowed
 
@@ -122,7 +122,7 @@ class Rounding(Allowance):
         for probe in tolerances.ROUNDING_PROBES:
             yield functools.partial(self._measure, probe)
         yield self._measure_long_sums
-        yield self._measure_zeros
+        yield self._measure_cancellation
 
     def _add_movement(self, key: Key, movement: ErrorSizes, factor: float = 1.0) -> None:
         """Allows `factor` times this movement to the part, unless it is allowed more already."""
@@ -167,29 +167,31 @@ class Rounding(Allowance):
             self._residue_of_sums[pair.key] = tolerances.RESIDUE_OF_LONG_SUMS * noise
         self._measure(probe, in_full_precision)
 
-    def _measure_zeros(self, wrong: list[Pair]) -> None:
-        """Allows the rounding of intermediate results to the tensors whose true value is zero.
+    def _measure_cancellation(self, wrong: list[Pair]) -> None:
+        """Allows the rounding of intermediate results to true zeros, and to running statistics.
 
-        The mean of a normalised tensor is zero at every input, so noise on the inputs does not move it. Only such zeros
-        get this allowance: for any other tensor it would excuse an unstable formula.
+        The mean of a normalised tensor is at or near zero for every input, so noise on the inputs does not move it. For
+        any other tensor this allowance would excuse an unstable formula.
         """
+        input_scale = largest_input(self._expected)
+        tiny = tolerances.LARGEST_RESIDUE * max(1.0, input_scale)
+        pairs_by_precision = defaultdict(list)
+        for pair in wrong:
+            if not pair.is_discrete and (pair.key[0] == BUFFER or scale_of(pair.expected) <= tiny):
+                pairs_by_precision[self._precision_of(pair)].append(pair)
+
         probe = tolerances.INTERMEDIATE_PROBE
-        negligible = tolerances.ZERO_IN_EPS * epsilon(torch.float32) * min(1.0, largest_input(self._expected))
-        is_tiny = functools.partial(_is_tiny, largest_scale=max(1.0, largest_input(self._expected)))
-        candidates = [pair for pair in wrong if not pair.is_discrete and is_tiny(pair)]
-        for precision in {self._precision_of(pair) for pair in candidates}:
-            pairs = [pair for pair in candidates if self._precision_of(pair) == precision]
+        for precision, pairs in pairs_by_precision.items():
             noise = probe.size_in_eps * epsilon(precision)
             perturbations = [Perturbation(0.0, number, in_results=noise) for number in range(probe.runs)]
-            movement = movement_under(self._expected, perturbations, [pair.key for pair in pairs])
+            movements = movement_under(self._expected, perturbations, [pair.key for pair in pairs])
             for pair in pairs:
-                moved_by = movement[pair.key].largest
-                # What the expected side's own rounding leaves of a zero is smaller by the ratio of the two precisions.
-                ratio = epsilon(pair.expected.dtype) / epsilon(precision)
-                residue = max(tolerances.ZERO_IN_EPS * ratio * moved_by, negligible)
-                if scale_of(pair.expected) <= min(residue, probe.factor * moved_by):
-                    self._zeros.add(pair.key)
-                    self._add_movement(pair.key, movement[pair.key], probe.factor)
+                moved_by = movements[pair.key].largest
+                # A mean is as exact as its terms are. It is an unstable formula only if those are far above the inputs.
+                is_ordinary_mean = pair.key[0] == BUFFER and moved_by <= noise * max(1.0, input_scale)
+                if is_ordinary_mean or _is_true_zero(pair, moved_by, precision, input_scale):
+                    self._add_movement(pair.key, movements[pair.key], probe.factor)
+                    self._cancelled.add(pair.key)
 
     # What a pass means
 
@@ -208,8 +210,9 @@ class Rounding(Allowance):
                     f"{pair.label} differs, but rounding alone moves it as far (a kink or a tie?); "
                     "choose a sample away from it"
                 )
-        zeros = [pair for pair in pairs if pair in undecided or pair.key in self._zeros]
-        waive_pairs(evidence, "zero_by_rounding", "not judged, since it is no larger than its rounding", zeros)
+        waive_pairs(evidence, "zero_by_rounding", "not judged, since it is no larger than its rounding", undecided)
+        cancelled = [pair for pair in pairs if pair.key in self._cancelled and pair not in undecided]
+        waive_pairs(evidence, "zero_by_rounding", "held only to the rounding of its terms, which cancel", cancelled)
         for dtype in _distinct(self._narrowed.values()):
             narrowed = [pair for pair in pairs if self._narrowed.get(pair.key) == dtype]
             reason = f"held to {dtype_name(dtype)}, in which the module computes it"
@@ -227,7 +230,7 @@ class Rounding(Allowance):
 
     def _is_zero(self, pair: Pair) -> bool:
         """Whether the tensor cancels to zero. It is then all rounding, and is rightly held to no more than that."""
-        if pair.key in self._zeros:
+        if pair.key in self._cancelled:
             return True
         precision = self._precision_of(pair)
         size = scale_of(pair.expected)
@@ -242,9 +245,14 @@ class Rounding(Allowance):
         return pair.described(measured if has_wrong_element else self.bound(pair), sides)
 
 
-def _is_tiny(pair: Pair, largest_scale: float) -> bool:
-    """Whether the expected tensor is small enough to be a zero at all. This spares the others the reruns."""
-    return scale_of(pair.expected) <= tolerances.LARGEST_RESIDUE * largest_scale
+def _is_true_zero(pair: Pair, moved_by: float, precision: torch.dtype, input_scale: float) -> bool:
+    """Whether the expected tensor is zero but for rounding, given how far rounding in `precision` moves it."""
+    # What the expected side's own rounding leaves of a zero is smaller by the ratio of the two precisions.
+    own_rounding = moved_by * epsilon(pair.expected.dtype) / epsilon(precision)
+    # A guard such as `+ 1e-7` leaves that much of a zero in any dtype.
+    guard = epsilon(torch.float32) * min(1.0, input_scale)
+    residue = tolerances.ZERO_IN_EPS * max(own_rounding, guard)
+    return scale_of(pair.expected) <= min(residue, tolerances.INTERMEDIATE_PROBE.factor * moved_by)
 
 
 def _distinct(dtypes: Iterable[torch.dtype]) -> list[torch.dtype]:
