@@ -5,11 +5,13 @@ import math
 import numpy as np
 import pytest
 import torch
+import torch.distributed as dist
 import torch.nn.functional as F
 from helpers import Apply, custom, expect, fails, passes, results
 from torch import nn
+from torch.distributed.nn.functional import all_reduce
 
-from gradspec import Causal, CustomGradient, randn, tolerance
+from gradspec import Causal, CustomGradient, Incremental, Padding, randn, tolerance
 
 
 class Pair(nn.Module):
@@ -144,6 +146,83 @@ def dtype_rejected(bug):
     return Layer, {}
 
 
+def no_meta_device(bug):
+    class Layer(nn.Linear):
+        def __init__(self):
+            super().__init__(5, 5)
+            self.table = torch.eye(5) if bug else None
+
+        def _apply(self, function, recurse=True):
+            super()._apply(function, recurse)
+            self.largest = self.weight.max().item()
+            return self
+
+        def forward(self, x):
+            return super().forward(x @ self.table if bug else x)
+
+    return Layer, {}
+
+
+def vmap_axis_rejected(bug):
+    def function(x, weight):
+        y = x.clone().mul_(weight)  # Under vmap, an input without a batch axis cannot take stacked weights.
+        return y + (bug and torch._C._are_functorch_transforms_active())
+
+    return Apply, {"init": (function, 5)}
+
+
+def size_not_tried(bug):
+    def function(x):
+        if len(x) > 100:
+            raise ValueError("too long")
+        return x.sin() + (bug and x.dtype == torch.bfloat16)
+
+    return Apply, {"init": function, "dtypes": torch.bfloat16, "dynamic_axes": {"x": [0]}}
+
+
+def constant_input(bug):
+    def embedding():
+        return nn.Sequential(nn.Embedding(3, 2), Apply(lambda x: x * x.shape[1] if bug else x))
+
+    return embedding, {"inputs": torch.ones(2, 5, dtype=torch.long), "laws": Causal(dim=1)}
+
+
+def single_steps_only(bug):
+    def step(module, total, x):
+        if x.shape[1] > 1:
+            raise NotImplementedError("one position at a time")
+        total = x if total is None or bug else total + x
+        return total, total
+
+    return Apply, {"init": lambda x: x.cumsum(1), "laws": Incremental(step=step, dim=1)}
+
+
+def some_rows(bug):
+    def function(x, mask):
+        return (x * mask).sum(1) / (x.shape[1] if bug else mask.sum(1))
+
+    mask = torch.arange(4) <= torch.arange(9)[:, None] % 4
+    return Pair, {"init": function, "inputs": (randn(9, 4), mask), "laws": Padding(mask="mask", dim=1)}
+
+
+def eager_fails(bug):
+    def function(x):
+        if not torch.is_grad_enabled():
+            raise RuntimeError("it needs gradients")
+        return x.sin() + (bug and torch.compiler.is_compiling())
+
+    return Apply, {"init": function}
+
+
+def export_unties(bug):
+    def tied():
+        module = nn.Sequential(nn.Linear(5, 5), nn.Linear(5, 5))
+        module[1].weight = module[0].weight
+        return module.append(Apply(lambda x: x + (bug and torch.compiler.is_compiling())))
+
+    return tied, {}
+
+
 #: Each function is named for a waiver, and returns a module that triggers it, with or without a bug.
 TRIGGERS = {
     inplace_layer: "forward",
@@ -161,6 +240,14 @@ TRIGGERS = {
     torch_forward_twice: "forward_ad",
     first_order_only: "forward_ad",
     export_drops_backward: "export",
+    export_unties: "export",
+    eager_fails: "export",
+    no_meta_device: "conversion",
+    vmap_axis_rejected: "vmap",
+    size_not_tried: "precision",
+    constant_input: "causality",
+    single_steps_only: "incremental",
+    some_rows: "padding",
     fixed_length: "causality",
     random_in_eval_mode: "causality",
 }
@@ -174,6 +261,23 @@ def test_a_bug_beside_a_waiver_still_fails(trigger):
     assert trigger.__name__ in [waiver.rule for waiver in result.waivers]
     module, options = trigger(bug=True)
     fails(module, TRIGGERS[trigger], **options)
+
+
+def mean_over_ranks(x, weight):
+    """Weights each rank's mean alike, which is right for equal shards only."""
+    return all_reduce((x * weight).mean(0)) / dist.get_world_size()
+
+
+def counts_rows_in_vain(x, weight):
+    dist.all_reduce(torch.tensor(len(x)))
+    return mean_over_ranks(x, weight)
+
+
+def test_unequal_shards_are_waived_unless_the_module_counts_its_rows():
+    options = {"inputs": randn(4, 5), "batch_dim": 0, "dtypes": torch.float64}
+    result = passes(Apply, "ddp", init=(mean_over_ranks, 5), **options)
+    assert [waiver.rule for waiver in result.waivers] == ["equal_shards_only"]
+    fails(Apply, "ddp", "different sizes", init=(counts_rows_in_vain, 5), **options)
 
 
 def test_a_mask_of_minus_infinity_excuses_only_a_row_that_is_masked_whole():

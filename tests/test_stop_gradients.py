@@ -145,6 +145,14 @@ def test_no_grad_does_not_stop_forward_mode_and_the_message_says_so():
     expect("warning", Apply, "forward_ad", init=scales_under_no_grad, lenient=True, source=source)
 
 
+@pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="this torch has no TorchScript")
+def test_a_trace_drops_no_grad_and_the_message_says_so():
+    source = line_of(scales_under_no_grad, 2)
+    fails(Apply, "jit_trace", "does not record", init=scales_under_no_grad, source=source)
+    expect("warning", Apply, "jit_trace", init=scales_under_no_grad, lenient=True)
+    fails(Apply, "jit_trace", init=lambda x: scales_under_no_grad(x) * x.sum().item(), lenient=True)
+
+
 def test_the_step_size_of_a_quantiser_is_estimated_but_a_plain_factor_is_checked():
     def step_size_backward(grad, x, step):
         return grad, (grad * ((x / step).round() - x / step)).sum(0)

@@ -25,11 +25,12 @@ from gradspec._backends.autograd import (
 from gradspec._backends.modes import uncompiled
 from gradspec._checks.gradients.helpers import declared
 from gradspec._checks.gradients.helpers.lifting import prove_transform, saturation_residue
-from gradspec._checks.gradients.helpers.stop_gradients import StopTangentsUnderNoGrad
+from gradspec._checks.gradients.helpers.stop_gradients import Stop
 from gradspec._checks.registry import register_check
 from gradspec._checks.shared.axes import halves
 from gradspec._checks.shared.facts import lacks_backward
 from gradspec._checks.shared.leniency import report_explained
+from gradspec._checks.shared.no_grad import DetachUnderNoGrad
 from gradspec._checks.shared.torch_bugs import FORWARD_TWICE_BUGS, SECOND_ORDER_BUGS, WorkAround, run_naming_torch_bugs
 from gradspec._core import tolerances
 from gradspec._core.dtypes import epsilon
@@ -278,17 +279,18 @@ def _require_forward_mode(trial: Trial, function: ModuleFunction, outputs: list[
         if raised.kind is not Kind.WRONG_GRADIENT:
             raise
         failure = raised
-    mode = StopTangentsUnderNoGrad()
+    mode = DetachUnderNoGrad(lambda tensor: forward_ad.unpack_dual(tensor).tangent is not None)
     function.variant |= under(lambda: mode)
     try:
         _require_modes_agree(trial, function, outputs)
     except (CheckFailed, NoVerdict):
         raise failure from None
-    if mode.stop is None:
+    if mode.source is None:
         raise failure
-    failure.locate(source=mode.stop.source)
-    explanation = f"{mode.stop} stops reverse mode and not forward mode; detach() stops both"
-    report_explained(trial, failure, explanation, cause=str(mode.stop) if mode.stop.source else "")
+    stop = Stop("no_grad", mode.source)
+    failure.locate(source=stop.source)
+    explanation = f"{stop} stops reverse mode and not forward mode; detach() stops both"
+    report_explained(trial, failure, explanation, cause=str(stop) if stop.source else "")
 
 
 def _require_modes_agree(trial: Trial, function: ModuleFunction, outputs: list[Tensor]) -> None:

@@ -24,8 +24,10 @@ from gradspec._checks.jit.side_by_side import (
     side_by_side,
 )
 from gradspec._checks.shared.facts import lacks_backward, lacks_module
+from gradspec._checks.shared.leniency import report_explained
+from gradspec._checks.shared.no_grad import DetachUnderNoGrad
 from gradspec._core.calls import FunctionInput, call_tensors
-from gradspec._core.errors import CheckFailed, NotApplicable, Unsupported, must_work, within
+from gradspec._core.errors import CheckFailed, NotApplicable, NoVerdict, Unsupported, must_work, within
 from gradspec._core.faults import Kind
 from gradspec._core.refusals import may_decline
 from gradspec._core.user_code import users_frames
@@ -131,6 +133,32 @@ def check_jit_script(trial: Trial) -> None:
     _behaves_like_eager(trial, _Scripter(trial))
 
 
+class _DetachingTracer(_Tracer):
+    """Traces with `detach()` in place of `no_grad`, which a trace does not record."""
+
+    def __init__(self, trial: Trial) -> None:
+        super().__init__(trial)
+        self.mode = DetachUnderNoGrad(lambda tensor: tensor.requires_grad)
+
+    def __call__(self, module: nn.Module, call: FunctionInput) -> Captured:
+        with self.mode:
+            return super().__call__(module, call)
+
+
+def _report_dropped_no_grad(trial: Trial, failure: CheckFailed) -> None:
+    """Raises the failure, and says so if the trace is right once `detach()` takes the place of `no_grad`."""
+    tracer = _DetachingTracer(trial)
+    try:
+        _behaves_like_eager(trial, tracer)
+    except (CheckFailed, NoVerdict):
+        raise failure from None
+    if not (source := tracer.mode.source):
+        raise failure
+    failure.locate(source=source)
+    explanation = f"a trace does not record the no_grad at {source}; it would record detach()"
+    report_explained(trial, failure, explanation, cause=f"no_grad at {source}")
+
+
 @register_compiler_check("jit_trace", claim="supports_trace")
 def check_jit_trace(trial: Trial) -> None:
     """The traced module gives eager's results, also on other values than it was traced with.
@@ -146,7 +174,12 @@ def check_jit_trace(trial: Trial) -> None:
 
     Fix: Keep values in tensors, or set `supports_trace=False`.
     """
-    _behaves_like_eager(trial, _Tracer(trial))
+    try:
+        _behaves_like_eager(trial, _Tracer(trial))
+    except CheckFailed as failure:
+        if failure.kind is not Kind.WRONG_GRADIENT or trial.entry.supports_trace:
+            raise
+        _report_dropped_no_grad(trial, failure)
 
 
 def _optimised_by(compiler: _Scripter, trial: Trial, fuse: bool) -> torchscript.Placement:

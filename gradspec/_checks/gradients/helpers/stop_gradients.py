@@ -14,11 +14,10 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.autograd import forward_ad
 
 from gradspec._backends.autograd import is_in_function_forward, node_name, source_leaves
 from gradspec._backends.modes import FunctionMode
-from gradspec._core import trees
+from gradspec._checks.shared.no_grad import READ_NO_VALUES, writes_to_first_argument
 from gradspec._core.dtypes import is_inexact
 from gradspec._core.tensors import is_plain
 from gradspec._core.user_code import users_line
@@ -29,9 +28,6 @@ WRITE = "a write that autograd does not see"
 _TO_PYTHON = {"item": ".item()", "tolist": ".tolist()", "__float__": "float()", "numpy": ".numpy()"}
 #: They make a new leaf with the values of a tensor.
 _TO_NEW_LEAF = {"tensor": "torch.tensor()", "new_tensor": "new_tensor()"}
-_IN_PLACE_OPERATORS = ("__setitem__", "__iadd__", "__isub__", "__imul__", "__itruediv__", "__idiv__", "__ipow__")
-# Under no_grad, these look at a tensor without computing anything from its values.
-_READ_NO_VALUES = {"__get__", "__set__", "size", "dim", "numel", "stride", "__len__", "data_ptr", "requires_grad_"}
 
 
 class Stop(NamedTuple):
@@ -84,10 +80,6 @@ def _is_differentiable(value: object) -> bool:
 def _is_difference(tensor: Tensor) -> bool:
     """Whether it is the `q - x` of the straight-through idiom `x + (q - x).detach()`."""
     return node_name(tensor.grad_fn).startswith(("Sub", "Rsub"))
-
-
-def _writes_to_first_argument(name: str) -> bool:
-    return name in _IN_PLACE_OPERATORS or (name.endswith("_") and not name.endswith("__"))
 
 
 class HoldStops(FunctionMode):
@@ -162,9 +154,9 @@ class HoldStops(FunctionMode):
                 return func(self._leaving_the_graph(_TO_PYTHON[name], args[0]), *args[1:], **kwargs)
             if name == "register_hook":
                 return self._register_hook(*args, **kwargs)
-            if _writes_to_first_argument(name) and name not in _READ_NO_VALUES:
+            if writes_to_first_argument(name) and name not in READ_NO_VALUES:
                 return self._write(func, args, kwargs)
-        if not torch.is_grad_enabled() and name not in _READ_NO_VALUES:
+        if not torch.is_grad_enabled() and name not in READ_NO_VALUES:
             return func(*self._without_grad(args), **self._keywords_without_grad(kwargs))
         if name == "mul" and len(args) == 2:
             self._notice_half_of_a_square(*args)
@@ -317,23 +309,3 @@ class HoldStops(FunctionMode):
         weight = weight.clone()
         weight[row] = constant
         return weight
-
-
-class StopTangentsUnderNoGrad(FunctionMode):
-    """Makes `no_grad` stop forward mode too, which it does not by itself. Records the first line where it does."""
-
-    stop: Stop | None = None
-
-    def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        name = getattr(func, "__name__", "")
-        if torch.is_grad_enabled() or is_in_function_forward() or name in _READ_NO_VALUES:
-            return func(*args, **(kwargs or {}))
-        detached, keywords = trees.map_tensors(self._without_tangent, (args, kwargs or {}))
-        result = func(*detached, **keywords)
-        return args[0] if args and result is detached[0] and _writes_to_first_argument(name) else result
-
-    def _without_tangent(self, tensor: Tensor) -> Tensor:
-        if not _is_differentiable(tensor) or forward_ad.unpack_dual(tensor).tangent is None:
-            return tensor
-        self.stop = self.stop or Stop("no_grad", users_line())
-        return tensor.detach()
