@@ -16,6 +16,7 @@ from gradspec import (
     ModuleInfo,
     ModuleInput,
     Padding,
+    randmask,
     randn,
 )
 
@@ -94,6 +95,12 @@ class Grows(nn.Module):
 class Pooled(nn.Module):
     def forward(self, x, mask):
         return (x * mask[..., None]).mean(1)
+
+
+class DropsMask(nn.Module):
+    def forward(self, x, mask):
+        x.masked_fill(mask, 0)
+        return x.sin()
 
 
 @torch.library.custom_op("manual::double", mutates_args=())
@@ -189,6 +196,7 @@ FAULTY = {
     "meta_init": entry(linear(scaled, lambda self: {"scale": torch.ones(5)})),
     "batch_independence": applying(lambda x: x.softmax(0), batch_dim=0),
     "training_loop": entry(linear(caching_in_eval, cached=None)),
+    "unused": entry(DropsMask, inputs=(randn(4, 5), randmask(4, 5))),
     "twin": applying(first_block_only, twin=nn.Tanh, batch_dim=0),
     "uninitialized": applying(with_unwritten_row),
     "bounds": applying(custom(in_whole_blocks, lambda g, x: g)),

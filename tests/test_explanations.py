@@ -6,6 +6,7 @@ from faulty import FAULTY
 from helpers import ROOT, write
 
 import gradspec
+from gradspec._backends.devices import has_python_backends
 from gradspec._checks.registry import known_checks
 
 ON_XLA = ("device_parity", "compile_once", "replicas", "bounded_shapes", "spmd")
@@ -15,7 +16,7 @@ def first_message(name):
     device = "xla" if name in ON_XLA else "cpu"
     snapshots = ROOT / "tests/stored/snapshot-format-1"
     result = gradspec.run(FAULTY[name], checks=name, devices=device, against=snapshots).results[0]
-    assert result.status == "failed", result.message
+    assert result.status == ("warning" if name == "unused" else "failed"), result.message
     return result.message
 
 
@@ -27,6 +28,8 @@ def words_of(message):
 def marks_of(name):
     if name in ON_XLA:
         return [pytest.mark.xla]
+    if name == "device_placement":
+        return [pytest.mark.skipif(not has_python_backends(), reason="needs torch 2.10 or later")]
     if name == "onnx":
         return [pytest.mark.skipif(importlib.util.find_spec("onnxruntime") is None, reason="the onnx extra is missing")]
     return [pytest.mark.torchscript] if name.startswith("jit_") else []

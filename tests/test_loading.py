@@ -172,7 +172,7 @@ class CallsItsArgument(nn.Module):
 
 def test_registration_warns_of_conventions_and_fails_for_lost_weights():
     expect("warning", HidesLayer, "registration", init={"trains": False}, lenient=True)
-    fails(HidesLayer, "registration", init={"trains": True}, lenient=True)
+    fails(lambda: nn.Sequential(HidesLayer(trains=True)), "registration", lenient=True, submodule="0")
     expect("warning", HasSpareWeight, "registration", init=(5, 2), lenient=True)
     fails(HasSpareWeight, "registration", init=(5, 2), tensor="parameter 'bias'")
     passes(CallsItsArgument, "registration", inputs=(torch.randn(3, 5), nn.Linear(5, 2)))

@@ -74,8 +74,34 @@ def test_a_module_without_a_cpu_path_gets_the_contracts_on_the_device():
 
 
 def test_recurrent_layers_have_gradients_in_eval_mode():
-    options = {"init": (5, 2), "twin": nn.LSTM, "train_and_eval_differ": True}
-    assert_clean(results(nn.LSTM, ["grad", "twin", "device_parity"], device="simulated", **options), "grad", "twin")
+    options = {"init": (5, 2), "train_and_eval_differ": True}
+    assert_clean(results(nn.LSTM, "device_parity", device="simulated", **options), "device_parity")
+
+
+class Cell(nn.LSTMCell):
+    def forward(self, x):
+        return super().forward(x[0])[0]
+
+
+class WholeLayer(nn.Module):
+    """The twin of `Cell`."""
+
+    def __init__(self, *sizes):
+        super().__init__()
+        self.layer = nn.LSTM(*sizes)
+
+    def forward(self, x):
+        return self.layer(x[:1])[0][0]
+
+
+def as_whole_layer(state):
+    return {f"layer.{name}_l0": tensor for name, tensor in state.items()}
+
+
+def test_a_recurrent_twin_has_gradients_in_eval_mode():
+    twin = gradspec.Twin(WholeLayer, weights=as_whole_layer)
+    options = {"init": (5, 2), "inputs": gradspec.randn(1, 5), "twin": twin, "train_and_eval_differ": True}
+    passes(Cell, "twin", device="simulated", **options)
 
 
 def test_dynamic_shapes_passes_a_linear_layer():

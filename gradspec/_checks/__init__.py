@@ -7,7 +7,7 @@ _MODULES = {
     "gradients": ("finite_differences", "forward_ad", "vmap"),
     "contract": (
         *("layouts", "modes", "state", "copies", "placement", "device_placement", "autocast", "meta", "batches"),
-        "training_loop",
+        *("training_loop", "unused"),
     ),
     "kernels": ("twin", "uninitialized", "bounds", "custom_ops"),
     "laws": ("causality", "padding", "incremental", "law"),

@@ -15,6 +15,8 @@ _PROCESSOR_LISTING = Path("/proc/cpuinfo")
 _DEFAULTS: dict[str, Any] = {"device": "cpu", "torch": ">=2.9"}
 #: As a rule's device, for a fault of a formula rather than of a kernel.
 EVERY_EAGER_DEVICE = "eager"
+#: As a rule's device, for a fault of a CPU kernel. The simulated device computes with the same ones.
+CPU_KERNELS = ("cpu", "simulated")
 
 
 class Symptom(Protocol):

@@ -1,6 +1,7 @@
 """Faults of torch that need no compiler."""
 
 from modules_db.faults._kit import (
+    CPU_KERNELS,
     EVERY_EAGER_DEVICE,
     cannot_run,
     fails,
@@ -12,6 +13,7 @@ from modules_db.faults._kit import (
 
 # Only a wrong zero in the output without gradients is this fault.
 _ZERO_FOR_A_PADDED_ROW = r"output differs: worst at .*\w 0[, ]"
+_ADDITIVE_MASK = {"sample": "additive_mask", "mode": "eval"}
 _PADDED = {"sample": "padded", "mode": "eval"}
 
 FAULTS = [
@@ -45,7 +47,7 @@ FAULTS = [
     fault(
         "forward mode raises for weight_norm over the whole weight, whose norm gets a tangent of another shape",
         "norm",
-        fails("forward_ad", ["weight_norm"], "different size", sample="whole_no_batch"),
+        fails("forward_ad", ["weight_norm"], "different size", sample="whole_no_batch", device=CPU_KERNELS),
         report="pytorch/pytorch#191787",
     ),
     fault(
@@ -57,9 +59,8 @@ FAULTS = [
     fault(
         "the no-grad fast path of TransformerEncoderLayer reads an additive mask as a boolean one",
         "_transformer_encoder_layer_fwd",
-        fails(
-            "grad_mode vmap fsdp", nn("TransformerEncoderLayer"), "output differs", sample="additive_mask", mode="eval"
-        ),
+        fails("grad_mode", nn("TransformerEncoderLayer"), "output differs", **_ADDITIVE_MASK, device=CPU_KERNELS),
+        fails("vmap fsdp", nn("TransformerEncoderLayer"), "output differs", **_ADDITIVE_MASK),
         report="pytorch/pytorch#118628",
     ),
     fault(
@@ -78,13 +79,14 @@ FAULTS = [
             nn("BatchNorm1d", "LazyBatchNorm1d"),
             "strided parameters",
             sample="cumulative",
+            device=CPU_KERNELS,
             dtype=("float32", "float64"),
         ),
     ),
     fault(
         "instance_norm's backward misreads a channels-last cotangent for a batch of one",
         "native_batch_norm_backward",
-        fails("noncontiguous", nn("InstanceNorm2d"), "transposed cotangents", sample="no_batch"),
+        fails("noncontiguous", nn("InstanceNorm2d"), "transposed cotangents", sample="no_batch", device=CPU_KERNELS),
     ),
     fault(
         "nll_loss2d's backward raises for an input that is not contiguous",
@@ -94,20 +96,21 @@ FAULTS = [
             nn("NLLLoss", "NLLLoss2d"),
             "grad_input must be contiguous",
             sample="spatial_none",
+            device=CPU_KERNELS,
         ),
         report="pytorch/pytorch#175084",
     ),
     fault(
         "max_unpool's backward raises for indices that are not contiguous",
         "max_unpool2d, max_unpool3d",
-        fails("noncontiguous", nn("MaxUnpool2d", "MaxUnpool3d"), "view size"),
-        fails("memory_format", nn("MaxUnpool3d"), "view size", sample="options_no_batch"),
+        fails("noncontiguous", nn("MaxUnpool2d", "MaxUnpool3d"), "view size", device=CPU_KERNELS),
+        fails("memory_format", nn("MaxUnpool3d"), "view size", sample="options_no_batch", device=CPU_KERNELS),
         report="pytorch/pytorch#154341",
     ),
     fault(
         "max_pool3d raises for an input without a batch axis whose strides are channels-last",
         "max_pool3d_with_indices",
-        fails("memory_format", nn("MaxPool3d"), "Unsupported memory format", sample="no_batch"),
+        fails("memory_format", nn("MaxPool3d"), "Unsupported memory format", sample="no_batch", device=CPU_KERNELS),
     ),
     fault(
         "the orthogonal parametrization cannot be made on the meta device",
@@ -121,6 +124,7 @@ FAULTS = [
             "gradgrad forward_ad",
             nn("LinearCrossEntropyLoss"),
             "no gradient|forward mode 0",
+            device=CPU_KERNELS,
             sample="chunked",
             torch=">=2.13",
         ),
@@ -129,7 +133,7 @@ FAULTS = [
     fault(
         "in bfloat16, layer_norm's backward loses accuracy in the weight's gradient as the rows grow",
         "native_layer_norm_backward",
-        fails("twin", ["ConvNeXtBlock"], "norm.weight", dtype="bfloat16"),
+        fails("twin", ["ConvNeXtBlock"], "norm.weight", dtype="bfloat16", device=CPU_KERNELS),
     ),
     fault(
         "on a processor without AVX-512, a convolution sums its weight's gradient over the batch in bfloat16",
@@ -138,6 +142,7 @@ FAULTS = [
             "twin",
             ["CausalConvolution", "PatchEmbedding"],
             dtype="bfloat16",
+            device=CPU_KERNELS,
             active_if=processor_may_lack("avx512bw"),
         ),
     ),
@@ -173,6 +178,7 @@ FAULTS = [
             sample="output_size_no_batch",
             dtype="bfloat16",
             torch=">=2.15",
+            device=CPU_KERNELS,
             active_if=processor_may_have("amx_bf16"),
         ),
     ),

@@ -39,6 +39,14 @@ from gradspec._numerics.function import Variable
 _SEEDS_FOR_RANDOM_PATHS = 20
 
 
+def _locate_owner(failure: CheckFailed, module: nn.Module, path: str) -> None:
+    """Point the failure at the submodule that holds the attribute with this path, unless the module itself does."""
+    owners = [name for name, _ in module.named_modules() if name and path.startswith(f"{name}.")]
+    if owners:
+        owner = max(owners, key=len)
+        failure.locate(submodule=owner, culprit=type(module.get_submodule(owner)).__name__)
+
+
 def _depends_on_registration(layer: nn.Module) -> bool:
     """Whether the layer has tensors or reads `training`. One with neither works as well from a plain list."""
     if registered_tensors(layer):
@@ -63,6 +71,7 @@ def _require_registered_layers(trial: Trial, module: nn.Module) -> None:
             "and state_dict() miss it",
             "hold it in an attribute of its own, an nn.ModuleList or an nn.ModuleDict",
         )
+        _locate_owner(failure, module, path)
         if not _is_frozen(value):
             raise failure
         # Authors hide a frozen teacher or feature extractor in a list to keep it out of their checkpoints.
@@ -94,6 +103,7 @@ def _require_registered_leaves(trial: Trial, module: nn.Module) -> Observation:
             f"{wrong[0]} requires grad and affects the output, but parameters() does not list it", tensor=wrong[0]
         )
         failure.tensors = tuple(sorted(wrong))
+        _locate_owner(failure, module, wrong[0])
         if weights:
             raise failure
         trial.fail_unless_lenient(failure)
@@ -196,6 +206,7 @@ def _require_loads(trial: Trial, source: nn.Module, target: nn.Module) -> Any:
     except CheckFailed as failure:
         if names := _unsaved_differences(source, target):
             failure.details.append(f"loading did not restore: {listed(names)}")
+            _locate_owner(failure, source, names[0])
         raise
     return state
 
