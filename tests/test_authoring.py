@@ -55,7 +55,7 @@ def test_a_submodule_with_unknown_arguments_is_still_checked():
         def forward(self, x):
             return self.function(x)
 
-    entry, _ = gradspec.record(nn.Sequential(Opaque(torch.detach)), torch.randn(3))
+    entry, _ = gradspec.record(nn.Sequential(Opaque(lambda x: x * x.detach())), torch.randn(3))
     assert [result.status for result in gradspec.run(entry, checks="grad", devices="cpu").results] == ["failed"]
 
 

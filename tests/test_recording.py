@@ -177,7 +177,7 @@ def test_samples_are_small_and_keep_their_ranges_and_masks(recording):
     assert (entries["Pool"].batch_dim, entries["Centre"].batch_dim) == (0, None)
 
 
-def test_functions_and_operators_are_entries_and_only_the_wrong_one_is_red(recording):
+def test_functions_and_operators_are_entries_and_only_the_wrong_one_is_red(recording, folder):
     entries = recording[-1]
     assert {name for name, each in entries.items() if isinstance(each, gradspec.FunctionInfo)} == {"Cube", "twice"}
     assert "Raises" not in entries
@@ -211,6 +211,35 @@ def test_pytest_joins_what_the_workers_of_xdist_saw(command):
     entries = entries_of("entries.py")
     assert sorted(entries) == ["Cube", "Gain"]
     assert sorted(sample.constructor_input.args for sample in entries["Gain"].samples) == [(1,), (2,), (7,)]
+
+
+ATTENTION = """
+import torch
+from torch import nn
+
+class Attention(nn.Module):
+    def __init__(self, length, dropout=0.0):
+        super().__init__()
+        self.dropout, self.project = dropout, nn.Linear(4, 4)
+        self.register_buffer("future", torch.ones(length, length).triu(1).bool())
+
+    def forward(self, x):
+        weights = (x @ self.project(x).mT).masked_fill(self.future, -torch.inf).softmax(-1)
+        return nn.functional.dropout(weights, self.dropout) @ x
+"""
+
+
+@pytest.mark.parametrize("words", [["--", "uses.py"], ["uses.py"]])
+def test_a_recording_gets_laws_and_does_not_hide_dropout_in_eval_mode(command, words):
+    write("recorded_attention.py", ATTENTION)
+    example = "example = Attention(14, dropout=0.0), torch.randn(3, 14, 4)"
+    write("uses.py", f"from recorded_attention import *\n{example}\nexample[0](example[1])")
+    done = cli("record", "-o", "entries.py", *words)
+    sys.path.append(str(Path.cwd()))
+    entry = entries_of("entries.py")["Attention"]
+    assert [type(law) for law in entry.laws] == [gradspec.Causal], done.stderr
+    results = gradspec.run(entry, checks="train_eval", devices="cpu").results
+    assert any("dropout=" in result.id and result.status in ("failed", "warning") for result in results)
 
 
 def test_compilers_and_transforms_work_as_they_would(folder):
@@ -248,10 +277,10 @@ def test_compilers_and_transforms_work_as_they_would(folder):
     )
     done = cli("record", "-o", "entries.py", "--", "compiled.py")
     assert done.returncode == 7, done.stderr
-    assert "ModuleInfo(Gain" in (source := Path("entries.py").read_text()) and "import Builds" not in source
-    assert "import kernels\n" in source and re.search(
-        "FunctionInfo.torch.ops.kernels.thrice.*differentiable=False", source
-    )
+    source = Path("entries.py").read_text()
+    assert re.search(r"ModuleInfo\(\s*Gain", source) and "import Builds" not in source
+    assert "import kernels\n" in source
+    assert re.search(r"FunctionInfo\(\s*torch.ops.kernels.thrice.*differentiable=False", source, re.DOTALL)
 
 
 @pytest.mark.parametrize(

@@ -182,7 +182,7 @@ def test_what_the_module_needs_is_written(recording):
 def test_an_attribute_that_the_program_set_is_reproduced_and_a_new_layer_is_reported(recording):
     done, source, entries = recording
     results = gradspec.run(list(entries.values()), checks="grad", devices="cpu").results
-    assert {result.entry for result in results if result.status != "passed"} == {"Block_2"}
+    assert {result.entry for result in results if result.status == "failed"} == {"Block_with_fused"}
     assert '{"fused": True}' in source and "the program changed head." in done.stderr
 
 

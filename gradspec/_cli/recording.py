@@ -19,7 +19,7 @@ from torch import nn
 from gradspec._authoring.entry_file import Draft, entry_file, holds_package
 from gradspec._authoring.live.finishing import Finished, finished
 from gradspec._authoring.live.program import recording_program
-from gradspec._authoring.model_file import model_file
+from gradspec._authoring.model_file import is_worth_varying, model_drafts, model_file, with_varied_samples
 from gradspec._authoring.recording import recorded
 from gradspec._authoring.sandbox import Sandbox
 from gradspec._cli.main import INTERRUPTED, print_misuse
@@ -159,12 +159,23 @@ def _load_example(word: str) -> Sequence[Any]:
     return example
 
 
+def _varied(drafts: Sequence[Draft]) -> list[Draft]:
+    """Add varied samples to the drafts of the project's own classes. One that crashes stays as it is."""
+    by_class = {draft.key: draft for draft in drafts}
+    waiting = list(filter(is_worth_varying, drafts))
+    with Sandbox(sys.path, _SECONDS_FOR_A_CLASS) as sandbox, contextlib.suppress(KeyboardInterrupt):
+        for draft, answer in counted(sandbox.answers(with_varied_samples, waiting), "entries", len(waiting)):
+            if not isinstance(answer, Crashed):
+                by_class[draft.key] = answer
+    return list(by_class.values())
+
+
 def _record_example(arguments: argparse.Namespace) -> int:
     model, args, *rest = _load_example(arguments.target)
     kwargs = rest[0] if rest else None
     found = recorded(model, args, kwargs, track=lambda calls: counted(calls, "calls"))
-    source, omissions = model_file(counted(found.items(), "entries"))
-    emit(source, arguments.output)
+    drafts, omissions = model_drafts(counted(found.items(), "entries"))
+    emit(model_file(_varied(drafts), omissions), arguments.output)
     tell([*omissions, _next_command(arguments.output)])
     return 0
 

@@ -13,9 +13,10 @@ import torch
 from torch import Tensor, nn
 
 from gradspec._core import trees
-from gradspec._core.calls import FunctionInput, call_tensors, invoke, map_arguments, map_call
+from gradspec._core.calls import FunctionInput, call_tensors, invoke, map_arguments, map_call, named_tensors
 from gradspec._core.dtypes import at_precision, is_inexact
 from gradspec._core.errors import UsageError
+from gradspec._core.masks import default_variables
 from gradspec._core.refusals import is_raised_aloud
 from gradspec._core.rng import freeze_rng_state
 from gradspec._core.tensors import copy_tensor
@@ -76,13 +77,15 @@ def _cast_copy(tensor: Tensor, dtype: torch.dtype, requires_grad: bool) -> Tenso
 def materialize(call: FunctionInput, device: Any, dtype: torch.dtype, requires_grad: bool) -> FunctionInput:
     """Return the call with its specs drawn and its tensors cast and moved.
 
-    If the call has no specs and none of its tensors requires a gradient, all floating ones get one.
+    If the call has no specs and none of its tensors requires a gradient, all floating ones but the masks get one.
     """
-    has_specs = any(isinstance(leaf, TensorSpec) for leaf in _leaves(call))
-    says_which = has_specs or any(tensor.requires_grad for tensor in call_tensors(call))
+    if any(isinstance(leaf, TensorSpec) for leaf in _leaves(call)):
+        variables = {id(tensor) for tensor in call_tensors(call) if tensor.requires_grad}
+    else:
+        variables = default_variables(named_tensors(nn.Module.forward, call))
 
     def cast(tensor: Tensor) -> Tensor:
-        return _cast_copy(tensor.to(device), dtype, requires_grad and (tensor.requires_grad or not says_which))
+        return _cast_copy(tensor.to(device), dtype, requires_grad and id(tensor) in variables)
 
     def draw(leaf: Any) -> Any:
         return leaf.make(device, dtype, requires_grad) if isinstance(leaf, TensorSpec) else leaf

@@ -135,7 +135,12 @@ def finished(draft: Draft) -> Finished:
     drafts = []
     for attributes, samples in samples_by_attributes.items():
         subject = _with_attributes(draft.subject, attributes)
-        drafts.append(_entry(attrs.evolve(draft, subject=subject, samples=samples)))
+        entry = _entry(attrs.evolve(draft, subject=subject, samples=samples))
+        if attributes and len(samples_by_attributes) > 1:
+            first_path, _ = attributes[0]
+            name = f"{draft.name}_with_{first_path.rpartition('.')[2].strip('_')}"
+            entry = attrs.evolve(entry, name=name, options=entry.options | {"name": name})
+        drafts.append(entry)
     remarks = []
     if not_reproduced:
         names = listed(list(not_reproduced)[:_MOST_NAMED])
