@@ -31,19 +31,22 @@ class Finding:
 
 
 def ranged_samples(entry: ModuleInfo) -> dict[str, ModuleInput]:
+    """Return the entry's samples that hold a range, by name."""
     samples = entry.module_inputs_func.samples if isinstance(entry.module_inputs_func, ShortForm) else ()
     named = zip(sample_names([sample.desc for sample in samples]), samples, strict=True)
     return {name: sample for name, sample in named if ranges_of(sample)}
 
 
 def _chosen_sample(case: PlannedCase, choice: Choice) -> ModuleInput:
+    """Return the case's sample with the chosen value in place of each range."""
     sample = ranged_samples(case.test.entry)[case.address.sample or ""]
-    assignment = {each: each.values[at] for each, at in zip(ranges_of(sample), choice, strict=True)}
+    chosen = zip(ranges_of(sample), choice, strict=True)
+    assignment = {declared: declared.values[position] for declared, position in chosen}
     return attrs.evolve(assigned(sample, assignment), desc=case.address.sample or "")
 
 
 def case_at(case: PlannedCase, choice: Choice) -> PlannedCase | None:
-    """The case with these values in its ranges. None if the module refuses them."""
+    """Return the case with these values in its ranges, or None if the module rejects them."""
     sample = _chosen_sample(case, choice)
     if not is_accepted(case.test.entry.module_cls, sample, case.test.dtype):
         return None
@@ -51,13 +54,14 @@ def case_at(case: PlannedCase, choice: Choice) -> PlannedCase | None:
 
 
 def explore(case: PlannedCase, run_at: Callable[[Choice], Result | None], examples: int, seed: int) -> Finding:
+    """Search the ranges with Hypothesis for a choice that fails, and shrink it. `run_at` runs the case on a choice."""
     # Imported here, since nothing else needs it and it is slow to load.
     import hypothesis
     from hypothesis import strategies
 
     seen: dict[Choice, Result | None] = {}
 
-    def is_fault(choice: Choice) -> bool:
+    def fails(choice: Choice) -> bool:
         if choice not in seen:
             seen[choice] = run_at(choice)
         result = seen[choice]
@@ -65,7 +69,7 @@ def explore(case: PlannedCase, run_at: Callable[[Choice], Result | None], exampl
         return result is not None and result.status in RED and result.kind is not Kind.UNEXPECTED_PASS
 
     ranges = ranges_of(ranged_samples(case.test.entry)[case.address.sample or ""])
-    choices = strategies.tuples(*(strategies.integers(0, len(each.values) - 1) for each in ranges))
+    choices = strategies.tuples(*(strategies.integers(0, len(declared.values) - 1) for declared in ranges))
     settings = hypothesis.settings(
         max_examples=examples, database=None, deadline=None, suppress_health_check=list(hypothesis.HealthCheck)
     )
@@ -73,7 +77,7 @@ def explore(case: PlannedCase, run_at: Callable[[Choice], Result | None], exampl
     with tempfile.TemporaryDirectory() as folder:
         hypothesis.configuration.set_hypothesis_home_dir(folder)
         try:
-            choice = hypothesis.find(choices, is_fault, settings=settings, random=random.Random(seed))
+            choice = hypothesis.find(choices, fails, settings=settings, random=random.Random(seed))
             smallest = _chosen_sample(case, choice), cast(Result, seen[choice])
         except (hypothesis.errors.NoSuchExample, hypothesis.errors.Unsatisfiable):
             pass

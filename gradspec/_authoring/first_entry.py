@@ -25,10 +25,11 @@ from gradspec._spec.short_form import materialize
 from gradspec._spec.tensor_specs import TensorSpec, rand, randint, randmask, randn
 
 _SHAPE = re.compile(r"\s*(?:(\w+)\s*=)?\s*(\d+(?:\s*[,x]\s*\d+)*)\s*,?\s*")
-_SPECS: dict[str, Callable[..., TensorSpec]] = {each.__name__: each for each in (randn, rand, randint, randmask)}
+_SPECS: dict[str, Callable[..., TensorSpec]] = {spec.__name__: spec for spec in (randn, rand, randint, randmask)}
 
 
 def _value(node: ast.expr) -> Any:
+    """Evaluate a literal, a spec or a bare word."""
     if isinstance(node, ast.Call) and isinstance(node.func, ast.Name) and node.func.id in _SPECS:
         call = _call(node)
         return _SPECS[node.func.id](*call.args, **call.kwargs)
@@ -38,11 +39,12 @@ def _value(node: ast.expr) -> Any:
 
 
 def _call(node: ast.Call) -> FunctionInput:
-    return FunctionInput(*map(_value, node.args), **{str(each.arg): _value(each.value) for each in node.keywords})
+    keywords = {str(keyword.arg): _value(keyword.value) for keyword in node.keywords}
+    return FunctionInput(*map(_value, node.args), **keywords)
 
 
 def parsed_call(option: str, words: Sequence[str]) -> FunctionInput:
-    """Each word holds arguments as in Python: literals, and specs such as `randint(2, 9, high=50)`."""
+    """Parse words that each hold arguments as in Python: literals, and specs such as `randint(2, 9, high=50)`."""
     whole = FunctionInput()
     for word in words:
         try:
@@ -58,16 +60,18 @@ def parsed_call(option: str, words: Sequence[str]) -> FunctionInput:
 
 
 def with_shapes_as_specs(words: Sequence[str]) -> list[str]:
-    """`2,8,64` and `x=2x8x64` are short for `randn(2, 8, 64)`."""
+    """Spell out the words that are only a shape: `2,8,64` and `2x8x64` stand for `randn(2, 8, 64)`."""
 
     def spelled_out(shape: re.Match[str]) -> str:
-        return f"{shape[1] + '=' if shape[1] else ''}randn({shape[2].replace('x', ',')})"
+        name, sizes = shape.groups()
+        spec = f"randn({sizes.replace('x', ',')})"
+        return f"{name}={spec}" if name else spec
 
     return [spelled_out(shape) if (shape := _SHAPE.fullmatch(word)) else word for word in words]
 
 
 def _facts(maker: Any, init: FunctionInput, inputs: FunctionInput) -> dict[str, Any]:
-    """What `record` would find out about it."""
+    """Call the module once, and return the options that are inferred for its entry."""
     with freeze_rng_state(), warnings.catch_warnings():
         warnings.simplefilter("ignore")
         seed_globals(0)
@@ -80,6 +84,7 @@ def _facts(maker: Any, init: FunctionInput, inputs: FunctionInput) -> dict[str, 
 
 
 def _makes_module(subject: Any, init: FunctionInput) -> bool:
+    """Return whether the subject is a class or a factory of modules, and not itself the function to check."""
     if isinstance(subject, type) or init.args or init.kwargs:
         return True
     with contextlib.suppress(Exception):
@@ -89,7 +94,7 @@ def _makes_module(subject: Any, init: FunctionInput) -> bool:
 
 
 def first_entry(subject: Any, init: FunctionInput, inputs: FunctionInput, twin: Any = None) -> str:
-    """The source of a file with one entry, for a class, a factory or a function."""
+    """Return the source of a file with one entry, for a class, a factory or a function."""
     if isinstance(subject, nn.Module) or not callable(subject):
         raise UsageError(f"{subject!r:.80} is no class or function; for an instance, use `gradspec record`")
     is_module = _makes_module(subject, init)
