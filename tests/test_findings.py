@@ -123,6 +123,23 @@ def test_a_cause_named_for_its_entry_is_shared_by_entries_with_the_same_wrong_cl
     assert sizes(*results) == [2, 1]
 
 
+def test_a_cause_is_the_same_wherever_and_however_often_an_entry_holds_the_layer(failure):
+    def unused(entry, submodule, *names):
+        cause = f"{entry}: no gradient reaches " + ", ".join(f"parameter {name!r}" for name in names)
+        place = Place(submodule=submodule, module_class="model.MLP")
+        return attrs.evolve(failure, entry=entry, facts=Facts(cause=cause), place=place)
+
+    in_stack = unused("Net", "blocks.0.mlp", *(f"blocks.{index}.mlp.{name}" for index in "01" for name in "ab"))
+    assert sizes(unused("MLP", "", "a", "b"), in_stack, unused("Block", "mlp", "mlp.c")) == [2, 1]
+
+
+def test_a_warning_does_not_excuse_a_line_that_fails(failure):
+    at_line = attrs.evolve(failure, place=Place(source="model.py:3"))
+    warning = attrs.evolve(at_line, status="warning", training=False)
+    elsewhere = attrs.evolve(warning, place=Place(source="model.py:9"))
+    assert [found.results for found in Report([at_line, warning, elsewhere]).warnings] == [[elsewhere]]
+
+
 def test_a_vague_result_does_not_tie_two_lines_together(failure):
     located = [attrs.evolve(failure, place=Place(source=f"model.py:{line}")) for line in (3, 9)]
     assert sizes(failure, *located) == [2, 1]

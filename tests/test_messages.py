@@ -43,7 +43,7 @@ GATED = entry(linear(lambda self, x: x + self.gate * DOUBLING(x), lambda self: {
 HALVES = torch.full((3,), 0.5)
 VIEWING = applying(custom(torch.neg, lambda g, x: -g.view(-1).view_as(x)))
 
-# A drafted rule matches a failure's first line, up to its first number. Stored rules break if one of these changes.
+# Rules drafted by 0.3 and earlier match a failure's first line, up to its first number. They break if it changes.
 FIRST_LINES = {
     "output differs in shape": ("forward", relu_against(lambda y: y[None])),
     "output differs in dtype": ("forward", relu_against(torch.Tensor.double)),

@@ -40,6 +40,7 @@ _LINE_IN_MESSAGE = re.compile(r"^at (.+?:\d+)", re.MULTILINE)
 _DTYPE = re.compile(r"(?i)\b(b?float|double|half|complex)\w*")
 _PARAMETER = re.compile(r"parameter '([^']+)'")
 _PATH_IN_QUOTES = re.compile(r"(?<=')(?:\w+\.)+")
+_REPEATED_ITEM = re.compile(r"(\b\w+ '[^']+'(?:, \w+ '[^']+')*?)(?:, \1)+(?:, \.\.\.)?")
 _LIST_INDEX = re.compile(r"\b\d+\b")
 
 
@@ -82,7 +83,9 @@ def _cause(result: Result) -> str:
     """
     cause = result.facts.cause.removeprefix(f"{result.entry}: ")
     if result.place and result.place.submodule:
-        cause = cause.replace(f"'{result.place.submodule}.", "'")
+        # A stack of blocks has the same wrong layer at every index, and the cause may list them all.
+        path = _LIST_INDEX.sub(r"\\d+", re.escape(result.place.submodule))
+        cause = _REPEATED_ITEM.sub(r"\1", re.sub(rf"'{path}\.", "'", cause))
     return cause
 
 
@@ -280,5 +283,17 @@ def failing_findings(results: list[Result]) -> list[Finding]:
 
 
 def warning_findings(results: list[Result]) -> list[Finding]:
-    """Group the warnings of a run that leave it green."""
-    return findings_among((result for result in results if result.status is Status.WARNING and result.ok), results)
+    """Group the warnings of a run that leave it green.
+
+    A line that fails one case with a wrong gradient may look deliberate in another, as in eval mode. That warning is
+    left out, since it would contradict the failure.
+    """
+    failing_lines = {_source_line(result) for result in results if not result.ok and result.kind in _WRONG_GRADIENTS}
+    failing_lines.discard(None)
+    warnings = []
+    for result in results:
+        if result.status is Status.WARNING and result.ok:
+            for warning in split_warnings(result):
+                if warning.kind not in _WRONG_GRADIENTS or _source_line(warning) not in failing_lines:
+                    warnings.append(warning)
+    return findings_among(warnings, results)
