@@ -246,9 +246,11 @@ def test_the_command_finds_the_case_in_eval_mode_again(command):
 
 
 def test_all_gradients_that_look_intended_get_one_declaration_and_the_others_are_proved():
+    reverse = custom(torch.clone, lambda g, x: -0.5 * g)
+
     class Reverses(nn.Module):
         def forward(self, x):
-            return custom(torch.clone, lambda g, x: -0.5 * g)(x)
+            return reverse(x)
 
     def adversarial(last=nn.Tanh):
         return nn.Sequential(nn.Linear(5, 4), Reverses(), nn.Linear(4, 2), last())

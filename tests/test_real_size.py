@@ -59,7 +59,8 @@ def test_a_wrong_gradient_between_submodules_is_found():
 
 
 def test_a_gradient_that_looks_intended_is_declared_for_the_whole():
-    whole = network(Residual(block(custom(torch.mul, lambda g, x, w: (g * w, -(g * x).sum(0))))))
+    reverse = custom(torch.clone, lambda g, w: -g)
+    whole = network(Residual(block(lambda x, w: x * reverse(w))))
     suggestion = result(whole, "grad").suggestion
     assert_facts(result(whole, "grad", **eval(f"dict({suggestion})")), status="passed")
 

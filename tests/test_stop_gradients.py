@@ -3,7 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import Apply, custom, expect, fails, line_of, passes
+from helpers import Apply, assert_facts, custom, expect, fails, line_of, passes, results
 from torch import nn
 
 from gradspec import rand, randint, randn
@@ -140,14 +140,14 @@ def test_a_teacher_layer_may_get_no_gradient_but_a_weight_that_is_read_must(how,
 
 
 def test_no_grad_does_not_stop_forward_mode_and_the_message_says_so():
-    source = line_of(scales_under_no_grad, 2)
+    source = line_of(scales_under_no_grad, 1)
     fails(Apply, "forward_ad", "detach() stops both", init=scales_under_no_grad, source=source)
     expect("warning", Apply, "forward_ad", init=scales_under_no_grad, lenient=True, source=source)
 
 
 @pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="this torch has no TorchScript")
 def test_a_trace_drops_no_grad_and_the_message_says_so():
-    source = line_of(scales_under_no_grad, 2)
+    source = line_of(scales_under_no_grad, 1)
     fails(Apply, "jit_trace", "does not record", init=scales_under_no_grad, source=source)
     expect("warning", Apply, "jit_trace", init=scales_under_no_grad, lenient=True)
     fails(Apply, "jit_trace", init=lambda x: scales_under_no_grad(x) * x.sum().item(), lenient=True)
@@ -175,6 +175,32 @@ class LooksUpCodes(nn.Module):
 
 def test_a_codebook_is_no_teacher():
     fails(LooksUpCodes, "grad", "'codes.weight' affects the output but never trains", lenient=True)
+
+
+class Normalises(nn.Module):
+    def __init__(self, is_batch_norm):
+        super().__init__()
+        self.register_buffer("deviation", torch.ones(5) if is_batch_norm else None)
+
+    def forward(self, x):
+        if not self.training and self.deviation is not None:
+            return x / self.deviation
+        with torch.no_grad():
+            deviation = x.std(0)
+            if self.deviation is not None:
+                self.deviation.lerp_(deviation, 0.1)
+        return x / deviation
+
+
+def standardises_before_batch_norm():
+    return nn.Sequential(Normalises(is_batch_norm=False), nn.BatchNorm1d(5))
+
+
+def test_a_batch_norm_must_differentiate_its_statistics():
+    in_train_mode = results(Normalises, "grad", init=True, lenient=True)[0]
+    assert_facts(in_train_mode, status="failed", suggestion="", source=line_of(Normalises.forward, 3))
+    expect("warning", Normalises, "grad", init=False, lenient=True)
+    assert results(standardises_before_batch_norm, "grad", lenient=True)[0].status != "failed"
 
 
 class NormalisesItsWeight(nn.Linear):

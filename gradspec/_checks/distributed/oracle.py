@@ -118,7 +118,8 @@ class Oracle(NamedTuple):
         """
         _require_equal_parameters(self.trial, self.run)
         misfits = []
-        for reference in (WHOLE, SHARDS) if self.module_has_sent else (SHARDS, WHOLE):
+        likeliest_first = (WHOLE, SHARDS) if self.module_has_sent else (SHARDS, WHOLE)
+        for reference in likeliest_first:
             if (misfit := self._misfit(reference)) is None:
                 return reference.name
             misfits.append(misfit)

@@ -156,8 +156,10 @@ class _Adjoint:
         allowed = _allowed_gap(self.trial, [pushed, pulled], self.function.values, self.largest_result) + self.residue
         if (gap := abs(pushed.value - pulled.value)) <= allowed:
             return self.trial.evidence.record(abs(pulled.value) > allowed, gap / allowed)
-        for half in (group[: len(group) // 2], group[len(group) // 2 :]) if group[1:] else ():
-            self._require_along(half)
+        if len(group) > 1:
+            middle = len(group) // 2
+            self._require_along(group[:middle])
+            self._require_along(group[middle:])
         name = listed((self.function.variables[variable] for variable in group), 3)
         raise CheckFailed(
             f"the slope along a random direction in {name} differs: "
@@ -262,9 +264,9 @@ def _require_forward_twice(trial: Trial, outer: BackwardFunction, reverse_twice:
     with WorkAround(FORWARD_TWICE_BUGS) as workaround:
         is_torchs_bug = abs(forward_twice() - wanted) <= allowed and workaround.lines
     if not is_torchs_bug:
-        # Only torch's own derivatives take part, so this is the module's doing or a further bug of torch's.
         text = f"jacfwd(jacfwd(f)) is wrong: a second derivative is {values}"
-        return trial.fail_unless_lenient(CheckFailed(text, kind=Kind.WRONG_GRADIENT))
+        hint = "only torch's own derivatives take part, so this is probably a bug of torch's"
+        return trial.fail_unless_lenient(CheckFailed(f"{text}; {hint}", kind=Kind.WRONG_GRADIENT))
     text = f"jacfwd(jacfwd(f)) is wrong, by a fault of one of torch's own operations: a second derivative is {values}"
     if trial.entry.supports_forward_ad:
         raise CheckFailed(text, *(bug.description for bug in workaround.lines), kind=Kind.WRONG_GRADIENT)

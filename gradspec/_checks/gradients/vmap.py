@@ -133,11 +133,10 @@ def _other_batches(batch: _Batch, outputs: list[Tensor]) -> Iterator[tuple[str, 
     inputs = range(len(function.inputs))
     weights = range(len(inputs), len(function.values))
     yield "a batch along the last axis", functools.partial(batch.require_batched_call, axis=-1)
-    for variable in inputs if len(inputs) > 1 else ():
-        yield (
-            f"a batch of {function.variables[variable]} alone",
-            _Batch(batch.trial, function, [variable], outputs).require_batched_call,
-        )
+    if len(inputs) > 1:
+        for variable in inputs:
+            alone = _Batch(batch.trial, function, [variable], outputs)
+            yield f"a batch of {function.variables[variable]} alone", alone.require_batched_call
     if inputs and weights:
         yield "stacked weights", _Batch(batch.trial, function, weights, outputs).require_batched_call
 
@@ -160,9 +159,10 @@ def _require_batches(trial: Trial, function: ModuleFunction, outputs: list[Tenso
         parts["batched cotangents"] = batch.require_batched_cotangents
         parts["per-sample gradients"] = batch.require_per_sample_gradients
     refusals = [_refusal_of(name, part) for name, part in parts.items()]
-    for name, other in () if refusals[0] else _other_batches(batch, outputs):
-        if refusal := _refusal_of(name, other):
-            trial.waive("vmap_axis_rejected", str(refusal))
+    if refusals[0] is None:  # The other ways to batch it are tried only if the usual one is supported.
+        for name, other in _other_batches(batch, outputs):
+            if refusal := _refusal_of(name, other):
+                trial.waive("vmap_axis_rejected", str(refusal))
     for refusal in filter(None, refusals):
         raise refusal
 

@@ -101,8 +101,9 @@ class _Compiler:
             raise Unsupported(f"right at the sample's sizes, but with dynamic axes {refusal}") from refusal.__cause__
         if all(axis.size > 1 for axis in axes):
             pair.steps(*steps)
-        for size in _OTHER_SIZES if axes else ():
-            pair.step(Step(f"at size {size}"), resized_apart(trial.call, axes, size))
+        if axes:
+            for size in _OTHER_SIZES:
+                pair.step(Step(f"at size {size}"), resized_apart(trial.call, axes, size))
 
 
 def _as_capture(backend: dynamo.Backend) -> Callable[..., Any]:

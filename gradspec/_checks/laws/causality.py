@@ -170,7 +170,8 @@ class _Causality:
             reason = f"{self.name!r} holds one value only, so the future was cut off but not changed"
             trial.waive("constant_input", reason, tensors=[f"input {self.name!r}"])
         forward = trial.varied(FORWARD_ONLY)
-        for kept in cuts if self.sequences.replacements else ():
+        cuts_to_change = cuts if self.sequences.replacements else []
+        for kept in cuts_to_change:
             future = torch.arange(self.length) >= kept
             change = functools.partial(self.sequences.with_other_positions, changed=future)
             with within(f"when positions {kept} and later of {self.name!r} change"):

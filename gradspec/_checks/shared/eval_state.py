@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from gradspec._backends.modes import FunctionMode
+from gradspec._checks.shared.inputs import written_buffers
 from gradspec._core.dtypes import is_inexact
 from gradspec._core.errors import CheckFailed, listed
 from gradspec._core.user_code import users_line
@@ -71,6 +72,14 @@ def _are_statistics_for_eval(trial: Trial, names: list[str]) -> bool:
         return usual is None or shifted is None or difference(shifted, usual.only(OUTPUT), Fixed()) is not None
 
     return reads_them(trial.varied(EVAL_MODE)) and not reads_them(trial.varied(_TRAIN_MODE))
+
+
+def keeps_running_statistics(trial: Trial) -> bool:
+    """Whether a call in train mode updates buffers that only eval mode reads, as a batch norm does."""
+    training = trial.varied(_TRAIN_MODE)
+    seen = training.attempt(FORWARD_ONLY)
+    written = [] if seen is None else written_buffers(training.module, seen)
+    return bool(written) and _are_statistics_for_eval(trial, written)
 
 
 def _moving_state(trial: Trial) -> str:

@@ -24,17 +24,33 @@ def writes_to_first_argument(name: str) -> bool:
     return name in _IN_PLACE_OPERATORS or (name.endswith("_") and not name.endswith("__"))
 
 
-class DetachUnderNoGrad(FunctionMode):
+class FollowNoGrad(FunctionMode):
+    """A base for modes that name the `no_grad` block in which an operation runs."""
+
+    _opening_line = ""
+
+    def notice(self, name: str, args: Any) -> None:
+        """Call it for each torch function, before that runs."""
+        if name == "_set_grad_enabled" and torch.is_grad_enabled() and args and not args[0]:
+            self._opening_line = users_line()
+
+    def line_of_no_grad(self) -> str:
+        """Returns the user's line that turned gradients off. For a decorated forward, it is the running line."""
+        return self._opening_line or users_line()
+
+
+class DetachUnderNoGrad(FollowNoGrad):
     """Detaches the arguments of each operation that runs under `no_grad`, if `has_derivative` holds for them."""
 
     def __init__(self, has_derivative: Callable[[Tensor], bool]) -> None:
         super().__init__()
         self._has_derivative = has_derivative
-        #: The user's line at which the first tensor was detached, or None if none was.
+        #: The line of the block in which the first tensor was detached, or None if none was.
         self.source: str | None = None
 
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name = getattr(func, "__name__", "")
+        self.notice(name, args)
         if torch.is_grad_enabled() or is_in_function_forward() or name in READ_NO_VALUES:
             return func(*args, **(kwargs or {}))
         detached, keywords = trees.map_tensors(self._detached, (args, kwargs or {}))
@@ -45,5 +61,5 @@ class DetachUnderNoGrad(FunctionMode):
         if not is_inexact(tensor.dtype) or not self._has_derivative(tensor):
             return tensor
         if self.source is None:
-            self.source = users_line()
+            self.source = self.line_of_no_grad()
         return tensor.detach()

@@ -92,10 +92,10 @@ def require_declared_references(trial: Trial, function: ModuleFunction) -> bool:
             for output in outputs
         }
         found = forward.pull([cotangents.get(output) for output in range(len(forward.outputs))])
-        got = [
-            torch.zeros_like(function.values[variable]) if (gradient := found[variable]) is None else gradient
-            for variable in variables
-        ]
+        got = []
+        for variable in variables:
+            gradient = found[variable]
+            got.append(torch.zeros_like(function.values[variable]) if gradient is None else gradient)
         function.restart()
         with entry_code("the reference of a CustomGradient"):
             reference = functools.partial(declared.reference, function.module, _alone(list(cotangents.values())))

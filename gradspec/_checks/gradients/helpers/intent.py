@@ -17,6 +17,7 @@ from torch import Tensor, nn
 from gradspec._backends.autograd import graph_leaves
 from gradspec._checks.gradients.helpers.estimators import find_estimators, holding_estimators
 from gradspec._checks.gradients.helpers.stop_gradients import WRITE, Constants, HoldStops, Stop
+from gradspec._checks.shared.eval_state import keeps_running_statistics
 from gradspec._checks.shared.leniency import report_explained
 from gradspec._checks.shared.obstacles import LOST_GRADIENT
 from gradspec._core import tolerances
@@ -37,6 +38,10 @@ _MOST_STOPS_NAMED = 3
 # To see whether something affects the outputs, values move by this share: above the rounding of float32, and small
 # enough to stay in most domains.
 _PROBE_STEP = 1e-3
+# An input this many times as large changes a normalisation's output by far less than the share below, and a linear
+# map's by far more.
+_SCALE_PROBE = 2.0
+_INVARIANCE_BOUND = 0.05
 
 
 class _HeldFunction:
@@ -108,6 +113,23 @@ class _HeldFunction:
                 stops.append(stop)
         return stops
 
+    def is_normalisation_cut_by(self, stop: Stop) -> bool:
+        """Whether the outputs ignore the scale of the first input, and stop doing so once this stop is constant."""
+        if not self.function.inputs:
+            return False
+        first, *others = self.function.values
+        scaled = [_SCALE_PROBE * first, *others]
+        return self._is_as_at_sample(self.outputs_at(scaled)) and not self._is_as_at_sample(
+            self.outputs_at(scaled, [stop])
+        )
+
+    def _is_as_at_sample(self, outputs: Sequence[Tensor] | None) -> bool:
+        """Whether the outputs are roughly the sample's. A normalisation's epsilon keeps them from being equal."""
+        if outputs is None or [output.shape for output in outputs] != [output.shape for output in self.outputs]:
+            return False
+        pairs = zip(outputs, self.outputs, strict=True)
+        return all((one - other).norm() <= _INVARIANCE_BOUND * other.norm() for one, other in pairs)
+
     def parameters_that_never_train(self) -> list[str]:
         """Returns the parameters that affect the outputs and get no gradient, unless they are frozen on purpose."""
         names = []
@@ -156,6 +178,12 @@ def _require_no_lost_gradient(trial: Trial, held: _HeldFunction, stops: list[Sto
         if held.mode.leaves_torch:  # NumPy forces that detach() on its callers, so it shows no intent.
             raise _as_bug(failure, f"the output is rebuilt from plain numbers, after {stops[0]}", stops[0])
         return  # The whole module is for inference.
+    # Code that normalises its input by detached statistics mostly means to. A batch norm never does: its backward needs
+    # their gradient, and the stop was meant for the update of the running statistics alone.
+    if trial.training and keeps_running_statistics(trial):
+        for stop in filter(held.is_normalisation_cut_by, stops[:_MOST_STOPS_TRIED]):
+            explanation = f"it normalises by the batch's statistics, but {stop} cuts them off from the gradient"
+            raise _as_bug(failure, explanation, stop, f"{LOST_GRADIENT} {stop}")
     names = held.parameters_that_never_train()
     if names and not trial.training:  # Eval mode need not train them, but a declaration would cover train mode too.
         failure.suggestion = ""

@@ -22,7 +22,9 @@ def explaining_in_parts(check: CheckFunction, prove_at: Callable[[Trial, bool], 
         return prove_at(trial, True)
     except ClearGap:
         pass
-    for part, _ in parts_of(trial) if declared.leaves_submodules_checkable(trial) else ():
+    if not declared.leaves_submodules_checkable(trial):
+        return prove_at(trial, False)
+    for part, _ in parts_of(trial):
         failure = failure_of(part, check)
         is_wrong_gradient = failure is not None and failure.kind in (Kind.WRONG_GRADIENT, Kind.MISSING_GRADIENT)
         if failure is None or not is_wrong_gradient or failure.suggestion:  # A declaration names the whole's tensors.

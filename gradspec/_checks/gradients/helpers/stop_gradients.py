@@ -16,8 +16,7 @@ import torch
 from torch import Tensor, nn
 
 from gradspec._backends.autograd import is_in_function_forward, node_name, source_leaves
-from gradspec._backends.modes import FunctionMode
-from gradspec._checks.shared.no_grad import READ_NO_VALUES, writes_to_first_argument
+from gradspec._checks.shared.no_grad import READ_NO_VALUES, FollowNoGrad, writes_to_first_argument
 from gradspec._core.dtypes import is_inexact
 from gradspec._core.tensors import is_plain
 from gradspec._core.user_code import users_line
@@ -82,7 +81,7 @@ def _is_difference(tensor: Tensor) -> bool:
     return node_name(tensor.grad_fn).startswith(("Sub", "Rsub"))
 
 
-class HoldStops(FunctionMode):
+class HoldStops(FollowNoGrad):
     """Surrounds forward, and passes each value that is hidden from autograd through `constants`."""
 
     def __init__(self, constants: Constants) -> None:
@@ -139,6 +138,7 @@ class HoldStops(FunctionMode):
         if is_in_function_forward():  # Its own backward answers for all that happens in there.
             return func(*args, **kwargs)
         name = getattr(func, "__name__", "")
+        self.notice(name, args)
         if name in ("__get__", "__set__") and getattr(func.__self__, "__name__", "") == "data":  # type: ignore[attr-defined]
             name = {"__get__": "read data", "__set__": "assign data"}[name]
         if name in _TO_NEW_LEAF and args:
@@ -240,7 +240,7 @@ class HoldStops(FunctionMode):
             return type(value)(map(self._without_grad, value))
         if not _is_differentiable(value):
             return value
-        _, constant = self._held("no_grad", value)
+        constant = self._constants.value_for(Stop("no_grad", self.line_of_no_grad()), value, value.requires_grad)
         return value if constant is None else constant
 
     def _keywords_without_grad(self, kwargs: dict[str, Any]) -> dict[str, Any]:

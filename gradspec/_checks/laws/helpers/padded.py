@@ -141,8 +141,9 @@ def free_padding(trial: Trial) -> Variant:
         return PLAIN
 
     def masks_result(result: Any, call: FunctionInput) -> Any:
-        is_like_sample = len(call_tensors(call)) == len(call_tensors(trial.call))
-        for without_free_outputs in found if is_like_sample else ():
+        if len(call_tensors(call)) != len(call_tensors(trial.call)):  # The mask's position is not known in it.
+            return result
+        for without_free_outputs in found:
             result = without_free_outputs(result, call)
         return result
 
