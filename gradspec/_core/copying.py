@@ -194,7 +194,7 @@ class _Memo(dict[int, Any]):
             elif not _is_copyable(value):
                 self[key] = value
 
-    def get(self, key: int, default: Any = None) -> Any:  # type: ignore[override]
+    def get(self, key: int, default: Any = None) -> Any:
         if key in self._to_rebuild and key not in self:
             self[key] = self._rebuilt(self._to_rebuild[key])
         return super().get(key, default)
@@ -270,4 +270,4 @@ def independent_copy(value: Value) -> Value:
     memo = _Memo(value)
     copied = memo.copy_of(value)
     memo.copy_gradient_hooks()
-    return copied  # type: ignore[no-any-return]
+    return copied

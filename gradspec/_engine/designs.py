@@ -57,7 +57,7 @@ class _Description:
         if isinstance(value, type):
             return _Identity(value)
         if isinstance(value, ATOMS):
-            return type(value), repr(value)
+            return type(value).__name__, repr(value)
         if isinstance(value, tuple):
             return tuple(self.of(item, depth + 1) for item in value)
         if id(value) in self._met:

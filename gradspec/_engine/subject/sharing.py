@@ -45,7 +45,7 @@ class SampleFacts:
         if name not in self._facts:
             self._facts[name] = find()
             self.size_in_bytes += _bytes_in(self._facts[name])
-        return self._facts[name]  # type: ignore[no-any-return]
+        return self._facts[name]
 
 
 #: The most recently used record comes last.

@@ -62,9 +62,10 @@ def _constructor_for(case: Case, weights: Weights) -> Constructor:
     )
 
 
-def _copies_users_instance(case: Case) -> bool:
-    """Whether the case's modules are copies of one that the user holds."""
-    return isinstance(case.entry.module_cls, CopyOf) and not case.is_internal_copy
+def _users_instance(case: Case) -> nn.Module | None:
+    """Returns the user's own module, if the case's modules are copies of one."""
+    maker = case.entry.module_cls
+    return maker.module if isinstance(maker, CopyOf) and not case.is_internal_copy else None
 
 
 class _Scout:
@@ -110,8 +111,9 @@ class _Scout:
         work = CountWork()
         if (self._weights.count or 0) >= LARGE:
             variant |= under(lambda: work)
-        if _copies_users_instance(self._case):
-            protection = ProtectOriginal(self._case.entry.module_cls.module)
+        instance = _users_instance(self._case)
+        if instance is not None:
+            protection = ProtectOriginal(instance)
             variant |= under(lambda: protection)
         with contextlib.suppress(CheckFailed):  # The check itself will report that.
             module = move(self._case, self.new_module())
@@ -129,10 +131,6 @@ class Subject:
         self.constructor = _constructor_for(case, weights)
         #: Has the signature of forward. It is known once a module has been built.
         self.signature: Callable[..., Any] | None = None
-
-    def known(self, name: str, find: Callable[[], Any]) -> Any:
-        """Returns `find()`, which for an instance is computed once for all checks."""
-        return self.weights.facts.get(name, find) if self.constructor.is_instance else find()
 
     def _require_memory(self, module: nn.Module) -> None:
         """Raises NoResult if the case does not fit in memory. It looks once for each width that a check goes up to."""
@@ -200,7 +198,7 @@ class Subject:
         """Returns a new module under the variant. Each `number` gives other weights, and only 0 gets them perturbed."""
         if self.constructor.is_instance:
             self._require_memory(self.constructor.maker.module)  # Its size is known before anything is copied.
-        if _copies_users_instance(self._case):
+        if _users_instance(self._case) is not None:
             self._first_call()  # It must not reach the user's own.
         module = self.constructor.build(number, **overrides)
         self._require_memory(module)
