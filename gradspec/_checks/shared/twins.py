@@ -168,7 +168,9 @@ class TwinOf:
         self._last_state = {
             name: weights[name].clone() if name in self._buffers else weights[name] for name in self._places
         }
-        return torch.func.functional_call(self.twin, self._last_state, call.args, call.kwargs, tie_weights=False)
+        # The step has chosen kernels for the module, and the twin may need others.
+        with self.trial.device.kernels_for(self.twin):
+            return torch.func.functional_call(self.twin, self._last_state, call.args, call.kwargs, tie_weights=False)
 
     def _labelled_buffers(self, state: Mapping[str, Tensor]) -> dict[str, Tensor]:
         return {f"buffer '{name}'": state[name] for name in self._buffers}
