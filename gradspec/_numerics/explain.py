@@ -21,6 +21,7 @@ from gradspec._core.tensors import as_real_vector, from_real_vector, index_label
 from gradspec._numerics.point import Point, Projection
 from gradspec._numerics.slope_test import Agreement, SlopeTest
 
+DECLARATION_HINT = " (if that is on purpose, declare a CustomGradient)"
 # In a tensor up to this size, each element is measured. That costs two evaluations for each.
 _MOST_ELEMENTS_TRIED = 48
 # The error map of a larger tensor has a cell for each of this many runs of elements.
@@ -199,7 +200,7 @@ def _pattern(point: Point, projection: Projection, variable: int, test: SlopeTes
     slopes = along(claimed)
     allowed = _PATTERN_FIT * (slopes - measured).norm()
     if measured.norm() <= allowed:
-        text = "the true gradient is zero here (if that is on purpose, declare a CustomGradient)"
+        text = f"the true gradient is zero here{DECLARATION_HINT}"
         return _Pattern(text, may_be_intended=True)
     factor = (slopes @ measured / (measured @ measured)).item()
     if (slopes - factor * measured).norm() <= min(allowed, _FACTOR_FIT * slopes.norm()):

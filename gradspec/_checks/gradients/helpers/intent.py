@@ -30,6 +30,7 @@ from gradspec._core.tensors import largest
 from gradspec._engine import ModuleFunction, Trial
 from gradspec._engine.variants.variant import Variant, under
 from gradspec._numerics.engine import Proof, examine
+from gradspec._numerics.explain import DECLARATION_HINT
 from gradspec._numerics.point import Point
 
 # Each costs an evaluation. Beyond that many, a stop is taken to matter without trying it.
@@ -38,9 +39,9 @@ _MOST_STOPS_NAMED = 3
 # To see whether something affects the outputs, values move by this share: above the rounding of float32, and small
 # enough to stay in most domains.
 _PROBE_STEP = 1e-3
-# An input this many times as large changes a normalisation's output by far less than the share below, and a linear
-# map's by far more.
-_SCALE_PROBE = 2.0
+# These multiples of an input are large enough for a normalisation's epsilon not to matter. Between them, its output
+# changes by far less than the share below, and that of a linear map by half.
+_SCALE_PROBES = (100.0, 200.0)
 _INVARIANCE_BOUND = 0.05
 
 
@@ -115,20 +116,18 @@ class _HeldFunction:
 
     def is_normalisation_cut_by(self, stop: Stop) -> bool:
         """Whether the outputs ignore the scale of the first input, and stop doing so once this stop is constant."""
-        if not self.function.inputs:
-            return False
-        first, *others = self.function.values
-        scaled = [_SCALE_PROBE * first, *others]
-        return self._is_as_at_sample(self.outputs_at(scaled)) and not self._is_as_at_sample(
-            self.outputs_at(scaled, [stop])
-        )
+        return bool(self.function.inputs) and self._ignores_scale(()) and not self._ignores_scale([stop])
 
-    def _is_as_at_sample(self, outputs: Sequence[Tensor] | None) -> bool:
-        """Whether the outputs are roughly the sample's. A normalisation's epsilon keeps them from being equal."""
-        if outputs is None or [output.shape for output in outputs] != [output.shape for output in self.outputs]:
+    def _ignores_scale(self, stops: Collection[Stop]) -> bool:
+        """Whether the outputs are about the same for two large multiples of the first input."""
+        first, *others = self.function.values
+        smaller, larger = (self.outputs_at([factor * first, *others], stops) for factor in _SCALE_PROBES)
+        if smaller is None or larger is None:
             return False
-        pairs = zip(outputs, self.outputs, strict=True)
-        return all((one - other).norm() <= _INVARIANCE_BOUND * other.norm() for one, other in pairs)
+        for one, other in zip(smaller, larger, strict=False):
+            if one.shape != other.shape or not (one - other).norm() <= _INVARIANCE_BOUND * other.norm():
+                return False
+        return True
 
     def parameters_that_never_train(self) -> list[str]:
         """Returns the parameters that affect the outputs and get no gradient, unless they are frozen on purpose."""
@@ -158,6 +157,7 @@ def _are_close(first: Sequence[Tensor] | None, second: Sequence[Tensor] | None) 
 def _as_bug(failure: CheckFailed, explanation: str = "", stop: Stop | None = None, cause: str = "") -> CheckFailed:
     """Takes away the hint that would silence the failure, and adds what is known of its cause."""
     failure.suggestion = ""
+    failure.details = [line.removesuffix(DECLARATION_HINT) for line in failure.details]
     failure.cause = cause
     if explanation:
         failure.details.append(explanation)
