@@ -27,11 +27,13 @@ def test_dropout_and_batch_norm_need_no_flag():
 
 
 def only_single_in_backward(cotangent, x):
-    return cotangent @ torch.eye(5)
+    return cotangent @ torch.eye(5, device=cotangent.device)
 
 
 @pytest.mark.parametrize(
-    "mix", [lambda x: x @ torch.eye(5), custom(torch.clone, only_single_in_backward)], ids=["forward", "backward"]
+    "mix",
+    [lambda x: x @ torch.eye(5, device=x.device), custom(torch.clone, only_single_in_backward)],
+    ids=["forward", "backward"],
 )
 def test_a_lack_of_float64_is_one_finding_and_hides_no_gradient(mix):
     options = {"dtypes": gradspec.floating_types(), "supports_gradgrad": False}
