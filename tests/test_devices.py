@@ -1,5 +1,6 @@
 import importlib.util
 import shutil
+import sys
 
 import numpy as np
 import pytest
@@ -24,6 +25,7 @@ from torch import nn
 import gradspec
 from gradspec import Report, UsageError
 from gradspec._backends.accelerators import Cuda
+from gradspec._workers import limits
 
 EXAMPLE = ROOT / "examples/lazy_backend"
 needs_lazy = pytest.mark.skipif(
@@ -194,3 +196,53 @@ def test_with_the_memory_the_last_rows_of_a_dense_input_are_compared(accelerator
     monkeypatch.setattr("gradspec._checks.thorough.large_offsets._LIMIT", 2**16)
     device = accelerator(free_memory=lambda self: free)
     expect(status, Apply, "large_offsets", init=counts_in_16_bits, batch_dim=0, device=device)
+
+
+@pytest.mark.skipif(
+    torch.version.cuda is None or sys.platform != "linux", reason="needs a CUDA build of torch, and fork"
+)
+def test_a_fork_can_use_cuda_after_the_compilers_are_imported():
+    program = """
+import os, torch
+from gradspec._backends.dynamo import preload
+preload()
+if not os.fork():
+    os._exit(torch.cuda._is_in_bad_fork())
+print(os.wait()[1])
+"""
+    assert python("-c", program).stdout == "0\n"
+
+
+def test_tf32_is_off_for_triton_and_under_torchs_global_switch():
+    program = """
+import os, torch
+from gradspec._backends.accelerators import without_tf32
+torch.backends.fp32_precision = "tf32"
+with without_tf32():
+    print(torch.backends.cudnn.conv.fp32_precision, os.environ["TRITON_F32_DEFAULT"])
+print(torch.backends.cudnn.conv.fp32_precision, os.environ.get("TRITON_F32_DEFAULT"))
+"""
+    assert python("-c", program).stdout.split() == ["ieee", "ieee", "tf32", "None"]
+
+
+@pytest.mark.parametrize(
+    ("membership", "files"),
+    [
+        ("0::/jobs/7", {"jobs/7/memory.max": "max", "jobs/memory.max": "4096", "jobs/cpu.max": "50000 100000"}),
+        (
+            "4:memory:/jobs/7\n3:cpu,cpuacct:/jobs",
+            {
+                "memory/jobs/7/memory.limit_in_bytes": "4096",
+                "cpu/jobs/cpu.cfs_quota_us": "50000",
+                "cpu/jobs/cpu.cfs_period_us": "100000",
+            },
+        ),
+    ],
+)
+def test_nested_limits_of_both_cgroup_versions_are_read(membership, files, tmp_path, monkeypatch):
+    for name, text in {"memberships": membership, **files}.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text)
+    monkeypatch.setattr(limits, "_MEMBERSHIPS", tmp_path / "memberships")
+    monkeypatch.setattr(limits, "_HIERARCHY", tmp_path)
+    assert (limits.memory_limit(), limits.usable_cores()) == (4096, 1)

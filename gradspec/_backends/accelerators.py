@@ -25,7 +25,7 @@ def _tf32_settings() -> list[tuple[Callable[[Any], object], Any, Any]]:
     torch has an older and a newer set of switches. Where the newer one has been used, reading an older one raises. The
     older cuDNN switch only makes convolutions inherit the newer global one, so it cannot turn that off.
     """
-    newer = [
+    newer: list[tuple[Callable[[Any], object], Any, Any]] = [
         (
             functools.partial(torch._C._set_fp32_precision_setter, "cuda", operation),
             torch._C._get_fp32_precision_getter("cuda", operation),

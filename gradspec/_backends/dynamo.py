@@ -81,8 +81,12 @@ def require_working_inductor(place: torch.device) -> None:
 
 def preload() -> None:
     """Import the compilers without starting CUDA's driver, so that a fork of this process can still use the GPU."""
-    # On torch 2.9 and 2.10 these imports ask whether CUDA is available. With this variable, NVML answers that.
-    with setting_variable("PYTORCH_NVML_BASED_CUDA_CHECK", "1"):
+    # Asking whether CUDA is available starts the driver. On torch 2.9 and 2.10 Inductor asks when it is imported, to
+    # choose the timer for autotuning, so that choice is made for it. Any other question goes to NVML where it can.
+    with (
+        setting_variable("TORCHINDUCTOR_USE_EXPERIMENTAL_BENCHMARKER", "0"),
+        setting_variable("PYTORCH_NVML_BASED_CUDA_CHECK", "1"),
+    ):
         for name in LOADED_LATE:
             with contextlib.suppress(ImportError):  # Releases differ.
                 importlib.import_module(name)

@@ -164,7 +164,7 @@ class Xla(Device):
             if torch._is_functional_tensor(tensor):
                 torch._sync(tensor)  # A view learns of writes to its base only here.
         done = iter(self._xla._XLAC._xla_get_cpu_tensors(pending))
-        copies = []
+        copies: list[Tensor] = []
         for tensor in tensors:
             was_pending = tensor.device.type == "xla" and is_plain(tensor)
             copies += [next(done).clone()] if was_pending else super().fetch([tensor])

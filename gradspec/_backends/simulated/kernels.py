@@ -158,7 +158,7 @@ def _view(name: str, /, *args: Any, **kwargs: Any) -> Any:
     return _operator(name).redispatch(memory.CPU_KEYS, *args, **kwargs)
 
 
-def _set(tensor: Tensor, source: Any = None, offset: int = 0, shape: Any = None, strides: Any = ()) -> Tensor:
+def _set(tensor: Tensor, source: Any = None, offset: Any = 0, shape: Any = None, strides: Any = ()) -> Tensor:
     """All overloads of `set_`."""
     with as_a_kernel():
         if source is None:

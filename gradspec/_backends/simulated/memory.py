@@ -26,20 +26,20 @@ def is_simulated(value: Any) -> bool:
 
 def device_storage(memory: UntypedStorage) -> UntypedStorage:
     """Return a storage on the device that shares the memory of a CPU storage, and keeps it alive."""
-    storage = torch._C._construct_storage_from_data_pointer(memory.data_ptr(), place(), memory.nbytes())
+    storage: Any = torch._C._construct_storage_from_data_pointer(memory.data_ptr(), place(), memory.nbytes())
     vars(storage)["memory"] = memory
     return storage
 
 
 def cpu_storage(storage: UntypedStorage) -> UntypedStorage:
     """Return the CPU storage behind a storage on the device."""
-    memory = vars(storage).get("memory")
+    memory: Any = vars(storage).get("memory")
     if memory is None:  # torch's C++ code made this alias, and its owner keeps the memory alive.
-        return torch._C._construct_storage_from_data_pointer(storage.data_ptr(), CPU, storage.nbytes())
+        memory = torch._C._construct_storage_from_data_pointer(storage.data_ptr(), CPU, storage.nbytes())
     return memory
 
 
-def set_storage(tensor: Tensor, storage: UntypedStorage, offset: int, shape: Any, strides: Any) -> Tensor:
+def set_storage(tensor: Tensor, storage: UntypedStorage, offset: Any, shape: Any, strides: Any) -> Tensor:
     """Make the tensor a view of the storage, without going through a kernel of the device."""
     return _SET_STORAGE.redispatch(CPU_KEYS, tensor, storage, offset, shape, strides)
 
@@ -63,7 +63,7 @@ def as_simulated(tensor: Tensor) -> Tensor:
     """Return a tensor on the device that shares the memory of a CPU tensor."""
     if tensor.layout is not torch.strided or tensor.is_nested or tensor.is_quantized:
         raise NotImplementedError("the simulated device has no sparse, nested or quantized tensors")
-    blank = torch._C._acc.create_empty_tensor((0,), tensor.dtype)  # type: ignore[attr-defined]
+    blank = torch._C._acc.create_empty_tensor((0,), tensor.dtype)
     return _view_like(tensor, blank, device_storage(tensor.untyped_storage()))
 
 

@@ -155,7 +155,7 @@ def _require_reset_fills(module: nn.Module, ordinary: nn.Module, given: set[str]
     # Sublayers come first, as in construction, so that a parent may compute its tensors from theirs.
     with must_work("reset_parameters after to_empty"), torch.no_grad():
         for layer in reversed(layers.values()):
-            layer.reset_parameters()  # type: ignore[operator]
+            layer.reset_parameters()
     expected = registered_tensors(ordinary)
     for prefix, layer in checked.items():
         tensors = {name: tensor for name, tensor in _own_tensors(prefix, layer).items() if name not in given}
@@ -178,7 +178,7 @@ def _parameters_on_meta() -> Iterator[None]:
     def to_meta(_module: nn.Module, _name: str, parameter: nn.Parameter) -> nn.Parameter:
         return parameter if parameter.is_meta else nn.Parameter(parameter.to("meta"), parameter.requires_grad)
 
-    with nn.modules.module.register_module_parameter_registration_hook(to_meta):
+    with nn.modules.module.register_module_parameter_registration_hook(to_meta):  # type: ignore[arg-type]
         yield
 
 
