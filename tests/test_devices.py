@@ -109,7 +109,7 @@ def test_an_assertion_that_shows_late_fails_its_own_case_and_spoils_the_device(a
 
     device = accelerator(asserts_asynchronously=True, sync=sync)
     passes(nn.Tanh, "grad", device=device)
-    fails(lambda: Apply(asserting), "grad", cause, device=device, kind="exception")
+    fails(lambda: Apply(asserting), "grad", cause, device=device, kind="exception", train_and_eval_differ=False)
     assert results(nn.Tanh, "grad", device=device)[0].status not in ("passed", "failed")
 
 

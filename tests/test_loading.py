@@ -165,6 +165,15 @@ class HasSpareWeight(nn.Linear):
         return x @ self.weight.T
 
 
+class MaySkipItsLayer(nn.Linear):
+    def forward(self, x, skips=False):
+        return x.sin() if skips else super().forward(x)
+
+
+def test_a_parameter_that_a_flag_of_forward_skips_is_not_unused():
+    passes(MaySkipItsLayer, "registration", init=(5, 2), inputs=(torch.randn(3, 5), True))
+
+
 class CallsItsArgument(nn.Module):
     def forward(self, x, layer):
         return layer(x)

@@ -110,9 +110,20 @@ def _require_registered_leaves(trial: Trial, module: nn.Module) -> Observation:
     return seen
 
 
+def _with_a_flag_flipped(call: FunctionInput) -> Iterator[FunctionInput]:
+    """Yield the call with each boolean argument flipped in turn. A flag such as `pre_logits` skips layers."""
+    for position, value in enumerate(call.args):
+        if isinstance(value, bool):
+            yield FunctionInput(*call.args[:position], not value, *call.args[position + 1 :], **call.kwargs)
+    for name, value in call.kwargs.items():
+        if isinstance(value, bool):
+            yield FunctionInput(*call.args, **call.kwargs | {name: not value})
+
+
 def _missing_in_other_runs(trial: Trial, module: nn.Module) -> Iterator[set[str]]:
-    """Yield the names that get no gradient in each mode, for the entry's other calls, and under other seeds."""
-    runs = [(call, 0) for call in (trial.call, *sibling_calls(trial.case))]
+    """Yield the names that get no gradient in each mode, for other calls and flags, and under other seeds."""
+    calls = [trial.call, *sibling_calls(trial.case), *_with_a_flag_flipped(trial.call)]
+    runs = [(call, 0) for call in calls]
     runs += [(trial.call, seed) for seed in range(1, _SEEDS_FOR_RANDOM_PATHS)]
     for training in (True, False):
         module.train(training)
