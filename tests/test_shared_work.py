@@ -47,14 +47,14 @@ def test_old_facts_are_dropped_and_none_outlive_the_run(monkeypatch):
 
     class Counting(nn.LayerNorm):
         def forward(self, x):
-            counts.append(len(sharing._RECORDS))
+            counts.append(len(sharing._CACHE.records))
             return super().forward(x)
 
     monkeypatch.setattr(sharing, "_MOST_BYTES", 5000)
     samples = [ModuleInput(FunctionInput(256), FunctionInput(randn(2, 256)), f"s{index}") for index in range(6)]
     passes(Counting, "noncontiguous", samples=samples, train_and_eval_differ=False)
     assert max(counts) == 2  # Each holds 4,096 bytes.
-    assert not sharing._RECORDS
+    assert not sharing._CACHE.records
 
 
 def test_a_forward_that_always_raises_is_searched_once_and_with_plain_calls():

@@ -11,7 +11,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from gradspec._core.copying import gradient_hooks as gradient_hooks
 from gradspec._core.errors import must_work
 from gradspec._core.tensors import same_values
 from gradspec._core.trees import ATOMS, own_attributes

@@ -89,7 +89,7 @@ class _Scout:
         move(self._case, module)
 
         def probe(variant: Variant) -> Observation:
-            start = SavedState(module)
+            start = SavedState(module)  # Each time, since the search writes to the weights in between.
             try:
                 return step(self._case, module, variant | PROBING, module.forward, None)
             finally:
