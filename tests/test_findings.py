@@ -195,3 +195,26 @@ def test_json_lists_the_findings_and_stays_valid_while_results_are_appended(tmp_
     first, _ = json.loads(path.read_text())["findings"]
     assert (first["cases"], first["only_in_samples"]) == ([report.results[0].id], {"Affine": ["scale"]})
     assert first["place"]["line"] == report.results[0].place.line
+
+
+class DropsAndDetaches(nn.Linear):
+    def __init__(self):
+        super().__init__(3, 3)
+
+    def forward(self, x):
+        return nn.functional.dropout(x, 0.5) @ self.weight.data + self.bias
+
+
+def test_two_bugs_on_one_line_are_two_findings():
+    entry = ModuleInfo(DropsAndDetaches, inputs=randn(4, 3))
+    report = gradspec.run(entry, checks=["grad", "train_eval"], devices="cpu")
+    assert [finding.results[0].check for finding in report.findings] == ["grad", "train_eval"]
+
+
+def test_a_finding_names_the_setting_that_its_samples_share():
+    def sample(frozen, desc):
+        return ModuleInput(FunctionInput(frozen), FunctionInput(randn(2, 3)), desc)
+
+    samples = [sample("", "a=1"), sample("typo", "a=1, b=2, c=3"), sample("typo", "d=4, b=2, a=1")]
+    report = gradspec.run(ModuleInfo(Affine, samples=samples), checks="forward", devices="cpu")
+    assert report.findings[0].only_in_samples == {"Affine": ["b=2"]}

@@ -120,7 +120,8 @@ def _defect_clues(result: Result) -> Iterator[Hashable]:
         yield symptom, result.entry, place.submodule
         return
     if line := _source_line(result):
-        yield line
+        # One line can hold a wrong gradient and, apart from that, behave wrongly in eval mode.
+        yield line, result.check == "train_eval" and result.kind not in _WRONG_GRADIENTS
     yield symptom, result.entry, result.sample, place.submodule
     yield symptom, result.entry, place.submodule
     yield symptom, _wrong_module(result)
@@ -255,7 +256,24 @@ def _only_in_samples(results: list[Result], passed_samples: dict[Hashable, set[s
     for result in results:
         showing.setdefault(result.entry, {})[result.sample] = None
         passing.setdefault(result.entry, set()).update(passed_samples.get(_test_of(result), ()))
-    return {entry: list(samples) for entry, samples in showing.items() if passing[entry] - samples.keys()}
+    found = {}
+    for entry, samples in showing.items():
+        # What shows in the default sample needs no special setting, whichever others avoid it.
+        if (others := passing[entry] - samples.keys()) and "default" not in samples:
+            found[entry] = _shared_settings(list(samples), others) or list(samples)
+    return found
+
+
+def _shared_settings(failing: list[str], passing: set[str]) -> list[str]:
+    """Return the settings that all of these samples have and no passing one has, as one name.
+
+    A varied sample is named by its settings, as in "bias=False, mode='max'". The list is empty if none is shared.
+    """
+    harmless = {setting for sample in passing for setting in sample.split(", ")}
+    settings = [setting for setting in failing[0].split(", ") if "=" in setting or setting.startswith("with ")]
+    shared = [setting for setting in settings if all(setting in sample.split(", ") for sample in failing)]
+    suspects = [setting for setting in shared if setting not in harmless]
+    return [", ".join(suspects)] if suspects and len(failing) > 1 else []
 
 
 def findings_among(results: Iterable[Result], whole_run: Iterable[Result] = ()) -> list[Finding]:

@@ -112,7 +112,10 @@ def _probing_test(entry: ModuleInfo, device: str) -> Test:
     The CPU stands in for a lazy device, where each step would compile, and for one that needs a process of its own.
     """
     check = known_checks()["train_eval"]
-    if device_named(device).lazy or device_named(device).environment_for(check.name) is not None:
+    own = device_named(device)
+    # A device-side assert during the probe would end the whole run before any case could report it.
+    avoids_assert = own.asserts_asynchronously and bool(entry.supported_dtypes("cpu"))
+    if own.lazy or avoids_assert or own.environment_for(check.name) is not None:
         device = "cpu"
     offered = dtypes_on(device_named(device), entry.supported_dtypes(device), None)
     dtype = next(iter(check.chosen_dtypes(offered, False)), entry.dtypes[0])
