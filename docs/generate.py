@@ -1,4 +1,7 @@
-"""Writes checks.md from the checks' docstrings, and faults.md from the database: python docs/generate.py [FOLDER]"""
+"""Writes checks.md and faults.md: python docs/generate.py [FOLDER]
+
+checks.md comes from the checks' docstrings. faults.md comes from library_bugs.toml and from `modules_db.faults`.
+"""
 
 import itertools
 import re
@@ -7,95 +10,92 @@ import textwrap
 from pathlib import Path
 
 from gradspec._checks.registry import known_checks
+from gradspec._run.toml_files import read_toml
 from modules_db.faults import FAULTS
 from modules_db.faults.searched import SEARCHED_FAULTS
 
+DOCS = Path(__file__).parent
 NOTICE = "<!-- docs/generate.py writes this page. -->"
 WIDTH = 120
 
 CHECKS_HEAD = """# The checks
 
-`--check` and `checks=` take the name of a check or of a group. Every group runs by default, except `thorough`,
-`distributed`, `deploy` and `stored`. A check chooses among the entry's dtypes. With `--dtype` it runs in all that you
-name, unless it takes the widest or those below 64 bits: it then chooses among the named ones.
+Select checks with `--check` or `checks=`, by their own names or by the name of a group. `gradspec run` runs every group
+by default, except `thorough`, `distributed`, `deploy` and `stored`. `gradspec check TARGET` runs `values`, `gradients`,
+`contract`, `kernels` and `laws`.
 
-Each section says what a check proves and where it runs, a fault that it catches with the message, and what to do.
-`gradspec explain CHECK` prints the same. [Running](running.md#statuses) explains the statuses."""
+Each check chooses among the entry's dtypes, as its section says. With `--dtype`, it runs in all the dtypes that you
+name, unless it needs the widest one or those below 64 bits. It then chooses among the ones that you name.
+
+Each section says what the check verifies and where it runs. It also gives an example of a bug that the check catches,
+the message, and what to do. `gradspec explain CHECK` prints the same text. [Running checks](running.md#statuses)
+explains the statuses, and the [glossary](glossary.md) the terms."""
 
 GROUPS = {
     "jit": """\
-Each of these compares a captured module with eager, under the same random draws. It compares outputs, gradients and
-buffers, on repeated calls, on new input values and without gradients. TorchScript and export are compared at second
-order too. An exception at capture or on the first call is a refusal, and a different value is always a failure.
+Each of these checks compares a compiled or captured module with eager mode, using the same random numbers. It compares
+outputs, gradients and buffers, on repeated calls, on new input values and without gradients. TorchScript and export are
+also compared at second order. An exception during capture or the first call gives `unsupported`. A different value
+always fails.
 
-New values are a new draw of the sample or, for fixed tensors, a mix of their rows. So a frozen branch shows only if
-some draw flips it. A trace, an export and AOTAutograd freeze Python attributes, so eager's are reset before each call.
-Tensors go in and come out flat, so containers and keywords are never the reason for a refusal.""",
-    "thorough": "These run only when you ask for them: they are slow, or a correct module may fail them.",
-    "distributed": "These run on [two ranks](guides/ranks.md) if you ask for them; `parallel` also by default.",
-    "deploy": "These run only when you ask for them. They compare inference alone.",
+New input values come from generating the sample again or, for fixed tensors, from mixing their rows. A branch that was
+frozen during capture therefore shows only if some of these values would flip it. A trace, an export and AOTAutograd
+freeze Python attributes, so the eager module's attributes are reset before each call. Inputs and outputs are flattened
+to lists of tensors, so containers and keyword arguments never make a module `unsupported`.""",
+    "thorough": "These checks run only when you select them, because they are slow or a correct module may fail them.",
+    "distributed": """\
+These checks run on [two ranks](guides/ranks.md) when you select them. `parallel` also runs by default for an entry that
+declares it.""",
+    "deploy": "These checks run only when you select them. They compare inference, and no gradients.",
+    "stored": "This check runs when you pass [`--against`](guides/pull-requests.md).",
 }
 
-FAULTS_HEAD = """# Faults that the database exposes
+FAULTS_HEAD = """# Bugs that gradspec has found
 
-Each fault is a strict expected failure in `modules_db/faults/`, or a skip if it is a crash or depends on the processor.
-The rules were run on an x86-64 CPU, with torch 2.9 and torch_xla 2.9.0, and with torch 2.16. A release between them may
-have fixed a fault already, and its rule then fails as an unexpected pass. AOTInductor's packages were built with clang.
-
-"None found" means that a few searches in a stored index of GitHub's issues and pull requests gave no report of
-that fault. The index is not complete, so search again before you file one.
-
-To see a fault, run `gradspec run --no-rules` with the options in the last column. For most checks,
-`gradspec repro` then writes a script for the bug report."""
-
+This page lists bugs in released versions of model libraries, of torch and of torch_xla."""
 
 LIBRARIES_HEAD = """## In other libraries
 
-These came from `gradspec scan` and `benchmarks/triton_libraries.py`, on torch 2.14."""
-#: Each library, its fault, and what found it.
-LIBRARY_FAULTS = [
-    (
-        "torchvision 0.29",
-        "`ps_roi_pool`'s backward is wrong for some boxes, such as (0.3, 0.6, 3.4, 2.7) at a scale of 1.5",
-        "`grad`",
-    ),
-    (
-        "Liger 0.8",
-        "Cross entropy gives a wrong gradient, and no error, for logits that are not contiguous",
-        "`noncontiguous`",
-    ),
-    ("kornia 0.10", "Under `vmap` over the last axis, `RandomElasticTransform` returns two axes swapped", "`vmap`"),
-    (
-        "kornia 0.10",
-        "The mutual information losses floor each bin at the dtype's eps, which moves float32's fourth digit",
-        "`precision`",
-    ),
-    (
-        "timm 1.0",
-        "`SplitBatchNorm2d` ignores `dtype=`, and `RadixSoftmax` raises for channels-last inputs",
-        "`factory_kwargs`, `memory_format`",
-    ),
-    ("timm 1.0", "`GatherExcite` cannot be built with its defaults, nor can `MLDecoder` be called", "`scan`"),
-    (
-        "diffusers 0.44",
-        "`Attention` raises for transposed images, and a `ResnetBlock2D` with a FIR kernel cannot be pickled",
-        "`noncontiguous`, `pickle`",
-    ),
-]
+These bugs were found with torch 2.14 on the CPU, with generated entries or those of `benchmarks/triton_libraries.py`.
+The last column says whether a bug was reproduced in plain torch, without gradspec, or confirmed by reading the source.
+That each one is a bug is model-labelled, and has not been confirmed by the library's maintainers. Some of them, such as
+an ignored option or an exception for an unusual layout, are reported as [warnings](running.md#warnings)."""
+CONFIRMATIONS = {"plain torch": "In plain torch", "reading": "By reading"}
 
-SEARCH_HEAD = """## Found by search
+TORCH_HEAD = """## In torch and torch_xla
 
-No fixed sample shows these, so they have no rule. `gradspec explore modules_db.ranges` finds them."""
+The built-in database exposes these bugs. Each has a rule in `modules_db/faults/`: a strict expected failure, or a skip
+if the bug is a crash or depends on the processor. The rules were run on an x86-64 CPU, with torch 2.9 and torch_xla
+2.9.0, and with torch 2.16. If a release between those has fixed a bug, its rule fails there as an unexpected pass.
+AOTInductor's packages were built with clang.
+
+"None found" means that a few searches in a stored index of GitHub's issues and pull requests gave no report of the bug.
+That index is not complete, so search again before you file one.
+
+To see a bug, run `gradspec run --no-rules` with the options in the last column. `gradspec repro` then writes a script
+for a bug report."""
+
+SEARCH_HEAD = """### Found by search
+
+No fixed sample shows these bugs, so they have no rule. `gradspec explore modules_db.ranges` finds them."""
 
 
 def paragraph(text):
     return textwrap.fill(" ".join(text.split()), WIDTH, break_long_words=False, break_on_hyphens=False)
 
 
+def table(headings, rows):
+    """Return a Markdown table."""
+    lines = [f"| {' | '.join(cells)} |" for cells in (headings, *rows)]
+    lines.insert(1, "|" + "---|" * len(headings))
+    return "\n".join(lines)
+
+
 def section_of(check):
-    proves, catches, message, fix = re.split(r"\n\n(?:Catches: |Message:\n\n|Fix: )", check.explanation)
+    """Return the section of checks.md for one check, from the four parts of its docstring."""
+    purpose, catches, message, fix = re.split(r"\n\n(?:Catches: |Message:\n\n|Fix: )", check.explanation)
     where = check.where.replace(" of the entry", "")
-    parts = [f"{proves} *Runs {where}.*", f"**Catches:** {catches}"]
+    parts = [f"{purpose} *Runs {where}.*", f"**Catches:** {catches}"]
     return "\n\n".join([f"### {check.name}", *map(paragraph, parts), message, paragraph(f"**Fix:** {fix}")])
 
 
@@ -107,6 +107,7 @@ def checks_page():
 
 
 def link_to(report):
+    """Return a link to a GitHub issue that is given as `owner/repository#number`."""
     if report is None:
         return "None found"
     repository, number = report.split("#")
@@ -114,6 +115,7 @@ def link_to(report):
 
 
 def options_for(rule):
+    """Return the options of `gradspec run` that select a case which the rule covers."""
     words = [f"{rule.entry[0]}_", *rule.sample[:1]]
     if rule.mode:
         words.append(f"{rule.mode}_mode")
@@ -122,35 +124,39 @@ def options_for(rule):
     return f"--check {check} --device {device} -k '{' and '.join(words)}'"
 
 
-def table_of(last_column, rows):
-    """Each row is a fault, its releases, and its last cell."""
-    lines = [f"| Fault | Operator | torch | Public report | {last_column} |", "|---|---|---|---|---|"]
-    for fault, releases, last in rows:
-        lines.append(f"| {fault.summary} | `{fault.operator}` | {releases} | {link_to(fault.report)} | `{last}` |")
-    return "\n".join(lines)
+def torch_table(last_heading, bugs):
+    """Return a table of torch's bugs. Each is given with its releases and the text of its last cell."""
+    rows = []
+    for bug, releases, last_cell in bugs:
+        rows.append([bug.summary, f"`{bug.operator}`", releases, link_to(bug.report), f"`{last_cell}`"])
+    return table(["Bug", "Operator", "torch", "Public report", last_heading], rows)
 
 
-def releases_of(fault):
-    return ", ".join(dict.fromkeys(f"`{rule.torch}`" for rule in fault.rules))
+def releases_of(bug):
+    return ", ".join(dict.fromkeys(f"`{rule.torch}`" for rule in bug.rules))
+
+
+def library_table():
+    rows = []
+    for bug in read_toml(DOCS / "library_bugs.toml")["bug"]:
+        names = ", ".join(f"`{name}`" for name in bug["name"].split(", "))
+        rows.append([bug["library"], names, bug["problem"], f"`{bug['check']}`", CONFIRMATIONS[bug["confirmed"]]])
+    return table(["Library", "Class or function", "What is wrong", "Check", "Confirmed"], rows)
 
 
 def faults_page():
-    every = [*itertools.chain(*FAULTS.values()), *SEARCHED_FAULTS]
-    unreported = sum(fault.report is None for fault in every)
-    parts = [FAULTS_HEAD, f"There are {len(every)} faults, and for {unreported} of them no public report was found."]
-    for title, faults in FAULTS.items():
-        rows = [(fault, releases_of(fault), options_for(fault.rules[0])) for fault in faults]
-        parts += [f"## {title}", table_of("To see it", rows)]
-    searched = [(fault, fault.releases, fault.smallest_sample) for fault in SEARCHED_FAULTS]
-    elsewhere = [
-        "| Library | Fault | Found by |",
-        "|---|---|---|",
-        *(f"| {' | '.join(row)} |" for row in LIBRARY_FAULTS),
-    ]
-    return [*parts, SEARCH_HEAD, table_of("Smallest sample", searched), LIBRARIES_HEAD, "\n".join(elsewhere)]
+    torch_bugs = [*itertools.chain(*FAULTS.values()), *SEARCHED_FAULTS]
+    unreported = sum(bug.report is None for bug in torch_bugs)
+    parts = [FAULTS_HEAD, LIBRARIES_HEAD, library_table(), TORCH_HEAD]
+    parts.append(f"There are {len(torch_bugs)} bugs, and for {unreported} of them no public report was found.")
+    for title, bugs in FAULTS.items():
+        rows = [(bug, releases_of(bug), options_for(bug.rules[0])) for bug in bugs]
+        parts += [f"### {title}", torch_table("To see it", rows)]
+    searched = [(bug, bug.releases, bug.smallest_sample) for bug in SEARCHED_FAULTS]
+    return [*parts, SEARCH_HEAD, torch_table("Smallest sample", searched)]
 
 
 if __name__ == "__main__":
-    folder = Path(sys.argv[1]) if sys.argv[1:] else Path(__file__).parent
+    folder = Path(sys.argv[1]) if sys.argv[1:] else DOCS
     for name, parts in (("checks.md", checks_page()), ("faults.md", faults_page())):
         (folder / name).write_text("\n\n".join(filter(None, [NOTICE, *parts])) + "\n")

@@ -6,6 +6,6 @@ import gradspec
 
 model = transformers.AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2")
 tokenizer = transformers.AutoTokenizer.from_pretrained("distilbert/distilgpt2", pad_token="<|endoftext|>")
-batch = tokenizer(["Green means that something was proved.", "Red is real."], padding=True, return_tensors="pt")
+batch = tokenizer(["The quick brown fox jumps over the lazy dog.", "Hello, world."], padding=True, return_tensors="pt")
 laws = [gradspec.Causal(dim=1), gradspec.Padding("attention_mask", dim=1)]
 print(gradspec.check_module(model, (), dict(batch), checks=["grad", "laws"], devices="cpu", laws=laws))

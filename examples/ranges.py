@@ -1,4 +1,4 @@
-"""Ranges in place of sizes and options. From them alone, `gradspec explore` finds a fault in each of two back ends:
+"""Ranges in place of sizes and options. From them alone, `gradspec explore` finds a bug in each of two backends:
 
 gradspec explore examples/ranges.py -k AvgPool2d --check inductor --device cpu
 gradspec explore examples/ranges.py -k Upsample --check device_parity --device xla

@@ -1,4 +1,4 @@
-"""A Triton kernel, held to a plain function. Without a GPU it runs under Triton's interpreter.
+"""A Triton kernel, compared with a plain function. Without a GPU it runs under Triton's interpreter.
 
 gradspec run examples/triton_kernel.py --check kernels,grad
 """

@@ -6,7 +6,7 @@ The names of `_exports` load on first use, so that `gradspec --help` and the wor
 import importlib
 from typing import TYPE_CHECKING, Any
 
-__version__ = "0.2.0"
+__version__ = "0.4.0"
 
 if TYPE_CHECKING:
     from gradspec._exports import *  # noqa: F403

@@ -1,4 +1,4 @@
-"""An out-of-tree back end: the lazy tensors that torch ships, run by its TorchScript executor.
+"""An out-of-tree backend: the lazy tensors that torch ships, run by its TorchScript executor.
 
     gradspec run examples/lazy_backend/lazy_backend.py --device lazy --rules examples/lazy_backend/expectations.toml
 
