@@ -84,6 +84,12 @@ def paragraph(text):
     return textwrap.fill(" ".join(text.split()), WIDTH, break_long_words=False, break_on_hyphens=False)
 
 
+def paragraphs(text):
+    """Return the paragraphs of a docstring, wrapped to the page's width. A bulleted list keeps its lines."""
+    blocks = re.split(r"\n\n|(?<=:)\n(?=- )", text)
+    return [block if block.startswith("- ") else paragraph(block) for block in blocks]
+
+
 def table(headings, rows):
     """Return a Markdown table."""
     lines = [f"| {' | '.join(cells)} |" for cells in (headings, *rows)]
@@ -95,8 +101,8 @@ def section_of(check):
     """Return the section of checks.md for one check, from the four parts of its docstring."""
     purpose, catches, message, fix = re.split(r"\n\n(?:Catches: |Message:\n\n|Fix: )", check.explanation)
     where = check.where.replace(" of the entry", "")
-    parts = [f"{purpose} *Runs {where}.*", f"**Catches:** {catches}"]
-    return "\n\n".join([f"### {check.name}", *map(paragraph, parts), message, paragraph(f"**Fix:** {fix}")])
+    description = paragraphs(f"{purpose}\n\n*Runs {where}.*\n\n**Catches:** {catches}")
+    return "\n\n".join([f"### {check.name}", *description, message, paragraph(f"**Fix:** {fix}")])
 
 
 def checks_page():
