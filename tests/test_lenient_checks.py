@@ -96,6 +96,22 @@ def test_a_backward_that_runs_only_once_warns_and_is_still_checked():
     fails(Apply, "grad", init=kernel(2), lenient=True, kind="wrong_gradient")
 
 
+def test_a_slight_loss_of_precision_warns_and_a_large_one_fails():
+    def with_epsilon(times):
+        return lambda x: x + times * torch.finfo(x.dtype).eps
+
+    warns(Apply, "precision", "a little less accurate", init=with_epsilon(2e3))
+    fails(Apply, "precision", init=with_epsilon(1e6), lenient=True)
+
+
+def test_dropout_that_waits_for_gradients_warns():
+    def drops(x):
+        return F.dropout(x, 0.5, training=torch.is_grad_enabled())
+
+    warns(Apply, "grad_mode", "only while gradients are on", init=drops)
+    fails(Apply, "grad_mode", init=lambda x: x + torch.is_grad_enabled(), lenient=True)
+
+
 def normalised_layer(activation):
     return nn.Sequential(weight_norm(nn.Linear(5, 3)), Apply(activation))
 

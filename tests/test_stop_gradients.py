@@ -93,6 +93,31 @@ def test_the_line_of_the_stop_that_matters_is_named():
         assert result.message.splitlines()[0].count("detach()") == 1
 
 
+def test_a_stop_that_matters_only_behind_an_estimator_is_held_too():
+    def residual_quantiser(x):
+        first = rounds_straight_through(x)
+        return first + rounds_straight_through(4 * (x - first.detach())) / 4
+
+    expect("warning", Apply, "grad", init=residual_quantiser, lenient=True)
+
+
+class UpdatesWhatBackwardNeeds(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("codes", torch.randn(5, 5))
+
+    def forward(self, x):
+        scores = x @ self.codes.T
+        self.codes.data.mul_(0.9)
+        return scores.sin()
+
+
+def test_a_buffer_that_is_updated_after_it_was_saved_is_named():
+    source = line_of(UpdatesWhatBackwardNeeds.forward, 1)
+    for check in ("grad", "gradgrad", "forward_ad"):
+        fails(UpdatesWhatBackwardNeeds, check, "buffer 'codes'", lenient=True, source=source)
+
+
 def rebuilt_leaf(x):
     return x.square().mean().detach().requires_grad_()
 

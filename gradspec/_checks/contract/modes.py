@@ -205,7 +205,13 @@ def _require_same_without_gradients(trial: Trial) -> None:
         module = trial.build()
         with within(f"under {name}"):
             actual = trial.varied(forward_under(mode)).observe(module, order=0, keep_state=True)
-            trial.compare(actual, expected, (name, "with grad"))
+            try:
+                trial.compare(actual, expected, (name, "with grad"))
+            except CheckFailed as failure:
+                if not trial.training or not expected.drew or actual.drew:
+                    raise
+                explanation = "in train mode it draws random numbers only while gradients are on"
+                report_explained(trial, failure, explanation, cause=f"{trial.entry.name}: {explanation}")
         if can_train:
             module.train()
         with within(f"after a call under {name}"):

@@ -25,6 +25,7 @@ from gradspec._backends.autograd import (
 from gradspec._backends.modes import uncompiled
 from gradspec._checks.gradients.helpers import declared
 from gradspec._checks.gradients.helpers.lifting import prove_transform, saturation_residue
+from gradspec._checks.gradients.helpers.saved_tensors import naming_overwritten_buffer
 from gradspec._checks.gradients.helpers.stop_gradients import Stop
 from gradspec._checks.registry import register_check
 from gradspec._checks.shared.axes import halves
@@ -276,7 +277,8 @@ def _require_forward_twice(trial: Trial, outer: BackwardFunction, reverse_twice:
 def _require_forward_mode(trial: Trial, function: ModuleFunction, outputs: list[Tensor]) -> None:
     """Compares the two modes, and says so if they differ only because `no_grad` does not stop forward mode."""
     try:
-        return _require_modes_agree(trial, function, outputs)
+        with naming_overwritten_buffer(function):
+            return _require_modes_agree(trial, function, outputs)
     except CheckFailed as raised:
         if raised.kind is not Kind.WRONG_GRADIENT:
             raise

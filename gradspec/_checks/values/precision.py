@@ -3,21 +3,31 @@
 from __future__ import annotations
 
 import torch
+from torch import Tensor
 
 from gradspec._backends.widening import FindNarrowing, Widen
 from gradspec._checks.registry import register_check
 from gradspec._checks.shared.axes import affordable_size, declared_axes
+from gradspec._checks.shared.leniency import report_explained
 from gradspec._checks.shared.references import independent_gradients
 from gradspec._checks.shared.twins import TwinComparison
 from gradspec._core.dtypes import dtype_name, epsilon, is_double, is_half, is_inexact, widest
 from gradspec._core.errors import CheckFailed, NotApplicable, Unsupported, within
-from gradspec._engine import Trial
+from gradspec._core.faults import Kind
+from gradspec._core.tolerances import Tolerance, scale_of
+from gradspec._engine import Fixed, Sides, Trial, difference
 from gradspec._engine.observation import OUTPUT, Observation, has_nan, replaying
 from gradspec._engine.variants.axes import unrepeating
 from gradspec._engine.variants.variant import FORWARD_ONLY, IN_FLOAT64, RECORDING, Variant, under
 
 # The long axis is this many times the largest count, so that a fifth of its positions lie beyond.
 _COUNTS_EXCEEDED = 1.25
+# For a lenient entry, errors up to these shares of a tensor's largest element are warnings. The first is what TF32
+# costs on a GPU anyway, and the second is a few roundings of bfloat16. An unstable formula loses far more.
+_SLIGHT_IN_SINGLE = 1e-3
+_SLIGHT_IN_HALF = 0.05
+# An index that the dtype cannot count to is wrong in most elements, and one near a tie in few.
+_MOST_FLIPPED_SHARE = 0.05
 
 
 def _wider_results(trial: Trial) -> tuple[Observation, str]:
@@ -48,7 +58,38 @@ def _wider_results(trial: Trial) -> tuple[Observation, str]:
 def _require_close(trial: Trial, expected: Observation, truth: str) -> None:
     """Compares the case's results with the more precise ones, under the same random numbers."""
     actual = trial.step(replaying(expected))
-    sides = dtype_name(trial.dtype), truth
+    try:
+        _compare(trial, actual, expected, (dtype_name(trial.dtype), truth))
+    except CheckFailed as failure:
+        if not trial.entry.lenient or not (explanation := _harmless_difference(trial, actual, expected)):
+            raise
+        report_explained(trial, failure, explanation, cause=f"{trial.entry.name}: {explanation}")
+
+
+def _harmless_difference(trial: Trial, actual: Observation, expected: Observation) -> str:
+    """Says why a difference beyond rounding is unlikely to matter. Returns "" if it may."""
+    if has_nan(actual):
+        return ""
+    dtype = dtype_name(trial.dtype)
+    share = _SLIGHT_IN_HALF if is_half(trial.dtype) else _SLIGHT_IN_SINGLE
+
+    def slight(tensor: Tensor) -> Tolerance:
+        return Tolerance(share * scale_of(tensor) if is_inexact(tensor.dtype) else 0.0)
+
+    beyond = difference(actual, expected, Fixed(slight, trial.case.tolerance), exact_dtype=False)
+    if beyond is None:
+        return f"{dtype} is a little less accurate than its rounding explains"
+    if is_half(trial.dtype) and beyond.kind is Kind.WRONG_VALUE:
+        for label, wanted in expected.outputs.items():
+            if not is_inexact(wanted.dtype) and label in beyond.tensors:
+                flipped = (actual.outputs[label] != wanted).double().mean()
+                if flipped <= _MOST_FLIPPED_SHARE:
+                    return f"in {dtype}, a few discrete choices come out differently, as near a tie"
+    return ""
+
+
+def _compare(trial: Trial, actual: Observation, expected: Observation, sides: Sides) -> None:
+    """Compares up to the dtype's rounding, or up to autocast's where the module turns that on."""
     try:
         trial.compare(actual, expected, sides, exact_dtype=False)
     except CheckFailed:
@@ -83,7 +124,8 @@ def check_precision(trial: Trial) -> None:
 
     Outputs, gradients and buffers are compared on the same rounded inputs and draws. If the module has no float64, the
     truth is the reference, float32 or the twin. In 16 bits, `dynamic_axes` are also tried at a size that the dtype
-    cannot count to. It cannot see an overflow that the sample does not reach.
+    cannot count to. It cannot see an overflow that the sample does not reach. For a lenient entry, a slight error is a
+    warning, and so are a few indices that flip in 16 bits.
 
     Catches: a variance computed as the mean of squares less the squared mean, in bfloat16.
 

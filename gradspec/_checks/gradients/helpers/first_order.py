@@ -16,7 +16,7 @@ from gradspec._checks.gradients.helpers.intent import examine_allowing_stops
 from gradspec._checks.gradients.helpers.lifting import least_step, lifted
 from gradspec._checks.gradients.helpers.masks import waive_masks_without_gradient
 from gradspec._checks.gradients.helpers.parts_first import explaining_in_parts
-from gradspec._checks.gradients.helpers.saved_tensors import blaming_overwrites
+from gradspec._checks.gradients.helpers.saved_tensors import blaming_overwrites, naming_overwritten_buffer
 from gradspec._checks.shared.failures import failure_in
 from gradspec._checks.shared.references import independent_gradients
 from gradspec._checks.shared.twins import TwinComparison
@@ -182,7 +182,7 @@ def _prove_at_sample(trial: Trial, may_stop: bool, step: float | None) -> None:
         return Point(function, function.values, thorough, generator(trial.seed, "grad"))
 
     examine = functools.partial(examine_allowing_stops, trial, function, point, remake_point)
-    with blaming_overwrites(function):
+    with naming_overwritten_buffer(function), blaming_overwrites(function):
         # On a lazy device, each variation of the contract would be a compilation.
         has_contract = has_final_weights(trial) and point.projections and not trial.device.lazy
         breach = breach_of_contract(point, function, forward) if has_contract else lambda: None

@@ -33,7 +33,7 @@ from gradspec._numerics.engine import Proof, examine
 from gradspec._numerics.explain import DECLARATION_HINT
 from gradspec._numerics.point import Point
 
-# Each costs an evaluation. Beyond that many, a stop is taken to matter without trying it.
+# Each costs up to two evaluations. Beyond that many, a stop is taken to matter without trying it.
 _MOST_STOPS_TRIED = 24
 _MOST_STOPS_NAMED = 3
 # To see whether something affects the outputs, values move by this share: above the rounding of float32, and small
@@ -103,16 +103,27 @@ class _HeldFunction:
         return values
 
     def stops_that_matter(self) -> list[Stop]:
-        """Returns the stops that change a gradient. The detached maximum in a softmax, for one, does not."""
+        """Returns the stops that change a gradient. The detached maximum in a softmax, for one, does not.
+
+        A stop matters if holding it changes the outputs nearby, either alone or while all others are held. Each test
+        misses some: two stops in a row hide each other in the second, and in the first, a quantised value is constant
+        anyway until its estimator is held.
+        """
+        found = list(self._constants.found)
+        if not found:
+            return []
         change_no_value = self.mode.gradient_hooks | {estimator.stop for estimator in self._estimators}
         values = self.values_nearby(range(len(self.function.values)))
-        usual = self.outputs_at(values) if self._constants.found else None
-        stops = []
-        for count, stop in enumerate(self._constants.found):
-            is_tried = count < _MOST_STOPS_TRIED and stop not in change_no_value
-            if not is_tried or not _are_close(self.outputs_at(values, [stop]), usual):
-                stops.append(stop)
-        return stops
+        with_none = self.outputs_at(values)
+        with_all = self.outputs_at(values, found)
+
+        def changes_outputs(stop: Stop) -> bool:
+            if not _are_close(self.outputs_at(values, [stop]), with_none):
+                return True
+            return not _are_close(self.outputs_at(values, set(found) - {stop}), with_all)
+
+        tried = set(found[:_MOST_STOPS_TRIED]) - change_no_value
+        return [stop for stop in found if stop not in tried or changes_outputs(stop)]
 
     def is_normalisation_cut_by(self, stop: Stop) -> bool:
         """Whether the outputs ignore the scale of the first input, and stop doing so once this stop is constant."""

@@ -51,6 +51,43 @@ def overwritten_saved_tensor(function: ModuleFunction) -> str | None:
     return found[0] if found else None
 
 
+def _overwritten_buffer(function: ModuleFunction) -> tuple[str, str] | None:
+    """Returns the name of a buffer that forward saves for backward and then changes, and the line that saves it."""
+    saved: list[tuple[str, Tensor, Tensor, str]] = []
+    function.restart()
+    # batch_norm saves its running statistics too, and does not read them in train mode.
+    names = {
+        buffer.untyped_storage().data_ptr(): name
+        for name, buffer in function.module.named_buffers()
+        if is_plain(buffer) and buffer.numel() and "running_" not in name
+    }
+
+    def pack(tensor: Tensor) -> Tensor:
+        if is_plain(tensor) and (name := names.get(tensor.untyped_storage().data_ptr())):
+            saved.append((name, tensor.detach(), tensor.detach().clone(), users_line()))
+        return tensor.detach()
+
+    with contextlib.suppress(CheckFailed), torch.autograd.graph.saved_tensors_hooks(pack, lambda tensor: tensor):
+        function.forward([value.clone() for value in function.values])
+    return next(((name, line) for name, tensor, before, line in saved if not same_values(tensor, before)), None)
+
+
+@contextmanager
+def naming_overwritten_buffer(function: ModuleFunction) -> Iterator[None]:
+    """Adds to a wrong gradient that forward updates a buffer which backward still needs, as a moving average may."""
+    try:
+        yield
+    except CheckFailed as failure:
+        is_unexplained = failure.kind is Kind.WRONG_GRADIENT and not failure.cause and not function.case.device.lazy
+        if is_unexplained and (found := _overwritten_buffer(function)):
+            name, line = found
+            failure.details.append(f"forward changes the buffer {name!r} after saving it for backward; save a clone")
+            if line:
+                failure.cause = f"a buffer that is saved at {line} is overwritten"
+                failure.locate(source=line)
+        raise
+
+
 @contextmanager
 def blaming_overwrites(function: ModuleFunction) -> Iterator[None]:
     """Reports an overwritten saved tensor in place of the many wrong gradients that it causes."""

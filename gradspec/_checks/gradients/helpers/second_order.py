@@ -25,6 +25,7 @@ from gradspec._checks.gradients.helpers.intent import examine_allowing_stops
 from gradspec._checks.gradients.helpers.lifting import least_step, lifted, saturation_residue
 from gradspec._checks.gradients.helpers.masks import waive_masks_without_gradient
 from gradspec._checks.gradients.helpers.parts_first import explaining_in_parts
+from gradspec._checks.gradients.helpers.saved_tensors import naming_overwritten_buffer
 from gradspec._checks.shared.leniency import report_explained
 from gradspec._core.errors import (
     CheckFailed,
@@ -63,7 +64,8 @@ def _examine(trial: Trial, function: ModuleFunction, backward: BackwardFunction,
         return Point(again, again.values, options, generator(trial.seed, "gradgrad"))
 
     try:
-        return examine_allowing_stops(trial, function, point, remake_point)
+        with naming_overwritten_buffer(function):
+            return examine_allowing_stops(trial, function, point, remake_point)
     except CheckFailed as failure:
         if function.parameters and not function.shares_parameters and not failure.cause:
             failure.details.append("forward writes to its parameters, which autograd does not see")
