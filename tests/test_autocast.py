@@ -27,6 +27,10 @@ def test_positions_that_collapse_in_a_product_fail_with_their_line():
     passes(Rotary, "autocast", init=(1000, True))
 
 
+def test_one_output_can_be_wrong_beside_a_right_one():
+    fails(Apply, "autocast", init=lambda x: (x.sin(), Rotary(1000)(x)), kind="wrong_value", tensor="output[1]")
+
+
 def test_a_declared_axis_is_tried_past_what_bfloat16_can_count():
     passes(Rotary, "autocast", init=0)
     fails(Rotary, "autocast", "at size 1024", init=0, dynamic_axes={"x": (0,)})

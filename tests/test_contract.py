@@ -19,6 +19,7 @@ from helpers import (
 from torch import nn
 
 from gradspec import rand, randn
+from gradspec._backends.devices import has_python_backends
 
 
 class Sound(nn.Module):
@@ -42,7 +43,9 @@ class Sound(nn.Module):
 def test_every_check_passes_on_a_sound_module(seed):
     checks = ["contract", "edge_values", "meta_load", "autocast", "checkpoint"]
     found = results(Sound, checks, inputs=randn(2, 2, 3, 3), batch_dim=0, train_and_eval_differ=True, seed=seed)
-    assert len(found) == 2 * 19
+    assert len(found) == 2 * 21
+    unavailable = () if has_python_backends() else ("device_placement",)
+    found = [result for result in found if result.check not in unavailable]
     assert [(each.id, each.message) for each in found if each.status != "passed"] == []
 
 

@@ -88,8 +88,9 @@ class _Comparison:
 
     def _compare_in_full(self, keys: Collection[Key]) -> None:
         """Let the engine measure these tensors' rounding and kinks, which takes up to 17 more steps."""
-        doubtful = self.expected.where(keys.__contains__)
-        self.trial.compare(self.actual, doubtful, _SIDES, precision=self.half, exact_dtype=False)
+        actual = self.actual.where(keys.__contains__)
+        expected = self.expected.where(keys.__contains__)
+        self.trial.compare(actual, expected, _SIDES, precision=self.half, exact_dtype=False)
 
     def require_same_outputs(self) -> None:
         outputs = self.expected.only(OUTPUT)

@@ -227,7 +227,9 @@ class _Placement:
         if name:
             failure.details.append(f"the CPU tensor is in the plain attribute {name!r}, which .to() does not move")
         if origin:
-            failure.details.append(f"it is made at {origin}, and used at {failure.place.source or 'a line of torch'}")
+            use = failure.place.source
+            if use and use.partition(", in ")[0] != origin:
+                failure.details.append(f"the CPU tensor is used at {use}, and made at the line below")
             failure.locate(source=origin)
         if root is not None and _made_by_caller(self.on_cpu, root):
             failure.details.append("it is an argument of the constructor; keep it with register_buffer")
