@@ -266,6 +266,11 @@ def test_lists_and_arrays_of_data_are_invented_in_their_shape_and_range(data):
     assert real.min() <= invented.min() and invented.max() <= real.max()
 
 
+def test_a_constructor_keeps_its_sizes_but_not_its_token_ids():
+    sizes, ids = evaluated(AnonymousWriter().value(([64, 128, 1000, 128], [101, 7591, 2087, 102])))
+    assert sizes == [64, 128, 1000, 128] and len(ids) == 4 and 2087 not in ids
+
+
 @pytest.mark.parametrize(
     ("name", "layout"),
     [

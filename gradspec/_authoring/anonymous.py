@@ -31,7 +31,7 @@ from gradspec._spec.tensor_specs import TensorSpec
 FILLER = "some text "
 _LONGEST_FILLER = 60
 _DATA_NAME = re.compile(
-    r"target|label|token(s|_ids)$|input_ids|pixel|(^|_)(y|gt|true|truth|data|text|values)(_|$)", re.IGNORECASE
+    r"target|label|token(s|_ids)$|input_ids|prompt|pixel|(^|_)(y|gt|true|truth|data|text|values)(_|$)", re.IGNORECASE
 )
 _TEXT_NAME = re.compile(r"(^|_)(text|label|target|prompt|caption|word|name|path|id)s?$", re.IGNORECASE)
 _LAYOUT_NAME = re.compile(
@@ -65,7 +65,9 @@ def _counts_upwards(values: Tensor) -> bool:
     """Return whether each row holds positions or offsets: it starts at 0 and never falls, or it is a permutation."""
     if values.dim() == 0 or values.shape[-1] < 2:
         return False
-    if (values[..., 0] == 0).all() and (values.diff() >= 0).all():
+    steps = values.diff()
+    # Offsets come in a vector. Rows that rise in greater steps are more likely token ids.
+    if (values[..., 0] == 0).all() and (steps >= 0).all() and (values.dim() == 1 or (steps <= 1).all()):
         return True
     return bool((values.sort().values == torch.arange(values.shape[-1])).all())
 
@@ -130,6 +132,13 @@ def _numbers_in(values: Any) -> list[Any] | None:
             return None
         numbers += inner
     return numbers
+
+
+def _look_like_data(numbers: Sequence[Any]) -> bool:
+    """Return whether several numbers are unlike those that a person chooses: long floats, or large and odd sizes."""
+    long_floats = [number for number in numbers if isinstance(number, float) and round(number, 5) != number]
+    odd_sizes = {number for number in numbers if isinstance(number, int) and number > 100 and number % 4}
+    return len(long_floats) > 2 or len(odd_sizes) > 1
 
 
 def _invented_numbers(numbers: Sequence[Any]) -> Iterator[Any]:
@@ -231,15 +240,17 @@ class AnonymousWriter(PortableWriter):
             return string_literal(key)  # It names a field, whatever the dictionary holds.
         return super()._key(key)
 
-    def _is_list_of_data(self, values: Sequence[Any], count: int) -> bool:
-        if count < 2 or _LAYOUT_NAME.search(self._name):
+    def _is_list_of_data(self, values: Sequence[Any], numbers: Sequence[Any]) -> bool:
+        if len(numbers) < 2 or _LAYOUT_NAME.search(self._name):
             return False
-        is_shape = isinstance(values, tuple) and count <= _LONGEST_SHAPE
-        return bool(_DATA_NAME.search(self._name)) or (count > _LONGEST_LIST_OF_SIZES[self._called] and not is_shape)
+        if _DATA_NAME.search(self._name) or _look_like_data(numbers):
+            return True
+        is_shape = isinstance(values, tuple) and len(numbers) <= _LONGEST_SHAPE
+        return len(numbers) > _LONGEST_LIST_OF_SIZES[self._called] and not is_shape
 
     def _sequence(self, values: Sequence[Any]) -> Source:
         numbers = _numbers_in(values)
-        if numbers is None or not self._is_list_of_data(values, len(numbers)):
+        if numbers is None or not self._is_list_of_data(values, numbers):
             return super()._sequence(values)
         if len(numbers) > _MOST_INVENTED_NUMBERS:
             raise Inexpressible(f"a list of {len(numbers):,} numbers is too long to write out")

@@ -14,14 +14,16 @@ _BYTES_FOR_THREADS = (os.cpu_count() or 1) * 2**24
 
 @contextmanager
 def memory_limit(more_bytes: int) -> Iterator[None]:
-    """On Linux, an allocation raises if it takes the process this far beyond what it holds now."""
+    """Make an allocation raise if it grows the process by more than this. Outside Linux there is no limit."""
     if not psutil.LINUX:
         yield
         return
     process = psutil.Process()
     wanted = process.memory_info().data + more_bytes + _BYTES_FOR_THREADS
     soft, hard = process.rlimit(psutil.RLIMIT_DATA)
-    process.rlimit(psutil.RLIMIT_DATA, (wanted if soft == psutil.RLIM_INFINITY else min(soft, wanted), hard))
+    if soft != psutil.RLIM_INFINITY:
+        wanted = min(soft, wanted)
+    process.rlimit(psutil.RLIMIT_DATA, (wanted, hard))
     try:
         yield
     finally:

@@ -38,6 +38,7 @@ class Seen(NamedTuple):
 
 
 def _run(module: nn.Module, call: FunctionInput, training: bool) -> list[Tensor]:
+    """Return the outputs of a copy of the module, with a fixed seed."""
     module = clone_module(module)
     module.train(training)
     seed_globals(0)
@@ -45,21 +46,24 @@ def _run(module: nn.Module, call: FunctionInput, training: bool) -> list[Tensor]
         return trees.tensors(invoke(module, copy_call(call)))
 
 
-def _alike(first: list[Tensor], second: list[Tensor]) -> bool:
+def _are_close(first: list[Tensor], second: list[Tensor]) -> bool:
     return not difference(observed("", first), observed("", second), Fixed())
 
 
 def _verified_constructor(module: nn.Module, ancestors: list[nn.Module], call: FunctionInput) -> FunctionInput | None:
-    """With the module's own weights, what it builds must give the same outputs in both modes."""
+    """Return constructor arguments that rebuild the module, or None if none are found.
+
+    They count only if the new module, with the weights of the given one, gives the same outputs.
+    """
     found = constructor_call(module, ancestors)
-    with contextlib.suppress(Exception):
-        assert found is not None
+    if found is None:
+        return None
+    with contextlib.suppress(Exception):  # A guess may be wrong in any way.
         arguments = copy_constructor_call(found)
-        twin = cast_module(type(module)(*arguments.args, **arguments.kwargs), own_dtype(module, call))
-        twin.load_state_dict(dict(zip(twin.state_dict(), module.state_dict().values(), strict=True)))
-        if all(
-            _alike(_run(twin, call, training), _run(module, call, training)) for training in {False, module.training}
-        ):
+        rebuilt = cast_module(type(module)(*arguments.args, **arguments.kwargs), own_dtype(module, call))
+        rebuilt.load_state_dict(dict(zip(rebuilt.state_dict(), module.state_dict().values(), strict=True)))
+        modes = {False, module.training}
+        if all(_are_close(_run(rebuilt, call, training), _run(module, call, training)) for training in modes):
             return found
     return None
 
@@ -67,14 +71,18 @@ def _verified_constructor(module: nn.Module, ancestors: list[nn.Module], call: F
 def recorded(
     model: nn.Module, args: Any, kwargs: Mapping[str, Any] | None = None, track: Callable[..., Iterable[Any]] = iter
 ) -> dict[type, list[Seen]]:
-    """By class. `track` shows the progress through the calls."""
+    """Run a copy of the model, and return the distinct calls of its submodules by class.
+
+    `track` wraps the list of calls, to show the progress.
+    """
     if not isinstance(model, nn.Module):
         raise UsageError(f"record takes an nn.Module instance, not {model!r:.80}")
     by_class: dict[type, list[Seen]] = {}
     with freeze_rng_state(), warnings.catch_warnings(), torch.enable_grad():
         warnings.simplefilter("ignore")
         running = clone_module(model).cpu()
-        call = differentiable(call_for(model, args, kwargs))
+        call = differentiable(call_for(model, args, kwargs), model.forward)
+        # A lazy module has no weights before its first call, so the copy that ran is the one to keep.
         pristine = running if any(map(nn.parameter.is_lazy, running.parameters())) else clone_module(running)
         fill_garbage(running, seed=0)  # Or later submodules would be recorded with NaN as their input.
         with recording_calls_of(dict(running.named_modules())) as calls, entry_code("the model"):
@@ -83,18 +91,21 @@ def recorded(
         for path, received, _ in track([*calls[1:], *calls[:1]]):  # The model itself comes last.
             module = pristine.get_submodule(path)
             steps = path.split(".") if path else []
-            if (key := (configuration(module), form_of(received))) not in seen:
+            key = (configuration(module), form_of(received))
+            if key not in seen:
                 seen.append(key)
-                ancestors = [pristine.get_submodule(".".join(steps[:at])) for at in reversed(range(len(steps)))]
+                ancestors = [pristine.get_submodule(".".join(steps[:depth])) for depth in reversed(range(len(steps)))]
                 constructor = _verified_constructor(module, ancestors, received)
-                by_class.setdefault(type(module), []).append(Seen(path, module, constructor, differentiable(received)))
+                by_class.setdefault(type(module), []).append(
+                    Seen(path, module, constructor, differentiable(received, module.forward))
+                )
     if not by_class:
-        raise UsageError("the model takes no hooks, as a scripted one does not, so its calls cannot be recorded")
+        raise UsageError("the model's calls cannot be recorded, because it does not run hooks; is it scripted?")
     return by_class
 
 
 def _entry(name: str, uses: list[Seen]) -> ModuleInfo:
-    """Where a constructor's arguments are not known, the entry's samples are copies of the submodules."""
+    """Return the entry of one class. If its constructor's arguments are not known, the samples are copies."""
     is_known = all(use.constructor is not None for use in uses)
     samples = []
     for path, module, constructor, call in uses:

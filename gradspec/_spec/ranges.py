@@ -15,12 +15,14 @@ Assignment = Mapping["Range", Any]
 
 
 class Varying:
-    """Sums and products of ranges and numbers vary with them: `heads * width`."""
+    """A range, or a sum or product of ranges and numbers such as `heads * width`."""
 
     def ranges(self) -> Iterator[Range]:
+        """Yield the ranges that this is made of."""
         raise NotImplementedError
 
     def value(self, assignment: Assignment) -> Any:
+        """Return the value that this has once each range has one."""
         raise NotImplementedError
 
     def __add__(self, other: Varying | int) -> Varying:
@@ -35,7 +37,7 @@ class Varying:
 
 @attrs.frozen(eq=False)
 class Range(Varying):
-    """The values go from the simplest on. Ranges with one name, or one range used twice, take one value."""
+    """Values to choose from, the simplest first. Ranges with the same name take the same value."""
 
     values: Sequence[Any]
     name: str | None = None
@@ -61,13 +63,15 @@ class _Combined(Varying):
 
     def ranges(self) -> Iterator[Range]:
         yield from self.first.ranges()
-        yield from self.second.ranges() if isinstance(self.second, Varying) else ()
+        if isinstance(self.second, Varying):
+            yield from self.second.ranges()
 
     def value(self, assignment: Assignment) -> Any:
         return self.combine(self.first.value(assignment), resolved(self.second, assignment))
 
 
 def resolved(thing: Any, assignment: Assignment) -> Any:
+    """Return the value of a range. Anything else is returned as it is."""
     return thing.value(assignment) if isinstance(thing, Varying) else thing
 
 

@@ -22,12 +22,14 @@ _RANGES = WeakTensorKeyDictionary()
 
 
 def declared_range(tensor: Tensor) -> tuple[float, float] | None:
-    """The bounds that the tensor was drawn within, if it was made here."""
+    """Return the bounds that the tensor was drawn within, or None if it was not made here."""
     return _RANGES.get(tensor)
 
 
 def _as_shape(given: Sequence[Any]) -> tuple[int, ...]:
-    shape = tuple(given[0]) if len(given) == 1 and isinstance(given[0], (tuple, list)) else tuple(given)
+    """Return the shape that `f(2, 3)` or `f((2, 3))` was given."""
+    is_one_sequence = len(given) == 1 and isinstance(given[0], (tuple, list))
+    shape = tuple(given[0] if is_one_sequence else given)
     if not all(isinstance(size, Varying) or (is_int(size) and size >= 0) for size in shape):
         raise UsageError(f"a shape is made of whole numbers, 0 or more, not {shape!r}")
     return shape
@@ -56,10 +58,10 @@ def make_tensor(
         *sizes: The shape.
         shape: The same, as a keyword.
         dtype: Any dtype.
-        device: Where it goes.
+        device: The device of the result.
         low: The least value; by default -9, or 0 for an unsigned dtype.
-        high: The bound above; by default 9.
-        requires_grad: Whether it does.
+        high: The upper bound, which is excluded; by default 9.
+        requires_grad: Whether the result requires grad.
         noncontiguous: Whether to leave gaps between its elements.
         exclude_zero: Whether to replace each zero.
         memory_format: Such as `torch.channels_last`.
@@ -105,6 +107,7 @@ class TensorSpec:
     shape: tuple[int, ...]
     low: float = -math.inf
     high: Any = math.inf
+    #: The share of a mask that is True.
     share: float = 0.5
     requires_grad: bool = False
     #: The dtype of whole numbers. A floating one stands for the dtype of the case.
@@ -159,7 +162,7 @@ def rand(*shape: Shape, low: float = 0.0, high: float = 1.0, requires_grad: bool
     Args:
         *shape: Sizes, or ranges of sizes.
         low: The least value.
-        high: The bound above, which is left out.
+        high: The upper bound, which is excluded.
         requires_grad: Whether its gradient is checked.
 
     Examples:
@@ -175,7 +178,7 @@ def randint(*shape: Shape, high: int | Varying, low: int = 0, dtype: torch.dtype
 
     Args:
         *shape: Sizes, or ranges of sizes.
-        high: The bound above, which is left out.
+        high: The upper bound, which is excluded.
         low: The least number.
         dtype: Their dtype. With a floating one, as for the targets of a binary loss, each case uses its own.
 

@@ -1,4 +1,4 @@
-"""The ways in which plain torch may show a fault. The shortest come first."""
+"""The ways in which a script in plain torch may show a failure."""
 
 from __future__ import annotations
 
@@ -21,7 +21,9 @@ from gradspec._engine import Trial
 from gradspec._engine.variants.axes import resized_apart
 from gradspec._engine.variants.variant import FORWARD_ONLY, under
 
+# The number of rows from which a script for `bounded_shapes` selects.
 _BOUND = 8
+# Sizes for the axes that may vary. They exclude 0 and 1, for which torch.compile always specializes.
 _DYNAMIC_SIZES = (7, 11, 2, 10, 13)
 _GRADCHECK_OPTIONS = {
     "forward_ad": ", check_forward_ad=True, check_backward_ad=False, check_undefined_grad=False",
@@ -30,29 +32,37 @@ _GRADCHECK_OPTIONS = {
 
 
 class Recipe(NamedTuple):
+    """What one script does."""
+
     calls: Sequence[FunctionInput]
+    #: The code after the definitions of the module and the calls.
     ending: str
     #: Operators that stand in the module's place.
     program: Program | None = None
 
 
 class Fault(NamedTuple):
+    """The failure to reproduce."""
+
     headline: str
     kind: Kind | None
+    #: If one operator shows the bug alone: its program, and the order of the derivative that is wrong.
     witness: Any = None
 
 
 def _tolerances(trial: Trial) -> str:
-    """Well above rounding, so that the script ends with 0 once the fault is gone."""
+    """Return tolerances well above rounding, so that the script passes once the bug is fixed."""
     return "rtol={0:.0e}, atol={0:.0e}".format(torch.finfo(trial.dtype).eps ** 0.5)
 
 
 def _side_by_side(trial: Trial, change: str, order: int = 1, loop: str = templates.SAME_RESULTS, **fields: Any) -> str:
+    """Return an ending that compares the plain module with one that the code in `change` has altered."""
     loop = loop.format(tolerances=_tolerances(trial), **fields)
     return templates.SIDE_BY_SIDE.format(order=order, device=trial.case.place, change=change, loop=loop)
 
 
 def _conversion(check: str, call: FunctionInput) -> str:
+    """Return the code that compiles, traces or exports the module as the check does."""
     if check == "jit_trace" and call.kwargs:
         return templates.TRACE_WITH_KEYWORDS
     if check in templates.CONVERSIONS or check not in REGISTERED_COMPILERS:
@@ -62,9 +72,12 @@ def _conversion(check: str, call: FunctionInput) -> str:
 
 
 def _gradient_recipes(check: str, trial: Trial) -> Iterator[Recipe]:
+    """Yield recipes that use torch's gradcheck, and then any for what it does not try."""
     trace = TraceOperators()
     trial.on_cpu.attempt(FORWARD_ONLY, under(lambda: trace))
-    dtypes = {each.dtype for step in trace.steps for each in call_tensors(step.call) if each.requires_grad or each.ndim}
+    operands = [tensor for step in trace.steps for tensor in call_tensors(step.call)]
+    dtypes = {tensor.dtype for tensor in operands if tensor.requires_grad or tensor.ndim}
+    # gradcheck's default step drowns in rounding if any part of the module computes below float64.
     is_coarse = any(is_inexact(dtype) and torch.finfo(dtype).bits < 64 for dtype in dtypes)
     function = "gradgradcheck" if check == "gradgrad" else "gradcheck"
     for accuracy in ["eps=1e-3, atol=1e-2, rtol=1e-2"] if is_coarse else ["atol=1e-5", "atol=1e-7, rtol=1e-6"]:
@@ -74,7 +87,8 @@ def _gradient_recipes(check: str, trial: Trial) -> Iterator[Recipe]:
         yield Recipe([trial.call], templates.AS_FUNCTION + ending.format(tolerances=_tolerances(trial)))
 
 
-def _back_end_recipes(check: str, trial: Trial, kind: Kind | None) -> Iterator[Recipe]:
+def _backend_recipes(check: str, trial: Trial, kind: Kind | None) -> Iterator[Recipe]:
+    """Yield recipes that compare a compiler or a device with eager mode on the CPU."""
     change = _conversion(check, trial.call)
     axes = varying_axes(trial)
     resized = [resized_apart(trial.call, axes, size) for size in _DYNAMIC_SIZES if axes]
@@ -84,7 +98,10 @@ def _back_end_recipes(check: str, trial: Trial, kind: Kind | None) -> Iterator[R
         call = batch_axis(trial)[0].resized(trial.call, _BOUND)
         yield Recipe([call], _side_by_side(trial, "", 1, templates.BOUNDED_SHAPES, **fields))
     elif kind is Kind.RECOMPILATION:
-        calls, count, warm_up = (resized, templates.DYNAMO_GRAPHS, 2) if change else (redrawn, templates.XLA_GRAPHS, 3)
+        if change:
+            calls, count, warm_up = resized, templates.DYNAMO_GRAPHS, 2
+        else:
+            calls, count, warm_up = redrawn, templates.XLA_GRAPHS, 3
         yield Recipe(calls, _side_by_side(trial, change, 1, templates.NO_MORE_GRAPHS, count=count, warm_up=warm_up))
     else:
         order = int(check not in REGISTERED_COMPILERS or REGISTERED_COMPILERS[check].has_gradients)
@@ -101,10 +118,12 @@ def _back_end_recipes(check: str, trial: Trial, kind: Kind | None) -> Iterator[R
 
 
 def recipes_for(check: Check, trial: Trial, fault: Fault) -> Iterator[Recipe]:
-    trial = trial.on(trial.device, 1) if check.name == "replicas" else trial
+    """Yield the recipes that may show the failure, the shortest first."""
+    if check.name == "replicas":
+        trial = trial.on(trial.device, 1)
     if fault.witness is not None:
         program, order = fault.witness
-        inputs = [copy_tensor(each).requires_grad_(bool(order) and is_inexact(each.dtype)) for each in program.inputs]
+        inputs = [copy_tensor(x).requires_grad_(bool(order) and is_inexact(x.dtype)) for x in program.inputs]
         call = FunctionInput(*inputs)
         yield Recipe([call], _side_by_side(trial, _conversion(check.name, call), order), program)
     if check.group == "gradients":
@@ -112,7 +131,7 @@ def recipes_for(check: Check, trial: Trial, fault: Fault) -> Iterator[Recipe]:
             yield Recipe([trial.call], _side_by_side(trial, "", 2 if check.name == "gradgrad" else 1))
         yield from _gradient_recipes(check.name, trial)
     elif check.group == "device" or check.name in (*templates.CONVERSIONS, *REGISTERED_COMPILERS):
-        yield from _back_end_recipes(check.name, trial, fault.kind)
+        yield from _backend_recipes(check.name, trial, fault.kind)
     elif trial.device.name == "cpu" and trial.sample.forward_input is not None:
         for pattern, change in templates.CHANGES.items():
             found = re.match(pattern, f"{check.name}: {fault.headline}")

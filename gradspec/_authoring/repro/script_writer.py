@@ -34,28 +34,32 @@ from gradspec._spec.declarations import Backward
 _MOST_EXACT_VALUES = 20_000
 _RELEASES_OF_NAMES = re.compile(r";\s+[\w =]+ = None$", re.MULTILINE)
 _USES_GRADSPEC = re.compile(r"^\s*(from|import) (gradspec|modules_db)\b", re.MULTILINE)
-# The script has its own sample, and shows the fault whatever the rules expect.
+# The script has its own sample, and shows the bug whatever the rules expect.
 _LEFT_OUT = ("init", "inputs", "reference_fn", "module_inputs_func", "module_error_inputs_func", "skips", "decorators")
 
 
 def _import_root(home: str) -> Path | None:
-    """The folder that a module of the user's own is found in."""
+    """Return the folder that a module of the user's own is imported from, or None for an installed one."""
     file = getattr(sys.modules.get(home.partition(".")[0]), "__file__", None)
     if file is None or home.partition(".")[0] in ("gradspec", "modules_db", *sys.stdlib_module_names):
         return None
-    return None if "site-packages" in file else Path(file).parents[1 if Path(file).stem == "__init__" else 0]
+    if "site-packages" in file:
+        return None
+    path = Path(file)
+    return path.parent.parent if path.stem == "__init__" else path.parent
 
 
 def _uses_gradspec(home: str) -> bool:
+    """Return whether the module, or a package above it, imports gradspec."""
     packages = itertools.accumulate(home.split("."), "{}.{}".format)
     files = [getattr(sys.modules.get(package), "__file__", None) or "" for package in packages]
     return any(_USES_GRADSPEC.search(read_text(file)) for file in files if file.endswith(".py"))
 
 
 def _stated(record: Any) -> dict[str, Any]:
-    """The arguments that make one of gradspec's records, but for those at their defaults."""
+    """Return the arguments that make one of gradspec's records, without those at their defaults."""
     given = {field: getattr(record, field.name) for field in attrs.fields(type(record))}
-    return {field.alias: each for field, each in given.items() if each not in (field.default, {}, Backward())}
+    return {field.alias: value for field, value in given.items() if value not in (field.default, {}, Backward())}
 
 
 class ScriptWriter(Writer):
@@ -68,6 +72,7 @@ class ScriptWriter(Writer):
         self._values_written = 0
 
     def _values(self, tensor: Tensor) -> Group:
+        """Write a contiguous tensor with these values, or with random ones of the same sign."""
         values = tensor.detach()
         dtype = {} if tensor.dtype == torch.float32 else {"dtype": tensor.dtype}
         if not self.is_exact and is_inexact(tensor.dtype) and values.isfinite().all():
@@ -98,6 +103,7 @@ class ScriptWriter(Writer):
         return super()._object(value)
 
     def _constructed(self, trial: Trial, module: nn.Module) -> Source:
+        """Write the expression that builds the module."""
         maker = trial.entry.module_cls
         if isinstance(maker, FunctionMaker):
             self._definitions.append(templates.FUNCTION.format(self.named(maker.function)))
@@ -109,6 +115,7 @@ class ScriptWriter(Writer):
             return self.value(module)
 
     def _module(self, trial: Trial, check: str) -> str:
+        """Write the code that builds the module and gives it its dtype, mode and weights."""
         module = trial.on_cpu.build()
         cast = "" if trial.dtype == torch.float32 else f".to({trial.dtype})"
         is_for_inference = check in REGISTERED_COMPILERS and not REGISTERED_COMPILERS[check].has_gradients
@@ -119,13 +126,14 @@ class ScriptWriter(Writer):
         return f"{source}\n    {templates.MOVE_WEIGHTS}" if list(module.parameters()) else source
 
     def _operators(self, program: Program) -> str:
+        """Define a module that runs the traced operators, and return the expression that builds it."""
         forward = _RELEASES_OF_NAMES.sub("", program.module.code).strip()
         forward = re.sub(r"(?<![.\w])(inf|nan|device)\b", r"torch.\1", forward)
         self._definitions.append(f"class Operator(torch.nn.Module):\n{textwrap.indent(forward, '    ')}")
         return "Operator()"
 
     def _script(self, case: PlannedCase, body: str) -> str:
-        """To be called last, when all that the script imports is known."""
+        """Put the setup, the imports and the definitions in front of the body. Call it once all else is written."""
         environment = dict(environment_of(case) or {})
         if case.test.device == "xla":
             environment["PJRT_DEVICE"] = os.environ.get("PJRT_DEVICE", "CPU")
@@ -140,6 +148,7 @@ class ScriptWriter(Writer):
         return "\n\n\n".join([head, *self._definitions, body])
 
     def in_plain_torch(self, case: PlannedCase, trial: Trial, recipe: Recipe) -> str:
+        """Return a script that follows the recipe, and needs no gradspec."""
         check = case.test.check.name
         module = self._operators(recipe.program) if recipe.program else self._module(trial, check)
         calls = text(self.value([(tuple(call.args), dict(call.kwargs)) for call in recipe.calls]), "    ")
@@ -158,12 +167,12 @@ class ScriptWriter(Writer):
         return self._script(case, templates.IN_PLAIN_TORCH.format(module=module, calls=calls, ending=recipe.ending))
 
     def with_gradspec(self, case: PlannedCase, trial: Trial, seed: int) -> str:
-        """The case keeps its id, and so its seed and its weights."""
+        """Return a script that runs the case with gradspec. The case keeps its id, and so its seed and its weights."""
         test = case.test
         sample: dict[str, Any] = _stated(trial.sample) | {"desc": case.address.sample}
         if (reference := sample.pop("reference_fn", None)) and test.check.group == "values":
             sample["reference_fn"] = reference.function
-        facts = {name: each for name, each in _stated(test.entry).items() if name not in _LEFT_OUT}
+        facts = {name: value for name, value in _stated(test.entry).items() if name not in _LEFT_OUT}
         facts |= {"name": test.entry.name, "samples": [self.call(self.own("ModuleInput"), (), sample)]}
         kind = "ModuleInfo"
         subject = facts.pop("module_cls")

@@ -1,4 +1,4 @@
-"""Makes the scripts that may show a case's fault, and finds the first that does."""
+"""Writes the scripts that may reproduce a case's failure, and finds the first that does."""
 
 from __future__ import annotations
 
@@ -29,22 +29,24 @@ from gradspec._run.judging import judge
 from gradspec._run.plan import Options
 from gradspec._run.trials import running_case, trial_for
 
-NEEDS_GRADSPEC = "This script needs gradspec, since no short one in plain torch shows the fault."
+NEEDS_GRADSPEC = "This script needs gradspec, since no short one in plain torch shows the bug."
 _SECONDS_FOR_A_SCRIPT = 600
 _RUN = "import runpy, sys; {}runpy.run_path(sys.argv[1], run_name='__main__')"
 _FAILED_COMPARISON = r"^(AssertionError|torch\.autograd\.gradcheck\.GradcheckError)\b"
 _FAILED_IMPORT = re.compile(r'repro\.py", line \d+, in <module>\n\s+((?:from|import) .*)\n(?:\s.*\n)*(.*)')
+# Enough words to tell one error from another. Later ones tend to differ between gradspec's message and torch's.
 _WORDS_OF_A_SYMPTOM = 4
 
 
 class Script(NamedTuple):
     source: str
-    #: A pattern that its output holds while the fault shows. None if the fault ends the process.
+    #: A pattern that its output holds while the bug is there. None if the bug ends the process.
     symptom: str | None
     needs_gradspec: bool
 
 
 def _fault_of(case: PlannedCase, trial: Trial) -> Fault:
+    """Run the case, and return its failure. Raise UsageError if it does not fail."""
     check = case.test.check
     witnesses: list[Any] = []
 
@@ -54,26 +56,34 @@ def _fault_of(case: PlannedCase, trial: Trial) -> Fault:
         witnesses.append(failure.witness)
 
     if lacking := check.missing_fact(trial.entry):
-        raise UsageError(f"{case.id} shows no fault: {lacking}")
+        raise UsageError(f"{case.id} has no failure to reproduce: {lacking}")
     try:
         outcome = judge(
             attrs.evolve(check, diagnose=diagnose), trial, (), trial.entry.claim(check.claim) if check.claim else None
         )
     except NoResult as error:
-        raise UsageError(f"{case.id} shows no fault: {error}") from None
+        raise UsageError(f"{case.id} has no failure to reproduce: {error}") from None
     if outcome.status != "failed":
         reason = "it passes" if outcome.status == "passed" else outcome.message
-        raise UsageError(f"{case.id} shows no fault: {reason}")
+        raise UsageError(f"{case.id} has no failure to reproduce: {reason}")
     return Fault(outcome.message.partition("\n")[0], outcome.kind, *witnesses)
 
 
 def _symptom(fault: Fault, repeats_message: bool, is_operator_alone: bool = False) -> str | None:
+    """Return the pattern by which a script's output shows this failure, and not another.
+
+    Args:
+        fault: The failure.
+        repeats_message: Whether the script runs gradspec, and so prints the same message.
+        is_operator_alone: Whether the script holds one operator in place of the module.
+    """
     if fault.kind is Kind.CRASH:
         return None
-    # What the innermost exception says, or else the name that ends the line.
     is_exception = fault.kind in (Kind.EXCEPTION, Kind.BROKEN_CLAIM)
-    telling = re.split(r" raised |(?:Error|Exception): ", fault.headline)[-1] if is_exception else fault.headline
-    words = "[^A-Za-z]+".join(re.findall(r"[A-Za-z]+", telling)[:_WORDS_OF_A_SYMPTOM])
+    message = fault.headline
+    if is_exception:  # Take what the innermost exception says, or else the name that ends the line.
+        message = re.split(r" raised |(?:Error|Exception): ", message)[-1]
+    words = "[^A-Za-z]+".join(re.findall(r"[A-Za-z]+", message)[:_WORDS_OF_A_SYMPTOM])
     if not is_exception and not repeats_message:
         return _FAILED_COMPARISON
     # An operator may only give a wrong result, such as a wrong shape, for which a later one raises.
@@ -81,15 +91,18 @@ def _symptom(fault: Fault, repeats_message: bool, is_operator_alone: bool = Fals
 
 
 def candidate_scripts(case: PlannedCase, options: Options, crashes: bool = False) -> list[Script]:
-    """Plain torch comes before gradspec, the operator alone before the module, and random values before exact ones."""
+    """Return the scripts that may show the case's failure, the most useful first.
+
+    Plain torch comes before gradspec, the operator alone before the module, and random values before exact ones.
+    """
     trial = trial_for(case, options)
     plain = []
     with running_case(trial):
         fault = Fault("The process crashes.", Kind.CRASH) if crashes else _fault_of(case, trial)
         title = f"# {one_line(fault.headline)}\n"
-        title += f"# Seen with torch {torch.__version__}. This script ends with an error while the fault shows.\n"
+        title += f"# Seen with torch {torch.__version__}. This script ends with an error while the bug is there.\n"
         trial = at_latest_weights(trial)
-        with contextlib.suppress(CheckFailed, NoVerdict):  # The fault may be that the module cannot be built.
+        with contextlib.suppress(CheckFailed, NoVerdict):  # The bug may be that the module cannot be built.
             for recipe, is_exact in itertools.product(recipes_for(case.test.check, trial, fault), (False, True)):
                 with contextlib.suppress(Inexpressible):
                     source = ScriptWriter(is_exact).in_plain_torch(case, trial, recipe)
@@ -104,7 +117,8 @@ def candidate_scripts(case: PlannedCase, options: Options, crashes: bool = False
     return list(dict.fromkeys(plain + others))
 
 
-def _shows_fault(script: Script) -> bool:
+def _shows_bug(script: Script) -> bool:
+    """Run the script in a new process, and return whether it ends with its symptom."""
     run = _RUN.format("" if script.needs_gradspec else "sys.modules['gradspec'] = None; ")
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "repro.py")
@@ -116,7 +130,7 @@ def _shows_fault(script: Script) -> bool:
             )
         except subprocess.TimeoutExpired:
             return False
-    # A failed import is not the fault, even where it raises the same exception.
+    # A failed import is not the bug, even where it raises the same exception.
     if failed := _FAILED_IMPORT.search(ended.stderr):
         if script.needs_gradspec:
             return False
@@ -130,6 +144,9 @@ def _shows_fault(script: Script) -> bool:
 
 
 def first_that_shows_bug(scripts: Sequence[Script]) -> Script:
-    for script in filter(_shows_fault, scripts):
+    """Return the first of the scripts that shows the bug when it is run."""
+    for script in filter(_shows_bug, scripts):
         return script
-    raise UsageError(f"none of the {len(scripts)} scripts that were tried shows the fault; does it show in every run?")
+    raise UsageError(
+        f"none of the {len(scripts)} scripts that were tried shows the bug; does the case fail in every run?"
+    )

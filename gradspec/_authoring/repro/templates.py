@@ -1,4 +1,4 @@
-"""The text of the scripts. An ending uses `build()` and `calls()`, and raises while the fault shows."""
+"""The text of the scripts. An ending uses `build()` and `calls()`, and raises while the bug is there."""
 
 # Autograd's thread for a device still releases Python objects after `backward` has returned. If a busy machine delays
 # it until the interpreter shuts down, the process aborts. So the script runs backward on its main thread.
@@ -28,7 +28,7 @@ def calls():
 
 
 def tensors(tree):
-    return [each for each in tree_leaves(tree) if torch.is_tensor(each)]
+    return [tensor for tensor in tree_leaves(tree) if torch.is_tensor(tensor)]
 
 
 {ending}"""
@@ -46,32 +46,33 @@ runpy.run_module("gradspec", run_name="__main__")"""
 
 AS_FUNCTION = """module = build()
 args, kwargs = calls()[0]
-inputs = [each for each in tensors((args, kwargs)) if each.requires_grad]
-weights = {name: each for name, each in module.named_parameters() if each.requires_grad}
+inputs = [tensor for tensor in tensors((args, kwargs)) if tensor.requires_grad]
+weights = {name: tensor for name, tensor in module.named_parameters() if tensor.requires_grad}
 point = (*inputs, *weights.values())
 
 
 def function(*values):
     torch.manual_seed(0)
     given = dict(zip(map(id, inputs), values))
-    call = tree_map_only(torch.Tensor, lambda each: given.get(id(each), each).clone(), (args, kwargs))
-    state = {name: each.clone() for name, each in module.named_buffers()} | dict(zip(weights, values[len(inputs) :]))
+    call = tree_map_only(torch.Tensor, lambda tensor: given.get(id(tensor), tensor).clone(), (args, kwargs))
+    state = {name: buffer.clone() for name, buffer in module.named_buffers()}
+    state.update(zip(weights, values[len(inputs) :]))
     outputs = tensors(torch.func.functional_call(module, state, *call))
-    return tuple(each for each in outputs if each.is_floating_point() or each.is_complex())
+    return tuple(tensor for tensor in outputs if tensor.is_floating_point() or tensor.is_complex())
 
 
 """
 GRADCHECK = """for chosen in (None, *point):  # All of them, then each alone.
-    values = [each.detach().requires_grad_(chosen is None or each is chosen) for each in point]
+    values = [tensor.detach().requires_grad_(chosen is None or tensor is chosen) for tensor in point]
     torch.autograd.{}(function, values, {})"""
 #: What gradcheck does not try.
 BEYOND_GRADCHECK = {
-    "vmap": """batch = [torch.stack([each, each * 1.1, each * 0.7]).detach() for each in point]
-looped = [torch.stack(each) for each in zip(*(function(*row) for row in zip(*batch)))]
+    "vmap": """batch = [torch.stack([tensor, tensor * 1.1, tensor * 0.7]).detach() for tensor in point]
+looped = [torch.stack(rows) for rows in zip(*(function(*row) for row in zip(*batch)))]
 torch.testing.assert_close(list(torch.vmap(function, randomness="same")(*batch)), looped, {tolerances})""",
     "forward_ad": """def along_a_line(step):
-    outputs = function(*(each.detach() + step * each.detach().cos() for each in point))
-    return sum(each.sin().sum() for each in outputs)
+    outputs = function(*(tensor.detach() + step * tensor.detach().cos() for tensor in point))
+    return sum(tensor.sin().sum() for tensor in outputs)
 
 
 step = torch.zeros((), dtype=torch.float64)
@@ -82,18 +83,18 @@ torch.testing.assert_close(forward, reverse, {tolerances})""",
 #: `change` makes `run`, or alters `module`. `loop` is one of the three below.
 SIDE_BY_SIDE = """def observe(run, module, call, device="cpu", order={order}):
     call = tree_map_only(torch.Tensor, lambda x: x.detach().to(device).requires_grad_(x.requires_grad), call)
-    leaves = [each.requires_grad_(order > 0) for each in (*tensors(call), *module.parameters()) if each.requires_grad]
+    leaves = [leaf.requires_grad_(order > 0) for leaf in (*tensors(call), *module.parameters()) if leaf.requires_grad]
     args, kwargs = tree_map_only(torch.Tensor, torch.clone, call)
     torch.manual_seed(0)
     with torch.set_grad_enabled(order > 0):
         results = tensors(run(*args, **kwargs))
-    found = {{"outputs": results, "buffers": [each.clone() for each in module.buffers() if order]}}
+    found = {{"outputs": results, "buffers": [tensor.clone() for tensor in module.buffers() if order]}}
     for level in range(1, order + 1):
-        roots = [each for each in results if each.requires_grad]
-        cotangents = [torch.arange(each.numel()).cos().view(each.shape).to(each) for each in roots]
+        roots = [tensor for tensor in results if tensor.requires_grad]
+        cotangents = [torch.arange(tensor.numel()).cos().view(tensor.shape).to(tensor) for tensor in roots]
         options = {{"create_graph": level < order, "materialize_grads": True}}
         results = found[f"derivative {{level}}"] = roots and torch.autograd.grad(roots, leaves, cotangents, **options)
-    return tree_map_only(torch.Tensor, lambda each: each.detach().cpu(), found)
+    return tree_map_only(torch.Tensor, lambda tensor: tensor.detach().cpu(), found)
 
 
 eager, device = build(), "{device}"
@@ -120,7 +121,7 @@ for count in (3, 5, 2, 6):
             results.append(tensors(run(*picked, **named)))
     torch_xla.sync()
     counts.append({count})
-    torch.testing.assert_close([each.cpu() for each in results[0]], results[1], {tolerances})
+    torch.testing.assert_close([tensor.cpu() for tensor in results[0]], results[1], {tolerances})
 assert counts[-1] == counts[1], f"graphs compiled up to each call: {{counts}}\""""
 XLA_GRAPHS = 'torch_xla.debug.metrics.counter_value("UncachedCompile")'
 DYNAMO_GRAPHS = 'torch._dynamo.utils.counters["stats"]["unique_graphs"]'
@@ -142,8 +143,8 @@ CONVERSIONS = {
     "export": _EXPORT + "run = module = program.module()",
     "onnx": _EXPORT
     + """session = torch.onnx.export(program, dynamo=True, verbose=False)
-kinds = [torch.view_as_complex if each.is_complex() else torch.clone for each in tensors(build()(*args, **kwargs))]
-run = lambda *args, **kwargs: [kind(each) for kind, each in zip(kinds, session(*tensors((args, kwargs))))]""",
+kinds = [torch.view_as_complex if tensor.is_complex() else torch.clone for tensor in tensors(build()(*args, **kwargs))]
+run = lambda *args, **kwargs: [kind(tensor) for kind, tensor in zip(kinds, session(*tensors((args, kwargs))))]""",
     "aot_inductor": _EXPORT
     + "run = torch._inductor.aoti_load_package(torch._inductor.aoti_compile_and_package(program))",
 }
@@ -156,15 +157,15 @@ _LAID_OUT = """lay_out = lambda x: {}
 def run(*args, **kwargs):
     args, kwargs = tree_map_only(torch.Tensor, lay_out, (args, kwargs))
     outputs = tensors(module(*args, **kwargs))
-    for each in filter(lambda each: each.requires_grad, outputs):
-        each.register_hook(lambda cotangent: None if cotangent is None else lay_out(cotangent))
+    for tensor in filter(lambda tensor: tensor.requires_grad, outputs):
+        tensor.register_hook(lambda cotangent: None if cotangent is None else lay_out(cotangent))
     return outputs
 
 """
 _COPIED = """original = module
 run = module = {}
-for each in original.parameters():
-    each.data.zero_()"""
+for tensor in original.parameters():
+    tensor.data.zero_()"""
 _CHANNELS_LAST = "x.movedim(1, -1).contiguous().movedim(-1, 1) if x.ndim > 3 else x"
 _CALLED_AGAIN = """eager.eval()
 observe(module.eval(), module, calls()[0])
@@ -175,7 +176,7 @@ def run(*args, **kwargs):
     return module(*args, **kwargs)
 
 """
-#: The `change` for other checks, by how "check: failure" begins. Its words are the label of the variant that failed.
+#: The `change` for other checks, by how "check: failure" begins. The words are the label of the variant that failed.
 CHANGES = {
     r"\w+: (forward|backward) raised": "",
     r".*with strided (inputs|cotangents)": _LAID_OUT.format("torch.stack([x, x], -1)[..., 0]"),
