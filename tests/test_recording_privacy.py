@@ -267,8 +267,10 @@ def test_lists_and_arrays_of_data_are_invented_in_their_shape_and_range(data):
 
 
 def test_a_constructor_keeps_its_sizes_but_not_its_token_ids():
-    sizes, ids = evaluated(AnonymousWriter().value(([64, 128, 1000, 128], [101, 7591, 2087, 102])))
-    assert sizes == [64, 128, 1000, 128] and len(ids) == 4 and 2087 not in ids
+    for sizes in ([64, 128, 1000, 128], [[6, 24, 2, 2], [1, 16, 1, 1]] * 9):
+        assert evaluated(AnonymousWriter().value(sizes)) == sizes
+    ids = evaluated(AnonymousWriter().value([101, 7591, 2087, 102]))
+    assert len(ids) == 4 and 2087 not in ids
 
 
 @pytest.mark.parametrize(

@@ -191,6 +191,13 @@ def test_any_other_check_gets_a_script_that_uses_gradspec(command):
     assert python("-B", "repro.py").returncode == 0
 
 
+def test_a_warning_gets_a_script_too(command):
+    layer = "import torch\nclass Layer(torch.nn.Tanh):\n    def __init__(self, gain=1): super().__init__()\n"
+    write("layers.py", layer + ENTRY.replace("(3, 2)", "2"))
+    assert repro(command, "unused_Layer_cpu_float32")[0] == 0
+    assert "the option 'gain' has no effect" in Path("repro.py").read_text()
+
+
 def test_no_script_is_written_without_a_fault(command):
     write("layers.py", LAYERS.format(**SOUND) + ENTRY)
     status, output = repro(command, "grad_Layer_cpu_float64")

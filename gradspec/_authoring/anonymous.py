@@ -40,8 +40,10 @@ _LAYOUT_NAME = re.compile(
 )
 # A text that could be the value of an option, such as "bicubic". Any other text that `forward` gets is data.
 _OPTION = re.compile(r"[\w.+-]{0,24}")
-# Lists of sizes are short: an output size in `forward`, or a width for each stage in a constructor.
-_LONGEST_LIST_OF_SIZES = {"forward": 3, "constructor": 16}
+# Lists of sizes are short: an output size in `forward`, or a width for each layer in a constructor.
+_LONGEST_LIST_OF_SIZES = {"forward": 3, "constructor": 48}
+# An architecture may also be given as a table, with a few settings for each block.
+_LONGEST_ROW_OF_SETTINGS = 10
 _LONGEST_SHAPE = 6
 _MOST_INVENTED_NUMBERS = 4096
 _MOST_ORDERED_VALUES = 64
@@ -245,6 +247,9 @@ class AnonymousWriter(PortableWriter):
             return False
         if _DATA_NAME.search(self._name) or _look_like_data(numbers):
             return True
+        is_table = all(isinstance(row, (list, tuple)) and len(row) <= _LONGEST_ROW_OF_SETTINGS for row in values)
+        if self._called == "constructor" and is_table:
+            return len(values) > _LONGEST_LIST_OF_SIZES["constructor"]
         is_shape = isinstance(values, tuple) and len(numbers) <= _LONGEST_SHAPE
         return len(numbers) > _LONGEST_LIST_OF_SIZES[self._called] and not is_shape
 

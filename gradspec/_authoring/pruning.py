@@ -104,7 +104,7 @@ def _split(source: Source) -> tuple[re.Match[str], str]:
 
 
 def _edited(group: Group, replacements: dict[_Path, Source | None], path: _Path = ()) -> Group:
-    parts = []
+    parts: list[Source] = []
     for position, original in enumerate(group.parts):
         part = replacements.get((*path, position), original)
         if isinstance(part, Group):
@@ -208,8 +208,8 @@ def _pruned_calls(maker: Any, init: Group, inputs: Group, dtype: torch.dtype, pr
 
 def pruned(maker: Any, sample: Sample) -> Sample:
     """Return the sample without what its module does not need. Raise Inexpressible if it needs many texts."""
-    forms = [sample.inputs, *sample.fallbacks]
-    if not any(map(_has_candidates, [sample.init, *forms])):
+    forms = [form for form in (sample.inputs, *sample.fallbacks) if form is not None]
+    if not forms or not any(map(_has_candidates, [sample.init, *forms])):
         return sample
     # Only a call that gets to the end of `forward` shows all that the module needs.
     for position, form in enumerate(forms):

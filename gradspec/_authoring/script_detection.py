@@ -54,7 +54,7 @@ def _first_work(statements: list[ast.stmt], functions: dict[str, ast.FunctionDef
     """
     for node in _nodes_that_always_run(statements):
         if isinstance(node, ast.While) and isinstance(node.test, ast.Constant):
-            return f"line {node.lineno} starts a `while {node.test.value}` loop"
+            return f"line {node.lineno} starts an endless loop"
         if not isinstance(node, ast.Call):
             continue
         name = ast.unparse(node.func)

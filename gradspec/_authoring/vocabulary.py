@@ -52,5 +52,5 @@ def words_of_class(kind: type) -> frozenset[str]:
 
 def words_of(module: nn.Module) -> frozenset[str]:
     """Return the words in the code of the module and its submodules. The code of torch does not count."""
-    kinds = {type(submodule) for submodule in module.modules()}
+    kinds: set[type] = {type(submodule) for submodule in module.modules()}
     return frozenset().union(*map(words_of_class, kinds))

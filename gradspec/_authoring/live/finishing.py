@@ -66,7 +66,7 @@ def _changes_of(maker: Any, sample: Sample) -> _Changes:
         return _Changes()
     words = words_of(module)
     owners = dict(module.named_modules())
-    for inputs in (sample.inputs, *sample.fallbacks):
+    for inputs in filter(None, (sample.inputs, *sample.fallbacks)):
         with contextlib.suppress(Exception):
             for training in (False, True):
                 outputs_of(module.train(training), evaluated(inputs), sample.dtype)
@@ -109,7 +109,7 @@ def _smallest_pruned(maker: Any, samples: Sequence[Sample]) -> list[Sample]:
     kept: dict[tuple[str, str], Sample] = {}
     for sample in sorted(samples, key=lambda sample: sample.size)[:_MOST_PRUNED]:
         smaller = pruned(maker, sample)
-        kept.setdefault((smaller.init.flat(), smaller.inputs.flat()), smaller)
+        kept.setdefault((smaller.init.flat(), _flat(smaller.inputs or "")), smaller)
     return list(kept.values())
 
 

@@ -48,6 +48,8 @@ class Fault(NamedTuple):
     kind: Kind | None
     #: If one operator shows the bug alone: its program, and the order of the derivative that is wrong.
     witness: Any = None
+    #: Whether it fails only a strict run.
+    is_warning: bool = False
 
 
 def _tolerances(trial: Trial) -> str:

@@ -166,7 +166,7 @@ class ScriptWriter(Writer):
         self.imports["torch.utils._pytree"] = {"tree_leaves", "tree_map_only"}
         return self._script(case, templates.IN_PLAIN_TORCH.format(module=module, calls=calls, ending=recipe.ending))
 
-    def with_gradspec(self, case: PlannedCase, trial: Trial, seed: int) -> str:
+    def with_gradspec(self, case: PlannedCase, trial: Trial, seed: int, strict: bool) -> str:
         """Return a script that runs the case with gradspec. The case keeps its id, and so its seed and its weights."""
         test = case.test
         sample: dict[str, Any] = _stated(trial.sample) | {"desc": case.address.sample}
@@ -183,5 +183,7 @@ class ScriptWriter(Writer):
                 facts["twin"] = twin.factory.function
         entry = text(self.call(self.own(kind), [subject], facts))
         selection = {"checks": test.check.name, "devices": test.device, "dtypes": test.dtype, "seed": seed}
+        if strict:
+            selection["strict"] = True
         run = Group(f"{self.own('run')}(", ["entry", *self.keywords(selection)]).flat()
         return self._script(case, templates.WITH_GRADSPEC.format(entry=entry, run=run, id=case.id))

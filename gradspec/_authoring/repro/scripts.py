@@ -19,7 +19,7 @@ from gradspec._authoring.repro import templates
 from gradspec._authoring.repro.recipes import Fault, recipes_for
 from gradspec._authoring.repro.script_writer import ScriptWriter
 from gradspec._authoring.source import Inexpressible, Writer, text
-from gradspec._core.errors import CheckFailed, NoResult, NoVerdict, UsageError
+from gradspec._core.errors import CheckFailed, NoVerdict, UsageError
 from gradspec._core.faults import Kind
 from gradspec._core.plain_text import one_line
 from gradspec._engine import Trial
@@ -46,7 +46,7 @@ class Script(NamedTuple):
 
 
 def _fault_of(case: PlannedCase, trial: Trial) -> Fault:
-    """Run the case, and return its failure. Raise UsageError if it does not fail."""
+    """Run the case, and return its failure or its warning. Raise UsageError if it has neither."""
     check = case.test.check
     witnesses: list[Any] = []
 
@@ -57,16 +57,13 @@ def _fault_of(case: PlannedCase, trial: Trial) -> Fault:
 
     if lacking := check.missing_fact(trial.entry):
         raise UsageError(f"{case.id} has no failure to reproduce: {lacking}")
-    try:
-        outcome = judge(
-            attrs.evolve(check, diagnose=diagnose), trial, (), trial.entry.claim(check.claim) if check.claim else None
-        )
-    except NoResult as error:
-        raise UsageError(f"{case.id} has no failure to reproduce: {error}") from None
-    if outcome.status != "failed":
+    claim = trial.entry.claim(check.claim) if check.claim else None
+    outcome = judge(attrs.evolve(check, diagnose=diagnose), trial, (), claim)
+    if outcome.status not in ("failed", "warning"):
         reason = "it passes" if outcome.status == "passed" else outcome.message
         raise UsageError(f"{case.id} has no failure to reproduce: {reason}")
-    return Fault(outcome.message.partition("\n")[0], outcome.kind, *witnesses)
+    witness = witnesses[0] if witnesses else None
+    return Fault(outcome.message.partition("\n")[0], outcome.kind, witness, outcome.status == "warning")
 
 
 def _symptom(fault: Fault, repeats_message: bool, is_operator_alone: bool = False) -> str | None:
@@ -110,8 +107,10 @@ def candidate_scripts(case: PlannedCase, options: Options, crashes: bool = False
     sources = []
     for is_exact in (False, True):
         with contextlib.suppress(Inexpressible):
-            sources.append(ScriptWriter(is_exact).with_gradspec(case, trial, options.seed))
+            sources.append(ScriptWriter(is_exact).with_gradspec(case, trial, options.seed, fault.is_warning))
     command = [*options.command, "--case", case.id, "--seed", str(options.seed), "--no-rules", "-n", "0"]
+    if fault.is_warning:
+        command.append("--strict")
     sources.append(templates.THE_COMMAND.format(text(Writer().value(command))))
     others = [Script(f"# {NEEDS_GRADSPEC}\n{title}{source}\n", _symptom(fault, True), True) for source in sources]
     return list(dict.fromkeys(plain + others))

@@ -256,7 +256,7 @@ def _why_option_is_in_vain(trial: Trial, definition: Definition, name: str, valu
 
 def _check_options(trial: Trial) -> None:
     maker = inspect.unwrap(trial.entry.module_cls)
-    definition = definition_of(maker.__init__ if isinstance(maker, type) else maker)
+    definition = definition_of(inspect.getattr_static(maker, "__init__") if isinstance(maker, type) else maker)
     if definition is None:
         return
     for name, value, default in _options_set(trial):
