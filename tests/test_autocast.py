@@ -81,6 +81,36 @@ def test_a_failure_that_cudas_autocast_would_not_have_only_warns_a_lenient_entry
     expect("warning", Apply, "autocast", init=(scatters_probabilities, (5, 5)), lenient=True)
 
 
+class RotaryForCuda(Rotary):
+    def forward(self, x):
+        with torch.autocast("cuda", enabled=False):
+            return super().forward(x)
+
+
+def product_for(device_type):
+    class Product(torch.autograd.Function):
+        @staticmethod
+        @torch.amp.custom_fwd(device_type=device_type)
+        def forward(ctx, x, weight):
+            ctx.save_for_backward(x, weight)
+            return x @ weight
+
+        @staticmethod
+        @torch.amp.custom_bwd(device_type=device_type)
+        def backward(ctx, cotangent):
+            x, weight = ctx.saved_tensors
+            return cotangent @ weight.T, x.T @ cotangent
+
+    return lambda: Apply(Product.apply, (5, 2))
+
+
+def test_code_that_handles_autocast_on_cuda_alone_does_not_fail_a_lenient_entry():
+    expect("warning", RotaryForCuda, "autocast", "only on the CPU", init=1000, lenient=True)
+    assert not torch.is_autocast_enabled("cuda")
+    expect("unsupported", product_for("cuda"), "autocast", "on cuda alone")
+    passes(product_for("cpu"), "autocast")
+
+
 def test_fast_products_round_as_the_kernels_do():
     left, right = torch.randn(2, 8, 8, generator=torch.Generator().manual_seed(0)).bfloat16()
     with FastHalfProducts():

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import traceback
 from collections.abc import Callable
 from typing import Any
 
@@ -41,12 +42,40 @@ def _upcast(tensor: Tensor) -> Tensor:
 
 
 class CudaPolicy(FunctionMode):
-    """Makes the CPU's autocast keep the same functions in float32 as CUDA's does."""
+    """Makes the CPU's autocast keep the same steps in float32 as CUDA's does.
+
+    Those are the functions on CUDA's list, and the regions in which the module turns autocast off for CUDA alone.
+    """
+
+    def __enter__(self) -> Any:
+        # The flag acts on no CPU tensor. It is set so that `autocast("cuda", enabled=False)` has something to clear.
+        self._was_enabled = torch.is_autocast_enabled("cuda")
+        torch.set_autocast_enabled("cuda", True)
+        return super().__enter__()
+
+    def __exit__(self, *exception: Any) -> None:
+        super().__exit__(*exception)
+        torch.set_autocast_enabled("cuda", self._was_enabled)
 
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if getattr(func, "__name__", "") in _FLOAT32_ON_CUDA and torch.is_autocast_enabled("cpu"):
+        kwargs = kwargs or {}
+        if not torch.is_autocast_enabled("cpu"):
+            return func(*args, **kwargs)
+        if not torch.is_autocast_enabled("cuda"):
+            with torch.autocast("cpu", enabled=False):
+                return func(*args, **kwargs)
+        if getattr(func, "__name__", "") in _FLOAT32_ON_CUDA:
             args = trees.map_tensors(_upcast, args)
-        return func(*args, **(kwargs or {}))
+        return func(*args, **kwargs)
+
+
+def other_device_of_decorator(error: BaseException | None, device_type: str) -> str | None:
+    """Return the device type of a `custom_fwd` or `custom_bwd` that the error passed, if it is not this one."""
+    for frame, _ in traceback.walk_tb(error.__traceback__ if error else None):
+        is_decorator = frame.f_globals.get("__name__") == "torch.amp.autocast_mode"
+        if is_decorator and frame.f_locals.get("device_type", device_type) != device_type:
+            return frame.f_locals["device_type"]
+    return None
 
 
 class FastHalfProducts(OperatorMode):

@@ -9,7 +9,13 @@ import attrs
 import torch
 from torch import Tensor
 
-from gradspec._backends.autocast import CudaPolicy, FastHalfProducts, FindCollapsedIntegers, autocast_dtype
+from gradspec._backends.autocast import (
+    CudaPolicy,
+    FastHalfProducts,
+    FindCollapsedIntegers,
+    autocast_dtype,
+    other_device_of_decorator,
+)
 from gradspec._backends.devices import is_missing_half_kernel
 from gradspec._checks.registry import register_check
 from gradspec._checks.shared.axes import affordable_size, declared_axes
@@ -178,16 +184,21 @@ def _collapsed_integers(trial: Trial, half: torch.dtype) -> FindCollapsedInteger
     return search
 
 
-def _name_cause(failure: CheckFailed, collapse: FindCollapsedIntegers, half: torch.dtype) -> None:
-    failure.details.append(
-        f"integers up to {collapse.largest:g} are rounded to {dtype_name(half)} at the line below, so neighbours get "
-        "one value; compute that step with autocast turned off"
-    )
-    failure.locate(source=collapse.line)
+def _name_collapsed_integers(trial: Trial, failure: CheckFailed, half: torch.dtype) -> bool:
+    """Add the line at which autocast rounds whole numbers to the failure. Return whether there is one."""
+    collapse = _collapsed_integers(trial, half)
+    if collapse.line:
+        failure.details.append(
+            f"integers up to {collapse.largest:g} are rounded to {dtype_name(half)} at the line below, so neighbours "
+            "get one value; compute that step with autocast turned off"
+        )
+        failure.locate(source=collapse.line)
+    return bool(collapse.line)
 
 
 def _judge(trial: Trial, half: torch.dtype) -> None:
     """Compare, and before a failure is raised, rule out the causes that are not the module's."""
+    device_type = trial.case.place.type
     try:
         _require_like_float32(trial, half)
     except CheckFailed as failure:
@@ -195,14 +206,14 @@ def _judge(trial: Trial, half: torch.dtype) -> None:
             raise
         if is_missing_half_kernel(failure.summary):
             raise Unavailable(f"torch has no {dtype_name(half)} kernel here: {failure.summary}") from None
-        if failure.kind is Kind.WRONG_VALUE and (collapse := _collapsed_integers(trial, half)).line:
-            _name_cause(failure, collapse, half)
-            raise
-        if trial.case.place.type == "cpu" and _holds(trial, half, under(CudaPolicy)):
-            failure.details.append("only on the CPU: CUDA's autocast runs sums, softmax and norms in float32")
+        if other := other_device_of_decorator(failure.__cause__, device_type):
+            raise Unavailable(f"its Function supports autocast on {other} alone: {failure.summary}") from None
+        has_known_cause = failure.kind is Kind.WRONG_VALUE and _name_collapsed_integers(trial, failure, half)
+        if device_type == "cpu" and _holds(trial, half, under(CudaPolicy)):
+            failure.details.append("only on the CPU: under CUDA's autocast, that step would stay in float32")
             return trial.fail_unless_lenient(failure)
-        is_numerical = failure.kind in (Kind.WRONG_VALUE, Kind.WRONG_GRADIENT)
-        if is_numerical and all(_holds(trial.with_call(trial.other_call(draw)), half) for draw in (1, 2)):
+        may_be_chance = failure.kind in (Kind.WRONG_VALUE, Kind.WRONG_GRADIENT) and not has_known_cause
+        if may_be_chance and all(_holds(trial.with_call(trial.other_call(draw)), half) for draw in (1, 2)):
             raise Inconclusive(
                 f"{failure.headline}\nit agrees at two other inputs, so rounding may have crossed a kink or a tie here"
             ) from None
@@ -216,18 +227,11 @@ def _require_long_axes(trial: Trial, half: torch.dtype) -> None:
         if axis.size >= size or size > affordable_size(trial, axis):
             continue
         long = trial.varied(FORWARD_ONLY, Variant(call=unrepeating(trial.case, axis, size)))
-        if long.attempt() is None:  # The module has a longest length.
-            continue
-        # Long sums lose digits in any network, so only a known cause counts at a size that the entry did not give.
-        collapse = _collapsed_integers(long, half)
-        if not collapse.line:
-            continue
-        try:
+        # The module may have a longest length. And long sums lose digits in any network, so only a known cause counts
+        # at a size that the entry did not give.
+        if long.attempt() is not None and _collapsed_integers(long, half).line:
             with within(f"at size {size}"):
-                _require_like_float32(long, half)
-        except CheckFailed as failure:
-            _name_cause(failure, collapse, half)
-            raise
+                _judge(long, half)
 
 
 @register_check("autocast", group="contract", devices="eager", dtypes="one", weights="moved", locate=True)
