@@ -112,6 +112,10 @@ def test_dropout_that_waits_for_gradients_warns():
     fails(Apply, "grad_mode", init=lambda x: x + torch.is_grad_enabled(), lenient=True)
 
 
+def test_a_gradient_below_the_rounding_of_a_cancelled_term_is_not_wrong():
+    expect("inconclusive", Apply, "grad", init=lambda x: (1 + 1e-19 * x.tanh()) - 1)
+
+
 def normalised_layer(activation):
     return nn.Sequential(weight_norm(nn.Linear(5, 3)), Apply(activation))
 

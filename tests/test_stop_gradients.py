@@ -101,6 +101,37 @@ def test_a_stop_that_matters_only_behind_an_estimator_is_held_too():
     expect("warning", Apply, "grad", init=residual_quantiser, lenient=True)
 
 
+class StartsFromItsFirstBatch(nn.Module):
+    def __init__(self, write):
+        super().__init__()
+        self.write = write
+        self.register_buffer("codes", torch.zeros(3, 5))
+
+    def forward(self, x):
+        self.write(self.codes, x.sin())
+        return x * self.codes
+
+
+WRITES = {
+    "copy": lambda buffer, value: buffer.data.copy_(value),
+    "through a view": lambda buffer, value: buffer.data[1:].copy_(value[1:]),
+    "assignment": lambda buffer, value: setattr(buffer, "data", value),
+}
+
+
+@pytest.mark.parametrize("write", WRITES.values(), ids=WRITES)
+def test_state_that_the_same_call_writes_through_data_is_a_stop(write):
+    expect("warning", StartsFromItsFirstBatch, "grad", init=write, lenient=True)
+
+
+def test_a_branch_on_requires_grad_is_named_under_forward_mode():
+    def quantiser(x):
+        return rounds_straight_through(x) if x.requires_grad else x.round()
+
+    fails(Apply, "forward_ad", "requires grad", init=quantiser)
+    expect("warning", Apply, "forward_ad", init=quantiser, lenient=True)
+
+
 class UpdatesWhatBackwardNeeds(nn.Module):
     def __init__(self):
         super().__init__()

@@ -88,6 +88,9 @@ def _weigh_estimates(
     if best.kinked:
         return SlopeTest(Agreement.NOT_SMOOTH, direction, min(best.step, _KINK_STEP))
     if gap > tolerances.SIGNIFICANCE * best.error:
+        # Outputs that do not move at all may be a difference of ordinary terms, whose rounding swallows the change.
+        if best.change == 0 and gap < (hidden := point.eps * norm(projection.weights)):
+            return SlopeTest(Agreement.UNRESOLVED, direction, best.step, gap, hidden)
         if gap < (absorbed := _absorbed_change(point, projection) / best.step):
             return SlopeTest(Agreement.UNRESOLVED, direction, best.step, gap, absorbed)
         step = richardson.fine_step(estimates, best, _GAP_RESOLUTION * gap)

@@ -54,10 +54,10 @@ def _prove_on_any_device(trial: Trial, prove_order: CheckFunction, order: int) -
 def check_grad(trial: Trial) -> None:
     """Backward gives the derivative of forward, for every input and parameter.
 
-    The truth is finite differences in float64, at the initial weights and at moved ones. Backward must also repeat,
-    take any cotangent, and be right when only some tensors require grad. If a stop-gradient that is written out, or
-    a straight-through estimator, explains the whole difference, the message names its line. For a lenient entry that
-    is a warning, unless it also keeps a parameter from training.
+    The truth is finite differences in float64, at the initial weights and at perturbed ones. Backward must also
+    repeat, take any cotangent, and be right when only some tensors require grad. If a written-out stop-gradient or a
+    straight-through estimator explains the whole difference, the message names its line. For a lenient entry that is a
+    warning, unless it also keeps a parameter from training.
 
     Catches: a hand-written backward that averages the gradient of a bias over the batch, where it should sum.
 

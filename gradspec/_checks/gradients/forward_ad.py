@@ -275,20 +275,23 @@ def _require_forward_twice(trial: Trial, outer: BackwardFunction, reverse_twice:
 
 
 def _require_forward_mode(trial: Trial, function: ModuleFunction, outputs: list[Tensor]) -> None:
-    """Compares the two modes, and says so if they differ only because `no_grad` does not stop forward mode."""
+    """Compares the two modes, and names the cause if that is a branch on `requires_grad` or a `no_grad` block."""
     try:
-        with naming_overwritten_buffer(function):
-            return _require_modes_agree(trial, function, outputs)
+        return _require_modes_agree(trial, function, outputs)
     except CheckFailed as raised:
         if raised.kind is not Kind.WRONG_GRADIENT:
             raise
         failure = raised
+    if _agrees_if_duals_require_grad(trial, function, outputs):
+        explanation = "forward asks whether a tensor requires grad, and so takes another path in forward mode"
+        return report_explained(trial, failure, explanation, cause=f"{trial.entry.name}: {explanation}")
     mode = DetachUnderNoGrad(lambda tensor: forward_ad.unpack_dual(tensor).tangent is not None)
     function.variant |= under(lambda: mode)
     try:
         _require_modes_agree(trial, function, outputs)
     except (CheckFailed, NoVerdict):
-        raise failure from None
+        with naming_overwritten_buffer(function):
+            raise failure from None
     if mode.source is None:
         raise failure
     stop = Stop("no_grad", mode.source)
@@ -297,7 +300,20 @@ def _require_forward_mode(trial: Trial, function: ModuleFunction, outputs: list[
     report_explained(trial, failure, explanation, cause=str(stop) if stop.source else "")
 
 
-def _require_modes_agree(trial: Trial, function: ModuleFunction, outputs: list[Tensor]) -> None:
+def _agrees_if_duals_require_grad(trial: Trial, function: ModuleFunction, outputs: list[Tensor]) -> bool:
+    """Whether forward looks at `requires_grad`, and the modes agree once that is set on the dual tensors too."""
+    if not function.steers_autograd or has_handwritten_backward(function.forward(function.values).results):
+        return False
+    try:
+        _require_modes_agree(trial, function, outputs, requires_grad=True)
+    except (CheckFailed, NoVerdict):
+        return False
+    return True
+
+
+def _require_modes_agree(
+    trial: Trial, function: ModuleFunction, outputs: list[Tensor], requires_grad: bool = False
+) -> None:
     """Compares forward mode with reverse mode, at first order and then nested."""
     values = function.values
     variables, kept = declared.undeclared(function, declared.exempt_pairs(trial, function))
@@ -305,14 +321,14 @@ def _require_modes_agree(trial: Trial, function: ModuleFunction, outputs: list[T
         raise NotApplicable("every gradient is declared custom")
 
     def push(tangents: dict[int, Tensor]) -> list[Tensor | None]:
-        with _duals(function, values, tangents, requires_grad=False) as duals:
+        with _duals(function, values, tangents, requires_grad) as duals:
             return _tangents_of(function.functional(*duals))
 
     first_order = _Adjoint(trial, function, kept, push)
     _require_apart_from_custom_operators(function, first_order, variables)
     is_handwritten = first_order.is_handwritten
     del first_order  # Its gradients are as large as the module.
-    if not trial.entry.supports_gradgrad:
+    if not trial.entry.supports_gradgrad or requires_grad:  # Under torch.func, nothing requires grad.
         return
     cotangents = {
         output: noise_like(outputs[output], generator(trial.seed, output)) * outputs[output].isfinite()

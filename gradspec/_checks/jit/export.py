@@ -72,8 +72,8 @@ class _Exporter:
 def check_export(trial: Trial) -> None:
     """`torch.export` gives eager's results, also after saving and loading.
 
-    Export drops a custom backward; then only outputs and buffers are compared, with a note. Loading unties shared
-    parameters, which are tied again for the comparison, with a note.
+    Export drops a custom backward; then only outputs and buffers are compared, with a waiver. Loading unties shared
+    parameters, which are tied again for the comparison, also with a waiver.
 
     Catches: a clamp that is left out while `torch.compiler.is_compiling()`.
 

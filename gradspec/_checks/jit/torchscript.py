@@ -244,7 +244,7 @@ def check_jit_autodiff(trial: Trial) -> None:
 
     The symbolic forward and backward graphs are also run on their own, on the sample's values. An `Autodiff` record
     says which nodes must be in them. Fusion is forced on for the CPU; a module that fails only then, and declares no
-    fusible node, is compared without it and passes with a note.
+    fusible node, is compared without it and passes with a waiver.
 
     Catches: TorchScript's derivative of a complex tanh, which lacks a conjugate.
 

@@ -15,8 +15,8 @@ from gradspec._core.dtypes import dtype_name, epsilon, is_double, is_half, is_in
 from gradspec._core.errors import CheckFailed, NotApplicable, Unsupported, within
 from gradspec._core.faults import Kind
 from gradspec._core.tolerances import Tolerance, scale_of
-from gradspec._engine import Fixed, Sides, Trial, difference
-from gradspec._engine.observation import OUTPUT, Observation, has_nan, replaying
+from gradspec._engine import Fixed, Sides, Trial, difference, wrong_elements
+from gradspec._engine.observation import BUFFER, GRADIENT, OUTPUT, Observation, has_nan, replaying
 from gradspec._engine.variants.axes import unrepeating
 from gradspec._engine.variants.variant import FORWARD_ONLY, IN_FLOAT64, RECORDING, Variant, under
 
@@ -79,12 +79,17 @@ def _harmless_difference(trial: Trial, actual: Observation, expected: Observatio
     beyond = difference(actual, expected, Fixed(slight, trial.case.tolerance), exact_dtype=False)
     if beyond is None:
         return f"{dtype} is a little less accurate than its rounding explains"
-    if is_half(trial.dtype) and beyond.kind is Kind.WRONG_VALUE:
-        for label, wanted in expected.outputs.items():
-            if not is_inexact(wanted.dtype) and label in beyond.tensors:
-                flipped = (actual.outputs[label] != wanted).double().mean()
-                if flipped <= _MOST_FLIPPED_SHARE:
-                    return f"in {dtype}, a few discrete choices come out differently, as near a tie"
+    if not is_half(trial.dtype) or beyond.kind is Kind.WRONG_STRUCTURE:
+        return ""
+    got, wanted = (seen.tensors(OUTPUT, GRADIENT, BUFFER) for seen in (actual, expected))
+    wrong = [label for label in beyond.tensors if label in wanted]
+    if not all(got[label].isfinite().all() for label in wrong):
+        return ""
+    # A flipped index changes whole rows of what follows from it, so where indices differ, they alone count.
+    indices = [label for label in wrong if not is_inexact(wanted[label].dtype)]
+    masks = [wrong_elements(got[label], wanted[label], slight(wanted[label])) for label in indices or wrong]
+    if masks and all(mask.double().mean() <= _MOST_FLIPPED_SHARE for mask in masks):
+        return f"in {dtype}, a few elements come out differently, as near a tie or a threshold"
     return ""
 
 
@@ -125,7 +130,7 @@ def check_precision(trial: Trial) -> None:
     Outputs, gradients and buffers are compared on the same rounded inputs and draws. If the module has no float64, the
     truth is the reference, float32 or the twin. In 16 bits, `dynamic_axes` are also tried at a size that the dtype
     cannot count to. It cannot see an overflow that the sample does not reach. For a lenient entry, a slight error is a
-    warning, and so are a few indices that flip in 16 bits.
+    warning, and so are a few elements that flip in 16 bits.
 
     Catches: a variance computed as the mean of squares less the squared mean, in bfloat16.
 

@@ -14,7 +14,8 @@ from gradspec._backends.autograd import custom_nodes, node_name, watching_backwa
 from gradspec._checks.gradients.helpers.backward_contract import RUNS_ONCE
 from gradspec._core.errors import CheckFailed
 from gradspec._core.faults import Kind
-from gradspec._core.tensors import is_plain, same_values
+from gradspec._core.rng import generator, noise_like
+from gradspec._core.tensors import detached_copy, is_plain, same_values
 from gradspec._core.user_code import users_line
 from gradspec._engine import ModuleFunction
 
@@ -69,7 +70,23 @@ def _overwritten_buffer(function: ModuleFunction) -> tuple[str, str] | None:
 
     with contextlib.suppress(CheckFailed), torch.autograd.graph.saved_tensors_hooks(pack, lambda tensor: tensor):
         function.forward([value.clone() for value in function.values])
-    return next(((name, line) for name, tensor, before, line in saved if not same_values(tensor, before)), None)
+    changed = [(name, line) for name, tensor, before, line in saved if not same_values(tensor, before)]
+    return changed[0] if changed and _depends_on_overwrites(function) else None
+
+
+def _depends_on_overwrites(function: ModuleFunction) -> bool:
+    """Whether backward gives other gradients if forward saves copies of its tensors."""
+
+    def gradients(pack: Callable[[Tensor], Tensor]) -> list[Tensor]:
+        with torch.autograd.graph.saved_tensors_hooks(pack, lambda tensor: tensor):
+            forward = function.forward([value.clone() for value in function.values])
+        source = generator(function.case.seed, "overwrites")
+        found = forward.pull([noise_like(output, source) for output in forward.outputs])
+        return [gradient for gradient in found if gradient is not None]
+
+    with contextlib.suppress(CheckFailed):
+        return not all(map(same_values, gradients(Tensor.detach), gradients(detached_copy)))
+    return False
 
 
 @contextmanager
@@ -99,5 +116,9 @@ def blaming_overwrites(function: ModuleFunction) -> Iterator[None]:
         if (cause := overwritten_saved_tensor(function)) is None:
             raise
         blamed = CheckFailed(cause, f"as a result, {failure.headline}", tensor=failure.tensor)
-        blamed.suggestion = RUNS_ONCE if function.case.entry.backward.repeatable else ""
+        blamed.tensors = failure.tensors
+        # That option allows backward to use up what was saved. It is no answer to a forward that spoils it.
+        if function.case.entry.backward.repeatable and not cause.startswith("forward "):
+            blamed.suggestion = RUNS_ONCE
+        blamed.locate(source=cause.partition(" was saved at ")[2])
         raise blamed from None

@@ -96,12 +96,14 @@ class HoldStops(FollowNoGrad):
         #: The ids of the parameters of layers whose result is detached, as in `self.teacher(x).detach()`.
         self._detached_parameters: set[int] = set()
         self._subtracts_detached_copy = False
-        #: Whether a value that was already detached went on to Python or NumPy.
+        #: Whether the result of a `detach()` went straight on to Python or NumPy.
         self.leaves_torch = False
         self._lines_that_write: set[str] = set()
         self._parameters_of_finished_layers: set[int] = set()
         #: For the id of each result of `detach()` or `.data`: itself, the tensor that it stands for, and the stop.
         self._aliases: dict[int, tuple[Tensor, Tensor, Stop]] = {}
+        #: The addresses of the storages behind the results of `.data`, which their views share.
+        self._data_storages: set[int] = set()
 
     def looks_deliberate(self, stop: Stop) -> bool:
         """Whether the code spells out that no gradient is wanted. `.data` does so only in an update of some state."""
@@ -120,6 +122,7 @@ class HoldStops(FollowNoGrad):
         self._constants.start_call()
         with contextlib.ExitStack() as stack:
             stack.callback(self._aliases.clear)
+            stack.callback(self._data_storages.clear)
             if self._constants.is_recording:
                 stack.enter_context(nn.modules.module.register_module_forward_pre_hook(self._before_layer))
                 stack.enter_context(nn.modules.module.register_module_forward_hook(self._after_layer))
@@ -186,6 +189,8 @@ class HoldStops(FollowNoGrad):
         if constant is None:
             constant = tensor.data if form == DATA else tensor.detach()
         self._aliases[id(constant)] = constant, tensor, stop
+        if form == DATA:
+            self._data_storages.add(constant.untyped_storage().data_ptr())
         return constant
 
     def _detach_in_place(self, tensor: Tensor) -> Tensor:
@@ -205,7 +210,7 @@ class HoldStops(FollowNoGrad):
         stop, constant = self._held(form, tensor)
         if torch.is_grad_enabled():
             self._accidental.add(stop)
-            self.leaves_torch = True
+            self.leaves_torch |= id(tensor) in self._aliases
         return tensor if constant is None else constant
 
     def _notice_half_of_a_square(self, first: Any, second: Any) -> None:
@@ -246,6 +251,13 @@ class HoldStops(FollowNoGrad):
     def _keywords_without_grad(self, kwargs: dict[str, Any]) -> dict[str, Any]:
         return {name: value if name == "out" else self._without_grad(value) for name, value in kwargs.items()}
 
+    def _written(self, value: Any) -> Any:
+        """Replaces a tensor that is written to another one's `.data`."""
+        if not _is_differentiable(value):
+            return value
+        _, constant = self._held(WRITE, value)
+        return value if constant is None else constant
+
     def _notice_write(self, target: Tensor) -> None:
         self._lines_that_write.add(users_line())
         self._frozen_parameters.add(id(target))
@@ -256,6 +268,9 @@ class HoldStops(FollowNoGrad):
         if not torch.is_grad_enabled():
             others = self._without_grad(others)
             kwargs = self._keywords_without_grad(kwargs)
+        elif not target.requires_grad and target.untyped_storage().data_ptr() in self._data_storages:
+            # The graph of what is written goes to the temporary tensor that `.data` gave, and ends there.
+            others = [self._written(value) for value in others]
         if id(target) in self._aliases:
             _, original, stop = self._aliases[id(target)]
             self._notice_write(original)
@@ -280,9 +295,11 @@ class HoldStops(FollowNoGrad):
         """As in `x.data = x.sign()`, the oldest form of the straight-through estimator."""
         self._notice_write(target)
         stop = Stop(WRITE, users_line())
-        if value.shape == target.shape and _is_differentiable(value):
+        if not target.requires_grad:
+            value = self._written(value)
+        elif value.shape == target.shape and _is_differentiable(value):
             change = value.detach() - target.detach()
-            if (constant := self._constants.value_for(stop, change, target.requires_grad)) is not None:
+            if (constant := self._constants.value_for(stop, change)) is not None:
                 value = target.detach() + constant
         target.data = value
 
