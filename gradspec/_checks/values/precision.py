@@ -14,8 +14,9 @@ from gradspec._checks.shared.twins import TwinComparison
 from gradspec._core.dtypes import dtype_name, epsilon, is_double, is_half, is_inexact, widest
 from gradspec._core.errors import CheckFailed, NotApplicable, Unsupported, within
 from gradspec._core.faults import Kind
-from gradspec._core.tolerances import Tolerance, scale_of
-from gradspec._engine import Fixed, Sides, Trial, difference, wrong_elements
+from gradspec._core.tensors import largest
+from gradspec._core.tolerances import Tolerance, residue_bound, scale_of
+from gradspec._engine import Fixed, Sides, Trial, difference, largest_gradient, wrong_elements
 from gradspec._engine.observation import BUFFER, GRADIENT, OUTPUT, Observation, has_nan, replaying
 from gradspec._engine.variants.axes import unrepeating
 from gradspec._engine.variants.variant import FORWARD_ONLY, IN_FLOAT64, RECORDING, Variant, under
@@ -85,6 +86,9 @@ def _harmless_difference(trial: Trial, actual: Observation, expected: Observatio
     wrong = [label for label in beyond.tensors if label in wanted]
     if not all(got[label].isfinite().all() for label in wrong):
         return ""
+    zero = residue_bound(torch.float64) * largest_gradient(expected)
+    if wrong and all(label in expected.gradients and largest(wanted[label]) <= zero for label in wrong):
+        return f"a gradient that cancels to zero, or lies on a kink, is not zero in {dtype}"
     # A flipped index changes whole rows of what follows from it, so where indices differ, they alone count.
     indices = [label for label in wrong if not is_inexact(wanted[label].dtype)]
     masks = [wrong_elements(got[label], wanted[label], slight(wanted[label])) for label in indices or wrong]
