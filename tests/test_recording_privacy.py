@@ -266,6 +266,16 @@ def test_lists_and_arrays_of_data_are_invented_in_their_shape_and_range(data):
     assert real.min() <= invented.min() and invented.max() <= real.max()
 
 
+def test_a_plain_object_of_settings_may_hold_a_dictionary():
+    class Settings:
+        width = 4
+
+    settings = Settings()
+    settings.logger = {"project": "demo", "api_key": "hunter2"}
+    copy = evaluated(AnonymousWriter().value(settings))
+    assert (copy.width, copy.logger) == (4, {"project": "demo", "api_key": "redacted"})
+
+
 def test_a_constructor_keeps_its_sizes_but_not_its_token_ids():
     for sizes in ([64, 128, 1000, 128], [[6, 24, 2, 2], [1, 16, 1, 1]] * 9):
         assert evaluated(AnonymousWriter().value(sizes)) == sizes

@@ -88,6 +88,15 @@ class PortableWriter(Writer):
         return self.function_input(FunctionInput(*call.args, **kept), argument_names(forward, call)), left_out
 
 
+def _is_plain_data(value: Any) -> bool:
+    """Return whether the value is a number, a text or a path, or a list, tuple or dictionary of them."""
+    if type(value) is dict:
+        return all(map(_is_plain_data, value.values()))
+    if type(value) in (list, tuple):
+        return all(map(_is_plain_data, value))
+    return is_simple(value) or isinstance(value, PurePath)
+
+
 def _as_settings(value: Any) -> tuple[type, dict[str, Any]] | None:
     """Return a class and keywords that stand in for a plain object of settings, or None if it is no such object.
 
@@ -97,7 +106,7 @@ def _as_settings(value: Any) -> tuple[type, dict[str, Any]] | None:
     if isinstance(value, (argparse.Namespace, SimpleNamespace)):
         return type(value), attributes
     is_standard = type(value).__module__.partition(".")[0] in sys.stdlib_module_names
-    if is_standard or callable(value) or not all(map(is_simple, attributes.values())):
+    if is_standard or callable(value) or not all(map(_is_plain_data, attributes.values())):
         return None
     with contextlib.suppress(TypeError, ValueError):
         parameters = signature_of(type(value)).parameters
