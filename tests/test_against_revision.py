@@ -60,7 +60,7 @@ class Stack(nn.Module):
         self.layers = nn.Sequential(Mix(), Gate(config), Mix())
 
     def forward(self, x):
-        return self.layers(x)
+        return self.layers(x) * torch.bernoulli(torch.full_like(x, 0.9))
 """
 ENTRIES = """
 from gradspec import ModuleInfo, randn
@@ -211,6 +211,11 @@ def test_one_edit_is_one_finding_with_its_layer_and_line(checkout, old, new, phr
     assert result.place.submodule.startswith("layers.1")
     assert result.place.file == "src/shop/layers.py"
     assert new.strip() in line_at(result.place)
+
+
+def test_replaying_random_numbers_does_not_hide_another_probability(checkout):
+    edit("full_like(x, 0.9)", "full_like(x, 0.3)")
+    assert entries_with(compare(), "failed") == {"Stack"}
 
 
 def test_an_edit_to_a_helper_is_traced_to_the_helper(checkout):

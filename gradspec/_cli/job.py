@@ -5,6 +5,7 @@ from __future__ import annotations
 import gc
 import math
 import os
+import sys
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -81,6 +82,14 @@ class _Resident:
     @classmethod
     def is_too_large(cls) -> bool:
         """Return whether the worker has grown too large. Compilers never free what they have made."""
+        if sys.platform != "linux":
+            return False
+        import resource
+
+        # Asking for the peak is much cheaper than reading the present size, and this runs after every case.
+        peak_size = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+        if peak_size < _LARGEST_WORKER and cls.least_size < math.inf:
+            return False
         if not (status := Path("/proc/self/statm")).exists():
             return False
         size = int(status.read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")

@@ -19,7 +19,7 @@ from gradspec._core.dtypes import dtype_name
 from gradspec._core.errors import UsageError, unknown
 from gradspec._report.merging import digest_of
 from gradspec._run.cases import ALL_SAMPLES, PlannedCase
-from gradspec._run.modes import EvalSamples, probe_in_workers, with_eval_mode
+from gradspec._run.modes import EvalSamples, Probe, probe_in_workers, with_eval_mode
 from gradspec._run.plan import Test, plan, require_planned
 from gradspec._spec.entry import ModuleInfo
 from gradspec._workers.post_mortem import Crashed
@@ -81,20 +81,34 @@ def _may_match(case: PlannedCase, matches: Callable[[str], bool]) -> bool:
     return matches(case.id) or matches(PlannedCase(attrs.evolve(case.test, training=False), case.sample).id)
 
 
-def _in_both_modes(cases: list[PlannedCase], session: Session) -> list[PlannedCase]:
+def _tests_to_probe(cases: list[PlannedCase], session: Session) -> list[Test]:
+    """Return one test for each entry and device whose modes must be probed."""
+    tests: dict[tuple[ModuleInfo, str], Test] = {}
+
+    def note(test: Test) -> EvalSamples:
+        if not session.is_lost(test.entry):
+            tests.setdefault((test.entry, test.device), test)
+        return {}
+
+    with_eval_mode(cases, session.job.options, note)
+    return list(tests.values())
+
+
+def _in_both_modes(cases: list[PlannedCase], session: Session, will_run: bool) -> list[PlannedCase]:
     """Add the cases in eval mode. A sample that crashes or hangs the probe gets them too, and they report it."""
-    answers: dict[tuple[ModuleInfo, str], EvalSamples] = {}
+    tests = _tests_to_probe(cases, session)
+    first_answers: dict[Test, Any] = {}
+    if will_run:
+        whole_probes = {test: (key_of(test), None) for test in tests}
+        first_answers = session.ask_in_parallel(Job.samples_with_two_modes, whole_probes, cases)
 
-    def eval_samples(test: Test) -> EvalSamples:
-        if session.is_lost(test.entry):
-            return {}
-        key = test.entry, test.device
-        if key not in answers:
-            ask = functools.partial(session.ask, test.entry, Job.samples_with_two_modes, key_of(test), may_crash=True)
-            answers[key] = probe_in_workers(ask)
-        return answers[key]
+    def ask(test: Test, probe: Probe | None) -> EvalSamples | Crashed:
+        if probe is None and test in first_answers:
+            return first_answers[test]
+        return session.ask(test.entry, Job.samples_with_two_modes, key_of(test), probe, may_crash=True)
 
-    return with_eval_mode(cases, session.job.options, eval_samples)
+    answers = {(test.entry, test.device): probe_in_workers(functools.partial(ask, test)) for test in tests}
+    return with_eval_mode(cases, session.job.options, lambda test: answers.get((test.entry, test.device), {}))
 
 
 def _with_ids(cases: list[PlannedCase], ids: Sequence[str]) -> list[PlannedCase]:
@@ -142,7 +156,7 @@ def select(arguments: argparse.Namespace, session: Session, will_run: bool = Fal
     if will_run and any(test.check.slow for test in due):
         session.import_compilers()
     cases = [case for case in _cases_of_tests(tests, session) if matches is None or _may_match(case, matches)]
-    cases = _in_both_modes(cases, session)
+    cases = _in_both_modes(cases, session, will_run)
     if ids:
         cases = _with_ids(cases, ids)
     if matches is not None and not (cases := [case for case in cases if matches(case.id)]):

@@ -26,6 +26,7 @@ from gradspec._report.results import Result, Status
 from gradspec._report.stored_results import from_json
 from gradspec._run.cases import PlannedCase
 from gradspec._run.outcomes import Outcome, result_of
+from gradspec._run.plan import Test
 from gradspec._run.runner import environment_of, outcome_without_running
 from gradspec._run.settings import Settings, load_settings, require_known_project_names
 from gradspec._spec.entry import ModuleInfo
@@ -144,6 +145,9 @@ class Session:
             self._pool.slots.append(self._spare)
             self._spare = Slot(setup=self._setup)
 
+    def _grow_for(self, cases: Sequence[PlannedCase]) -> None:
+        self._grow_to(self.settings.workers or _workers_worth_starting(cases))
+
     def _task(self, case: PlannedCase | None, function: Callable[..., Any], *args: Any) -> Task:
         """Return the task `function(job, *args)`, with the environment variables that the case needs."""
         variables: dict[str, str] = {}
@@ -209,6 +213,27 @@ class Session:
         call = self._call_aside if may_crash else self.call
         return self._answer_in(call(*self._work_for(question)), question)
 
+    def ask_in_parallel(
+        self, function: Callable[..., Any], args_by_test: dict[Test, tuple[Any, ...]], cases: Sequence[PlannedCase]
+    ) -> dict[Test, Any]:
+        """Like `ask` for several tests at once, on the workers that will run the cases.
+
+        It answers nothing if there is only one worker, and leaves out what `--changed` already knows.
+        """
+        self._grow_for([case for case in cases if not self.is_unchanged(case.test.entry)])
+        if len(self._pool.slots) < 2:
+            return {}
+        asked = {}
+        for test, args in args_by_test.items():
+            question = _Question(test.entry, function, args)
+            if self._earlier_answer(question) is None:
+                asked[self._task(None, *self._work_for(question))] = test, question
+        answers = {}
+        for task, reply in self._pool.answers(list(asked)):
+            test, question = asked[task]
+            answers[test] = self._answer_in(reply, question)
+        return answers
+
     def save_for_next_run(self) -> None:
         if self._last_run is not None:
             self._last_run.save()
@@ -251,7 +276,7 @@ class Session:
                 yield from_json(self._answer_in(self.call(*self._work_for(question)), question))
             else:
                 waiting[self._task(case, *self._work_for(question))] = case
-        self._grow_to(self.settings.workers or _workers_worth_starting(list(waiting.values())))
+        self._grow_for(list(waiting.values()))
         self._spare.close()
         # Those that need a process of their own go first, so that the run ends with work that all workers can share.
         for task, reply in self._pool.answers(sorted(waiting, key=lambda task: not task.variables)):

@@ -104,5 +104,11 @@ def likeliest_edit(
             helpers.append(edit)
         elif type(module) is cls:
             other_layers.append(edit)
-    own.sort(key=lambda edit: (edit.function == "forward") == is_in_constructor)
+
+    def unlikeliness(edit: Edit) -> tuple[int, bool]:
+        """An edit to a base class would show in its other subclasses too, so the class's own come first."""
+        depth = [_defines(base, edit) for base in cls.__mro__].index(True)
+        return depth, (edit.function == "forward") == is_in_constructor
+
+    own.sort(key=unlikeliness)
     return next(iter([*own, *helpers, *other_layers]), None)

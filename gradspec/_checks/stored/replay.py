@@ -21,6 +21,7 @@ from gradspec._core.dtypes import at_precision, is_inexact
 from gradspec._core.errors import CheckFailed, Inconclusive, NotRepeatable, UsageError, listed, within
 from gradspec._core.faults import Kind
 from gradspec._core.layouts import stored_values, with_stored_values
+from gradspec._core.tensors import same_values
 from gradspec._core.tolerances import same_algorithm
 from gradspec._engine import Fixed, Trial, difference
 from gradspec._engine.observation import (
@@ -35,7 +36,7 @@ from gradspec._engine.observation import (
     gradient_key,
     replaying,
 )
-from gradspec._engine.variants.variant import FORWARD_ONLY, NO_GRAD, RECORDING, Variant, changing
+from gradspec._engine.variants.variant import NO_GRAD, RECORDING, Variant, changing
 
 WITHOUT_GRADIENTS = "without gradients"
 _MOST_NAMED = 4
@@ -74,9 +75,24 @@ def _distributions_of(draws: Sequence[Draw]) -> Counter[tuple[object, ...]]:
     return Counter(tuple(draw.distribution) for draw in draws)
 
 
-def _described(distributions: Counter[tuple[object, ...]]) -> str:
-    names = (f"{family}({', '.join(map(str, parameters))})" for family, *parameters in distributions)
+def _described(draws: Sequence[Draw]) -> str:
+    names = {}
+    for (family, *parameters), values in draws:
+        names[f"{values.numel()} of {family}({', '.join(map(str, parameters))})"] = None
     return listed(names, _MOST_NAMED) or "none"
+
+
+def _differ_under_one_seed(now: Sequence[Draw], before: Sequence[Draw]) -> bool:
+    """Return whether the same sequence of draws gave other values.
+
+    A parameter that is a tensor, as in `torch.bernoulli(p)`, must then have changed. Replaying would hide that.
+    """
+    forms = [
+        [(tuple(distribution), values.shape, values.stride(), values.dtype) for distribution, values in draws]
+        for draws in (now, before)
+    ]
+    pairs = zip(now, before, strict=False)
+    return forms[0] == forms[1] and not all(same_values(new.values, old.values) for new, old in pairs)
 
 
 def _given_tensors(call: FunctionInput) -> list[Tensor]:
@@ -89,9 +105,13 @@ def _given_tensors(call: FunctionInput) -> list[Tensor]:
 
 
 class Replay:
-    """Today's module under the conditions of a snapshot. `source` is what messages call the snapshot's origin."""
+    """Today's module under the conditions of a snapshot. `source` is what messages call the snapshot's origin.
 
-    def __init__(self, trial: Trial, snapshot: Snapshot, source: str) -> None:
+    `is_same_torch` says that this installation of torch took the snapshot, so that a seed gives the same numbers.
+    """
+
+    def __init__(self, trial: Trial, snapshot: Snapshot, source: str, is_same_torch: bool) -> None:
+        self._is_same_torch = is_same_torch
         self._snapshot = snapshot
         self._source = source
         self._initial = trial
@@ -172,12 +192,12 @@ class Replay:
 
     def _compare_with_own_draws(self, stored: Parts) -> None:
         """Judge a module that draws other random numbers than before. Its draws cannot be replayed."""
-        before = _distributions_of(self._snapshot.draws)
-        now = _distributions_of(self.drawing_anew.probing.step(FORWARD_ONLY, RECORDING).draws)
+        before = self._snapshot.draws
+        now = self.drawing_anew.probing.step(RECORDING).draws
         try:
             self._compare(self.drawing_anew, stored)  # The seed is the same, so the results may well be.
         except CheckFailed as failure:
-            old_families, new_families = ({family for family, *_ in side} for side in (before, now))
+            old_families, new_families = ({draw.distribution[0] for draw in side} for side in (before, now))
             change = f"it draws other random numbers: now {_described(now)}, {self._source} {_described(before)}"
             # `bernoulli_(p)` in place of `rand() < p` is the same distribution, and no comparison of values shows that.
             if old_families - new_families and new_families - old_families:
@@ -186,9 +206,12 @@ class Replay:
             raise
 
     def _draws_alike(self) -> bool:
+        """Return whether the module still draws from the distributions whose values the snapshot holds."""
         if not self._snapshot.draws or self._snapshot.details is None or self.trial.device is not CPU:
             return True
-        now = self.drawing_anew.step(FORWARD_ONLY, RECORDING).draws
+        now = self.drawing_anew.step(RECORDING).draws
+        if self._is_same_torch and _differ_under_one_seed(now, self._snapshot.draws):
+            return False
         return _distributions_of(now) == _distributions_of(self._snapshot.draws)
 
     def _require_repeatable(self) -> None:

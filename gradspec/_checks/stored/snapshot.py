@@ -53,6 +53,8 @@ from gradspec._engine.variants.variant import MOVED_WEIGHTS, NO_GRAD
 #: The messages of cases that were not compared for these reasons start with these words.
 NEW = "new since"
 ACCEPTED = "accepted in a commit message"
+#: What messages call a snapshot from a folder.
+_STORED = "the snapshot"
 # With these, code rejects a choice or a keyword that it does not know.
 _REJECTIONS = ("ValueError", "AssertionError", "NotImplementedError", "KeyError", "unexpected keyword argument")
 
@@ -116,7 +118,7 @@ class _Comparison:
         replay = None
         try:
             self._require_checkpoint_loads(module)
-            replay = Replay(self._trial, self._snapshot, self._source)
+            replay = Replay(self._trial, self._snapshot, self._source, is_same_torch=self._source != _STORED)
             replay.compare_trainable()
             replay.compare_initial_weights(self._old_distributions)
             self.is_in_constructor = False
@@ -171,7 +173,7 @@ def _check_against_folder(trial: Trial, folder: str) -> None:
     sample = case.samples(seed=snapshot.run_seed)[case.sample_name]
     case = attrs.evolve(case, sample=sample, seed=snapshot.seed, sample_seed=details.weights_seed if details else None)
     trial = Trial.of(case, evidence=trial.evidence)
-    comparison = _Comparison(trial, snapshot, "the snapshot", lambda: details)
+    comparison = _Comparison(trial, snapshot, _STORED, lambda: details)
     changes = breaking_changes(details.interface, _todays_interface(trial)) if details else []
     try:
         _compare_with_interface(comparison, changes)
