@@ -85,10 +85,10 @@ def test_watch_runs_fresh_code_after_each_save(tmp_path_factory):
 
     # A library outside the working folder, with a kernel that only forward imports.
     library = tmp_path_factory.mktemp("library")
-    kernel = library / "kernels" / "last.py"
+    kernel = library / "late_kernels" / "last.py"
     kernel.parent.mkdir()
     write(kernel, "def factor(x): return x.detach()")
-    write(library / "blocks.py", LAYERS.format(".add(__import__('kernels.last').last.factor(x))"))
+    write(library / "blocks.py", LAYERS.format(".add(__import__('late_kernels.last').last.factor(x))"))
     write("layers.py", f"import sys; sys.path.append({str(library)!r}); from blocks import Block")
     words = [sys.executable, "-m", "gradspec", *RUN, "--watch", "--json", "report.json"]
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}

@@ -64,6 +64,14 @@ def _workers_worth_starting(cases: Sequence[PlannedCase]) -> int:
     return max(1, min(usable_cores(), cost // _CASES_WORTH_A_WORKER))
 
 
+def _depends_on_code_alone(result: dict[str, Any]) -> bool:
+    """Return whether `--changed` may reuse a result.
+
+    An error, such as a lack of memory, may have other causes. A missing module is fixed by a new file, not an edit.
+    """
+    return result["status"] != Status.ERROR and "ModuleNotFoundError" not in result["message"]
+
+
 class _Question(NamedTuple):
     """A call `function(job, *args)` that concerns one entry, and whose answer `--changed` may reuse."""
 
@@ -197,9 +205,8 @@ class Session:
         if self._last_run is None or isinstance(reply, Crashed):
             return reply
         answer, footprint = reply
-        # An error, such as a lack of memory, may have nothing to do with the code.
-        is_error = question.function is Job.run and answer["status"] == Status.ERROR
-        self._last_run.remember(question.entry.name, str(question), None if is_error else answer, footprint)
+        is_lasting = question.function is not Job.run or _depends_on_code_alone(answer)
+        self._last_run.remember(question.entry.name, str(question), answer if is_lasting else None, footprint)
         return answer
 
     def ask(self, entry: ModuleInfo, function: Callable[..., Any], *args: Any, may_crash: bool = False) -> Any:
