@@ -104,6 +104,22 @@ def test_a_slight_loss_of_precision_warns_and_a_large_one_fails():
     fails(Apply, "precision", init=with_epsilon(1e6), lenient=True)
 
 
+def test_in_half_precision_a_few_flipped_elements_warn_and_many_fail():
+    def changes(count):
+        return lambda x: x + (torch.arange(100) < count * (x.dtype == torch.bfloat16))
+
+    options = {"inputs": randn(100), "dtypes": torch.bfloat16}
+    warns(Apply, "precision", "a few elements", init=changes(2), **options)
+    fails(Apply, "precision", init=changes(50), lenient=True, **options)
+
+
+def test_in_half_precision_a_gradient_that_should_be_zero_warns():
+    def function(x, weight):
+        return x + (x.dtype == torch.bfloat16) * (weight - weight.detach())
+
+    warns(Apply, "precision", "cancels to zero", init=(function, 5), dtypes=torch.bfloat16)
+
+
 def test_dropout_that_waits_for_gradients_warns():
     def drops(x):
         return F.dropout(x, 0.5, training=torch.is_grad_enabled())
