@@ -114,6 +114,16 @@ def test_a_sample_with_a_gradient_is_preferred():
     assert sample.args[0].low > 1
 
 
+class Bottleneck(nn.Sequential):
+    def __init__(self, dim: int):
+        super().__init__(nn.Linear(dim, dim // 8), nn.LayerNorm(dim // 8))
+
+
+def test_a_width_is_not_made_so_small_that_a_normalisation_is_constant():
+    (entry,) = entries_of(Bottleneck)
+    assert entry.init.kwargs["dim"] >= 16
+
+
 class Inner(nn.Module):
     def forward(self, x, table):
         return x * table["scale"] + table["shift"]

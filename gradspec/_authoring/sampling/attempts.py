@@ -171,6 +171,9 @@ class Runner:
         sizes = [weight.numel() for weight in module.parameters() if not nn.parameter.is_lazy(weight)]
         if not all(sizes):
             raise Unusable("a weight has no elements")
+        # A small width that is divided further ends here. The output is then constant, and so is all that follows.
+        if any(isinstance(layer, nn.LayerNorm) and layer.normalized_shape == (1,) for layer in module.modules()):
+            raise Unusable("a LayerNorm has a single feature")
         attempt.weights = sum(sizes)
         attempt.first_layer = FirstLayer.of(module)
         attempt.features = frozenset(map(type, module.modules()))
