@@ -118,7 +118,7 @@ def _shapes_of_rank(rank: int, width: int, plane: Shape) -> list[Shape]:
         2: [(width,)],
         3: [(tokens, width), (width, tokens), (area, width), (area + 1, width)],
         4: [(width, height, breadth), (height, breadth, width)],
-        5: [(width, *volume), (*volume, width)],
+        5: [(width, *volume), (*volume, width), (volume[0], width, *volume[1:])],
     }
     return [(batch, *row) for row in rows.get(rank, ())]
 
@@ -186,6 +186,10 @@ def _tensors(name: str, shape: Shape, width: int) -> list[Any]:
         ],
         r"time_?steps?$": lambda: [rand(batch, low=0.1, high=0.9, requires_grad=False), randint(batch, high=4), signed],
         r"^rois?$|boxes$": lambda: [torch.tensor([[0, 0.3, 0.6, 3.4, 2.7], [0, 1.2, 0.4, 4.6, 2.3]]), signed],
+        r"encoder_hidden|^context|^memory$": lambda: [
+            signed if len(shape) == 3 else randn(batch, TOKENS, width),
+            signed,
+        ],
         r"emb$|^cond|^t$|^pooled": lambda: [randn(batch, width), signed, randn(batch)],
         r"rope|rotary|freqs|position_emb|^(cos|sin)$": lambda: [
             randn(*tokens, width // 2),
@@ -223,7 +227,7 @@ def _sizes_for(parameter: Parameter, shape: Shape) -> list[Any]:
 def _is_object(annotation: str) -> bool:
     """Return whether an annotation names only classes that we cannot make, such as a cache or a generator."""
     return bool(annotation) and not re.search(
-        r"tensor|any|list|tuple|sequence|dict|mapping|array|adj|\bt\b", annotation
+        r"tensor|any|list|tuple|sequence|dict|mapping|array|adj|index|\bt\b", annotation
     )
 
 

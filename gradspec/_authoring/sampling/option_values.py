@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import inspect
 import re
 from inspect import Parameter
@@ -11,14 +12,18 @@ import attrs
 import torch
 from torch import nn
 
+from gradspec._authoring.construction import weight_count
+from gradspec._authoring.packages import is_callable_module
 from gradspec._authoring.sampling.hints import annotated_choices, distinct
-from gradspec._authoring.sampling.interface import Config, Interface, is_required
+from gradspec._authoring.sampling.interface import Config, Guess, Interface, is_required
+from gradspec._core.calls import invoke
+from gradspec._modules.constructors import constructor_parameters
 from gradspec._spec.tensor_specs import rand
 
 # No two of these are equal, so that an axis that is taken for another shows.
 BATCH, TOKENS, ROWS, COLUMNS, CLASSES, WIDTH = 5, 7, 4, 6, 9, 8
 
-_SIZE = r"dim|chan|chs?$|feat|size|width|hidden|embe?d|planes|filters|units|^d_|_d$"
+_SIZE = r"dim|chan|chs?$|feat|size|width|height|hidden|embe?d|planes|filters|units|^d_|_d$"
 #: A number with such a name is made small even if it has a default.
 SIZE_NAME = re.compile(rf"{_SIZE}|heads?$|groups$|depths?$|layers?$|blocks$|classes|experts$|resolution|_len(gth)?$")
 IMAGE_SIZE_NAME = re.compile(
@@ -39,8 +44,13 @@ _ENVIRONMENT_NAME = re.compile(
 _PATH_NAME = re.compile(r"(?<!drop_)path$")
 _SPATIAL_RANK_NAME = re.compile(r"^(spatial_dims?|n_?dims?|num_spatial_dims|dimensions|dims)$")
 _LAYER_NAME = (
-    r"(^|(?<!^d)_)(backbone|base|model|module|fn|net|nn|layer|block|encoder|decoder|mlp|branch|head|body)s?\d?$"
+    r"(^|(?<!^d)_)(backbone|base|model|module|fn|net|nn|conv|layer|block|encoder|decoder|mlp|branch|head|body)s?\d?$"
 )
+
+
+_MOST_KINDS_TRIED = 16
+# A layer may take a layer of its own base class, which must not start the same search again.
+_BEING_BUILT: set[type] = set()
 
 
 @attrs.frozen
@@ -69,7 +79,7 @@ SIZE_PLANS = (
 
 def annotation_text(parameter: Parameter) -> str:
     """Return the annotation in lower case and without module names. It is empty if there is none."""
-    if parameter.annotation is Parameter.empty:
+    if parameter.annotation is Parameter.empty or parameter.annotation is None:
         return ""
     text = (
         parameter.annotation
@@ -93,10 +103,13 @@ def takes_function(parameter: Parameter) -> bool:
     """Return whether the annotation asks for a function, and not for something that builds a layer."""
     annotation = annotation_text(parameter)
     is_callable = re.match(r"(optional\[|union\[)?callable", annotation) is not None
-    return is_callable and "module" not in annotation and not re.search(r"layer|cls|class", parameter.name)
+    return (
+        is_callable and "module" not in annotation and not re.search(f"layer|cls|class|{_LAYER_NAME}", parameter.name)
+    )
 
 
-def _layers(width: int) -> list[Any]:
+def plain_layers(width: int) -> list[Any]:
+    """Return layers of torch's to pass where a constructor wants a module."""
     return [nn.Conv2d(width, width, 1), nn.Linear(width, width), nn.Conv2d(3, width, 1), nn.Tanh()]
 
 
@@ -139,7 +152,7 @@ def _by_name(name: str, sizes: Sizes) -> list[Any]:
     }
     values = next((values for pattern, values in rules.items() if re.search(pattern, name)), [width, 2, 1, COLUMNS])
     # Layers are built only when they are wanted, since that takes longer than all the rest.
-    return _layers(width) if values[0] is Parameter.empty else values
+    return plain_layers(width) if values[0] is Parameter.empty else values
 
 
 def _as_annotated(value: Any, annotation: str) -> Any:
@@ -168,6 +181,24 @@ def stated_choices(interface: Interface, parameter: Parameter) -> list[Any]:
     return [value for value in interface.hints.compared_values(parameter.name) if isinstance(value, str)]
 
 
+def _instances_of(annotation: Any, sizes: Sizes) -> list[Any]:
+    """Return a few layers of an annotated class of the library's own, or of its subclasses with the fewest options."""
+    is_own_layer = isinstance(annotation, type) and nn.Module in annotation.__mro__[1:]
+    if not is_own_layer or annotation in _BEING_BUILT:
+        return []
+    kinds = [kind for kind in (annotation, *annotation.__subclasses__()) if is_callable_module(kind)]
+    concrete = [kind for kind in kinds if not kind.__subclasses__()] or kinds
+    instances = []
+    _BEING_BUILT.add(annotation)
+    for kind in sorted(concrete, key=lambda kind: len(constructor_parameters(kind)))[:_MOST_KINDS_TRIED]:
+        with contextlib.suppress(Exception):
+            interface = Interface(kind)
+            layer = invoke(kind, interface.init_call(Guess(first_options(interface, sizes))))
+            instances += [layer] if weight_count(layer) or len(concrete) == 1 else []
+    _BEING_BUILT.discard(annotation)
+    return instances[:3]
+
+
 def values_for(interface: Interface, parameter: Parameter, sizes: Sizes) -> list[Any]:
     """Return the values to try for a parameter that is no config, the likeliest first."""
     annotation = annotation_text(parameter)
@@ -175,6 +206,8 @@ def values_for(interface: Interface, parameter: Parameter, sizes: Sizes) -> list
         return [True, False]
     if choices := stated_choices(interface, parameter):
         return choices
+    if instances := _instances_of(parameter.annotation, sizes):
+        return instances
     if takes_function(parameter):
         return [torch.sigmoid, nn.functional.mse_loss, *_layer_classes(parameter.name)]
     if re.fullmatch(r"(tensor|ndarray|union|optional|none|[\[\]|, ])+", annotation):
@@ -183,9 +216,11 @@ def values_for(interface: Interface, parameter: Parameter, sizes: Sizes) -> list
     values = _by_name(parameter.name, sizes)
     takes_number = re.search(r"\b(int|float|tensor)\b", annotation)
     if re.search(r"\btype\b|callable", annotation) and not re.search(r"(^|\| )(int|float)\b", annotation):
-        return distinct([*_layer_classes(parameter.name), *_layers(sizes.width)])
+        if re.search(_LAYER_NAME, parameter.name) and not re.search(r"\btype\b|layer", annotation + parameter.name):
+            return [*plain_layers(sizes.width), torch.sigmoid]
+        return distinct([*_layer_classes(parameter.name), *plain_layers(sizes.width)])
     if "module" in annotation and not takes_number:
-        layers = [value for value in values if isinstance(value, nn.Module)] or _layers(sizes.width)
+        layers = [value for value in values if isinstance(value, nn.Module)] or plain_layers(sizes.width)
         return [[layer] for layer in layers] if re.match(r"list|sequence|iterable", annotation) else layers
     if re.search(r"\bstr\b", annotation) and not takes_number and not isinstance(values[0], str):
         if re.match(r"(optional\[)?(list|sequence|tuple)", annotation):
@@ -245,6 +280,18 @@ def config_options(interface: Interface, name: str, kind: type, sizes: Sizes) ->
     return init
 
 
+def _sums_kept(options: dict[str, Parameter], init: dict[str, Any]) -> dict[str, Any]:
+    """Keep a shrunk head as wide as the sum of its sections, as the defaults of rotary embeddings have it."""
+    shrunk = {name: options[name].default for name in init if name in options and not is_required(options[name])}
+    for name, sections in shrunk.items():
+        if not _is_integer_sequence(sections) or len(sections) < 2:
+            continue
+        for other, parameter in options.items():
+            if "head" in other and type(parameter.default) is int and parameter.default == sum(sections):
+                return {name: type(sections)([2] * len(sections)), other: 2 * len(sections)}
+    return {}
+
+
 def first_options(interface: Interface, sizes: Sizes) -> dict[str, Any]:
     """Return the options with which a search starts: the required ones, smaller sizes, and no downloads."""
     init: dict[str, Any] = {}
@@ -254,4 +301,5 @@ def first_options(interface: Interface, sizes: Sizes) -> dict[str, Any]:
             init |= config_options(interface, name, configs[0], sizes)
         else:
             init[name] = _first_value(interface, parameter, sizes)
-    return {name: value for name, value in init.items() if value is not Parameter.empty}
+    init = {name: value for name, value in init.items() if value is not Parameter.empty}
+    return init | _sums_kept(interface.options(init), init)

@@ -33,7 +33,7 @@ _MOST_NUMBERS = 8
 # Later shapes are unlikely for an input other than the main one.
 _SHAPES_FOR_OTHER_INPUTS = 12
 # One for each usual layout of each rank.
-_LIKELY_SHAPES = 10
+_LIKELY_SHAPES = 11
 _MENTIONS_INTEGERS = re.compile(r"Long|LongTensor|int64|integer|indices|[Bb]ool")
 _WANTS_SEQUENCE = re.compile(r"not iterable|has no len|not subscriptable|cannot unpack")
 _MENTIONS_NONE = re.compile(r"None|required|must (be|specify|provide|pass)|provided|specified|missing")
@@ -123,6 +123,7 @@ class Repairs:
         if _MENTIONS_INTEGERS.search(crash.summary):
             yield from _interleaved(self._other_kinds(guess, name) for name in distinct([*suspects, *names]))
         yield from self._other_main_shapes(guess, shapes[:_LIKELY_SHAPES])
+        yield from self._other_values_together(guess)
         one_at_a_time = [self._other_values(guess, name, shapes) for name in distinct([*suspects, *reversed(names)])]
         sources = [self._resized_inputs(guess, crash, suspects), self._other_main_shapes(guess, shapes)]
         yield from _interleaved([*sources, *one_at_a_time])
@@ -137,6 +138,16 @@ class Repairs:
         for position in (1, 2):
             values = {name: self._values(name, main_shape(guess)) for name in self._free(guess.inputs or ())}
             yield guess.with_inputs({name: each[position] for name, each in values.items() if each[position:]})
+
+    def _other_values_together(self, guess: Guess) -> Iterator[Guess]:
+        """Change arguments alike whose names end alike, such as `img_ids` and `txt_ids`, since they must often agree."""
+        by_ending: dict[str, list[str]] = {}
+        for name in self._free(guess.inputs or ()):
+            by_ending.setdefault(name.rpartition("_")[2].rstrip("0123456789"), []).append(name)
+        for names in by_ending.values():
+            if len(names) > 1:
+                for values in zip(*(self._values(name, main_shape(guess)) for name in names), strict=False):
+                    yield guess.with_inputs(dict(zip(names, values, strict=True)))
 
     def _other_kinds(self, guess: Guess, name: str) -> Iterator[Guess]:
         """Give one argument integers or a mask in place of floating-point values."""
@@ -210,6 +221,8 @@ class Repairs:
             values += [current * 2, *self.interface.hints.compared_values(parameter.name)]
         if _WANTS_SEQUENCE.search(crash.summary) and not isinstance(current, (list, tuple)):
             values = [[values[0], values[0]], ["a", "b"], *values]
+        if "'int' object has no attribute" in crash.summary and is_required(parameter):
+            values += option_values.plain_layers(self.sizes.width)
         if "not callable" in crash.summary:
             values = [torch.sigmoid, nn.Identity, *values]
         if is_required(parameter) and not option_values.annotation_text(parameter):
