@@ -140,7 +140,7 @@ class Repairs:
             yield guess.with_inputs({name: each[position] for name, each in values.items() if each[position:]})
 
     def _other_values_together(self, guess: Guess) -> Iterator[Guess]:
-        """Change arguments alike whose names end alike, such as `img_ids` and `txt_ids`, since they must often agree."""
+        """Change arguments together whose names end alike, such as `img_ids` and `txt_ids`. They must often agree."""
         by_ending: dict[str, list[str]] = {}
         for name in self._free(guess.inputs or ()):
             by_ending.setdefault(name.rpartition("_")[2].rstrip("0123456789"), []).append(name)
