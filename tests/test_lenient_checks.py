@@ -67,6 +67,11 @@ def test_a_module_that_lacks_only_float64_warns():
     fails(Apply, "forward", init=lambda x: x @ torch.ones(4, 2), dtypes=(torch.float32, torch.float64), lenient=True)
 
 
+def test_a_module_that_lacks_only_bfloat16_warns():
+    warns(Apply, "forward", "not in bfloat16", init=lambda x: x @ torch.ones(5, 2), dtypes=torch.bfloat16)
+    fails(Apply, "forward", init=lambda x: x @ torch.ones(4, 2), dtypes=torch.bfloat16, lenient=True)
+
+
 def test_a_kink_at_second_order_warns_and_the_other_variables_are_checked():
     def distances(x):
         return (x[:, None] - x).norm(dim=-1)

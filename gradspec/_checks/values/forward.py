@@ -100,7 +100,7 @@ def check_forward(trial: Trial) -> None:
 
     Finite inputs, and masks of -inf, must give no NaN. Forward must leave its inputs alone, except through a layer with
     `inplace=True`. Buffers that the reference writes are compared too. Without a reference it cannot judge values, and
-    the message says so. For a lenient entry, running in float32 and not in float64 is a warning.
+    the message says so. For a lenient entry, running in float32 and not in another dtype is a warning.
 
     Catches: the tanh approximation of GELU, where the reference has the exact one.
 
@@ -120,7 +120,8 @@ def check_forward(trial: Trial) -> None:
         if is_missing_half_kernel(str(obstacle.__cause__)):
             raise Unavailable(f"torch lacks a kernel for {dtype}: {obstacle.summary}")
         obstacle.details.append(f"it runs in float32, and not in {dtype}")
-        raise obstacle
+        obstacle.cause = f"{trial.entry.name}: no {dtype}"
+        return trial.fail_unless_lenient(obstacle)
     if trial.device is CPU:
         actual = trial.step(FORWARD_ONLY)
     elif trial.sample.reference_fn is None:
