@@ -125,6 +125,15 @@ def test_a_running_mean_near_zero_is_held_to_the_rounding_of_its_terms():
     assert waived(result)["zero_by_rounding"] == ("buffer '1.running_mean'",)
 
 
+def test_a_gradient_that_a_softmax_cancels_passes_in_bfloat16():
+    def function(x, shift):
+        lifted = (x - x.min() + 1e-6) ** 1.5  # Noise on the minimum itself would make this NaN.
+        return (lifted @ (x + shift).T).softmax(-1)
+
+    result = passes(applying(function, (16,)), "precision", inputs=randn(24, 16), dtypes=torch.bfloat16)
+    assert "gradient of parameter 'weights.0'" in waived(result)["zero_by_rounding"]
+
+
 def test_an_unstable_running_variance_fails():
     class Tracks(nn.Module):
         def __init__(self):

@@ -69,9 +69,9 @@ def _require_evidence(trial: Trial) -> None:
     if evidence.is_informative:
         return
     if evidence.has_compared:
-        cause = "nothing was proved: all that was compared is zero, empty or not finite; choose another sample"
+        cause = "nothing was verified: all that was compared is zero, empty or not finite; choose another sample"
     else:
-        cause = "nothing was proved: the check called neither trial.compare() nor trial.proved()"
+        cause = "nothing was verified: the check called neither trial.compare() nor trial.proved()"
     raise NothingCompared("\n".join([cause, *evidence.notes]))
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 import sys
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
@@ -22,13 +23,15 @@ from gradspec._engine.compare.form import Sides
 from gradspec._engine.compare.sensitivity import (
     largest_gradient,
     largest_input,
+    movement_in_rerun,
     movement_under,
     narrowings,
     perturbed_tensors,
-    tensor_at,
 )
 from gradspec._engine.evidence import Evidence
 from gradspec._engine.observation import BUFFER, Key, Observation, Perturbation, largest_input_size
+
+_EARLY_RUNS = 2
 
 
 class Rounding(Allowance):
@@ -111,7 +114,10 @@ class Rounding(Allowance):
         unmeasured = allowed_errors(pair.expected, self.bound(pair)).norm().item() or sys.float_info.min
         error = ErrorSizes.of(pair.actual, pair.expected)
         movement = self._movement[pair.key]
-        return max(used, error.norm / (unmeasured + movement.norm), error.along / (unmeasured + movement.along))
+        used = max(used, error.norm / (unmeasured + movement.norm))
+        if pair.key in self._cancelled and movement.largest >= scale_of(pair.expected):
+            return used  # The expected tensor is noise, and its direction means nothing.
+        return max(used, error.along / (unmeasured + movement.along))
 
     # Measuring, for the tensors that exceed the fixed bound
 
@@ -119,9 +125,16 @@ class Rounding(Allowance):
         if self._expected.rerun is None:
             return
         yield self._find_narrowing
-        for probe in tolerances.ROUNDING_PROBES:
-            yield functools.partial(self._measure, probe)
-        yield self._measure_long_sums
+        probes = [(self._measure, probe) for probe in tolerances.ROUNDING_PROBES]
+        terms = largest_input_size(self._expected)
+        if terms > tolerances.SHORT_SUM:
+            probes.append((self._measure_long_sums, tolerances.long_sums(terms)))
+        # Each rerun is a look of its own, so that they stop as soon as they explain the difference. The first few of
+        # each probe come before the many of any, since a probe that can explain it mostly does so at once.
+        for first, stop in ((0, _EARLY_RUNS), (_EARLY_RUNS, math.inf)):
+            for measure, probe in probes:
+                for number in range(first, int(min(stop, probe.runs))):
+                    yield functools.partial(measure, probe, number)
         yield self._measure_cancellation
 
     def _add_movement(self, key: Key, movement: ErrorSizes, factor: float = 1.0) -> None:
@@ -140,32 +153,29 @@ class Rounding(Allowance):
             else:
                 self._narrowed[key] = narrowing.dtype
 
-    def _measure(self, probe: RoundingProbe, wrong: list[Pair]) -> None:
-        """Reruns with noise on the inputs and weights, and allows each tensor a multiple of how far it moves."""
-        keys_by_precision = defaultdict(list)
+    def _measure(self, probe: RoundingProbe, number: int, wrong: list[Pair]) -> None:
+        """Reruns once with noise on the inputs and weights, and allows each tensor a multiple of how far it moves."""
+        pairs_by_precision = defaultdict(list)
         for pair in wrong:
-            keys_by_precision[self._precision_of(pair)].append(pair.key)
-        for precision, keys in keys_by_precision.items():
+            pairs_by_precision[self._precision_of(pair)].append(pair)
+        for precision, pairs in pairs_by_precision.items():
             eps = epsilon(precision)
-            for number in range(probe.runs):
-                perturbation = Perturbation(probe.size_in_eps * eps, number, probe.backward_in_eps * eps)
-                for key, moved in perturbed_tensors(self._expected, perturbation, keys).items():
-                    if is_inexact(moved.dtype):
-                        self._add_movement(key, ErrorSizes.of(moved, tensor_at(self._expected, key)), probe.factor)
-                    else:
-                        self._flips[key].append(moved)
+            perturbation = Perturbation(probe.size_in_eps * eps, number, probe.backward_in_eps * eps)
+            floating = [pair.key for pair in pairs if not pair.is_discrete]
+            for key, movement in movement_in_rerun(self._expected, perturbation, floating).items():
+                self._add_movement(key, movement, probe.factor)
+            discrete = [pair.key for pair in pairs if pair.is_discrete]
+            if discrete:
+                for key, moved in perturbed_tensors(self._expected, perturbation, discrete).items():
+                    self._flips[key].append(moved)
 
-    def _measure_long_sums(self, wrong: list[Pair]) -> None:
-        """Measures again with more noise if the input is large, since the error of a sum grows with its length."""
-        terms = largest_input_size(self._expected)
-        if terms <= tolerances.SHORT_SUM:
-            return
-        probe = tolerances.long_sums(terms)
+    def _measure_long_sums(self, probe: RoundingProbe, number: int, wrong: list[Pair]) -> None:
+        """As `_measure`, with the stronger noise of a long sum. In half precision, kernels sum in float32."""
         in_full_precision = [pair for pair in wrong if not is_half(self._precision_of(pair))]
         for pair in in_full_precision:
             noise = probe.backward_in_eps * epsilon(self._precision_of(pair))
             self._residue_of_sums[pair.key] = tolerances.RESIDUE_OF_LONG_SUMS * noise
-        self._measure(probe, in_full_precision)
+        self._measure(probe, number, in_full_precision)
 
     def _measure_cancellation(self, wrong: list[Pair]) -> None:
         """Allows the rounding of intermediate results to true zeros, and to running statistics.

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import contextlib
+import weakref
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
+import attrs
 import torch
 from torch import Tensor
 
@@ -21,6 +23,27 @@ from gradspec._engine.observation import GRADIENT, SECOND_ORDER, Key, Observatio
 
 #: From the coarsest to the finest.
 _NARROW_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
+_SHARE_FOR_MEASURING_ALL = 0.1
+
+
+@attrs.define
+class _Measurements:
+    """What the reruns of one step have shown. A check often compares several variants with the same step."""
+
+    #: By perturbation and key: the value that was measured, and how far it moved, or None if the rerun failed.
+    movements: dict[tuple[Perturbation, Key], tuple[object, ErrorSizes | None]] = attrs.Factory(dict)
+    #: By the dtype of the comparison, the coarsest dtype inside the step.
+    coarsest: dict[torch.dtype, torch.dtype] = attrs.Factory(dict)
+
+
+#: By the `rerun` of the observation, which its subsets share. They go when that does.
+_MEASUREMENTS: weakref.WeakKeyDictionary[object, _Measurements] = weakref.WeakKeyDictionary()
+
+
+def _measurements_of(seen: Observation) -> _Measurements:
+    if seen.rerun is None:
+        return _Measurements()
+    return _MEASUREMENTS.setdefault(seen.rerun, _Measurements())
 
 
 def largest_input(seen: Observation) -> float:
@@ -55,22 +78,49 @@ def perturbed_tensors(seen: Observation, perturbation: Perturbation, keys: list[
     return {key: moved for key, moved in found.items() if getattr(moved, "shape", None) == tensor_at(seen, key).shape}
 
 
+def _is_floating_tensor(value: object) -> bool:
+    return isinstance(value, Tensor) and is_inexact(value.dtype)
+
+
+def movement_in_rerun(seen: Observation, perturbation: Perturbation, keys: list[Key]) -> dict[Key, ErrorSizes]:
+    """Returns how far one perturbation moves these floating parts. It reruns only if that is not known yet."""
+    known = _measurements_of(seen).movements
+
+    def is_known(key: Key) -> bool:
+        return (perturbation, key) in known and known[perturbation, key][0] is seen.parts[key].value
+
+    if not all(map(is_known, keys)):
+        # If many parts differ, the next comparison is likely to ask for some of the others.
+        is_widespread = len(keys) > _SHARE_FOR_MEASURING_ALL * len(seen.parts)
+        floating = [key for key, part in seen.parts.items() if _is_floating_tensor(part.value)]
+        wanted = [key for key in dict.fromkeys(keys + floating if is_widespread else keys) if not is_known(key)]
+        moved = perturbed_tensors(seen, perturbation, wanted)
+        for key in wanted:
+            movement = ErrorSizes.of(moved[key], tensor_at(seen, key)) if key in moved else None
+            known[perturbation, key] = seen.parts[key].value, movement
+    found = {key: known[perturbation, key][1] for key in keys}
+    return {key: movement for key, movement in found.items() if movement is not None}
+
+
 def movement_under(seen: Observation, perturbations: list[Perturbation], keys: list[Key]) -> Mapping[Key, ErrorSizes]:
     """Returns the furthest that any of the perturbations moves each of these floating parts."""
     movement = dict.fromkeys(keys, ErrorSizes())
     for perturbation in perturbations if keys else ():
-        for key, moved in perturbed_tensors(seen, perturbation, keys).items():
-            movement[key] = movement[key].at_least(ErrorSizes.of(moved, tensor_at(seen, key)))
+        for key, in_rerun in movement_in_rerun(seen, perturbation, keys).items():
+            movement[key] = movement[key].at_least(in_rerun)
     return movement
 
 
 def _narrower_dtypes_inside(seen: Observation, dtype: torch.dtype) -> Iterator[torch.dtype]:
     """Yields the dtypes narrower than `dtype` in which the step may compute, the coarsest first."""
-    with contextlib.suppress(CheckFailed, NoVerdict), FindNarrowing(dtype) as narrowing:
-        if seen.rerun is not None:
-            seen.rerun(Perturbation(0.0))
+    known = _measurements_of(seen).coarsest
+    if dtype not in known:
+        with contextlib.suppress(CheckFailed, NoVerdict), FindNarrowing(dtype) as narrowing:
+            if seen.rerun is not None:
+                seen.rerun(Perturbation(0.0))
+        known[dtype] = narrowing.coarsest
     for candidate in _NARROW_DTYPES:
-        if epsilon(dtype) < epsilon(candidate) <= epsilon(narrowing.coarsest):
+        if epsilon(dtype) < epsilon(candidate) <= epsilon(known[dtype]):
             yield candidate
 
 
@@ -87,6 +137,8 @@ def _is_moved_in_full(original: Tensor, moved: Tensor, noise: float) -> bool:
     """Whether noise of this relative size has changed a tensor about as much as rounding the tensor itself would."""
     if not is_inexact(moved.dtype):
         return not same_values(computable(moved), original)
+    if not torch.equal(moved.isfinite(), original.isfinite()):
+        return True
     return ErrorSizes.of(moved, original).largest > tolerances.FULL_REACH_OF_NARROWING * noise * scale_of(original)
 
 

@@ -12,7 +12,16 @@ from gradspec._backends.modes import OperatorMode
 from gradspec._core import trees
 from gradspec._core.dtypes import epsilon, is_inexact
 from gradspec._core.tensors import is_plain, overlaps, peak
+from gradspec._engine.variants.values import uniform_noise
 
+#: These only pick or arrange values, and round nothing. With noise on them, `x - x.min()` would turn negative.
+_SELECTING_OPERATORS = frozenset(
+    {
+        *("min", "max", "amin", "amax", "aminmax", "minimum", "maximum", "clamp", "clamp_min", "clamp_max", "relu"),
+        *("abs", "neg", "sort", "topk", "where", "masked_fill", "gather", "index", "index_select", "embedding"),
+        *("clone", "cat", "stack", "repeat", "flip", "roll", "tril", "triu", "constant_pad_nd"),
+    }
+)
 #: These give whole numbers exactly, whatever their arguments.
 _EXACT_OPERATORS = ("floor", "ceil", "round", "trunc", "sign", "sgn", "ones_like", "full_like", "new_", "fill")
 
@@ -61,11 +70,9 @@ class NoisyResults(OperatorMode):
     def _disturb(self, tensor: Tensor) -> None:
         """Adds noise in place. Zeros and signs stay as they are."""
         # Half of it is common to all elements. The rounding of a mean shifts them all alike, and does not average out.
-        shares = self._source.uniform(-1, 1, tuple(tensor.shape)) + self._source.uniform(-1, 1)
-        noise = torch.from_numpy(np.asarray(shares * self._size / 2))
-        wide_dtype = torch.promote_types(tensor.dtype, torch.float32)
-        wide = tensor.to(wide_dtype)
-        moved = (wide + wide.abs() * noise.to(wide_dtype).to(tensor.device)).to(tensor.dtype)
+        half = self._size / 2
+        noise = uniform_noise(tensor, half, self._source) + half * self._source.uniform(-1, 1)
+        moved = (tensor + tensor.abs() * noise).to(tensor.dtype)
         tensor.copy_(torch.where(moved.isfinite(), moved, tensor))
 
     def dispatch(self, func: Any, types: Any, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -79,6 +86,8 @@ class NoisyResults(OperatorMode):
             if address in self._allocated:
                 self._disturb(self._allocated.pop(address))
         result = func(*args, **kwargs)
+        if name.removesuffix("_") in _SELECTING_OPERATORS:
+            return result
         for tensor in filter(self._is_chosen, trees.tensor_values(result)):
             address = tensor.untyped_storage().data_ptr()
             is_written = address not in addresses or func._schema.is_mutable  # Some alias without saying so.

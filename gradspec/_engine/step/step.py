@@ -22,7 +22,7 @@ from gradspec._core.calls import FunctionInput, call_layers, map_call, named_lay
 from gradspec._core.dtypes import is_inexact
 from gradspec._core.errors import must_work
 from gradspec._core.rng import cotangent_for, derive_seed, seed_globals
-from gradspec._core.tensors import dense, is_plain, same_values, writable
+from gradspec._core.tensors import dense, is_plain, overlaps, same_values, writable
 from gradspec._engine.case import Case
 from gradspec._engine.observation import (
     BUFFER,
@@ -134,7 +134,8 @@ class _Step:
             start.restore()
             if perturbation.size:
                 for parameter in self.module.parameters():
-                    parameter.data.copy_(perturb(parameter).detach())
+                    if is_plain(parameter) and not overlaps(parameter):
+                        parameter.data.copy_(values.with_noise(parameter.detach(), perturbation.size, source))
             call = map_call(lambda tensor: values.keeping_units(tensor, perturb), self._call(torch.device("cpu")))
             variant = Variant(call=call, records_draws=False) | PROBING | _noise_inside(perturbation, source)
             return self.varied(variant).take()

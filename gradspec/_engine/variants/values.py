@@ -12,7 +12,7 @@ from torch import Tensor
 
 from gradspec._core import trees
 from gradspec._core.calls import FunctionInput, call_tensors, map_call
-from gradspec._core.dtypes import is_inexact, widest
+from gradspec._core.dtypes import is_inexact
 from gradspec._core.errors import UsageError
 from gradspec._core.tensors import copy_tensor, in_layout_of, is_plain, overlaps, peak, same_values
 from gradspec._engine.case import Case
@@ -25,6 +25,9 @@ from gradspec._spec.tensor_specs import declared_range
 _LEAST_BLEND = 0.1
 _BLEND_RANGE = 0.3
 _GOLDEN_RATIO = 0.618
+# Drawing noise costs more than the step that it disturbs, so longer noise repeats. The length is a prime, and so lines
+# up with the rows of no tensor.
+_LONGEST_NOISE = 65521
 
 
 def _is_movable(tensor: Tensor) -> bool:
@@ -143,22 +146,37 @@ def is_scalable(tensor: Tensor, factor: float) -> bool:
     return scaled is not None and bool(scaled.isfinite().all())
 
 
-def perturbed(tensor: Tensor, size: float, source: np.random.Generator) -> Tensor:
-    """Returns a new leaf with each element moved by up to this share of itself, as rounding would move it."""
-    if not _is_movable(tensor) or not size:
-        return copy_tensor(tensor)
-    # From NumPy, out of sight of what replays torch's draws.
-    noise = torch.from_numpy(np.asarray(size * source.uniform(-1, 1, tuple(tensor.shape))))
-    moved = (tensor.detach().cpu().to(widest(tensor.dtype)) * (1 + noise)).to(tensor.device, tensor.dtype)
-    return _with_values(tensor, torch.where(moved.isfinite(), moved, tensor.detach()))
+def uniform_noise(like: Tensor, size: float, source: np.random.Generator) -> Tensor:
+    """Returns real noise from `-size` to `size` in the shape of `like`, on its device, in at least 32 bits.
+
+    It comes from NumPy, out of sight of what replays torch's random numbers.
+    """
+    count = like.numel()
+    drawn = torch.from_numpy(size * source.uniform(-1, 1, min(count, _LONGEST_NOISE)))
+    noise = drawn.to(torch.promote_types(like.dtype.to_real(), torch.float32)).to(like.device)
+    if count > _LONGEST_NOISE:
+        noise = noise.repeat(math.ceil(count / _LONGEST_NOISE))[:count]
+    return noise.view(like.shape)
 
 
 def with_noise(tensor: Tensor, size: float, source: np.random.Generator) -> Tensor:
-    """As `perturbed`, but differentiable."""
-    if not is_plain(tensor):
+    """Returns the tensor with each element moved by up to this share of itself, as rounding would move it.
+
+    It is differentiable.
+    """
+    if not is_plain(tensor) or not is_inexact(tensor.dtype):
         return tensor
-    factors = torch.from_numpy(np.asarray(1 + size * source.uniform(-1, 1, tuple(tensor.shape))))
-    return (tensor.to(widest(tensor.dtype)) * factors.to(tensor.device)).to(tensor.dtype)
+    moved = torch.addcmul(tensor, tensor, uniform_noise(tensor, size, source)).to(tensor.dtype)
+    if math.isfinite(peak(moved)):
+        return moved
+    return torch.where(moved.isfinite(), moved, tensor)
+
+
+def perturbed(tensor: Tensor, size: float, source: np.random.Generator) -> Tensor:
+    """As `with_noise`, but returns a new leaf with the tensor's strides."""
+    if not _is_movable(tensor) or not size:
+        return copy_tensor(tensor)
+    return _with_values(tensor, with_noise(tensor.detach(), size, source))
 
 
 def keeping_units(tensor: Tensor, change: Callable[[Tensor], Tensor]) -> Tensor:
