@@ -76,7 +76,7 @@ def _distributions_of(draws: Sequence[Draw]) -> Counter[tuple[object, ...]]:
 
 
 def _described(draws: Sequence[Draw]) -> str:
-    names = {}
+    names: dict[str, None] = {}
     for (family, *parameters), values in draws:
         names[f"{values.numel()} of {family}({', '.join(map(str, parameters))})"] = None
     return listed(names, _MOST_NAMED) or "none"
