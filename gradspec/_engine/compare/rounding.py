@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import math
 import sys
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
@@ -31,7 +30,8 @@ from gradspec._engine.compare.sensitivity import (
 from gradspec._engine.evidence import Evidence
 from gradspec._engine.observation import BUFFER, Key, Observation, Perturbation, largest_input_size
 
-_EARLY_RUNS = 2
+# If long sums are the cause, all the runs that search for kinks are wasted. Most kinks show in the first two.
+_KINK_RUNS_BEFORE_LONG_SUMS = 2
 
 
 class Rounding(Allowance):
@@ -125,16 +125,19 @@ class Rounding(Allowance):
         if self._expected.rerun is None:
             return
         yield self._find_narrowing
-        probes = [(self._measure, probe) for probe in tolerances.ROUNDING_PROBES]
+        conditioning, kinks = tolerances.ROUNDING_PROBES
         terms = largest_input_size(self._expected)
-        if terms > tolerances.SHORT_SUM:
-            probes.append((self._measure_long_sums, tolerances.long_sums(terms)))
-        # Each rerun is a look of its own, so that they stop as soon as they explain the difference. The first few of
-        # each probe come before the many of any, since a probe that can explain it mostly does so at once.
-        for first, stop in ((0, _EARLY_RUNS), (_EARLY_RUNS, math.inf)):
-            for measure, probe in probes:
-                for number in range(first, int(min(stop, probe.runs))):
-                    yield functools.partial(measure, probe, number)
+        long_sums = tolerances.long_sums(terms) if terms > tolerances.SHORT_SUM else None
+        # Each rerun is a look of its own, so that they stop as soon as they explain the difference.
+        for number in range(conditioning.runs):
+            yield functools.partial(self._measure, conditioning, number)
+        for number in range(kinks.runs):
+            if long_sums is not None and number == _KINK_RUNS_BEFORE_LONG_SUMS:
+                yield functools.partial(self._try_long_sums, long_sums)
+            yield functools.partial(self._measure, kinks, number)
+        if long_sums is not None:
+            for number in range(long_sums.runs):
+                yield functools.partial(self._measure_long_sums, long_sums, number)
         yield self._measure_cancellation
 
     def _add_movement(self, key: Key, movement: ErrorSizes, factor: float = 1.0) -> None:
@@ -176,6 +179,23 @@ class Rounding(Allowance):
             noise = probe.backward_in_eps * epsilon(self._precision_of(pair))
             self._residue_of_sums[pair.key] = tolerances.RESIDUE_OF_LONG_SUMS * noise
         self._measure(probe, number, in_full_precision)
+
+    def _try_long_sums(self, probe: RoundingProbe, wrong: list[Pair]) -> None:
+        """Takes the first run for long sums early, and keeps its result only for the tensors that it settles.
+
+        Its strong noise may cross kinks, and leave a tensor undecided that weaker noise would have explained.
+        """
+        movements = dict(self._movement)
+        flips = {key: list(values) for key, values in self._flips.items()}
+        self._measure_long_sums(probe, 0, wrong)
+        for pair in wrong:
+            is_measured = not pair.is_discrete and pair.key in self._movement
+            if is_measured and self.share_used(pair) <= 1 and (self._is_decided(pair) or self._is_zero(pair)):
+                movements[pair.key] = self._movement[pair.key]
+            else:
+                self._residue_of_sums.pop(pair.key, None)
+        self._movement = movements
+        self._flips = defaultdict(list, flips)
 
     def _measure_cancellation(self, wrong: list[Pair]) -> None:
         """Allows the rounding of intermediate results to true zeros, and to running statistics.
