@@ -75,6 +75,12 @@ That index is not complete, so search again before you file one.
 To see a bug, run `gradspec run --no-rules` with the options in the last column. `gradspec repro` then writes a script
 for a bug report."""
 
+MET_IN_LIBRARIES = """### Found through other libraries
+
+With torch 2.14.1 on the CPU, `Conv3d(1, 4, (9, 9, 1), padding=(4, 4, 0))` in bfloat16 gives a NaN weight gradient for
+an input of shape (5, 1, 4, 6, 4), if its weight is in `channels_last_3d`. This showed in timm's `LambdaLayer`, and was
+confirmed in plain torch. It is not in the database, nor in the count above."""
+
 SEARCH_HEAD = """### Found by search
 
 No fixed sample shows these bugs, so they have no rule. `gradspec explore modules_db.ranges` finds them."""
@@ -159,7 +165,7 @@ def faults_page():
         rows = [(bug, releases_of(bug), options_for(bug.rules[0])) for bug in bugs]
         parts += [f"### {title}", torch_table("To see it", rows)]
     searched = [(bug, bug.releases, bug.smallest_sample) for bug in SEARCHED_FAULTS]
-    return [*parts, SEARCH_HEAD, torch_table("Smallest sample", searched)]
+    return [*parts, SEARCH_HEAD, torch_table("Smallest sample", searched), MET_IN_LIBRARIES]
 
 
 if __name__ == "__main__":
