@@ -124,6 +124,30 @@ def test_a_width_is_not_made_so_small_that_a_normalisation_is_constant():
     assert entry.init.kwargs["dim"] >= 16
 
 
+class RandomShift(nn.Module):
+    def __init__(self, p: float = 0.5):
+        super().__init__()
+        self.p = p
+
+    def forward(self, x):
+        return x.roll(1, -1) if torch.rand(()) < self.p else x
+
+
+def test_an_augmentation_is_always_applied():
+    assert entries_of(RandomShift)[0].init.kwargs == {"p": 1.0}
+
+
+class CannotShrink(nn.Linear):
+    def __init__(self):
+        super().__init__(8, 300_000)
+
+
+def test_a_module_that_stays_large_gets_only_the_quick_checks_and_says_so():
+    (draft,) = drafts_of(CannotShrink)
+    assert all(sample.options["quick"] for sample in draft.samples)
+    assert "only forward is checked" in entry_file([draft], "for a test")
+
+
 class Inner(nn.Module):
     def forward(self, x, table):
         return x * table["scale"] + table["shift"]

@@ -53,6 +53,8 @@ class Draft:
     problem: str = NOT_TRIED
     #: Samples that were tried and left out although they crash, each as a line with its name and its error.
     notes: Sequence[str] = ()
+    #: What the user should know about an entry that is checked less than the others.
+    remarks: Sequence[str] = ()
     #: The branches of the class that the samples run.
     reach: Reach = attrs.Factory(Reach)
     #: For each class of layer inside the module, by its home and name, a sample that contains one.
@@ -158,6 +160,7 @@ def entry_file(
     drafts = sorted(drafts, key=lambda draft: bool(draft.problem))
     named = list(zip(drafts, _entry_names(drafts), strict=True))
     entries = [adopted(writer, entry_source(draft, name)) for draft, name in named if not draft.problem]
+    remarks = [*remarks, *(f"{name}: {remark}" for draft, name in named for remark in draft.remarks)]
     blocks = [
         f'"""Entries {origin}. Add references and samples, and run them with `gradspec run`."""',
         _path_setup(folders, writer.imports, output),

@@ -136,6 +136,7 @@ def _with_varied(draft: Draft, maker: Maker, varied: VariedSamples, dtype: torch
         samples=[*samples, *varied.crashing],
         options=options,
         notes=varied.notes,
+        remarks=[*draft.remarks, *varied.remarks],
         reach=varied.reach,
         inner_classes=varied.inner_classes,
     )

@@ -89,8 +89,8 @@ def _after_crash(scanned: Scanned, crash: Crashed) -> Scanned:
     draft = scanned.draft
     if draft.problem:
         return Scanned(attrs.evolve(draft, problem=str(crash)), is_searchable=False)
-    note = f"its options were not varied, since that ended with: {crash}"
-    return Scanned(attrs.evolve(draft, options={"lenient": True}, notes=[note]), is_searchable=False)
+    remark = f"its options were not varied, since that ended with: {crash}"
+    return Scanned(attrs.evolve(draft, options={"lenient": True}, remarks=[remark]), is_searchable=False)
 
 
 @attrs.frozen
@@ -125,6 +125,7 @@ def summary_lines(drafts: Sequence[Draft]) -> list[str]:
     """Return lines that name what got no entry, and say how much of the code the samples reach."""
     written = [draft for draft in drafts if not draft.problem]
     lines = [draft.omission for draft in drafts if draft.problem]
+    lines += [f"{draft.name}: {remark}" for draft in written for remark in draft.remarks]
     samples = sum(len(draft.samples) for draft in written)
     lines.append(f"{len(written)} of {len(drafts)} have an entry, with {samples} sample{'s' * (samples != 1)} in all")
     reach = sum((draft.reach for draft in written), Reach())

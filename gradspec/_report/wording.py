@@ -88,6 +88,8 @@ def declaration(result: Result) -> str | None:
     """Return what to paste into the entry, for a failure or warning that may be what the author wants."""
     if result.status not in (Status.FAILED, Status.WARNING) or result.kind is Kind.UNEXPECTED_PASS:
         return None
+    if result.check == "snapshot":  # Its message says how to accept a change. An xfail would go stale with the merge.
+        return None
     if result.suggestion:
         return one_line(f"if intended: {result.suggestion}")
     if result.status is Status.FAILED and result.group in _GROUPS_OF_OWN_BUGS and result.device == "cpu":

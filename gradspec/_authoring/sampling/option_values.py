@@ -240,7 +240,7 @@ def _is_integer_sequence(value: Any) -> bool:
 def _smaller_default(parameter: Parameter, sizes: Sizes) -> Any:
     """Return a small value in place of a large default, or `Parameter.empty` if the default can stay."""
     name, default = parameter.name, parameter.default
-    if _SPATIAL_RANK_NAME.match(name) and default == 3:
+    if (_SPATIAL_RANK_NAME.match(name) or name == "dim") and type(default) is int and default == 3:
         return 2
     is_number = type(default) is int
     if not (is_number or _is_integer_sequence(default)) or not (SIZE_NAME.search(name) or name.endswith("token_id")):

@@ -52,6 +52,15 @@ def _numbers_in(message: str) -> list[int]:
     return [number for number in numbers if 0 < number <= _LARGEST_SIZE][:_MOST_NUMBERS]
 
 
+def _other_layouts(shape: Shape) -> list[Shape]:
+    """Return the shape with a spatial axis more or less, and with its channels at the other end."""
+    if not 2 < len(shape) < 5:
+        return []
+    batch, first, *middle, last = shape
+    with_axis = [(batch, 2, first, *middle, last), (batch, first, 2, *middle, last)]
+    return [*with_axis, (batch, last, first, *middle), (batch, *middle, last, first), (batch, first, *middle[1:], last)]
+
+
 def _with_length(sequence: Any, length: int) -> Any:
     return type(sequence)([*sequence, *[sequence[-1]] * length][:length])
 
@@ -122,6 +131,8 @@ class Repairs:
             yield from self._other_ranges(guess)
         if _MENTIONS_INTEGERS.search(crash.summary):
             yield from _interleaved(self._other_kinds(guess, name) for name in distinct([*suspects, *names]))
+        if self.fixed:  # The inputs worked before an option changed, so their sizes are likely to be right.
+            yield from self._other_main_shapes(guess, _other_layouts(main_shape(guess)))
         yield from self._other_main_shapes(guess, shapes[:_LIKELY_SHAPES])
         yield from self._other_values_together(guess)
         one_at_a_time = [self._other_values(guess, name, shapes) for name in distinct([*suspects, *reversed(names)])]

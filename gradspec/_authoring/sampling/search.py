@@ -9,6 +9,7 @@ from inspect import Parameter
 import attrs
 
 from gradspec._authoring.sampling.attempts import Attempt, Runner
+from gradspec._authoring.sampling.hints import attributes_read_by
 from gradspec._authoring.sampling.interface import Guess, is_required
 from gradspec._authoring.sampling.option_values import SIZE_PLANS, Sizes, first_options
 from gradspec._authoring.sampling.repairs import Repairs
@@ -75,6 +76,19 @@ def _simplified(runner: Runner, working: Attempt, start: Guess) -> Attempt:
     return working
 
 
+def _always_applied(runner: Runner, working: Attempt) -> Attempt:
+    """Set the probability `p` of an augmentation to 1, so that no draw leaves the input as it is."""
+    interface = runner.interface
+    option = interface.options(working.guess.init).get("p")
+    names = [interface.kind.__name__, *attributes_read_by(interface.kind)]
+    if option is None or not isinstance(option.default, float) or any("drop" in name.lower() for name in names):
+        return working
+    if not 0 < working.guess.init.get("p", option.default) < 1:
+        return working
+    certain = runner.attempt(working.guess.with_init({"p": 1.0}))
+    return certain if certain.works and not certain.is_flat else working
+
+
 def _with_slope(runner: Runner, working: Attempt, repairs: Repairs) -> Attempt:
     """Look near a working attempt for one whose gradient is not zero."""
     if not working.is_flat:
@@ -106,7 +120,8 @@ def search(runner: Runner, seeds: Sequence[Guess] = (), plans: Sequence[Sizes] =
         repairs = Repairs(interface, sizes, flips_flags=False)
         best = repaired(runner, runner.attempt(guess), repairs, _ATTEMPTS_FOR_A_PLAN)
         if best.works:
-            best = _with_slope(runner, _simplified(runner, best, guess), repairs)
+            best = _always_applied(runner, _simplified(runner, best, guess))
+            best = _with_slope(runner, best, repairs)
             return Found(best, sizes, best)
         failed.append((best, sizes))
         if runner.is_exhausted:

@@ -26,12 +26,13 @@ _MOST_GROWTH = 4
 
 @attrs.frozen
 class VariedSamples:
-    """What varying a sample adds to a draft. `Draft` describes the last three fields."""
+    """What varying a sample adds to a draft. `Draft` describes the last four fields."""
 
     working: Sequence[Sample] = ()
     #: Each shows a crash that is very likely a bug.
     crashing: Sequence[Sample] = ()
     notes: Sequence[str] = ()
+    remarks: Sequence[str] = ()
     reach: Reach = attrs.Factory(Reach)
     inner_classes: dict[tuple[str, str], Sample] = attrs.Factory(dict)
 
@@ -69,8 +70,7 @@ def _notes(variation: Variation) -> list[str]:
     for tried in variation.undecided:
         assert tried.attempt.crash is not None
         names_by_error.setdefault(tried.attempt.crash.summary, []).append(tried.change.name)
-    notes = [f"{'; '.join(names)}: {error}" for error, names in names_by_error.items()]
-    return notes + ["not all options were tried, since the module is slow"] * variation.is_cut_short
+    return [f"{'; '.join(names)}: {error}" for error, names in names_by_error.items()]
 
 
 def varied_samples(interface: Interface, guesses: Sequence[Guess], sizes: Sizes, dtype: torch.dtype) -> VariedSamples:
@@ -95,4 +95,6 @@ def varied_samples(interface: Interface, guesses: Sequence[Guess], sizes: Sizes,
         if not kind.__module__.startswith("torch.")
     }
     reach = reach_of([interface.kind], arcs)
-    return VariedSamples(list(working.values()), list(crashing.values()), _notes(variation), reach, inner_classes)
+    remarks = ["not all options were tried, since the module is slow"] if variation.is_cut_short else []
+    notes = _notes(variation)
+    return VariedSamples(list(working.values()), list(crashing.values()), notes, remarks, reach, inner_classes)

@@ -11,7 +11,7 @@ import torch
 from gradspec._authoring.entry_file import Draft
 from gradspec._authoring.portable import evaluated
 from gradspec._authoring.rehearsal import rehearsed
-from gradspec._authoring.sampling.attempts import MOST_WEIGHTS_AT_ALL, Attempt, Runner, Stage
+from gradspec._authoring.sampling.attempts import MOST_WEIGHTS, MOST_WEIGHTS_AT_ALL, Attempt, Runner, Stage
 from gradspec._authoring.sampling.crashes import Cause
 from gradspec._authoring.sampling.interface import Config, Guess, Interface
 from gradspec._authoring.sampling.option_values import SIZE_PLANS, Sizes, stated_choices
@@ -37,6 +37,7 @@ class Scanned:
     crashes: bool = False
     #: Whether the constructor works, so that its options can be varied even if no inputs were found.
     is_built: bool = False
+    weights: int = 0
     teachers: Sequence[Teacher] = ()
     #: False once the class has ended a worker or hung, which it would only do again.
     is_searchable: bool = True
@@ -83,14 +84,23 @@ def with_first_sample(scanned: Scanned) -> Scanned:
     problem = attempt.crash.summary if attempt.crash else "" if attempt.works else "no inputs were found in time"
     samples = [sample_of(interface, attempt.guess)] if attempt.guess.inputs is not None or crashes else []
     draft = attrs.evolve(scanned.draft, samples=samples or scanned.draft.samples, problem=problem)
-    return Scanned(draft, found.sizes, crashes, is_built=bool(samples) and attempt.stage > Stage.CONSTRUCTOR)
+    is_built = bool(samples) and attempt.stage > Stage.CONSTRUCTOR
+    return Scanned(draft, found.sizes, crashes, is_built, attempt.weights)
+
+
+def _with_quick_checks_only(draft: Draft) -> Draft:
+    """Spare a large module the costly checks, which would take longer than those of a whole package of small ones."""
+    samples = [attrs.evolve(sample, options=sample.options | {"quick": True}) for sample in draft.samples]
+    remark = f"it could not be made smaller than {MOST_WEIGHTS:,} weights, so only forward is checked (quick=True)"
+    return attrs.evolve(draft, samples=samples, remarks=[*draft.remarks, remark])
 
 
 def with_all_samples(scanned: Scanned) -> Scanned:
     """Vary a sample that works. A class that has none gets an entry only if there is a crash to show."""
     draft = scanned.draft
     if not draft.problem:
-        return attrs.evolve(scanned, draft=rehearsed(draft, scanned.sizes))
+        draft = rehearsed(draft, scanned.sizes)
+        return attrs.evolve(scanned, draft=_with_quick_checks_only(draft) if scanned.weights > MOST_WEIGHTS else draft)
     (sample,) = draft.samples
     crashing = [attrs.evolve(sample, options={"quick": True})] if scanned.crashes else []
     if scanned.is_built:
@@ -99,8 +109,8 @@ def with_all_samples(scanned: Scanned) -> Scanned:
         crashing += varied_samples(interface, [constructor_only], scanned.sizes, torch.float32).crashing
     if not crashing:
         return scanned
-    notes = [] if scanned.crashes else [f"no sample works, so only the constructor was tried: {draft.problem}"]
-    draft = attrs.evolve(draft, samples=crashing, options={"lenient": True}, problem="", notes=notes)
+    remarks = [] if scanned.crashes else [f"no sample works, so only the constructor was tried: {draft.problem}"]
+    draft = attrs.evolve(draft, samples=crashing, options={"lenient": True}, problem="", remarks=remarks)
     return attrs.evolve(scanned, draft=draft)
 
 
