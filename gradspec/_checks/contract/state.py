@@ -22,7 +22,7 @@ from gradspec._core.refusals import is_raised_aloud
 from gradspec._core.tensors import same_values
 from gradspec._engine import Trial
 from gradspec._engine.observation import OUTPUT, Observation
-from gradspec._engine.variants.values import retrain, sibling_calls
+from gradspec._engine.variants.values import sibling_calls
 from gradspec._engine.variants.variant import INITIAL_WEIGHTS
 from gradspec._modules.attributes import (
     changed_state,
@@ -33,6 +33,7 @@ from gradspec._modules.attributes import (
     plain_values,
     registered_tensors,
 )
+from gradspec._modules.updates import retrain
 from gradspec._numerics.function import Variable
 
 # A layer that is skipped at random half of the time, as with stochastic depth, is missed once in a million.

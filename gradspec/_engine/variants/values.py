@@ -17,7 +17,6 @@ from gradspec._core.errors import UsageError
 from gradspec._core.tensors import copy_tensor, in_layout_of, is_plain, overlaps, peak, same_values
 from gradspec._engine.case import Case
 from gradspec._engine.variants.discrete import is_discrete
-from gradspec._modules.updates import retrain as retrain
 from gradspec._spec.samples import ModuleInput
 from gradspec._spec.tensor_specs import declared_range
 
