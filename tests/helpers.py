@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 import gradspec
+from gradspec import FunctionInfo, randn
 
 ROOT = Path(__file__).parents[1]
 WRONG_OUTPUT = {"kind": "wrong_value", "tensor": "output"}
@@ -46,7 +47,7 @@ def custom(forward, backward):
 
 def results(module_cls, check, *, device="cpu", seed=0, **options):
     if not options.keys() & {"samples", "module_inputs_func"}:
-        options.setdefault("inputs", gradspec.randn(3, 5))
+        options.setdefault("inputs", randn(3, 5))
     options.setdefault("dtypes", torch.float32)
     return gradspec.run([gradspec.ModuleInfo(module_cls, **options)], checks=check, devices=device, seed=seed).results
 
@@ -130,3 +131,76 @@ def python(*words, cwd=None, **variables):
 
 def cli(*words, **how):
     return python("-m", "gradspec", *words, **how)
+
+
+#: Identities whose gradients are wrong by a factor.
+doubling = custom(torch.clone, lambda g, x: 2 * g)
+tripling = custom(torch.clone, lambda g, x: 3 * g)
+
+
+def narrow_sine(factors, refuses_forward=True):
+    """Return a sine whose backward supports the dtypes in `factors`, and is off by their values."""
+
+    def forward(x):
+        if refuses_forward and x.dtype not in factors:
+            raise TypeError("no such kernel")
+        return x.sin()
+
+    return custom(forward, lambda g, x: factors[g.dtype] * g * x.cos())
+
+
+EAGER_GROUPS = ["values", "gradients", "contract", "kernels", "laws"]
+
+
+def not_ok(found):
+    """Return the results that would fail a run."""
+    return [result for result in found if not result.ok]
+
+
+def statuses(found, check):
+    """Return the statuses of one check among the results."""
+    return {result.status for result in found if result.check == check}
+
+
+class Cache:
+    def __init__(self, states):
+        self.window = states[:, :2]
+        self.length = states.shape[1]
+
+
+class LeftPadded(nn.Module):
+    """A padded position attends to everything, the future too."""
+
+    def __init__(self):
+        super().__init__()
+        self.query = nn.Linear(3, 3)
+
+    def attend(self, x, states, real):
+        visible = x.new_ones(x.shape[1], states.shape[1]).tril(states.shape[1] - x.shape[1]).bool() & real[:, None]
+        penalty = x.new_zeros(()).where(visible, torch.finfo(x.dtype).min)
+        return (self.query(x) @ states.mT + penalty).softmax(-1) @ states
+
+    def forward(self, x, real):
+        return self.attend(x, x, real), Cache(x.sin())
+
+    def step(self, past, x, real):
+        past = (x, real) if past is None else (torch.cat([past[0], x], 1), torch.cat([past[1], real], 1))
+        return self.attend(x, *past), past
+
+
+LEFT_PADDED = {"inputs": (randn(2, 6, 3), torch.arange(6) >= torch.tensor([[3], [0]])), "batch_dim": 0}
+
+
+KERNEL_GROUPS = ["values", "gradients", "contract", "kernels"]
+
+
+def run_kernel(function, checks="twin", **options):
+    """Run checks on a function, and return the report."""
+    options = {"name": "kernel", "inputs": randn(3, 16), "dtypes": "float32"} | options
+    return gradspec.run(FunctionInfo(function, **options), checks=checks, devices="cpu")
+
+
+def kernel_status(function, checks="twin", **options):
+    """Return the status of a function's only case."""
+    (result,) = run_kernel(function, checks, **options).results
+    return result.status

@@ -1,7 +1,15 @@
 import itertools
 
+import pytest
 import torch
-from helpers import WRONG_X_GRADIENT, Apply, custom, fails, line_of, passes
+from helpers import (
+    WRONG_X_GRADIENT,
+    Apply,
+    custom,
+    fails,
+    line_of,
+    passes,
+)
 
 
 def test_a_second_backward_must_agree():
@@ -67,3 +75,42 @@ def test_each_subset_must_get_its_gradients():
 
     fails(Apply, "grad", init=(Lazy.apply, 5), culprit="LazyBackward", **WRONG_X_GRADIENT)
     fails(Apply, "grad", init=(lambda x, w: x * w if w.requires_grad else (x * w).detach(), 5), **WRONG_X_GRADIENT)
+
+
+def test_subsets_are_tried_in_a_model_of_any_size():
+    class Product(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x, w):
+            ctx.save_for_backward(x, w)
+            return x * w
+
+        @staticmethod
+        def backward(ctx, g):
+            x, w = ctx.saved_tensors
+            return (g * w, (g * x).sum(0)) if ctx.needs_input_grad[0] else (None, None)
+
+    def deep(x, *weights):
+        return Product.apply(x + sum(weights[:20]), weights[20]) + sum(weights[21:])
+
+    fails(Apply, "grad", init=(deep, *[5] * 40), tensor="gradient of parameter 'weights.20'", culprit="ProductBackward")
+
+
+@pytest.mark.skipif(not hasattr(torch.autograd.Function, "boxed_grads_call"), reason="this torch has no boxed calls")
+def test_a_boxed_backward_keeps_the_contract():
+    class Boxed(torch.autograd.Function):
+        boxed_grads_call = True
+        forward = staticmethod(lambda ctx, x: 2 * x)
+        backward = staticmethod(lambda ctx, grads: grads[0].mul_(2))
+
+    fails(Apply, "grad", init=lambda x: Boxed.apply(x).tanh(), kind="broken_contract", culprit="BoxedBackward")
+
+
+def test_an_overwritten_saved_tensor_is_reported_before_its_effects():
+    spends = custom(torch.sin, lambda g, x: x.data.copy_(g * x.cos()).clone())
+
+    def network(x, *weights):
+        hidden = (x * sum(weights)).exp()
+        return spends(hidden)
+
+    result = fails(Apply, "grad", init=(network, *[5] * 12), kind="broken_contract", culprit="HandwrittenBackward")
+    assert len(result.message.splitlines()) <= 4

@@ -7,7 +7,11 @@ import weakref
 
 import pytest
 import torch
-from helpers import Apply, custom
+from helpers import (
+    Apply,
+    custom,
+    passes,
+)
 from torch import nn
 
 import gradspec
@@ -159,3 +163,20 @@ def test_a_deep_copy_that_shares_weights_is_rejected():
     (result,) = check_untouched(model, "grad").results
     assert result.kind == "bad_entry"
     assert model[0].weight.dtype == torch.float32
+
+
+def test_a_hook_from_the_first_call_does_not_pile_up():
+    seen = []
+
+    class Installs(nn.Sequential):
+        is_installed = False
+
+        def forward(self, x):
+            if not self.is_installed:
+                self[0].register_forward_hook(lambda module, args, output: seen.append(output))
+                self.is_installed = True
+            seen.clear()
+            return super().forward(x), tuple(seen)
+
+    for check in ("grad", "noncontiguous", "aot_autograd"):
+        passes(Installs, check, init=nn.Linear(5, 2))

@@ -8,6 +8,7 @@ from helpers import (
     WRONG_OUTPUT,
     WRONG_X_GRADIENT,
     Apply,
+    assert_facts,
     custom,
     expect,
     fails,
@@ -18,6 +19,7 @@ from helpers import (
 )
 from torch import nn
 
+import gradspec
 from gradspec import rand, randn
 from gradspec._backends.devices import has_python_backends
 
@@ -282,3 +284,34 @@ def test_checkpoint():
             return (x * self.calls).sin()
 
     fails(Anneals, "checkpoint", **WRONG_X_GRADIENT)
+
+
+def test_eval_mode_must_not_switch_dropout_off_for_good():
+    class Drops(nn.Module):
+        is_active = True
+
+        def forward(self, x):
+            self.is_active = self.is_active and self.training
+            return F.dropout(x, 0.5, self.is_active)
+
+    assert_facts(results(Drops, "train_eval")[0], status="failed", kind="broken_contract")
+
+
+def test_edge_values_are_tried_in_16_bits():
+    def normalised(x):
+        return x / (x.abs().sum(-1, keepdim=True) + 1e-10)
+
+    found = results(Apply, "edge_values", init=normalised, dtypes=["float32", "float16"])
+    assert [(each.dtype, each.status) for each in found] == [(torch.float32, "passed"), (torch.float16, "failed")]
+    passes(Apply, "edge_values", init=lambda x: normalised(x.float()).to(x.dtype), dtypes="float16")
+
+
+@pytest.mark.parametrize(("error", "status"), [(0, "passed"), (0.002, "failed")])
+def test_long_sums_in_another_order_are_no_fault(error, status):
+    def convolutions():
+        layers = [each for _ in range(6) for each in (nn.Conv2d(16, 16, 3), nn.BatchNorm2d(16), nn.ReLU())]
+        by_layout = Apply(lambda x: x if x.is_contiguous() else x * (1 + error))
+        return nn.Sequential(*layers, by_layout, nn.AdaptiveAvgPool2d(1))
+
+    found = results(convolutions, "memory_format", inputs=gradspec.randn(2, 16, 48, 48))
+    assert {each.status for each in found} == {status}

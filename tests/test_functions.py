@@ -67,3 +67,10 @@ def test_exhaustive_mode_holds_each_entry_to_its_own_size():
 def test_a_jacobian_beyond_the_limit_is_refused():
     with pytest.raises(UsageError, match="4,000,000"):
         gradspec.numerical_jacobian(torch.sin, leaf(3000))
+
+
+def test_gradcheck_differences_the_function_that_runs_with_gradients():
+    def floor_if_training(x):
+        return x + (x.floor() - x).detach() if torch.is_grad_enabled() else 1 * x
+
+    assert not gradspec.gradcheck(floor_if_training, torch.tensor([0.5, 1.5]).requires_grad_(), raise_exception=False)

@@ -279,3 +279,15 @@ def test_the_wrong_output_is_named_in_a_result_that_holds_itself():
         return result
 
     fails(lambda: Apply(cyclic), "grad", "output['wrong']", **WRONG_X_GRADIENT)
+
+
+def test_a_nan_gradient_beside_an_infinite_input_fails():
+    masked = torch.tensor([[-torch.inf, -torch.inf], [1.0, 2.0]])
+    fails(
+        Apply,
+        "grad",
+        init=lambda x: x.log_softmax(-1)[1],
+        inputs=masked,
+        kind="not_finite",
+        tensor="gradient of input 'x'",
+    )

@@ -1,10 +1,13 @@
 import pytest
 import torch
+import torch.nn.functional as F
 from helpers import (
+    LEFT_PADDED,
     WRONG_INPUT_GRADIENT,
     WRONG_OUTPUT,
     WRONG_X_GRADIENT,
     Apply,
+    LeftPadded,
     assert_facts,
     expect,
     fails,
@@ -211,3 +214,47 @@ def test_a_user_can_add_a_compiler(own_checks):
     ]
     with pytest.raises(gradspec.UsageError, match="'inductor'"):
         gradspec.register_compiler("inductr")
+
+
+@pytest.mark.torchscript
+def test_a_convolution_before_layer_norm_passes_jit_autodiff():
+    passes(nn.Sequential, "jit_autodiff", init=(nn.Conv2d(4, 4, 1), nn.LayerNorm(4)), inputs=randn(2, 4, 4, 4))
+
+
+def test_a_capture_may_draw_in_another_order_but_must_draw(own_checks):
+    def noisy(x):
+        return F.dropout(x, 0.5) + F.dropout(x[:1], 0.25)
+
+    def reordered(x):
+        return F.dropout(x[:1], 0.25) + F.dropout(x, 0.5)
+
+    forms = {"reorders": reordered, "forgets": lambda x: 2 * x + x[:1], "doubles": lambda x: 2 * reordered(x)}
+    for name, function in forms.items():
+        gradspec.register_compiler(name, capture=lambda module, args, kwargs, function=function: function)
+    assert [each.status for each in results(Apply, list(forms), init=noisy)] == ["passed", "failed", "failed"]
+
+
+@pytest.mark.torchscript
+def test_masks_and_lengths_vary_or_are_named():
+    class Counts(nn.Module):
+        def forward(self, x, given):
+            return x / int(given.sum())
+
+    for given in (torch.ones(2, 6, dtype=torch.bool), torch.eye(4), torch.tensor([9, 4, 2])):
+        fails(Counts, "jit_trace", inputs=(randn(3), given), **WRONG_OUTPUT)
+    causal = torch.ones(4, 4, dtype=torch.bool).tril()
+    passes(Counts, "jit_trace", "'given'", inputs=(randn(3), causal))
+
+
+@pytest.mark.torchscript
+def test_a_trace_may_make_a_tensor_of_a_returned_size():
+    passes(LeftPadded, "jit_trace", **LEFT_PADDED)
+
+
+def test_aot_autograd_takes_tied_weights():
+    def tied():
+        layers = nn.Sequential(nn.Linear(5, 5), nn.Linear(5, 5))
+        layers[1].weight = layers[0].weight
+        return layers
+
+    passes(tied, "aot_autograd")

@@ -260,3 +260,13 @@ def test_the_triton_example_has_a_right_kernel_and_a_wrong_tail(folder):
     wrong = [each for each in results if each.entry == "swiglu_without_tail" and each.check == "twin"]
     assert len(wrong) == 2
     assert all(each.status == "failed" and 9 in each.error_map.shape for each in wrong)
+
+
+def test_a_long_sum_may_be_taken_term_by_term():
+    def in_order(x):
+        return torch.from_numpy(x.float().numpy().cumsum(0)[-1])
+
+    options = {"inputs": randn(50_000, 8), "twin": lambda x: x.sum(0), "dtypes": "float32", "differentiable": False}
+    for kernel, status in ((in_order, "passed"), (lambda x: in_order(x.half()), "failed")):
+        entry = gradspec.FunctionInfo(kernel, name="sum", **options)
+        assert gradspec.run(entry, checks="twin", devices="cpu").results[0].status == status

@@ -4,7 +4,15 @@ import unittest
 
 import pytest
 import torch
-from helpers import cli, write
+from helpers import (
+    EAGER_GROUPS,
+    cli,
+    expect,
+    not_ok,
+    results,
+    tripling,
+    write,
+)
 from torch import nn
 
 import gradspec
@@ -113,3 +121,32 @@ def test_each_mode_of_an_own_test_has_its_own_rules(rules, failures, expected_fa
 
     outcome = run_own_test([ModuleInfo(nn.Dropout, inputs=randn(9), skips=rules)], fails_in_eval_mode)
     assert (len(outcome.failures), len(outcome.expectedFailures), outcome.errors) == (failures, expected_failures, [])
+
+
+def test_eval_mode_gets_cases_of_its_own_where_it_differs():
+    class WrongInEval(nn.Module):
+        def forward(self, x):
+            return x.sin() if self.training else tripling(x).sin()
+
+    found = results(WrongInEval, "grad")
+    assert [(each.id, each.status) for each in found] == [
+        ("test_grad_WrongInEval_cpu_float32[default]", "passed"),
+        ("test_grad_WrongInEval_eval_mode_cpu_float32[default]", "failed"),
+    ]
+    expect("xfailed", WrongInEval, "grad", skips=gradspec.xfail("grad", mode="eval", reason="known"))
+    assert [each.training for each in results(nn.Tanh, "grad")] == [True]
+    assert [each.training for each in results(nn.Dropout, "forward", init=1e-6)] == [True, False]
+
+
+def test_the_command_finds_the_case_in_eval_mode_again(command):
+    with open("drops.py", "w") as file:
+        file.write("import torch, gradspec\ne = gradspec.ModuleInfo(torch.nn.Dropout, inputs=gradspec.randn(9))")
+    case = "test_grad_nn_Dropout_eval_mode_cpu_float64[default]"
+    assert command("run", "drops.py", "--case", case, "--json", "r.json")[0] == 0
+    assert [each.id for each in gradspec.Report.load("r.json").results] == [case]
+
+
+def test_dropout_and_batch_norm_need_no_flag():
+    found = results(lambda: nn.Sequential(nn.Linear(5, 4), nn.BatchNorm1d(4), nn.Dropout()), EAGER_GROUPS, batch_dim=0)
+    assert not not_ok(found)
+    assert [each.training for each in found if each.check == "grad" and each.status == "passed"] == [True, False]

@@ -3,11 +3,21 @@ import unittest
 
 import pytest
 import torch
-from helpers import Apply, expect, fails, passes, results
+from helpers import Apply, custom, expect, fails, passes, results
 from torch import nn
 
 import gradspec
-from gradspec import DecorateInfo, FunctionInput, ModuleInfo, ModuleInput, SkipInfo, UsageError, randn, skip, xfail
+from gradspec import (
+    DecorateInfo,
+    FunctionInput,
+    ModuleInfo,
+    ModuleInput,
+    SkipInfo,
+    UsageError,
+    randn,
+    skip,
+    xfail,
+)
 
 
 def detached(x):
@@ -129,3 +139,11 @@ def test_a_required_check_that_is_skipped_everywhere_is_not_ok():
     entry = ModuleInfo(nn.ReLU, inputs=randn(2), supports_gradgrad=False)
     options = {"checks": ["grad", "gradgrad"], "devices": "cpu"}
     assert [gradspec.run(entry, **options, require=name).ok for name in ("gradgrad", "gradients")] == [False, True]
+
+
+@pytest.mark.parametrize("bound", [{"atol": 1e-9}, {"rtol": 1e-9}])
+def test_a_tolerance_rule_only_widens(bound):
+    nearly = custom(torch.clone, lambda g, x: g * (1 + 1e-6))
+    passes(Apply, "grad", init=nearly, skips=gradspec.tolerance("grad", reason="rounded", **bound))
+    point = torch.randn(3, dtype=torch.float64, requires_grad=True)
+    assert not gradspec.gradcheck(nearly, point, raise_exception=False, **bound)

@@ -1,3 +1,4 @@
+import pytest
 import torch
 from helpers import WRONG_OUTPUT, Apply, custom, expect, fails, passes
 from torch import nn
@@ -52,3 +53,64 @@ def test_a_refusal_is_unsupported_unless_the_entry_claims_support():
         expect("unsupported", Apply, check, init=plain, kind="refusal")
         fails(Apply, check, init=plain, kind="broken_claim", **{f"supports_{check}": True})
         expect("skipped", Apply, check, init=plain, kind="rule", **{f"supports_{check}": False})
+
+
+def doubling_with(**rules):
+    members = {
+        "forward": lambda x: 2 * x,
+        "setup_context": lambda ctx, inputs, output: None,
+        "backward": lambda ctx, g: 2 * g,
+    }
+    return type(
+        "Doubling", (torch.autograd.Function,), {k: staticmethod(v) for k, v in (members | rules).items()}
+    ).apply
+
+
+def raising(error):
+    def rule(*_):
+        raise error
+
+    return rule
+
+
+@pytest.mark.parametrize(
+    ("check", "rules", "status"),
+    [
+        ("forward_ad", {"jvp": lambda ctx, t, other: t}, "failed"),
+        ("forward_ad", {"jvp": lambda ctx, t: t @ t}, "failed"),
+        ("forward_ad", {"jvp": lambda ctx, t: (2 * t, t)}, "failed"),
+        ("forward_ad", {"jvp": lambda ctx, t: t[0]}, "failed"),
+        ("forward_ad", {"jvp": raising(RuntimeError("no forward mode"))}, "unsupported"),
+        ("forward_ad", {}, "unsupported"),
+        ("vmap", {"vmap": lambda info, axes, x: (2 * x, 0, 0)}, "failed"),
+        ("vmap", {"vmap": lambda info, axes, x: (x @ x, 0)}, "failed"),
+        ("vmap", {"vmap": lambda info, x: (2 * x, 0)}, "failed"),
+        ("vmap", {"vmap": raising(NotImplementedError())}, "unsupported"),
+        ("vmap", {}, "unsupported"),
+    ],
+)
+def test_a_broken_rule_is_no_refusal(check, rules, status):
+    expect(status, Apply, check, init=doubling_with(**rules))
+
+
+@pytest.mark.parametrize("check", ["forward_ad", "vmap"])
+def test_a_lack_of_memory_is_no_verdict(check):
+    def rule(*_):
+        return torch.empty(2**60, dtype=torch.uint8)
+
+    expect("error", Apply, check, init=doubling_with(jvp=rule, vmap=rule), kind="out_of_memory")
+
+
+def test_a_vmap_rule_meets_a_batch_in_the_last_axis_and_in_the_weights():
+    fails(Apply, "vmap", "last axis", init=doubling_with(vmap=lambda info, axes, x: (2 * x, 0)))
+
+    class Product(torch.autograd.Function):
+        forward = staticmethod(lambda x, w: x * w)
+        setup_context = staticmethod(lambda ctx, inputs, output: ctx.save_for_backward(*inputs))
+        backward = staticmethod(lambda ctx, g: (g * ctx.saved_tensors[1], g * ctx.saved_tensors[0]))
+
+        @staticmethod
+        def vmap(info, axes, x, w):
+            return (x * w.flip(0), 0) if axes[0] is None else (x.movedim(axes[0], 0) * w, 0)
+
+    fails(Apply, "vmap", "stacked weights", init=(Product.apply, (3, 5)), kind="wrong_value")

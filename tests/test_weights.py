@@ -3,7 +3,17 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import WRONG_OUTPUT, WRONG_X_GRADIENT, assert_facts, custom, expect, fails, passes, results
+from helpers import (
+    WRONG_OUTPUT,
+    WRONG_X_GRADIENT,
+    assert_facts,
+    custom,
+    expect,
+    fails,
+    passes,
+    results,
+    tripling,
+)
 from torch import nn
 
 import gradspec
@@ -141,3 +151,59 @@ def test_a_module_given_to_a_constructor_can_be_made_on_the_meta_device():
     entry = gradspec.ModuleInfo(nn.Sequential, init=(nn.Linear(3, 2),), inputs=gradspec.randn(4, 3))
     report = gradspec.run(entry, checks=["meta_init", "meta_load"], devices="cpu")
     assert report.ok and "passed" in {result.status for result in report.results}, report
+
+
+def with_part(fill):
+    class Packed(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.weight = nn.Parameter(torch.randn(400, 5))
+            fill(self.weight.detach())
+            self.start = self.weight.detach().clone()
+
+        def forward(self, x):
+            is_unmoved = self.start == self.start[-1, -1]
+            return x @ self.weight.T + tripling(x) @ ((self.weight - self.start) * is_unmoved).T
+
+    return Packed
+
+
+@pytest.mark.parametrize(
+    "fill",
+    [lambda w: w[-1].zero_(), lambda w: w[-40:].fill_(0.7), lambda w: w[:, -1].fill_(1.0)],
+    ids=["one row of zeros", "constant rows", "a column of ones"],
+)
+def test_a_weight_is_moved_if_a_part_of_it_is_constant(fill):
+    fails(with_part(fill), "grad", kind="wrong_gradient", dtypes="float64")
+
+
+@pytest.mark.parametrize("is_off", [lambda flag: bool(flag[0]), lambda flag: (flag.sum() != 0).item()])
+def test_a_flag_stays_while_other_buffers_move(is_off):
+    seen = []
+
+    class Switched(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("off", torch.zeros(2))
+            self.register_buffer("shift", torch.zeros(5))
+
+        def forward(self, x):
+            seen.append(self.shift.clone())
+            return x + self.shift if is_off(self.off) else (x + self.shift).cumsum(0)
+
+    fails(Switched, "batch_independence", batch_dim=0, kind="wrong_gradient")
+    assert torch.stack(seen).any()
+
+
+@pytest.mark.parametrize(("rows_filled", "rows_used", "status"), [(2, 3, "failed"), (3, 3, "skipped")])
+def test_a_weight_that_the_constructor_never_fills(rows_filled, rows_used, status):
+    class Offsets(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.table = nn.Parameter(torch.empty(4, 5))
+            nn.init.normal_(self.table[:rows_filled])
+
+        def forward(self, x):
+            return x + self.table[:rows_used]
+
+    expect(status, Offsets, "uninitialized", tensor="table" if status == "failed" else "")

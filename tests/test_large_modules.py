@@ -1,15 +1,17 @@
-"""Large modules: cheaper methods with the same verdicts, checks by parts, and refusals."""
+"""Large modules get cheaper methods with the same verdicts, and stay within the memory."""
 
 import time
 
 import pytest
 import torch
-from helpers import Apply, assert_facts, custom, results, wrong_gradient_of
+from helpers import Apply, assert_facts, custom, wrong_gradient_of
 from torch import nn
 
 import gradspec
 
 WIDTH = 600
+
+
 slightly_low = custom(torch.mul, lambda g, x, w: (g * w, 0.999 * (g * x).sum(0)))
 
 
@@ -152,14 +154,3 @@ def test_on_an_eager_device_nothing_is_fetched_and_an_instance_stays_there(accel
     report = gradspec.check_module(on_device(slightly_low), x, checks="grad", devices=device, raise_exception=False)
     assert_facts(report.results[0], **wrong_gradient_of("weights.0"))
     assert seen == {"xla"}
-
-
-@pytest.mark.parametrize(("error", "status"), [(0, "passed"), (0.002, "failed")])
-def test_long_sums_in_another_order_are_no_fault(error, status):
-    def convolutions():
-        layers = [each for _ in range(6) for each in (nn.Conv2d(16, 16, 3), nn.BatchNorm2d(16), nn.ReLU())]
-        by_layout = Apply(lambda x: x if x.is_contiguous() else x * (1 + error))
-        return nn.Sequential(*layers, by_layout, nn.AdaptiveAvgPool2d(1))
-
-    found = results(convolutions, "memory_format", inputs=gradspec.randn(2, 16, 48, 48))
-    assert {each.status for each in found} == {status}
