@@ -7,11 +7,11 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
-from helpers import Apply, custom, expect, fails, passes, results
+from helpers import WRONG_OUTPUT, WRONG_X_GRADIENT, Apply, assert_facts, custom, expect, fails, passes, results
 from torch import nn
 from torch.distributed.nn.functional import all_reduce
 
-from gradspec import Causal, CustomGradient, Incremental, Padding, randn, tolerance
+from gradspec import Causal, CustomGradient, Incremental, Padding, randn, register_compiler, tolerance
 
 
 class Pair(nn.Module):
@@ -223,6 +223,33 @@ def export_unties(bug):
     return tied, {}
 
 
+def gradient_of_reference(bug):
+    # The offset drowns every finite difference.
+    options = {"reference_fn": lambda module, parameters, x: 1e14 + x.sin(), "dtypes": torch.float64}
+    return Apply, {"init": lambda x: 1e14 + sine(bug)(x), **options}
+
+
+def unusual_layout(bug):
+    class Layer(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.adjacency = nn.Parameter(torch.eye(3).to_sparse())
+
+        def forward(self, x):
+            return torch.sparse.mm(self.adjacency, sine(bug)(x))
+
+    return Layer, {}
+
+
+def not_compiled(bug):
+    def function(x):
+        if not torch.is_grad_enabled():
+            return x  # Nothing to compile.
+        return x.clone() + (bug and torch.compiler.is_compiling())
+
+    return Apply, {"init": function}
+
+
 #: Each function is named for a waiver, and returns a module that triggers it, with or without a bug.
 TRIGGERS = {
     inplace_layer: "forward",
@@ -250,17 +277,59 @@ TRIGGERS = {
     some_rows: "padding",
     fixed_length: "causality",
     random_in_eval_mode: "causality",
+    gradient_of_reference: "grad",
+    unusual_layout: "grad",
+    not_compiled: "compile",
 }
+
+
+def assert_waived(result, rule):
+    assert result.status == "passed", result.message
+    assert rule in [waiver.rule for waiver in result.waivers]
 
 
 @pytest.mark.parametrize("trigger", TRIGGERS, ids=lambda trigger: trigger.__name__)
 def test_a_bug_beside_a_waiver_still_fails(trigger):
     module, options = trigger(bug=False)
-    result = results(module, TRIGGERS[trigger], **options)[0]
-    assert result.status == "passed", result.message
-    assert trigger.__name__ in [waiver.rule for waiver in result.waivers]
+    assert_waived(results(module, TRIGGERS[trigger], **options)[0], trigger.__name__)
     module, options = trigger(bug=True)
     fails(module, TRIGGERS[trigger], **options)
+
+
+def test_a_leak_fails_although_only_some_positions_are_cut(monkeypatch):
+    monkeypatch.setattr("gradspec._checks.laws.causality._MOST_WORK", 0)
+    options = {"inputs": randn(1, 70, 2), "laws": Causal(dim=1)}
+    assert_waived(passes(Apply, "causality", init=lambda x: x.cumsum(1), **options), "some_positions")
+    fails(Apply, "causality", init=lambda x: x.cumsum(1) + x.roll(-1, 1), **options)
+
+
+def test_a_wrong_gradient_fails_under_other_random_numbers(own_checks):
+    def noisy(x):
+        return F.dropout(x.sin(), 0.5) + F.dropout(x[:1], 0.25)
+
+    def reordering(bug):
+        return lambda module, args, kwargs: lambda x: F.dropout(x[:1], 0.25) + F.dropout(sine(bug)(x), 0.5)
+
+    register_compiler("reorders", capture=reordering(bug=False))
+    register_compiler("reorders_with_a_bug", capture=reordering(bug=True))
+    assert_waived(results(Apply, "reorders", init=noisy)[0], "other_random_numbers")
+    assert_facts(results(Apply, "reorders_with_a_bug", init=noisy)[0], status="failed", **WRONG_X_GRADIENT)
+
+
+@pytest.mark.torchscript
+def test_a_trace_that_cannot_be_saved_is_still_compared():
+    python_sine = sine(bug=False)  # TorchScript cannot save a call of a Python Function.
+    assert_waived(passes(Apply, "jit_trace", init=python_sine), "not_saved")
+    fails(Apply, "jit_trace", init=lambda x: python_sine(x) * x.max().item(), **WRONG_OUTPUT)
+
+
+@pytest.mark.torchscript
+def test_a_wrong_symbolic_derivative_fails_in_a_partly_symbolic_graph():
+    def function(x):
+        return x.tanh().cumsum(1)  # TorchScript has no derivative of cumsum, and that of a complex tanh is wrong.
+
+    assert_waived(passes(Apply, "jit_autodiff", init=function), "partly_symbolic")
+    fails(Apply, "jit_autodiff", init=function, dtypes=torch.complex64, **WRONG_X_GRADIENT)
 
 
 def mean_over_ranks(x, weight):

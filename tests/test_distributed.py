@@ -250,6 +250,27 @@ def test_a_plain_shard_is_traced_by_its_values_and_a_partial_gradient_is_named()
     assert passes(scaled, "parallel", parallel=mended).message == ""
 
 
+def test_a_wrong_gradient_of_an_unmatched_shard_shows_in_the_next_step():
+    class Negated(Columns):
+        """Stores its columns with the other sign, so that their values match no parameter."""
+
+        def __init__(self, whole, mesh, gradient_factor):
+            super().__init__(whole, mesh)
+            self.piece.data.neg_()
+            self.piece.register_hook(lambda gradient: gradient_factor * gradient)
+            self.gain.register_hook(summed_without_graph)
+
+        def forward(self, x):
+            return -super().forward(x)
+
+    def scaled():
+        return Apply(lambda x, weight, gain: x @ weight * gain, (5, 4), (1,))
+
+    result = passes(scaled, "parallel", parallel=lambda whole, mesh: Negated(whole, mesh, 1.0))
+    assert "unmatched_shard" in [waiver.rule for waiver in result.waivers]
+    fails(scaled, "parallel", "step 2", parallel=lambda whole, mesh: Negated(whole, mesh, 0.5), kind="wrong_value")
+
+
 def test_dropout_on_a_shard_is_turned_off():
     in_training = results(mlp, "parallel", init=0.5, parallel=columns_then_rows)[0]
     assert in_training.status == "passed" and "eval mode" in in_training.message
