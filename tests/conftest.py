@@ -20,6 +20,14 @@ MISSING = {
 }
 
 
+@pytest.hookimpl(tryfirst=True)  # Before `-m` selects by markers.
+def pytest_collection_modifyitems(items):
+    """Mark the XLA tests as slow, since XLA compiles every graph."""
+    for item in items:
+        if item.get_closest_marker("xla"):
+            item.add_marker(pytest.mark.slow)
+
+
 def pytest_runtest_setup(item):
     for marker, reason in MISSING.items():
         if reason and item.get_closest_marker(marker):

@@ -173,7 +173,9 @@ def test_explore_shrinks_to_a_sample_that_can_be_pasted(command):
     assert pasted == 'ModuleInput(FunctionInput(2, False), FunctionInput(randn(5)), desc="default")'
     write("pasted.py", RANGED + f"entry = ModuleInfo(Chunked, samples=[{pasted}])")
     assert command("run", "pasted.py", "--check", "grad", "--device", "cpu")[0] == 1
-    assert "no entry declares a range" in command("explore", "pasted.py")[1]
+    # Without ranges, the search varies the first sample.
+    status, output = command("explore", "pasted.py", "--check", "grad", "--device", "cpu", "--dtype", "float64")
+    assert status == 1 and "1 of 1 searches" in output and pasted in output
 
 
 @pytest.mark.xla

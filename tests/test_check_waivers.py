@@ -332,6 +332,18 @@ def test_a_wrong_symbolic_derivative_fails_in_a_partly_symbolic_graph():
     fails(Apply, "jit_autodiff", init=function, dtypes=torch.complex64, **WRONG_X_GRADIENT)
 
 
+@pytest.mark.torchscript
+def test_a_bug_fails_beside_one_of_the_forced_fusion():
+    if torch._C._llvm_enabled():
+        pytest.skip("this build of torch fuses on the CPU by default")
+
+    def function(x):
+        return (3 * x).frac() * x  # The fuser's frac is wrong for negative numbers.
+
+    assert_waived(passes(Apply, "jit_autodiff", init=function), "forced_fusion")
+    fails(Apply, "jit_autodiff", init=lambda x: function(x) + float(torch.jit.is_tracing()), **WRONG_OUTPUT)
+
+
 def mean_over_ranks(x, weight):
     """Weights each rank's mean alike, which is right for equal shards only."""
     return all_reduce((x * weight).mean(0)) / dist.get_world_size()
