@@ -22,27 +22,28 @@ def in_single_precision(trial: Trial) -> Trial:
     return Trial.of(attrs.evolve(trial.case, dtype=dtype, sample=sample))
 
 
-def float64_obstacle(trial: Trial) -> CheckFailed | None:
-    """Returns what a float64 case raises, if the entry has float32 too and the module runs in that."""
-    has_single = at_precision(trial.dtype, torch.float32) in trial.entry.supported_dtypes(trial.device.name)
-    if not is_double(trial.dtype) or not has_single or trial.sample.forward_input is None:
-        return None
+def _failure_outside_float32(trial: Trial) -> CheckFailed | None:
+    """Returns what a step raises in the case's dtype, if the same step runs in float32."""
     try:
         trial.probing.step()
     except CheckFailed as failure:
         return failure if in_single_precision(trial).probing.attempt() else None
     return None
+
+
+def float64_obstacle(trial: Trial) -> CheckFailed | None:
+    """Returns what a float64 case raises, if the entry has float32 too and the module runs in that."""
+    has_single = at_precision(trial.dtype, torch.float32) in trial.entry.supported_dtypes(trial.device.name)
+    if not is_double(trial.dtype) or not has_single or trial.sample.forward_input is None:
+        return None
+    return _failure_outside_float32(trial)
 
 
 def half_obstacle(trial: Trial) -> CheckFailed | None:
     """Returns what a lenient entry's case in a 16-bit dtype raises, if the same sample runs in float32."""
     if not trial.entry.lenient or not is_half(trial.dtype) or trial.sample.forward_input is None:
         return None
-    try:
-        trial.probing.step()
-    except CheckFailed as failure:
-        return failure if in_single_precision(trial).probing.attempt() else None
-    return None
+    return _failure_outside_float32(trial)
 
 
 def _lacks_backward(trial: Trial) -> bool:
