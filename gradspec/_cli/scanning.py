@@ -127,7 +127,8 @@ def summary_lines(drafts: Sequence[Draft]) -> list[str]:
     lines = [draft.omission for draft in drafts if draft.problem]
     lines += [f"{draft.name}: {remark}" for draft in written for remark in draft.remarks]
     samples = sum(len(draft.samples) for draft in written)
-    lines.append(f"{len(written)} of {len(drafts)} have an entry, with {samples} sample{'s' * (samples != 1)} in all")
+    noun = "sample" if samples == 1 else "samples"
+    lines.append(f"{len(written)} of {len(drafts)} classes have an entry, with {samples} {noun} in all")
     reach = sum((draft.reach for draft in written), Reach())
     if reach.total:
         lines[-1] += (

@@ -1,4 +1,8 @@
-"""What a check gets: a case, under a variant, with the evidence so far."""
+"""Trial, the object that every check receives.
+
+It holds a case (a sample, device, dtype and mode), a variant (changes to how the case runs), and the evidence (the
+comparisons, waivers and warnings so far). A step is one forward and backward pass.
+"""
 
 from __future__ import annotations
 
@@ -117,7 +121,7 @@ class Trial:
 
     @property
     def is_large(self) -> bool:
-        """Whether the module's own passes cost more than the Python around them."""
+        """Whether forward and backward take longer than gradspec's own work around them."""
         return self.subject.is_large
 
     def once_per_sample(self, name: str, find: Callable[[Trial], Fact]) -> Fact:
@@ -142,7 +146,7 @@ class Trial:
         stale = discrete.stale_tensors(call, self.case.call) if draw else set()
         if not stale:
             return call
-        # What an object holds, such as the order of a packed sequence, has rules of its own.
+        # Tensors inside objects have dotted names. New values could break their invariants, such as a sequence's order.
         free = {name: tensor for name, tensor in self.inputs(call).items() if id(tensor) in stale and "." not in name}
         call, kept = discrete.with_other_values(call, free, self._accepts, derive_seed(self.seed, draw))
         if kept and draw == 1:
@@ -190,7 +194,7 @@ class Trial:
 
     @property
     def where_float64_is(self) -> Trial:
-        """The same case where its truth is computed: on its own device, if that can."""
+        """This trial on the device that computes its float64 reference: its own if possible, and else the CPU."""
         return self if self.case.computes_in_place else self.on_cpu
 
     def with_call(self, call: FunctionInput) -> Trial:
@@ -221,7 +225,8 @@ class Trial:
     def build(self, *, variant: int = 0, **overrides: Any) -> nn.Module:
         """Returns a new module on the device, ready to call.
 
-        The same `variant` gives the same weights. `overrides` replace arguments of the constructor.
+        `variant` is a number here, which selects a reproducible set of initial weights. `overrides` replace arguments
+        of the constructor.
         """
         return self.subject.build(variant, **overrides)
 
@@ -235,9 +240,10 @@ class Trial:
         return self.subject.module
 
     def step(self, *variants: Variant) -> Observation:
-        """Observes the module as built, under these variants, and puts its state back. All such steps share a module.
+        """Runs forward and backward on `self.module` under these variants, and returns outputs, gradients and buffers.
 
-        Use `observe` only for a module that the check has changed, or that must keep its state.
+        The module's state is restored afterwards. Use `observe` only for a module that the check has changed, or that
+        must keep its state.
         """
         view = self.varied(*variants)
         variant = view.variant if view.variant.call is None else view.variant | PROBING
@@ -280,7 +286,8 @@ class Trial:
             variant |= Variant(order=order)
         if not keep_state:
             return self._noted(self.subject.observe(module, variant))
-        # Saving the state would add to a lazy device's graph, and cannot reach what `run` holds.
+        # Repeating the step needs a saved state. On a lazy device saving would grow the graph, and the state inside
+        # `run` cannot be saved.
         return self._noted(self.subject.advance(module, variant, is_repeatable=not self.device.lazy and run is None))
 
     def advance(self, module: nn.Module, *variants: Variant) -> Observation:
@@ -299,8 +306,9 @@ class Trial:
     # Judging
 
     def invariant_under(self, *variants: Variant, only: tuple[str, ...] = ()) -> None:
-        """Fails unless each variant gives the plain step's results, or `only` those of some kinds.
+        """Fails unless each variant gives the same results as the plain step.
 
+        `only` limits the comparison to some kinds of result, such as outputs or gradients.
         If this trial records its random numbers, the variants get the plain step's.
         """
         expected = self.plain.only(*only) if only else self.plain
@@ -328,8 +336,8 @@ class Trial:
             sides: What the message calls the two.
             precision: The dtype whose rounding is allowed, by default the case's.
             exact_dtype: Whether the two must have the same dtypes.
-            allows_autocast: Whether to allow the rounding of a narrower dtype inside `actual` too, to the tensors that
-                depend on it. Autocast leaves float64 alone, so an `expected` in float64 does not show that.
+            allows_autocast: Whether to widen the tolerance for the tensors that `actual` computed in a narrower dtype.
+                An `expected` in float64 cannot reveal that rounding, because autocast skips float64.
         """
         expected = as_observation(expected)
         if not expected.parts:

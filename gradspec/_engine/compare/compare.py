@@ -117,7 +117,7 @@ class Allowance(abc.ABC):
         yield from ()
 
     def is_informative(self, pair: Pair) -> bool:
-        """Whether zeros in place of the tensor would have failed."""
+        """Whether a match means anything, in that a tensor of zeros would not have matched."""
         return has_information(pair.expected)
 
     def conclude(self, pairs: list[Pair], evidence: Evidence) -> None:  # noqa: B027 (most have nothing to add)
@@ -155,7 +155,7 @@ class Fixed(Allowance):
 
 
 def _telling_keys(seen: Observation) -> set[Key]:
-    """Returns the keys of the parts whose agreement is evidence. Beside outputs that are all NaN, none is.
+    """Returns the keys of the results that count towards a pass. There are none if the outputs are all NaN.
 
     Indices and buffers often stay the same when values are wrong, so they count only if there is nothing better.
     """
@@ -192,7 +192,7 @@ def _missing_only_in(first: Observation, second: Observation, pairs: list[Pair])
     if not names:
         return []
     candidates = [pair for pair in pairs if pair.key[0] == GRADIENT and pair.key[1] in names]
-    # A sum of observations has the `missing` of its first term.
+    # An observation that sums several steps takes `missing` from the first only, so confirm that the gradient is zero.
     return [pair for pair in candidates if not has_information(first.parts[pair.key].value)]
 
 

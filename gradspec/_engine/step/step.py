@@ -64,7 +64,8 @@ def _replaying(case: Case, draws: Sequence[Draw]) -> Iterator[None]:
     state = case.device.rng_state()
     with Replay(draws) as replay:
         yield
-    if replay.unused and not torch.equal(state, case.device.rng_state()):  # A kernel has drawn out of sight.
+    # The generator has moved although recorded numbers are left, so a kernel bypassed the replay.
+    if replay.unused and not torch.equal(state, case.device.rng_state()):
         raise OtherDraws
 
 
@@ -136,7 +137,7 @@ class _Step:
                 for parameter in self.module.parameters():
                     if is_plain(parameter) and not overlaps(parameter):
                         parameter.data.copy_(values.with_noise(parameter.detach(), perturbation.size, source))
-            call = map_call(lambda tensor: values.keeping_units(tensor, perturb), self._call(torch.device("cpu")))
+            call = map_call(lambda tensor: values.sparing_ones(tensor, perturb), self._call(torch.device("cpu")))
             variant = Variant(call=call, records_draws=False) | PROBING | _noise_inside(perturbation, source)
             return self.varied(variant).take()
 
@@ -151,7 +152,11 @@ class _Step:
         return call
 
     def _leaves(self, call: FunctionInput, passed: FunctionInput) -> dict[str, Tensor]:
-        """Returns the tensors to differentiate, by name. The layers in `passed` are other copies than in `call`."""
+        """Returns the tensors to differentiate, by name.
+
+        Inputs come from `call`. The parameters of layers among the arguments come from `passed`, the copy that forward
+        receives.
+        """
         inputs = named_tensors(self.signature, call) | named_layer_parameters(self.signature, passed)
         named = {Variable("input", name): tensor for name, tensor in inputs.items()}
         named |= {Variable("parameter", name): tensor for name, tensor in self.module.named_parameters()}
@@ -201,7 +206,7 @@ class _Step:
             return recent[name]
         dtype = torch.complex64 if output.is_complex() else torch.float32  # They hold its values exactly.
         cotangent = cotangent_for(torch.empty(output.shape, dtype=dtype, device="meta"), self.seed, key)
-        if not self.variant.contexts:  # One may have changed the values.
+        if not self.variant.contexts:  # A context may have altered the cotangent, which must not be cached then.
             if len(recent) >= _MOST_COTANGENTS_KEPT:
                 del recent[next(iter(recent))]
             recent[name] = cotangent
@@ -265,7 +270,10 @@ class _Step:
         return {(WRITTEN, name): Part(f"input {name!r} afterwards", after[name]) for name in written}
 
     def _uncopied_gradients(self, tensors: dict[Key, Tensor], result: Any) -> set[Key]:
-        """Returns the keys of the large gradients that nothing can overwrite, as a handwritten backward might."""
+        """Returns the keys of the large gradients that need no copy.
+
+        There are none if a backward is written by hand, since it might reuse their memory.
+        """
         if self.variant.order != 1 or self.variant.accumulates or not self.case.computes_in_place:
             return set()
         gradients = {key: tensor for key, tensor in tensors.items() if key[0] == GRADIENT and is_plain(tensor)}
@@ -313,6 +321,7 @@ def step(
         return seen
     if variant.records_draws and seen.drew and case.device.name != "cpu":
         start.restore()
-        planned = planned.varied(under(math_attention))  # A fused attention kernel draws out of sight.
+        # The random numbers of a fused attention kernel cannot be recorded.
+        planned = planned.varied(under(math_attention))
         seen = planned.take()
     return attrs.evolve(seen, rerun=functools.partial(planned.rerun, start))

@@ -178,7 +178,7 @@ def perturbed(tensor: Tensor, size: float, source: np.random.Generator) -> Tenso
     return _with_values(tensor, with_noise(tensor.detach(), size, source))
 
 
-def keeping_units(tensor: Tensor, change: Callable[[Tensor], Tensor]) -> Tensor:
+def sparing_ones(tensor: Tensor, change: Callable[[Tensor], Tensor]) -> Tensor:
     """Applies `change` to all elements but 1 and -1, which are exact in any dtype and often serve as labels."""
     if not _is_movable(tensor):
         return copy_tensor(tensor)
