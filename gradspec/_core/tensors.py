@@ -17,7 +17,8 @@ from gradspec._core.dtypes import is_float8, is_inexact, widest
 
 def has_other_default_device() -> bool:
     """Whether the user has made another device than the CPU the default."""
-    return torch.get_default_device().type != "cpu"
+    # On torch 2.9, `torch.get_default_device` raises once the default has been set back to None.
+    return torch.empty(()).device.type != "cpu"
 
 
 def on_cpu_by_default() -> contextlib.AbstractContextManager[Any]:
