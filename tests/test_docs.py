@@ -17,6 +17,7 @@ def toml_of(name):
     return next(text for language, text in blocks(ROOT / "docs" / name) if language == "toml")
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform == "win32", reason="the commands are written for a POSIX shell")
 @pytest.mark.parametrize("page", WITH_CODE, ids=lambda page: page.name)
 def test_the_code_of_a_page_runs_and_prints_what_it_shows(folder, page):

@@ -115,8 +115,11 @@ EAGER = ["--check", "gradients,contract", "--device", "cpu", "-n", "0"]
 def test_check_gives_a_verdict_and_an_entry_that_runs(command):
     words = ["--init", "4,activation=sin", "--init", "dropout=0.5", "--input", "2,4", "--input", "mask=randmask(2, 4)"]
     status, output = command("check", "layers.py:Block", *words, *EAGER, "-o", "kept.py", "--json", "report.json")
-    assert status == 1
-    assert {each.kind for each in Report.load("report.json").results if each.check == "grad"} == {"wrong_gradient"}
+    # The entry is lenient, so a detach() is a warning that fails only a strict run.
+    assert status == 0
+    of_grad = [result for result in Report.load("report.json").results if result.check == "grad"]
+    assert {(result.status, result.kind) for result in of_grad} == {("warning", "wrong_gradient")}
+    assert command("run", "kept.py", "--check", "grad", "--device", "cpu", "--strict")[0] == 1
     assert 'init=FunctionInput(4, activation="sin", dropout=0.5)' in output
     assert "train_and_eval_differ" not in Path("kept.py").read_text()
     assert command("run", "kept.py", "--check", "train_eval,batch_independence", "--device", "cpu")[0] == 0

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 import torch
 from commands import ending
-from helpers import Apply, clean_environment, cli, python, results, write
+from helpers import Apply, clean_environment, cli, passes, python, results, write
 
 from gradspec import Report
 
@@ -77,6 +77,8 @@ def test_a_case_puts_back_all_that_it_changed(folder):
     assert not torch.is_anomaly_enabled()
     assert (torch.empty(0).device.type, torch.empty(0).dtype) == ("cpu", torch.float32)
     assert Path.cwd() == folder
+    # On torch 2.9, `get_default_device` raises once the default device has been reset.
+    passes(Apply, "forward", init=torch.sin)
 
 
 TROUBLE = """
