@@ -16,6 +16,8 @@ from gradspec._checks.stored.old_worker import end_worker
 from gradspec._checks.stored.revisions import baseline_folder
 from gradspec._frontends import api
 
+pytestmark = pytest.mark.slow
+
 LAYERS = """
 import dataclasses
 

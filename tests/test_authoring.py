@@ -79,6 +79,7 @@ def test_the_search_for_arguments_gives_up_a_guess_that_grows_too_large():
     assert resource.getrlimit(resource.RLIMIT_DATA) == limits
 
 
+@pytest.mark.slow
 def test_the_recorded_file_runs_as_it_is(command):
     assert command("record", str(EXAMPLES / "record_model.py"), "-o", "entries.py")[0] == 0
     assert "FunctionInput(in_features=4, out_features=1, bias=False)" in Path("entries.py").read_text()
@@ -101,6 +102,7 @@ def test_the_recorded_file_says_what_it_leaves_out(command):
     assert status == 0 and "# 0 (Local) is left out" in output and "bidirectional=True" in output
 
 
+@pytest.mark.slow
 def test_a_keyword_with_no_source_is_left_out_only_if_forward_runs_without_it(command):
     write(
         "model.py",
@@ -162,6 +164,7 @@ class Chunked(torch.nn.Module):
 """
 
 
+@pytest.mark.slow
 def test_explore_shrinks_to_a_sample_that_can_be_pasted(command):
     write(
         "ranged.py",

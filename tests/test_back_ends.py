@@ -36,6 +36,7 @@ def register_decomposition(operator, replacement):
     gradspec.register_compiler("mine", backend=backend)
 
 
+@pytest.mark.slow
 def test_a_wrong_forward_operator_is_named_with_its_shapes_and_line():
     register_decomposition(aten.silu.default, lambda x: x * (x / 6 + 0.5).clamp(0, 1))
     result = fails(layer, "mine", source=LAST_LINE, **WRONG_OUTPUT)
@@ -47,6 +48,7 @@ def test_a_wrong_backward_operator_gets_the_line_of_its_forward():
     fails(layer, "mine", operator="aten.tanh_backward.default", source=LAST_LINE, **WRONG_X_GRADIENT)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["wrong_value", "exception"])
 def test_operators_that_fail_only_together_are_named_together(kind):
     def fusing(graph, _):
@@ -109,6 +111,7 @@ class Baked(nn.Module):
         return x.sum(0) if isinstance(x.shape[0], int) else x[:3].sum(0)
 
 
+@pytest.mark.slow
 @needs_onnx
 def test_onnx_runtime_is_compared_also_at_other_sizes():
     passes(layer, "onnx", batch_dim=0)
@@ -116,6 +119,7 @@ def test_onnx_runtime_is_compared_also_at_other_sizes():
     fails(Baked, "onnx", dynamic_axes={"x": (0,)}, **WRONG_OUTPUT)
 
 
+@pytest.mark.slow
 @needs_onnx
 def test_onnx_takes_an_input_that_is_unused_or_returned_as_it_is():
     assert gradspec.run(FunctionInfo(lambda x, y: y, inputs=(randn(2), randn(3))), checks="onnx", devices="cpu").ok
@@ -130,6 +134,7 @@ def doubled_in_export(x):
     return torch.cat([x[:1], 2 * x[1:]]) if torch.compiler.is_compiling() else x
 
 
+@pytest.mark.slow
 @needs_onnx
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float8_e4m3fn, torch.float8_e5m2, torch.complex64])
 def test_onnx_is_compared_in_dtypes_that_it_does_not_share_with_numpy(dtype):
@@ -151,6 +156,7 @@ def test_onnx_is_compared_in_dtypes_that_it_does_not_share_with_numpy(dtype):
     assert status_and_tensor(lambda given, x: both_ways(given, doubled_in_export(x))) == ("failed", "output[1]")
 
 
+@pytest.mark.slow
 @needs_onnx
 @pytest.mark.parametrize(
     ("function", "dtype"), [(torch.relu, "bfloat16"), (torch.sin, "bfloat16"), (torch.erf, "float64")]
@@ -159,11 +165,13 @@ def test_a_kernel_that_onnx_runtime_lacks_is_no_fault(function, dtype):
     expect("unsupported", Apply, "onnx", init=function, dtypes=dtype, kind="refusal")
 
 
+@pytest.mark.slow
 @needs_onnx
 def test_a_complex_operator_that_onnx_lacks_is_no_fault():
     expect("unsupported", nn.Conv1d, "onnx", init=(3, 2, 2), dtypes="complex64", kind="refusal")
 
 
+@pytest.mark.slow
 def test_aot_inductor_is_compared():
     class Different(nn.Module):
         def forward(self, x):
@@ -173,6 +181,7 @@ def test_aot_inductor_is_compared():
     fails(Different, "aot_inductor", **WRONG_OUTPUT)
 
 
+@pytest.mark.slow
 def test_inductor_fails_if_it_raises_for_a_module_that_its_front_end_accepts():
     def with_crashing_pass(graph):
         raise AssertionError("a fault of a pass")

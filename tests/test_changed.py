@@ -99,6 +99,7 @@ def verdicts():
     return {result.entry: str(result.status) for result in Report.load("report.json").results}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("path", "old", "new", "called"),
     [
@@ -140,6 +141,7 @@ def test_cases_that_did_not_run_last_time_run_now(rerun):
     assert rerun() == set()
 
 
+@pytest.mark.slow
 def test_a_reused_failure_has_the_line_at_which_its_code_is_now(rerun):
     (before,) = Report.load("report.json").findings[0].results
     edit("layers.py", "class First", "# One.\n# Two.\nclass First")
@@ -148,6 +150,7 @@ def test_a_reused_failure_has_the_line_at_which_its_code_is_now(rerun):
     assert (after.place.file, after.place.line) == ("layers.py", before.place.line + 2)
 
 
+@pytest.mark.slow
 def test_a_damaged_cache_runs_everything(rerun):
     for path in Path(".gradspec_cache").glob("changed-*"):
         path.write_text('{"outlines": 1}')

@@ -103,6 +103,7 @@ def test_a_check_passes_only_after_an_informative_comparison():
     assert "trial.proved()" in found[0].message
 
 
+@pytest.mark.slow
 def test_a_package_brings_checks_and_compilers_through_an_entry_point(folder):
     write("extras.py", "import gradspec\ndef register():\n    gradspec.register_compiler('theirs', backend='eager')")
     os.mkdir("extras-1.dist-info")
@@ -140,6 +141,7 @@ def test_users_words_trigger_nothing():
     assert "if intended" not in repr(Report([result]))
 
 
+@pytest.mark.slow
 def test_a_skip_reason_is_never_taken_for_an_expected_failure(folder):
     entry = "ModuleInfo(torch.nn.Tanh, inputs=randn(3), skips=skip(reason='expected failure: no'))"
     classes = f"instantiate_device_type_tests(suite({entry}, 'grad'), globals(), only_for='cpu')"

@@ -288,6 +288,7 @@ def assert_waived(result, rule):
     assert rule in [waiver.rule for waiver in result.waivers]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("trigger", TRIGGERS, ids=lambda trigger: trigger.__name__)
 def test_a_bug_beside_a_waiver_still_fails(trigger):
     module, options = trigger(bug=False)
@@ -354,6 +355,7 @@ def counts_rows_in_vain(x, weight):
     return mean_over_ranks(x, weight)
 
 
+@pytest.mark.slow
 def test_unequal_shards_are_waived_unless_the_module_counts_its_rows():
     options = {"inputs": randn(4, 5), "batch_dim": 0, "dtypes": torch.float64}
     result = passes(Apply, "ddp", init=(mean_over_ranks, 5), **options)

@@ -69,6 +69,7 @@ def test_there_are_no_annotations_elsewhere(on_github, command, monkeypatch):
     assert "::error file" not in command("run", "entries.py", *SELECTION)[1]
 
 
+@pytest.mark.slow
 def test_pytest_gives_the_same_annotations_and_a_line_for_each_warning(on_github):
     suite = "gradspec.suite(entries, ['forward', 'remarks'])"
     write("entries.py", f"{ENTRIES}gradspec.instantiate_device_type_tests({suite}, globals(), only_for='cpu')\n")

@@ -185,6 +185,7 @@ def test_bad_usage_gets_one_line_and_status_2(command, words, cause):
     assert status == 2 and cause in output and output.count("\n") == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("words", "cause"), [BAD_USAGE[at] for at in (2, 5)])
 def test_bad_usage_of_the_real_command(folder, words, cause):
     write_bad_files()
@@ -257,6 +258,7 @@ def test_a_required_check_must_run_somewhere_in_the_whole_run(command):
     assert command("run", *SOUND, "-k", "repr", "--require", "grad")[0] == 2
 
 
+@pytest.mark.slow
 def test_the_default_target_is_what_the_package_exports(command, monkeypatch):
     monkeypatch.chdir(ROOT)
     listed = command("list", "--check", "repr", "--device", "cpu")[1]

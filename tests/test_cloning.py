@@ -104,6 +104,7 @@ def test_a_copy_of_a_wrapped_forward_runs_the_copy(kind, path):
     assert all(parameter.grad is not None for parameter in clone.parameters())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["autocast", "method"])
 def test_a_wrapped_model_gets_its_own_verdict(kind):
     doubled = custom(torch.sin, lambda grad, x: 2 * grad * x.cos())

@@ -45,6 +45,7 @@ def test_list_leaves_the_users_files_alone(command):
     assert Path("data.txt").read_text() == "mine"
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="it sends Linux's signals")
 def test_sigterm_to_the_process_group_ends_a_run_with_a_report(folder):
     write("layers.py", HANGING)

@@ -1,5 +1,6 @@
 """Modules that call `torch.compile` or `torch.cond` themselves."""
 
+import pytest
 import torch
 import torch.nn.functional as F
 from helpers import Apply, custom, fails, not_ok, results, statuses
@@ -8,6 +9,7 @@ import gradspec
 from gradspec import randn
 
 
+@pytest.mark.slow
 def test_torch_cond_is_checked():
     def branches(x, weight):
         return torch.cond(x[0, 0] > 0, lambda x: x * weight, lambda x: x + weight, (x,))

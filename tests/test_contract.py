@@ -306,6 +306,7 @@ def test_edge_values_are_tried_in_16_bits():
     passes(Apply, "edge_values", init=lambda x: normalised(x.float()).to(x.dtype), dtypes="float16")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("error", "status"), [(0, "passed"), (0.002, "failed")])
 def test_long_sums_in_another_order_are_no_fault(error, status):
     def convolutions():

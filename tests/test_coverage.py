@@ -66,6 +66,7 @@ def measured(tmp_path_factory):
     return folder, cli("coverage", "library", "entries.py", "--fail-under", "76", cwd=folder)
 
 
+@pytest.mark.slow
 def test_classes_in_a_folder_without_init_count(measured):
     done = measured[1]
     assert done.returncode == 1 and "3 of 4 classes have an entry (75.0%)" in done.stdout
@@ -73,15 +74,18 @@ def test_classes_in_a_folder_without_init_count(measured):
     assert "library.needs_more could not be imported: ModuleNotFoundError" in done.stdout
 
 
+@pytest.mark.slow
 def test_the_fields_of_a_config_that_the_class_reads_are_options(measured):
     assert "  Tested: eps, config.causal\n" in measured[1].stdout and "50.0% of their options" in measured[1].stdout
 
 
+@pytest.mark.slow
 def test_branches_and_lines_that_no_sample_ran(measured):
     assert "run 2 of the 4 branches" in measured[1].stdout
     assert f"  {Path('library/models/blocks.py')}: 20-21, 29\n" in measured[1].stdout
 
 
+@pytest.mark.slow
 def test_a_sample_can_neither_end_the_command_nor_delete_a_file(measured):
     folder, done = measured
     assert "the entry Aborts were not measured" in done.stdout

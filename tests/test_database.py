@@ -50,14 +50,17 @@ def test_every_constructor_option_is_varied():
     assert unvaried == OPTIONS_LEFT_ALONE
 
 
+@pytest.mark.slow
 def test_values_and_gradients_of_the_whole_database():
     assert_green(gradspec.run(module_db, checks=["forward", "errors", "grad", "gradgrad"], devices="cpu"))
 
 
+@pytest.mark.slow
 def test_every_default_check_on_a_representative_part():
     assert_green(gradspec.run([entry for entry in module_db if entry.name in REPRESENTATIVE], dtypes=["float32"]))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("entry", module_db, ids=lambda entry: entry.name)
 def test_the_reference_bites(entry):
     def perturbed(*args, **kwargs):
@@ -74,6 +77,7 @@ def test_the_reference_bites(entry):
     assert all(result.status != "error" for result in with_reference)
 
 
+@pytest.mark.slow
 def test_the_references_give_the_same_gradients_as_the_modules():
     agreed = set()
 
@@ -109,6 +113,7 @@ def test_a_fault_of_some_processors_is_skipped_on_those_alone():
     assert status_where(processor_may_lack("no_such_flag")) == "skipped"
 
 
+@pytest.mark.slow
 def test_collection_makes_no_tensor():
     code = """
 import gc, torch, gradspec, modules_db

@@ -119,6 +119,7 @@ def test_a_rule_for_eager_holds_on_every_eager_device(accelerator):
         expect("xfailed", lambda: Apply(lambda x: x * x.detach()), "grad", device=device, skips=[rule])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("allow", "read", "off"),
     [
@@ -198,6 +199,7 @@ def test_with_the_memory_the_last_rows_of_a_dense_input_are_compared(accelerator
     expect(status, Apply, "large_offsets", init=counts_in_16_bits, batch_dim=0, device=device)
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(
     torch.version.cuda is None or sys.platform != "linux", reason="needs a CUDA build of torch, and fork"
 )
@@ -213,6 +215,7 @@ print(os.wait()[1])
     assert python("-c", program).stdout == "0\n"
 
 
+@pytest.mark.slow
 def test_tf32_is_off_for_triton_and_under_torchs_global_switch():
     program = """
 import os, torch

@@ -20,6 +20,8 @@ from gradspec._run.plan import Options, plan
 from gradspec._workers.calls import call_in_worker
 from modules_db.blocks import block_db
 
+pytestmark = pytest.mark.slow
+
 ROWS = {"inputs": randn(4, 5), "batch_dim": 0, "dtypes": "float64"}
 on_linux = pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
 

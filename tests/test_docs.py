@@ -37,12 +37,14 @@ def test_the_files_in_the_manual_load(folder):
     assert load_settings().require == ["grad"]
 
 
+@pytest.mark.slow
 def test_the_generated_pages_are_up_to_date(folder):
     assert python(ROOT / "docs/generate.py", folder).returncode == 0
     generated = {path.name: path.read_text() for path in folder.iterdir()}
     assert generated == {name: (ROOT / "docs" / name).read_text() for name in ("checks.md", "faults.md")}
 
 
+@pytest.mark.slow
 def test_the_options_beside_a_fault_show_it(folder):
     options = re.search(r"`(--check .*nn_CTCLoss_.*)`", (ROOT / "docs/faults.md").read_text())[1]
     assert "FAILED grad  nn_CTCLoss" in cli("run", "--no-rules", *shlex.split(options), "-n", "0").stdout

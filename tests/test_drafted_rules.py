@@ -116,6 +116,7 @@ def test_an_exception_is_known_by_its_statement_wherever_that_moves(folder):
     assert [report.results[0].status for report in reports] == ["xfailed", "failed", "failed"]
 
 
+@pytest.mark.slow
 def test_a_crash_is_expected_and_not_skipped(folder):
     def status(*words, **variables):
         cli("run", "entries.py", "--check", "grad", "--device", "cpu", "--json", "report.json", *words, **variables)

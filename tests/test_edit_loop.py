@@ -64,6 +64,7 @@ def test_durations_lists_the_slowest_checks_and_cases(command):
     assert " s  test_" in lines[3]
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="it sends Linux's signals")
 def test_watch_runs_fresh_code_after_each_save(tmp_path_factory):
     def next_verdict():

@@ -172,6 +172,7 @@ def test_check_module_keeps_the_mode_and_raises_with_the_report():
     assert repr(raised.value.report) in str(raised.value)
 
 
+@pytest.mark.slow
 def test_importing_loads_no_back_end_and_changes_no_state():
     code = """
 import sys, torch

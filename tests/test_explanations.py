@@ -39,6 +39,7 @@ def test_every_built_in_check_has_a_fault_here():
     assert FAULTY.keys() == {name for name, check in known_checks().items() if check.group != "custom"}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", [pytest.param(name, marks=marks_of(name)) for name in FAULTY])
 def test_an_explanation_shows_the_real_message_of_its_fault(name):
     parts = re.fullmatch(

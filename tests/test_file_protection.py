@@ -76,6 +76,7 @@ def test_relative_files_can_be_read_before_and_after_a_write(data):
     data.write_text("the protection has ended")
 
 
+@pytest.mark.slow
 def test_a_sandbox_also_stops_subprocesses_and_derived_paths(data):
     sources = [
         program(statement, file) for statement in DAMAGE + SUBPROCESSES for file in (data, Path("data/train.bin"))

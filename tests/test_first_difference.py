@@ -101,6 +101,7 @@ def twin_result(entry, dtype="float32"):
     return result
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
 @pytest.mark.parametrize(
     ("bug", "layer"),

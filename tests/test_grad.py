@@ -212,6 +212,7 @@ class DeepTanh(nn.Module):
         return x
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("check", ["grad", "gradgrad"])
 def test_tensors_whose_gradients_vanish_are_not_measured_one_by_one(check):
     calls = []
@@ -219,6 +220,7 @@ def test_tensors_whose_gradients_vanish_are_not_measured_one_by_one(check):
     assert 0 < len(calls) < 400  # One ladder of steps for each of the 200 tensors would be 9,000.
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("layer", "factor"), [(59, 1.001), (48, 1.001), (40, 1.01), (45, 1e-20), (45, 0.0), (2, 1e20)])
 def test_a_wrong_gradient_is_found_among_those_that_vanish(layer, factor):
     wrong = custom(torch.clone, lambda g, bias: factor * g)

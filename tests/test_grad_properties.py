@@ -1,5 +1,6 @@
 """Random compositions of correct operations raise no alarm; with one planted error, they always do."""
 
+import pytest
 import torch
 import torch.nn.functional as F
 from helpers import Apply, custom, results
@@ -45,6 +46,7 @@ def test_correct_compositions_pass(names, scale, check, seed):
     assert result.status == "passed", result.message
 
 
+@pytest.mark.slow
 @seeded
 @given(chains, scales, st.sampled_from([1.0002, 0.99, -1.0, 0.0]), st.integers(0, 5), st.integers(0, 99))
 def test_one_planted_error_fails(names, scale, factor, place, seed):

@@ -26,6 +26,7 @@ def stateful():
     return nn.Sequential(nn.Linear(5, 4), nn.BatchNorm1d(4), nn.Dropout(0.3), nn.Tanh())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "check",
     [
@@ -150,6 +151,7 @@ def differs_when_compiled(x):
     return x * (x.detach() if torch.compiler.is_compiling() else x)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("check", ["compile", "inductor", "export"])
 def test_a_gradient_that_differs_under_capture_fails(check):
     fails(Apply, check, init=differs_when_compiled, **WRONG_X_GRADIENT)

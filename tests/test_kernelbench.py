@@ -3,6 +3,8 @@
 import pytest
 from helpers import ROOT, python, write
 
+pytestmark = pytest.mark.slow
+
 PROBLEM = """
 import torch
 

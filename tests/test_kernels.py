@@ -251,6 +251,7 @@ def test_a_bad_function_entry_says_why(make, named):
         make()
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(importlib.util.find_spec("triton") is None, reason="triton is not installed")
 def test_the_triton_example_has_a_right_kernel_and_a_wrong_tail(folder):
     words = ["--check", "twin,uninitialized,grad", "--device", "cpu", "--json", "report.json"]
@@ -262,6 +263,7 @@ def test_the_triton_example_has_a_right_kernel_and_a_wrong_tail(folder):
     assert all(each.status == "failed" and 9 in each.error_map.shape for each in wrong)
 
 
+@pytest.mark.slow
 def test_a_long_sum_may_be_taken_term_by_term():
     def in_order(x):
         return torch.from_numpy(x.float().numpy().cumsum(0)[-1])

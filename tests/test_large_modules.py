@@ -67,6 +67,7 @@ def test_a_gradient_that_looks_intended_is_declared_for_the_whole():
     assert_facts(result(whole, "grad", **eval(f"dict({suggestion})")), status="passed")
 
 
+@pytest.mark.slow
 def test_one_wrong_element_of_a_large_second_derivative_is_found():
     def backward(g, x, w):
         of_weight = g.T @ x

@@ -265,6 +265,7 @@ run_tests()
 """
 
 
+@pytest.mark.slow
 def test_torchs_own_decorators_are_honoured_or_refused(folder):
     done = python(write("test_own.py", WITH_TORCHS_DECORATORS))
     assert "import parametrize and modules from gradspec" in done.stdout
@@ -288,6 +289,7 @@ print(len({each.entry for each in report.results if each.status != "error"}) - l
 """
 
 
+@pytest.mark.slow
 def test_all_of_pytorchs_entries_are_accepted_with_the_classes_swapped():
     done = python("-c", WITH_CLASSES_SWAPPED)
     assert done.stdout.split() == ["0"], done.stderr

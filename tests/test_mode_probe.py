@@ -74,6 +74,7 @@ def test_after_a_crash_each_sample_is_probed_alone():
     assert list(probe_in_workers(ask)) == ["differs", "eval hangs"]
 
 
+@pytest.mark.slow
 def test_a_crash_in_eval_mode_alone_is_an_error(folder):
     source = """
         import ctypes, torch, gradspec

@@ -42,6 +42,7 @@ def statuses(*words, cwd=None):
     return {each.entry: each.status for each in Report.load(report).results}
 
 
+@pytest.mark.slow
 def test_sibling_modules_and_packages_of_one_name_are_kept_apart(folder):
     for name, fault in (("sound", ""), ("broken", ".detach()")):
         tree({f"{name}/layers.py": LAYER.format(fault), f"{name}/entries.py": ENTRY.format("layers", name)})
@@ -53,6 +54,7 @@ def test_sibling_modules_and_packages_of_one_name_are_kept_apart(folder):
     assert failing == {("broken", "grad"), ("broken_tests", "grad")}
 
 
+@pytest.mark.slow
 def test_a_namespace_package_on_pytests_pythonpath_from_a_subfolder(folder):
     settings = '[tool.gradspec]\ntargets = ["tests"]\n[tool.pytest.ini_options]\npythonpath = ["src"]'
     tree({"src/company/layers.py": LAYER.format(""), "tests/entries.py": ENTRY.format("company.layers", "mine")})
@@ -105,6 +107,7 @@ entries.append(ModuleInfo(torch.nn.Tanh, module_inputs_func=lambda *_, **__: tim
 """
 
 
+@pytest.mark.slow
 @on_linux
 def test_each_kind_of_trouble_costs_its_own_entry_and_is_named(folder):
     found = statuses(write("trouble.py", TROUBLE), *GRAD, "--timeout", "3")
@@ -147,6 +150,7 @@ def test_the_device_variable_leaves_another_projects_pytest_run_alone(folder):
     assert python("-m", "pytest", GRADSPEC_DEVICE="cpu").returncode == 0
 
 
+@pytest.mark.slow
 def test_under_pytest_a_skipped_sample_hides_no_pass_and_reports_are_written(folder):
     write(
         "test_layers.py",
@@ -168,6 +172,7 @@ def is_listening(port):
     return f"0100007F:{port:04X} 00000000:0000 0A" in Path("/proc/net/tcp").read_text()
 
 
+@pytest.mark.slow
 @on_linux
 def test_workers_behind_a_socket_gateway(folder):
     tree({"layers.py": LAYER.format(".detach()") + ENTRY.format("layers", "mine")})
@@ -218,6 +223,7 @@ def test_an_entry_that_a_package_exports_hides_no_other(command):
     assert ending(command, "run", "package", *GRAD) == (1, {"passed": 1, "failed": 1})
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("entry", ["FunctionInfo(each,", "ModuleInfo(Calls, init=each, name=each.__name__,"])
 def test_a_worker_that_cannot_be_replaced_keeps_the_results_so_far(folder, entry):
     source = f"""

@@ -67,6 +67,7 @@ def test_a_buffer_of_torchs_quantised_dtypes_works():
     assert {each.status for each in found} <= {"passed", "skipped"}
 
 
+@pytest.mark.slow
 def test_a_million_quantised_elements_all_lie_within_the_twins_rounding():
     def scaled(factor):
         return lambda x: (x * factor).to(torch.float8_e4m3fn)

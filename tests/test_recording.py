@@ -152,6 +152,7 @@ def recording(tmp_path_factory):
         yield plain, recorded, folder, entries_of(folder / "entries.py")
 
 
+@pytest.mark.slow
 def test_the_program_runs_as_it_would_and_is_stopped_by_an_interrupt(recording):
     plain, recorded, folder, _ = recording
     assert recorded.returncode == 130
@@ -159,6 +160,7 @@ def test_the_program_runs_as_it_would_and_is_stopped_by_an_interrupt(recording):
     assert (folder / "log.txt").read_text() == "call\n" * 2
 
 
+@pytest.mark.slow
 def test_constructor_arguments_are_exact(recording):
     entries = recording[-1]
     config, sizes, settings = entries["Mixer"].init.args
@@ -168,6 +170,7 @@ def test_constructor_arguments_are_exact(recording):
     assert isinstance(linear, nn.Linear) and linear.bias is None and gain.factor == 10**0.15
 
 
+@pytest.mark.slow
 def test_samples_are_small_and_keep_their_ranges_and_masks(recording):
     entries = recording[-1]
     x, mask = only_sample(entries["Pool"]).forward_input.args
@@ -177,6 +180,7 @@ def test_samples_are_small_and_keep_their_ranges_and_masks(recording):
     assert (entries["Pool"].batch_dim, entries["Centre"].batch_dim) == (0, None)
 
 
+@pytest.mark.slow
 def test_functions_and_operators_are_entries_and_only_the_wrong_one_is_red(recording, folder):
     entries = recording[-1]
     assert {name for name, each in entries.items() if isinstance(each, gradspec.FunctionInfo)} == {"Cube", "twice"}
@@ -185,6 +189,7 @@ def test_functions_and_operators_are_entries_and_only_the_wrong_one_is_red(recor
     assert {result.entry for result in results if result.status != "passed"} == {"Cube"}
 
 
+@pytest.mark.slow
 def test_pytest_joins_what_the_workers_of_xdist_saw(command):
     write("small_layers.py", LIBRARY.replace("recorded", "small"))
     write("conftest.py", "import small_layers\nEARLY = small_layers.Gain(7)")
@@ -229,6 +234,7 @@ class Attention(nn.Module):
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("words", [["--", "uses.py"], ["uses.py"]])
 def test_a_recording_gets_laws_and_does_not_hide_dropout_in_eval_mode(command, words):
     write("recorded_attention.py", ATTENTION)
@@ -242,6 +248,7 @@ def test_a_recording_gets_laws_and_does_not_hide_dropout_in_eval_mode(command, w
     assert any("dropout=" in result.id and result.status in ("failed", "warning") for result in results)
 
 
+@pytest.mark.slow
 def test_compilers_and_transforms_work_as_they_would(folder):
     write("layers.py", LIBRARY)
     write(

@@ -164,12 +164,14 @@ def first_sample(entry):
     return entry.module_inputs_func(entry, "cpu", torch.float32, True, True)[0]
 
 
+@pytest.mark.slow
 def test_nothing_private_is_written_even_for_a_class_that_is_left_out(recording):
     done, source, _ = recording
     assert "Broken is left out" in source
     assert [word for word in PRIVATE if word in source + done.stderr] == []
 
 
+@pytest.mark.slow
 def test_what_the_module_needs_is_written(recording):
     sample = first_sample(recording[2]["Net"])
     args, config, classes = sample.constructor_input.args
@@ -179,6 +181,7 @@ def test_what_the_module_needs_is_written(recording):
     assert ids.dim() == 2 and ids.min() >= 1000 and ids.max() <= 8001
 
 
+@pytest.mark.slow
 def test_an_attribute_that_the_program_set_is_reproduced_and_a_new_layer_is_reported(recording):
     done, source, entries = recording
     results = gradspec.run(list(entries.values()), checks="grad", devices="cpu").results
@@ -186,11 +189,13 @@ def test_an_attribute_that_the_program_set_is_reproduced_and_a_new_layer_is_repo
     assert '{"fused": True}' in source and "the program changed head." in done.stderr
 
 
+@pytest.mark.slow
 def test_classes_that_only_child_processes_call_get_entries(recording):
     arguments = [first_sample(recording[2][name]).constructor_input.args for name in ("Forked", "Spawned")]
     assert arguments == [(3,), (5,)]
 
 
+@pytest.mark.slow
 def test_sigterm_keeps_its_meaning(recording):
     assert recording[0].stdout.split() == ["-15", "True"]
 

@@ -40,6 +40,7 @@ def repro(command, case):
     return command("repro", "layers.py", "--case", f"test_{case}[default]", "-o", "repro.py")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("case", "fault"),
     [
@@ -62,6 +63,7 @@ def test_a_script_fails_while_the_fault_shows_and_not_afterwards(command, case, 
     assert script_status() == 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("case", "declared", "fault", "phrase"),
     [
@@ -98,6 +100,7 @@ def test_a_script_of_a_rarer_kind_passes_once_the_module_is_mended(command, case
     assert script_status() == 0
 
 
+@pytest.mark.slow
 def test_a_file_that_sorts_its_entries_gets_a_script(command):
     others = """
 from gradspec import FunctionInfo
@@ -111,6 +114,7 @@ others.sort(key=lambda other: other.name)
     assert script_status() == 0
 
 
+@pytest.mark.slow
 def test_a_failed_import_is_named_and_not_taken_for_the_fault(command):
     write("layers.py", LAYERS.format(**SOUND | {"square": "x"}) + ENTRY + "assert entry.batch_dim == 0")
     status, message = repro(command, "grad_Layer_cpu_float64")
@@ -139,6 +143,7 @@ def test_an_operator_whose_wrong_shape_makes_backward_raise_gets_a_script(comman
     assert "aten.avg_pool2d" in source
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("case", "phrase"),
     [
@@ -174,6 +179,7 @@ def test_the_script_of_a_recompilation_counts_the_graphs(command):
     assert "graphs compiled" in python("-B", "-c", ALONE).stderr
 
 
+@pytest.mark.slow
 def test_a_variant_is_written_out_in_plain_torch(command):
     write("layers.py", LAYERS.format(**SOUND | {"output": "x.view(-1).sin()"}) + ENTRY)
     assert repro(command, "noncontiguous_Layer_cpu_float32") == (0, "")
@@ -182,6 +188,7 @@ def test_a_variant_is_written_out_in_plain_torch(command):
     assert script_status() == 0
 
 
+@pytest.mark.slow
 def test_any_other_check_gets_a_script_that_uses_gradspec(command):
     write("layers.py", LAYERS.format(**SOUND | {"output": "x - x.mean(0)"}) + ENTRY)
     status, message = repro(command, "batch_independence_Layer_cpu_float64")
@@ -191,6 +198,7 @@ def test_any_other_check_gets_a_script_that_uses_gradspec(command):
     assert python("-B", "repro.py").returncode == 0
 
 
+@pytest.mark.slow
 def test_a_warning_gets_a_script_too(command):
     layer = "import torch\nclass Layer(torch.nn.Tanh):\n    def __init__(self, gain=1): super().__init__()\n"
     write("layers.py", layer + ENTRY.replace("(3, 2)", "2"))

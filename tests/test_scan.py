@@ -106,6 +106,7 @@ def scan(tmp_path_factory):
         yield folder, done, server, entries
 
 
+@pytest.mark.slow
 def test_guesses_come_from_names_examples_and_errors(scan):
     entries = scan[-1]
     assert sorted(entries) == ["Attention", "Documented", "Logarithm", "Loss", "Picky"]
@@ -117,12 +118,14 @@ def test_guesses_come_from_names_examples_and_errors(scan):
     assert {result.status for result in results} == {"passed"}
 
 
+@pytest.mark.slow
 def test_the_classes_run_offline_and_in_a_folder_of_their_own(scan):
     folder, done, server, _ = scan
     assert (folder / "log.txt").read_text() == "mine"
     assert "downloads off" in done.stderr and not select.select([server], [], [], 0)[0]
 
 
+@pytest.mark.slow
 def test_what_is_left_out_is_named_and_can_be_finished(scan):
     folder, done, _, _ = scan
     left_out = ["Aborts", "Downloads", "Greedy", "NeverFinite"]

@@ -42,6 +42,7 @@ def saved(command):
     return Path("saved")
 
 
+@pytest.mark.slow
 def test_a_mode_that_was_found_out_is_stored_and_replayed(command):
     found_out = LAYERS.replace("train_and_eval_differ=True, ", "")
     write("layers.py", found_out)
@@ -71,6 +72,7 @@ def test_a_refactoring_that_keeps_the_numbers_passes_under_another_seed(saved):
     assert {path.suffix for path in saved.iterdir()} == {".json", ".safetensors"}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("change", "kind", "tensor"),
     [
@@ -92,6 +94,7 @@ def test_a_snapshot_whose_results_were_removed_fails(saved):
     assert {(each.status, each.kind) for each in replayed(saved)} == {("failed", "wrong_structure")}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("number", "status"), [(1.5, "passed"), (2.5, "failed")])
 def test_a_number_in_the_output_is_stored(command, number, status):
     entry = "gradspec.FunctionInfo(lambda x: (x.sin(), 1.5), name='pair', inputs=gradspec.randn(3), dtypes='float32')"
@@ -122,6 +125,7 @@ def test_a_manifest_that_cannot_be_read_is_bad_usage(saved, command, content, ph
     assert phrase in output
 
 
+@pytest.mark.slow
 def test_snapshots_are_replaced_only_when_asked(saved, command):
     Path("pyproject.toml").unlink()  # So that a worker takes them.
     assert command("snapshot", "layers.py", "-o", "saved")[0] == 2

@@ -71,6 +71,7 @@ DELIBERATE = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("stop", DELIBERATE.values(), ids=DELIBERATE)
 def test_a_deliberate_stop_warns_and_hides_no_wrong_backward_before_or_behind_it(stop):
     def chain(before, behind):

@@ -15,7 +15,10 @@ from helpers import clean_environment, cli, python, write
 
 from gradspec import Report
 
-pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the ways to die here are those of Linux")
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif(sys.platform != "linux", reason="the ways to die here are those of Linux"),
+]
 
 DYING = """
 import ctypes, os, pathlib, torch

@@ -3,7 +3,10 @@
 import subprocess
 import sys
 
+import pytest
 from helpers import clean_environment
+
+pytestmark = pytest.mark.slow
 
 PROGRAM = """
 import gradspec, torch

@@ -166,6 +166,7 @@ gradspec.instantiate_device_type_tests(gradspec.suite(entries), globals())
 """
 
 
+@pytest.mark.slow
 def test_pytest_with_two_workers_and_unittest_agree(folder):
     write("test_mine.py", SUITE)
     options = [
@@ -187,12 +188,14 @@ def test_pytest_with_two_workers_and_unittest_agree(folder):
     assert again in by_pytest and again in by_unittest
 
 
+@pytest.mark.slow
 def test_an_empty_selection_under_pytest_is_not_green(folder):
     write("test_mine.py", SUITE + "\ndef test_other(): assert entries\n")
     done = python("-m", "pytest", "-q", "--gradspec-dtype", "float16")
     assert done.returncode != 0 and "nothing is selected by dtype float16" in done.stdout
 
 
+@pytest.mark.slow
 def test_the_layers_example_under_both_runners():
     only = {"GRADSPEC_DEVICE": "cpu", "GRADSPEC_CHECK": "values,grad,test_zeros_give_zeros"}
     for runner in (["unittest", "test_layers"], ["pytest", "-q", "-p", "no:cacheprovider", "test_layers.py"]):
@@ -212,6 +215,7 @@ gradspec.instantiate_device_type_tests(gradspec.suite(entries, "grad"), globals(
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("workers", ["0", "1"])
 def test_a_crash_under_pytest_leaves_an_incomplete_report_with_the_results_so_far(folder, workers):
     write("test_mine.py", LOSES)
@@ -226,11 +230,13 @@ def pytest_in_this_process(name, source, *words):
     return status, gradspec.Report.load("report.json").ok
 
 
+@pytest.mark.slow
 def test_a_test_that_fails_without_results_leaves_no_green_report(folder):
     source = LOSES + "TestModuleCPU.setUp = lambda self: self.assertIn('sin', self.id())"
     assert pytest_in_this_process("test_set_up.py", source) == (1, False)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("required", "skipped", "status"), [("grad", "cos", 0), ("grad", "cos,sin", 1), ("vmap", "cos", 1)]
 )

@@ -162,6 +162,7 @@ class Outer(nn.Module):
         return self.inner(x, {"scale": x.sin(), "shift": x.cos()})
 
 
+@pytest.mark.slow
 def test_an_inner_layer_takes_its_sample_from_the_model_that_calls_it():
     assert drafts_of(Inner)[0].problem
     assert [draft.problem for draft in drafts_of(Inner, Outer)] == ["", ""]
@@ -236,6 +237,7 @@ class CrashesAtItsDefaults(nn.Module):
         return self.linear(x)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("kind", "sample"),
     [
@@ -395,6 +397,7 @@ class Head(nn.Module):
 """
 
 
+@pytest.mark.slow
 def test_check_takes_a_file_and_keeps_its_entries(command, folder):
     (folder / "models").mkdir()
     write("models/head.py", HEAD)
@@ -403,6 +406,7 @@ def test_check_takes_a_file_and_keeps_its_entries(command, folder):
     assert [entry.name for entry in runpy.run_path("kept.py")["entries"]] == ["Head"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("words", "cause"),
     [
