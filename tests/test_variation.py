@@ -142,6 +142,7 @@ class CannotShrink(nn.Linear):
         super().__init__(8, 300_000)
 
 
+@pytest.mark.slow
 def test_a_module_that_stays_large_gets_only_the_quick_checks_and_says_so():
     (draft,) = drafts_of(CannotShrink)
     assert all(sample.options["quick"] for sample in draft.samples)
