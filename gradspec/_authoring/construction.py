@@ -82,7 +82,7 @@ def _values_of_same_type(default: Any, module: nn.Module, facts: list[Any]) -> l
     """Return the sizes and settings of the module that a parameter with this default could have taken."""
     if isinstance(default, bool):
         return [not default]
-    values = []
+    values: list[Any] = []
     for fact in facts:
         values += fact if isinstance(fact, (tuple, list)) else [fact]
     values += [len(layer) for layer in module.modules() if isinstance(layer, (nn.ModuleList, nn.Sequential))]

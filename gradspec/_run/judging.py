@@ -97,7 +97,8 @@ def _raising_warnings(function: CheckFunction, kind: Kind) -> CheckFunction:
 def locate_fault(check: Check, trial: Trial, failure: CheckFailed) -> None:
     """Add the wrong submodule and the check's diagnosis to a failure. An exception here never changes the verdict."""
     with contextlib.suppress(Exception):
-        if locate_plain_exception(trial, failure):
+        # On another device the exception may be the backend's, whose operator the diagnosis names.
+        if trial.device is CPU and locate_plain_exception(trial, failure):
             return
         if callable(check.locate) and not check.locate(trial):
             return

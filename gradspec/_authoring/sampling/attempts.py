@@ -175,6 +175,8 @@ class Runner:
         if any(isinstance(layer, nn.LayerNorm) and layer.normalized_shape == (1,) for layer in module.modules()):
             raise Unusable("a LayerNorm has a single feature")
         attempt.weights = sum(sizes)
+        if attempt.weights > self.most_weights:
+            raise TooLarge(f"it has {attempt.weights:,} weights")
         attempt.first_layer = FirstLayer.of(module)
         attempt.features = frozenset(map(type, module.modules()))
         return module
@@ -196,9 +198,6 @@ class Runner:
             yield
 
     def _call(self, module: nn.Module, attempt: Attempt, is_search: bool) -> None:
-        if attempt.weights > self.most_weights:
-            attempt.stage = Stage.CONSTRUCTOR
-            raise TooLarge(f"it has {attempt.weights:,} weights")
         seed_globals(0)
         call = materialize(self.interface.forward_call(attempt.guess), "cpu", self.dtype, requires_grad=True)
         random_state = torch.get_rng_state()

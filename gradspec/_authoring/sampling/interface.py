@@ -105,10 +105,10 @@ def is_config_class(value: Any) -> bool:
 
 
 @functools.lru_cache(maxsize=256)
-def config_fields(kind: type) -> dict[str, Parameter]:
+def config_fields(kind: Any) -> dict[str, Parameter]:
     """Return the fields that the constructor of a config class takes."""
     with contextlib.suppress(TypeError, ValueError):
-        return _named_parameters(kind.__init__)  # type: ignore[misc]
+        return _named_parameters(kind.__init__)
     return {}
 
 
@@ -116,10 +116,11 @@ def _config_values(config: Any) -> dict[str, Any] | None:
     """Return keywords that build a config object again, or None if the value is no config."""
     if isinstance(config, (argparse.Namespace, SimpleNamespace)):
         return dict(vars(config))
-    if not is_config_class(type(config)):
+    kind: type = type(config)
+    if not is_config_class(kind):
         return None
     if not hasattr(config, "to_diff_dict"):
-        return {name: getattr(config, name) for name in config_fields(type(config)) if hasattr(config, name)}
+        return {name: getattr(config, name) for name in config_fields(kind) if hasattr(config, name)}
     values = config.to_diff_dict()
     if kernel := getattr(config, "_attn_implementation", None):
         values["attn_implementation"] = kernel
@@ -140,7 +141,7 @@ class Interface:
     """
 
     def __init__(self, kind: type[nn.Module], maker: Any = None) -> None:
-        self.kind = kind
+        self.kind: type = kind
         self.maker = maker or kind
         self.hints = Hints(kind)
         self.arguments = _forward_parameters(kind)
@@ -176,7 +177,9 @@ class Interface:
             return found
         wanted = self.hints.attributes_read_from(parameter.name)
         neighbours = [getattr(self.kind, "config_class", None), *vars(sys.modules[self.kind.__module__]).values()]
-        classes = [value for value in neighbours if isinstance(value, type) and not issubclass(value, nn.Module)]
+        classes: list[type] = [
+            value for value in neighbours if isinstance(value, type) and not issubclass(value, nn.Module)
+        ]
         nearby = [kind for kind in classes if _CONFIG_CLASS.search(kind.__name__) and config_fields(kind)]
         nearby.sort(key=lambda kind: -sum(field in config_fields(kind) for field in wanted))
         if found and type(None) not in annotated and not any(field in config_fields(found[0]) for field in wanted):
@@ -194,7 +197,8 @@ class Interface:
 
     def init_call(self, guess: Guess, writer: Writer | None = None) -> FunctionInput:
         """Return the constructor's arguments. With a writer, each config is source and not an object."""
-        args, kwargs = [], {}
+        args: list[Any] = []
+        kwargs: dict[str, Any] = {}
         for name, value in guess.init.items():
             if "." in name:
                 continue

@@ -92,7 +92,8 @@ def _with_quick_checks_only(draft: Draft) -> Draft:
     """Spare a large module the costly checks, which would take longer than those of a whole package of small ones."""
     samples = [attrs.evolve(sample, options=sample.options | {"quick": True}) for sample in draft.samples]
     remark = f"it could not be made smaller than {MOST_WEIGHTS:,} weights, so only forward is checked (quick=True)"
-    return attrs.evolve(draft, samples=samples, remarks=[*draft.remarks, remark])
+    options = draft.options | {"dtypes": "float32"}
+    return attrs.evolve(draft, samples=samples, options=options, remarks=[*draft.remarks, remark])
 
 
 def with_all_samples(scanned: Scanned) -> Scanned:

@@ -162,6 +162,7 @@ def check_deepcopy(trial: Trial) -> None:
 
         output differs: worst at [2, 0], the copy -1.085, the original -0.8751 (allowed 1.5e-05; 20 of 20 elements)
         also: gradient of input 'x', gradient of parameter 'weight'
+        backward gave no gradient at all for parameter 'weight'
         the copy still uses the original's 'weight' (a hook or closure that holds self?)
 
     Fix: Use a method in place of the closure or hook.

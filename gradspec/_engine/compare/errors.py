@@ -51,7 +51,7 @@ def allowance_used(actual: Tensor, expected: Tensor, tolerance: Tolerance) -> fl
         pieces = (side.reshape(-1).split(_ELEMENTS_AT_A_TIME) for side in (actual, expected))
         return max(allowance_used(got, wanted, tolerance) for got, wanted in zip(*pieces, strict=True))
     shares = signed_errors(actual, expected).abs().div_(allowed_errors(expected, tolerance))
-    return shares.nan_to_num_(0.0, math.inf).max().item()  # An exact element with no tolerance gives 0 / 0.
+    return shares.masked_fill_(shares.isnan(), 0.0).max().item()  # An exact element with no tolerance gives 0 / 0.
 
 
 def wrong_elements(actual: Tensor, expected: Tensor, tolerance: Tolerance) -> Tensor:

@@ -204,8 +204,9 @@ class _Step:
         name = (self.seed, key, output.shape, output.is_complex())
         if name in recent:
             return recent[name]
-        dtype = torch.complex64 if output.is_complex() else torch.float32  # They hold its values exactly.
-        cotangent = cotangent_for(torch.empty(output.shape, dtype=dtype, device="meta"), self.seed, key)
+        dtype = np.complex64 if output.is_complex() else np.float32  # They hold its values exactly.
+        # The template comes from NumPy, so that a context which traces operators does not see it.
+        cotangent = cotangent_for(torch.from_numpy(np.empty(output.shape, dtype)), self.seed, key)
         if not self.variant.contexts:  # A context may have altered the cotangent, which must not be cached then.
             if len(recent) >= _MOST_COTANGENTS_KEPT:
                 del recent[next(iter(recent))]
