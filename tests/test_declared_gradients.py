@@ -10,6 +10,7 @@ from helpers import (
 )
 from torch import nn
 
+import gradspec
 from gradspec import Backward
 
 
@@ -38,6 +39,6 @@ def test_all_gradients_that_look_intended_get_one_declaration_and_the_others_are
 
     result = fails(adversarial, "grad", "every other gradient is right")
     assert result.suggestion.count("CustomGradient") == 2
-    passes(adversarial, "grad", **eval(f"dict({result.suggestion})"))
+    passes(adversarial, "grad", **eval(f"dict({result.suggestion})", {"gradspec": gradspec}))
     wrong = custom(torch.add, lambda g, x, w: (g, g.mean(0)))
     fails(lambda: adversarial(lambda: Apply(wrong, (2,))), "grad", "would not explain", "3.weights.0")
