@@ -12,6 +12,7 @@ import copy
 import dis
 import functools
 import gc
+import operator
 import types
 import weakref
 from collections import defaultdict, deque
@@ -194,18 +195,60 @@ class _Memo(dict[int, Any]):
             elif not _is_copyable(value):
                 self[key] = value
 
+    # Depending on Python's version, `copy.deepcopy` asks the memo with `get`, or with `in` and a subscript.
+
+    def __contains__(self, key: object) -> bool:
+        return super().__contains__(key) or key in self._to_rebuild
+
+    def __missing__(self, key: int) -> Any:
+        self[key] = self._rebuilt(self._to_rebuild[key])
+        return self[key]
+
     def get(self, key: int, default: Any = None) -> Any:
-        if key in self._to_rebuild and key not in self:
-            self[key] = self._rebuilt(self._to_rebuild[key])
-        return super().get(key, default)
+        return self[key] if key in self else default  # noqa: SIM401
 
     def copy_of(self, value: Any) -> Any:
         """Returns the copy of any object that the root leads to."""
         if _is_a(value, _NEVER_FOLLOWED):
             return value
-        if id(value) in self or id(value) in self._to_rebuild:
-            return self.get(id(value))
-        return copy.deepcopy(value, self)
+        if id(value) in self:
+            return self[id(value)]
+        return self._replacement(copy.deepcopy(value, self))
+
+    def _replacement(self, value: Any) -> Any:
+        """Returns the rebuilt form of a function or reference, also inside a tuple. Any other value stays."""
+        if id(value) in self._to_rebuild:
+            return self[id(value)]
+        if type(value) is not tuple:
+            return value
+        items = tuple(map(self._replacement, value))
+        return value if all(map(operator.is_, items, value)) else items
+
+    def _replace_inside(self, copied: Any) -> None:
+        """Puts the rebuilt functions and references into one copied container or object."""
+        if _is_a(copied, functools.partial):
+            function, args = self._replacement((copied.func, copied.args))
+            copied.__setstate__((function, args, copied.keywords, vars(copied)))
+            self._replace_inside(copied.keywords)
+        items: Iterable[tuple[Any, Any]] = ()
+        if _is_a(copied, dict):
+            items = list(copied.items())
+        elif _is_a(copied, (list, deque)):
+            items = list(enumerate(copied))
+        for key, item in items:
+            if (replacement := self._replacement(item)) is not item:
+                copied[key] = replacement
+        if not _is_a(copied, _REFERENCES) and type(attributes := getattr(copied, "__dict__", None)) is dict:
+            self._replace_inside(attributes)
+
+    def replace_skipped_references(self) -> None:
+        """Completes the copy. From Python 3.14, `copy.deepcopy` shares a function without asking the memo."""
+        visited = {id(self)}  # Under this key, `copy.deepcopy` keeps the originals alive.
+        while self._to_rebuild and (keys := self.keys() - visited):
+            visited |= keys
+            for key in keys:
+                if id(self[key]) != key and not _is_a(self[key], types.MethodType):
+                    self._replace_inside(self[key])
 
     def _rebuilt(self, value: Any) -> Any:
         """Returns a function, method or reference like `value` that refers to the copies."""
@@ -270,4 +313,5 @@ def independent_copy(value: Value) -> Value:
     memo = _Memo(value)
     copied = memo.copy_of(value)
     memo.copy_gradient_hooks()
+    memo.replace_skipped_references()
     return copied
