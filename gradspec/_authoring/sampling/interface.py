@@ -215,7 +215,7 @@ class Interface:
         """Return the arguments of forward. The leading required ones go by position, as a person would pass them."""
         kwargs = dict(guess.inputs or {})
         extras = [name for name in kwargs if name.startswith(EXTRA)]
-        args = []
+        args: list[Any] = []
         for name in _positional(self.arguments):
             if name not in kwargs or (args and not extras and not is_required(self.arguments[name])):
                 break
