@@ -111,7 +111,7 @@ def install() -> None:
     """Take this process's PrivateUse1 slot. A second call does nothing."""
     if is_installed():
         return
-    setup = torch.utils.backend_registration._setup_privateuseone_for_python_backend
+    setup = torch.utils.backend_registration._setup_privateuseone_for_python_backend  # type: ignore[attr-defined, unused-ignore]
     setup(memory.NAME, _DeviceModule(), device_guard=guard_that_survives_errors())
     _register_kernels()
     _let_storages_be_copied()

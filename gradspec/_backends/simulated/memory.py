@@ -63,7 +63,7 @@ def as_simulated(tensor: Tensor) -> Tensor:
     """Return a tensor on the device that shares the memory of a CPU tensor."""
     if tensor.layout is not torch.strided or tensor.is_nested or tensor.is_quantized:
         raise NotImplementedError("the simulated device has no sparse, nested or quantized tensors")
-    blank = torch._C._acc.create_empty_tensor((0,), tensor.dtype)
+    blank = torch._C._acc.create_empty_tensor((0,), tensor.dtype)  # type: ignore[attr-defined, unused-ignore]
     return _view_like(tensor, blank, device_storage(tensor.untyped_storage()))
 
 

@@ -38,7 +38,7 @@ def guard_that_survives_errors() -> Any:
     """Return the device guard, and put the engine that works with it in place."""
     device_type = torch._C._autograd.DeviceType.PrivateUse1
 
-    class Guard(torch._C._acc.DeviceGuard):
+    class Guard(torch._C._acc.DeviceGuard):  # type: ignore[name-defined, misc, unused-ignore]
         def type_(self) -> Any:
             try:
                 # A call of a built-in function turns a pending exception into the cause of a SystemError.
