@@ -114,3 +114,19 @@ def test_a_vmap_rule_meets_a_batch_in_the_last_axis_and_in_the_weights():
             return (x * w.flip(0), 0) if axes[0] is None else (x.movedim(axes[0], 0) * w, 0)
 
     fails(Apply, "vmap", "stacked weights", init=(Product.apply, (3, 5)), kind="wrong_value")
+
+
+def test_vmap_meets_the_fast_path_of_torchs_attention():
+    def layer():
+        return nn.TransformerEncoderLayer(8, 2, 12, dropout=0.0, batch_first=True)
+
+    # Under vmap, eval mode takes the fast path, which reads this additive mask as a boolean one.
+    inputs = (torch.randn(2, 3, 8, requires_grad=True), -torch.rand(3, 3) - 0.1)
+    fails(layer, "vmap", "output differs", inputs=inputs, train_and_eval_differ=True, dtypes=torch.float64)
+
+
+def test_torchs_wrong_second_derivative_of_householder_product_does_not_fail_its_caller():
+    def layer():
+        return nn.utils.parametrizations.orthogonal(nn.Linear(5, 3), orthogonal_map="householder")
+
+    passes(layer, "forward_ad", dtypes=torch.float64)

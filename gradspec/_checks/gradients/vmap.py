@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
@@ -68,6 +70,13 @@ class _Batch:
 
     def _vmapped(self, function: Callable[..., Any], axis: int = 0) -> Any:
         """Calls the function under vmap, with the three points stacked along this axis."""
+        result = self._vmapped_within(RejectDataAssignment(), function, axis)
+        # Any function mode turns off the fast path of torch's attention layers, which users do take under vmap.
+        if any(isinstance(layer, torch.nn.MultiheadAttention) for layer in self.trial.module.modules()):
+            return self._vmapped_within(contextlib.nullcontext(), function, axis)
+        return result
+
+    def _vmapped_within(self, context: AbstractContextManager[Any], function: Callable[..., Any], axis: int) -> Any:
         stacked = []
         for variable, value in enumerate(self.function.values):
             if variable in self.mapped:
@@ -77,7 +86,7 @@ class _Batch:
             stacked.append(value)
         axes = tuple(axis if variable in self.mapped else None for variable in range(len(stacked)))
         self.function.restart()
-        with self.function.surroundings(), RejectDataAssignment():
+        with self.function.surroundings(), context:
             return torch.vmap(function, axes)(*map(self.function.send, stacked))
 
     @functools.cached_property

@@ -118,6 +118,16 @@ def _batch_norm_from_basic_operations(function: Any, x: Tensor, *args: Any, **kw
     return _scaled_and_shifted(_standardized(x, axes, kwargs["eps"]), kwargs["weight"], kwargs["bias"], channels)
 
 
+def _householder_product_from_basic_operations(_function: Any, reflectors: Tensor, tau: Tensor) -> Tensor:
+    rows, columns = reflectors.shape[-2:]
+    result = torch.eye(rows, columns, dtype=reflectors.dtype, device=reflectors.device)
+    vectors = reflectors.tril(-1) + result
+    for index in reversed(range(tau.shape[-1])):
+        vector = vectors[..., index : index + 1]
+        result = result - tau[..., index, None, None] * vector @ (vector.mH @ result)
+    return result
+
+
 def _behind_log_softmax(function: Any, log_probs: Tensor, *args: Any, **kwargs: Any) -> Any:
     return function(log_probs.log_softmax(-1), *args, **kwargs)
 
@@ -142,6 +152,11 @@ FORWARD_TWICE_BUGS = (
         "forward mode applied twice to batch_norm or instance_norm gives a wrong second derivative",
         ("batch_norm", "instance_norm"),
         _batch_norm_from_basic_operations,
+    ),
+    TorchBug(
+        "forward mode applied twice to householder_product gives a wrong second derivative",
+        ("linalg_householder_product",),
+        _householder_product_from_basic_operations,
     ),
 )
 VMAP_BUGS = (
