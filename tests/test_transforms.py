@@ -125,8 +125,9 @@ def test_vmap_meets_the_fast_path_of_torchs_attention():
     fails(layer, "vmap", "output differs", inputs=inputs, train_and_eval_differ=True, dtypes=torch.float64)
 
 
-def test_torchs_wrong_second_derivative_of_householder_product_does_not_fail_its_caller():
+@pytest.mark.parametrize("orthogonal_map", ["householder", "cayley"])
+def test_a_wrong_second_derivative_in_torchs_linalg_does_not_fail_its_caller(orthogonal_map):
     def layer():
-        return nn.utils.parametrizations.orthogonal(nn.Linear(5, 3), orthogonal_map="householder")
+        return nn.utils.parametrizations.orthogonal(nn.Linear(5, 3), orthogonal_map=orthogonal_map)
 
     passes(layer, "forward_ad", dtypes=torch.float64)

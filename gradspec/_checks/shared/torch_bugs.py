@@ -128,6 +128,13 @@ def _householder_product_from_basic_operations(_function: Any, reflectors: Tenso
     return result
 
 
+def _solve_by_inverse(function: Any, matrix: Tensor, right_side: Tensor, **kwargs: Any) -> Tensor:
+    is_vector = right_side.shape == matrix.shape[:-1] or right_side.dim() == 1
+    if kwargs or is_vector:
+        return function(matrix, right_side, **kwargs)
+    return torch.linalg.inv(matrix) @ right_side
+
+
 def _behind_log_softmax(function: Any, log_probs: Tensor, *args: Any, **kwargs: Any) -> Any:
     return function(log_probs.log_softmax(-1), *args, **kwargs)
 
@@ -157,6 +164,11 @@ FORWARD_TWICE_BUGS = (
         "forward mode applied twice to householder_product gives a wrong second derivative",
         ("linalg_householder_product",),
         _householder_product_from_basic_operations,
+    ),
+    TorchBug(
+        "forward mode applied twice to linalg.solve gives a wrong second derivative",
+        ("linalg_solve",),
+        _solve_by_inverse,
     ),
 )
 VMAP_BUGS = (
