@@ -42,7 +42,7 @@ def fails(checks: str, entries: Iterable[str], match: str, **selectors: Any) -> 
 
 
 def cannot_run(checks: str, entries: Iterable[str], active_if: bool = True, **selectors: Any) -> Symptom:
-    """For a crash, and for a fault that only some processors show."""
+    """Skips the cases. It is for a crash, and for a bug that only some processors or some weights show."""
     rule = skip(checks.split(), entry=entries, reason="not given yet", **_DEFAULTS | selectors)
     return functools.partial(attrs.evolve, rule, active_if=active_if)
 

@@ -136,6 +136,12 @@ FAULTS = [
         fails("twin", ["ConvNeXtBlock"], "norm.weight", dtype="bfloat16", device=CPU_KERNELS),
     ),
     fault(
+        "once the softmax saturates, the backward of fused attention on the CPU loses four digits in float32",
+        "_scaled_dot_product_flash_attention_for_cpu_backward",
+        # Whether the error exceeds the tolerance depends on the weights, so a strict expected failure would not hold.
+        cannot_run("twin", ["SlidingWindowAttention"], dtype="float32", device=CPU_KERNELS),
+    ),
+    fault(
         "on a processor without AVX-512, a convolution sums its weight's gradient over the batch in bfloat16",
         "convolution_backward",
         cannot_run(
