@@ -87,6 +87,7 @@ FAULTS = [
         "instance_norm's backward misreads a channels-last cotangent for a batch of one",
         "native_batch_norm_backward",
         fails("noncontiguous", nn("InstanceNorm2d"), "transposed cotangents", sample="no_batch", device=CPU_KERNELS),
+        fails("grad", nn("InstanceNorm2d"), "non-contiguous cotangent", sample="no_batch", device="simulated"),
     ),
     fault(
         "nll_loss2d's backward raises for an input that is not contiguous",
