@@ -65,9 +65,9 @@ CONFIRMATIONS = {"plain torch": "In plain torch", "reading": "By reading"}
 TORCH_HEAD = """## In torch and torch_xla
 
 The built-in database exposes these bugs. Each has a rule in `modules_db/faults/`: a strict expected failure, or a skip
-if the bug is a crash or depends on the processor or the weights. The rules were run on an x86-64 CPU, with torch 2.9 and torch_xla
-2.9.0, and with torch 2.16. If a release between those has fixed a bug, its rule fails there as an unexpected pass.
-AOTInductor's packages were built with clang.
+if the bug is a crash or depends on the processor or the weights. The rules were run on an x86-64 CPU, with torch 2.9
+and torch_xla 2.9.0, and with torch 2.16. If a release between those has fixed a bug, its rule fails there as an
+unexpected pass. AOTInductor's packages were built with clang.
 
 "None found" means that a few searches in a stored index of GitHub's issues and pull requests gave no report of the bug.
 That index is not complete, so search again before you file one.
