@@ -286,6 +286,15 @@ class NeedsAnotherArgument(nn.Module):
         return x * guidance if self.guided else x.sin()
 
 
+class NeedsCertainKeys(nn.Module):
+    def __init__(self, conditioned: bool = False):
+        super().__init__()
+        self.conditioned = conditioned
+
+    def forward(self, x, conditions: dict[str, torch.Tensor] | None = None):
+        return x * (conditions or {}).get("resolution").mean() if self.conditioned else x.sin()
+
+
 class Residual(nn.Module):
     def __init__(self, dim: int, out_features: int | None = None):
         super().__init__()
@@ -300,7 +309,7 @@ class BaseOfOthers(nn.Module):
         return self.body(x)
 
 
-@pytest.mark.parametrize("kind", [RejectsTheFlag, NeedsAnotherLayout, NeedsAnotherArgument, Residual])
+@pytest.mark.parametrize("kind", [RejectsTheFlag, NeedsAnotherLayout, NeedsAnotherArgument, NeedsCertainKeys, Residual])
 def test_a_guess_that_does_not_fit_is_no_finding(kind):
     assert failing_samples(entries_of(kind)) == set()
 

@@ -159,7 +159,19 @@ class Variation:
             return change.validity >= Validity.PLAUSIBLE or (is_missing_name and not has_word)
         if change.aspect is Aspect.OUTPUT_WIDTH and _RESIDUAL_MISMATCH.search(crash.summary):
             return False
-        return change.validity is Validity.STATED
+        return change.validity is Validity.STATED and not self._may_lack_argument(tried.attempt)
+
+    def _may_lack_argument(self, attempt: Attempt) -> bool:
+        """Return whether forward tripped over None while it used an optional argument that the guess leaves out.
+
+        The option may need that argument in a form that we cannot guess, such as a dictionary with certain keys.
+        """
+        assert attempt.crash is not None
+        if attempt.stage is Stage.CONSTRUCTOR or "NoneType" not in attempt.crash.summary:
+            return False
+        arguments = self.runner.interface.arguments
+        unset = {name for name, parameter in arguments.items() if parameter.default is None}
+        return bool((unset - set(attempt.guess.inputs or ())) & attempt.crash.words)
 
     def _examine(self, tried: Tried) -> None:
         """Search for inputs and further options that fit a change, and file its crash if there are none."""
