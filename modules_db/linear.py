@@ -106,7 +106,8 @@ def _bag_samples(t: Maker) -> dict[str, Sample]:
     repeated = t.exactly([[1, 0, 1], [4, 1, 2]])
     return {
         "default": sample(call(5, 3), t.ints(5, 2, 4)),
-        "max_with_empty_bag_no_batch": sample(call(5, 3, mode="max"), flat, t.exactly([0, 3, 3])),
+        # With three bags of one row, some maximum is negative for nearly all weights. XLA gets those wrong.
+        "max_with_empty_bag_no_batch": sample(call(5, 3, mode="max"), flat, t.exactly([0, 1, 2, 3, 3])),
         "weighted_no_batch": sample(
             call(5, 3, mode="sum", include_last_offset=True, _weight=t.fixed(5, 3)),
             flat,
