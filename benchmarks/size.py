@@ -31,7 +31,7 @@ class Decoder(nn.Module):
 
     def forward(self, ids):
         x = self.embedding(ids)
-        future = torch.ones(ids.shape[1], ids.shape[1], dtype=torch.bool).triu(1)
+        future = torch.ones(ids.shape[1], ids.shape[1], dtype=torch.bool, device=ids.device).triu(1)
         for layer in self.layers:
             x = layer(x, src_mask=future)
         return x @ self.embedding.weight.T

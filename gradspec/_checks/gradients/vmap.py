@@ -71,8 +71,9 @@ class _Batch:
     def _vmapped(self, function: Callable[..., Any], axis: int = 0) -> Any:
         """Calls the function under vmap, with the three points stacked along this axis."""
         result = self._vmapped_within(RejectDataAssignment(), function, axis)
-        # Any function mode turns off the fast path of torch's attention layers, which users do take under vmap.
-        if any(isinstance(layer, torch.nn.MultiheadAttention) for layer in self.trial.module.modules()):
+        # Any function mode turns off the fast path that torch's attention layers take under vmap in eval mode.
+        layers = self.trial.module.modules()
+        if any(isinstance(layer, torch.nn.MultiheadAttention) and not layer.training for layer in layers):
             return self._vmapped_within(contextlib.nullcontext(), function, axis)
         return result
 
