@@ -1,3 +1,4 @@
+import functools
 import runpy
 import select
 import socket
@@ -11,6 +12,7 @@ from torch import nn
 import gradspec
 from gradspec._authoring.scan import scanning
 from gradspec._authoring.scan.discovery import Contents, first_draft
+from gradspec._backends.devices import has_python_backends
 from gradspec._cli.scanning import _Steps
 
 LAYERS = '''
@@ -159,7 +161,57 @@ def test_an_interrupt_keeps_what_is_done():
             yield items[0], step(items[0])
             raise KeyboardInterrupt
 
-    steps = _Steps(Interrupted())
-    drafts = scanning.scanned_drafts(Contents([first_draft(Zeta), first_draft(Detaches)]), steps)
+    steps = _Steps()
+    contents = Contents([first_draft(Zeta), first_draft(Detaches)])
+    drafts = scanning.scanned_drafts(contents, functools.partial(steps.run, Interrupted()))
     assert [(draft.name, bool(draft.problem)) for draft in drafts] == [("Zeta", False), ("Detaches", True)]
     assert steps.was_interrupted
+
+
+KERNELS = """
+import torch
+from torch import nn
+
+class Anywhere(nn.Module):
+    def forward(self, x):
+        return x.tanh()
+
+class Asserting(nn.Module):
+    def __init__(self, shifted: bool = False):
+        super().__init__()
+        self.shifted = shifted
+
+    def forward(self, x):
+        assert not x.is_cpu, "the kernel needs an accelerator"
+        rows = torch.arange(len(x), device=x.device) + (100 if self.shifted else 0)
+        return x.index_select(0, rows)
+
+class Fused(nn.Module):
+    def __init__(self, dim: int, gated: bool = False):
+        super().__init__()
+        self.linear = nn.Linear(dim, dim)
+        self.gated = gated
+
+    def forward(self, x):
+        assert not x.is_cpu, "the kernel needs an accelerator"
+        y = self.linear(x)
+        return y * torch.ones(y.shape[-1]) if self.gated else y
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not has_python_backends(), reason="needs torch 2.10 or later")
+def test_a_class_without_a_cpu_path_is_searched_on_the_accelerator(tmp_path, monkeypatch):
+    write(tmp_path / "device_kernels.py", KERNELS)
+    done = python("-m", "gradspec", "scan", "device_kernels", "--device", "simulated", "-o", "found.py", cwd=tmp_path)
+    assert done.returncode == 0, done.stderr
+    assert "Fused: it works on simulated, and has no cases on the CPU" in done.stderr
+    assert "Asserting: its options were not varied, since that ended with: a kernel failed" in done.stderr
+
+    monkeypatch.syspath_prepend(tmp_path)
+    entries = {entry.name: entry for entry in runpy.run_path(str(tmp_path / "found.py"))["entries"]}
+    assert [name for name, entry in entries.items() if not entry.supported_dtypes("cpu")] == ["Asserting", "Fused"]
+    assert entries["Fused"].batch_dim == 0
+    results = gradspec.run(entries["Fused"], checks="forward", devices="simulated", dtypes="float32").results
+    assert {result.sample for result in results if not result.ok} == {"gated=True"}
+    assert any(result.status == "passed" for result in results)

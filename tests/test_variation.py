@@ -108,6 +108,23 @@ def test_the_rank_comes_from_the_source():
     assert len(entry.inputs.args[0].shape) == 3
 
 
+def row_losses(x, target):
+    assert x.shape[0] == target.shape[0]
+    errors = x.softmax(-1)
+    errors = errors.scatter_add(1, target.unsqueeze(1), torch.full_like(errors, -1))
+    return torch.einsum("ij,ij->i", errors, x)
+
+
+class RowLoss(nn.Module):
+    def forward(self, x, target):
+        return row_losses(x, target).mean()
+
+
+def test_a_target_stays_integer_while_the_rank_is_searched():
+    (entry,) = entries_of(RowLoss)
+    assert not failing_samples(entry)
+
+
 def test_a_sample_with_a_gradient_is_preferred():
     (entry,) = entries_of(Saturates)
     sample = entry.samples[0].forward_input if entry.samples else entry.inputs

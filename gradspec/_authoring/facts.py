@@ -11,11 +11,12 @@ import attrs
 import torch
 from torch import nn
 
+from gradspec._authoring.search_device import random_state, search_device
 from gradspec._backends.modes import FunctionMode
 from gradspec._core import trees
 from gradspec._core.calls import FunctionInput, argument_names, call_tensors, copy_call, invoke, map_call, named_tensors
 from gradspec._core.dtypes import is_inexact
-from gradspec._core.rng import freeze_rng_state
+from gradspec._core.rng import freeze_python_generators, freeze_rng_state
 from gradspec._core.tensors import is_plain
 from gradspec._engine.variants.discrete import is_mask
 from gradspec._modules.casting import own_dtype
@@ -24,7 +25,7 @@ from gradspec._modules.instances import instance_entry
 from gradspec._report.results import Status
 from gradspec._run.cases import cases_of
 from gradspec._run.plan import Options, plan
-from gradspec._run.runner import run_cases
+from gradspec._run.runner import run_case
 from gradspec._spec.declarations import CustomGradient
 from gradspec._spec.laws import AnyLaw, Causal, Padding
 
@@ -39,15 +40,20 @@ _NO_BACKWARD = re.compile(r"no autograd formula|derivative for .* not implemente
 
 def _holds(check: str, module: nn.Module, call: FunctionInput, **options: Any) -> bool:
     """Return whether a check passes on the module and the call, with these options on the entry."""
+    device = search_device().name
+    if device != "cpu":
+        options["device_dtypes"] = {"cpu": ()}
     try:
         entry = instance_entry(module, call, **options)
     except Exception:  # The module cannot be copied, which the check `deepcopy` reports.
         return False
-    run_options = Options(checks=check, devices="cpu")
+    run_options = Options(checks=check, devices=device)
     (test,) = plan(entry, run_options)
     # Where a fact fails, nobody asks in which submodule.
     test = attrs.evolve(test, training=module.training, check=attrs.evolve(test.check, locate=False))
-    return all(result.status is Status.PASSED for result in run_cases(cases_of(test, 0), run_options))
+    with freeze_python_generators():
+        results = [run_case(case, run_options, is_in_place=True) for case in cases_of(test, 0)]
+    return all(result.status is Status.PASSED for result in results)
 
 
 def _batch_dim_of(uses: Sequence[Use]) -> int | None:
@@ -79,9 +85,9 @@ class _FindDraws(FunctionMode):
         self.names: list[str] = []
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        before = torch.get_rng_state()
+        before = random_state()
         result = func(*args, **(kwargs or {}))
-        if not torch.equal(before, torch.get_rng_state()):
+        if not torch.equal(before, random_state()):
             self.names.append(getattr(func, "__name__", ""))
         return result
 

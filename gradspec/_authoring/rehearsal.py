@@ -19,12 +19,12 @@ from gradspec._authoring.sampling.attempts import built, require_finite_outputs
 from gradspec._authoring.sampling.interface import Interface
 from gradspec._authoring.sampling.option_values import Sizes
 from gradspec._authoring.sampling.varied_samples import VariedSamples, varied_samples
+from gradspec._authoring.search_device import drawn
 from gradspec._backends.devices import has_bfloat16_kernels, is_missing_half_kernel
 from gradspec._core import trees
 from gradspec._core.calls import FunctionInput, call_tensors, invoke, map_call
 from gradspec._core.errors import summarize
 from gradspec._core.function_module import FunctionMaker
-from gradspec._spec.short_form import materialize
 
 Maker = Callable[..., nn.Module]
 # One draw may miss the values at which the output is not finite.
@@ -45,11 +45,11 @@ def _working_use(maker: Maker, sample: Sample, dtype: torch.dtype, draws: int = 
     assert sample.inputs is not None
     inputs = evaluated(sample.inputs)
     module = built(maker, evaluated(sample.init), dtype)
-    call = materialize(inputs, "cpu", dtype, requires_grad=True)
+    call = drawn(inputs, dtype)
     for training in (False, True) * (draws if _is_small(module, call) else 1):
         module.train(training)
-        drawn = map_call(torch.clone, materialize(inputs, "cpu", dtype, requires_grad=True))
-        require_finite_outputs(trees.tensors(invoke(module, drawn)))
+        new_call = map_call(torch.clone, drawn(inputs, dtype))
+        require_finite_outputs(trees.tensors(invoke(module, new_call)))
     return module, call
 
 
@@ -157,6 +157,13 @@ def _finished(draft: Draft, maker: Maker, kept: list[tuple[Sample, Use]], dtype:
     return _with_varied(draft, maker, varied, dtype)
 
 
+def without_cpu(draft: Draft, device: str, problem_on_cpu: str) -> Draft:
+    """Return the draft of a class that works on this device alone, with no cases on the CPU."""
+    remark = f"it works on {device}, and has no cases on the CPU, where it fails with: {problem_on_cpu}"
+    options = draft.options | {"device_dtypes": {"cpu": ()}}
+    return attrs.evolve(draft, options=options, remarks=[*draft.remarks, remark])
+
+
 def rehearsed(draft: Draft, sizes: Sizes | None = None) -> Draft:
     """Return the finished draft, or the draft with a `problem` if none of its samples works.
 
@@ -175,4 +182,5 @@ def rehearsed(draft: Draft, sizes: Sizes | None = None) -> Draft:
         return attrs.evolve(draft, samples=samples, problem=problem)
     # A kernel may run nowhere else, so it stays as it was seen.
     as_seen = Sample(seen.init, [seen.inputs, *seen.fallbacks][-1])
-    return attrs.evolve(draft, samples=[as_seen], options={"dtypes": seen.dtype, "lenient": True}, problem="")
+    draft = attrs.evolve(draft, samples=[as_seen], options={"dtypes": seen.dtype, "lenient": True}, problem="")
+    return without_cpu(draft, seen.device, problem)

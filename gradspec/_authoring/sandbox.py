@@ -16,10 +16,12 @@ import torch
 
 from gradspec._authoring.memory import memory_limit
 from gradspec._authoring.protection import protect_files_for_good
+from gradspec._authoring.search_device import search_device, search_on
 from gradspec._backends.process_state import restoring_process_state
+from gradspec._backends.registry import CPU, SPOILED, device_named, using_device
 from gradspec._core.errors import summarize
 from gradspec._workers.limits import usable_cores
-from gradspec._workers.pool import Pool, Slot, Task
+from gradspec._workers.pool import Pool, Retiring, Slot, Task
 from gradspec._workers.post_mortem import Crashed
 
 # Enough for any sample that is small enough to be checked. A wrong guess at a size may ask for far more.
@@ -62,11 +64,13 @@ def protected_setup(setup: Task, scratch: str, writable: Sequence[str] = (), off
     return attrs.evolve(setup, function=_protect_and_run, args=(setup, scratch, writable, offline))
 
 
-def _enter_sandbox(scratch: str, paths: list[str], package: str) -> None:
+def _enter_sandbox(scratch: str, paths: list[str], package: str, device: str) -> None:
     sys.path[:] = paths
     protect_files_for_good(scratch, leaves_folder=True)
     _go_offline()
-    os.environ["CUDA_VISIBLE_DEVICES"] = ""
+    if device == CPU.name:
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
+    search_on(device_named(device))
     torch.set_num_threads(1)
     # If the import fails, the first task fails in the same way and reports the reason.
     with restoring_process_state(), contextlib.suppress(Exception, SystemExit):
@@ -74,13 +78,17 @@ def _enter_sandbox(scratch: str, paths: list[str], package: str) -> None:
 
 
 def _run_within_limits(function: Callable[[Any], Any], item: Any) -> Any:
-    with restoring_process_state(), warnings.catch_warnings(), torch.enable_grad():
-        warnings.simplefilter("ignore")
-        try:
-            with memory_limit(_MOST_BYTES):
-                return function(item)
-        except (Exception, SystemExit) as error:
-            return Crashed(summarize(error))
+    device = search_device()
+    try:
+        with using_device(device), warnings.catch_warnings(), torch.enable_grad(), memory_limit(_MOST_BYTES):
+            warnings.simplefilter("ignore")
+            answer = function(item)
+    except (Exception, SystemExit) as error:
+        answer = Crashed(summarize(error))
+    if device.name in SPOILED:
+        # Every attempt after the failed kernel has raised, so the answer would blame samples that are valid.
+        return Retiring(Crashed(f"a kernel failed on {device.name}: {SPOILED[device.name]}"))
+    return answer
 
 
 class Sandbox(contextlib.ExitStack):
@@ -90,13 +98,15 @@ class Sandbox(contextlib.ExitStack):
         paths: The folders that the workers import from.
         seconds: The time limit for one task.
         package: A module that each worker imports first, outside the limits on time and memory.
+        device: The device on which the workers try samples. With the CPU, GPUs are hidden from them.
     """
 
-    def __init__(self, paths: Sequence[str], seconds: float, package: str = "torch") -> None:
+    def __init__(self, paths: Sequence[str], seconds: float, package: str = "torch", device: str = "cpu") -> None:
         super().__init__()
         scratch = self.enter_context(tempfile.TemporaryDirectory(ignore_cleanup_errors=True))
-        setup = Task(_enter_sandbox, (scratch, list(map(os.path.abspath, paths)), package))
-        self._slots = [Slot(setup=setup) for _ in range(min(usable_cores(), _MOST_WORKERS))]
+        setup = Task(_enter_sandbox, (scratch, list(map(os.path.abspath, paths)), package, device))
+        count = 1 if device_named(device).has_one_owner() else min(usable_cores(), _MOST_WORKERS)
+        self._slots = [Slot(setup=setup) for _ in range(count)]
         self._seconds = seconds
 
     def answers(

@@ -194,6 +194,8 @@ def _options_of_record(parser: Parser) -> None:
 
 def _options_of_scan(parser: Parser) -> None:
     parser.add_argument("package", metavar="TARGET", help="a package, a module, a file or module:Class")
+    meaning = "where to try the classes that fail on the CPU (default: the first accelerator that is present)"
+    parser.add_argument("--device", dest="devices", action="append", metavar="NAME", help=meaning)
 
 
 def _options_of_coverage(parser: Parser) -> None:

@@ -64,7 +64,7 @@ def _check_target(arguments: argparse.Namespace) -> int:
     settings = settings_from(arguments)
     stem = re.sub(r"\W+", "_", arguments.subject.removesuffix(".py")).strip("_")
     path = str(arguments.output or cache.path_for(f"entries_for_{stem}.py"))
-    found = scan_target(arguments.subject, path)
+    found = scan_target(arguments.subject, path, settings)
     write_atomically(path, found.source)
     summary = [*found.omissions, *summary_lines(found.drafts), f"the entries are in {path}"]
     if found.was_interrupted:

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import argparse
+import contextlib
+import functools
 import os
 import sys
 from collections.abc import Callable, Iterable, Sequence
@@ -15,14 +17,17 @@ from gradspec._authoring.branches import Reach
 from gradspec._authoring.entry_file import Draft, entry_file
 from gradspec._authoring.sandbox import Sandbox
 from gradspec._authoring.scan.discovery import class_named, classes_in
-from gradspec._authoring.scan.scanning import SECONDS_FOR_A_SEARCH, Scanned, scanned_drafts
+from gradspec._authoring.scan.scanning import SECONDS_FOR_A_SEARCH, Accelerator, Scanned, scanned_drafts
+from gradspec._backends.registry import CPU, available_devices, known_devices, require_device, split_index
 from gradspec._cli.main import INTERRUPTED
 from gradspec._cli.progress import counted
+from gradspec._cli.session import settings_from
 from gradspec._cli.targets import root_and_packages
 from gradspec._core.errors import UsageError
 from gradspec._core.files import emit, require_new
 from gradspec._core.plain_text import one_line
-from gradspec._run.settings import load_settings
+from gradspec._run.settings import Settings
+from gradspec._run.toml_files import lower_words
 from gradspec._workers.post_mortem import Crashed
 
 
@@ -64,20 +69,19 @@ def parse_target(word: str) -> Target:
 
 
 class _Steps:
-    """Runs the steps of a scan in a sandbox. After an interrupt, it keeps what is done and starts nothing more."""
+    """Runs the steps of a scan in sandboxes. After an interrupt, it keeps what is done and starts nothing more."""
 
-    def __init__(self, sandbox: Sandbox) -> None:
-        self._sandbox = sandbox
+    def __init__(self) -> None:
         self.was_interrupted = False
 
-    def __call__(
-        self, step: Callable[[Scanned], Scanned], items: Sequence[Scanned], title: str, seconds: float
+    def run(
+        self, sandbox: Sandbox, step: Callable[[Scanned], Scanned], items: Sequence[Scanned], title: str, seconds: float
     ) -> list[Scanned]:
         done = []
         if not items or self.was_interrupted:
             return []
         try:
-            for item, answer in counted(self._sandbox.answers(step, items, seconds), title, len(items)):
+            for item, answer in counted(sandbox.answers(step, items, seconds), title, len(items)):
                 done.append(_after_crash(item, answer) if isinstance(answer, Crashed) else answer)
         except KeyboardInterrupt:
             self.was_interrupted = True
@@ -104,17 +108,34 @@ class Scan:
     was_interrupted: bool
 
 
-def scan_target(word: str, output: str | None) -> Scan:
+def _accelerator_among(names: list[str] | None) -> str | None:
+    """Return the first eager accelerator among the named devices or, if none is named, among those present."""
+    kinds = [split_index(name)[0] for name in lower_words("devices", names)] if names else []
+    # A device that a plugin registers is not known before the run, so it cannot be searched on.
+    named = [require_device(kind) for kind in kinds if kind in known_devices()]
+    devices = named if names else available_devices()
+    return next((device.name for device in devices if device is not CPU and not device.lazy), None)
+
+
+def scan_target(word: str, output: str | None, settings: Settings) -> Scan:
     """Write entries for the classes of a target. `output` is where the file will lie."""
     target = parse_target(word)
-    paths = [*target.folders, *load_settings().pythonpath, *sys.path, os.getcwd()]
-    with Sandbox(paths, SECONDS_FOR_A_SEARCH, target.module) as sandbox:
+    paths = [*target.folders, *settings.pythonpath, *sys.path, os.getcwd()]
+    device = _accelerator_among(settings.devices)
+    steps = _Steps()
+    with contextlib.ExitStack() as stack:
+        sandbox = stack.enter_context(Sandbox(paths, SECONDS_FOR_A_SEARCH, target.module))
+        on_cpu = functools.partial(steps.run, sandbox)
+        accelerator = None
+        if device is not None:
+            # The classes are listed there too, since a library of kernels may not import without its device.
+            sandbox = stack.enter_context(Sandbox(paths, SECONDS_FOR_A_SEARCH, target.module, device))
+            accelerator = Accelerator(device, functools.partial(steps.run, sandbox))
         if target.class_name:
             contents = class_named(target.module, target.class_name, sandbox)
         else:
             contents = classes_in(target.module, sandbox)
-        steps = _Steps(sandbox)
-        drafts = scanned_drafts(contents, steps)
+        drafts = scanned_drafts(contents, on_cpu, accelerator)
     folders = [folder for folder in target.folders if Path(folder) != Path.cwd()]
     origin = "guessed by `gradspec scan`"
     source = entry_file(drafts, origin, contents.omissions, folders, output or "entries.py")
@@ -146,7 +167,7 @@ def tell(lines: Iterable[str]) -> None:
 
 def scan(arguments: argparse.Namespace) -> int:
     require_new(arguments.output)
-    found = scan_target(arguments.package, arguments.output)
+    found = scan_target(arguments.package, arguments.output, settings_from(arguments))
     emit(found.source, arguments.output)
     lines = [*found.omissions, *summary_lines(found.drafts)]
     if not all(draft.problem for draft in found.drafts):

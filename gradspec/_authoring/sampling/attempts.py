@@ -16,14 +16,13 @@ from gradspec._authoring.branches import Arc, recording_arcs
 from gradspec._authoring.sampling.crashes import Crash, NotFinite, TooLarge, Unusable, crash_from
 from gradspec._authoring.sampling.input_values import FirstLayer, Shape
 from gradspec._authoring.sampling.interface import Guess, Interface
+from gradspec._authoring.search_device import drawn, placed, random_state, reseed
 from gradspec._core import trees
 from gradspec._core.calls import FunctionInput, call_tensors, invoke, map_call
-from gradspec._core.rng import seed_globals
 from gradspec._core.tensors import dense
 from gradspec._modules.casting import cast_module
 from gradspec._modules.cloning import copy_constructor_call
 from gradspec._modules.uninitialized_weights import constructed_with_values
-from gradspec._spec.short_form import materialize
 
 #: A module with more weights takes seconds for each check, so the search first looks for a smaller one.
 MOST_WEIGHTS = 2_000_000
@@ -82,10 +81,10 @@ class Attempt:
 
 def built(maker: Any, init: FunctionInput, dtype: torch.dtype) -> nn.Module:
     """Build a module from arguments that may hold specs, with the same weights on every call."""
-    seed_globals(0)
-    arguments = materialize(init, "cpu", dtype, requires_grad=False)
+    reseed()
+    arguments = drawn(init, dtype, requires_grad=False)
     module, _, _ = constructed_with_values(lambda: invoke(maker, copy_constructor_call(arguments)), seed=0)
-    return cast_module(module, dtype)
+    return placed(cast_module(module, dtype))
 
 
 def require_finite_outputs(outputs: list[Tensor]) -> None:
@@ -198,9 +197,9 @@ class Runner:
             yield
 
     def _call(self, module: nn.Module, attempt: Attempt, is_search: bool) -> None:
-        seed_globals(0)
-        call = materialize(self.interface.forward_call(attempt.guess), "cpu", self.dtype, requires_grad=True)
-        random_state = torch.get_rng_state()
+        reseed()
+        call = drawn(self.interface.forward_call(attempt.guess), self.dtype)
+        state_before = random_state()
         outputs_by_mode = []
         for stage in (Stage.EVAL_MODE, Stage.TRAIN_MODE):
             attempt.stage = stage
@@ -210,7 +209,7 @@ class Runner:
         attempt.stage, attempt.steps = Stage.OUTPUT, 0
         for outputs in outputs_by_mode:
             require_finite_outputs(outputs)
-        if not torch.equal(random_state, torch.get_rng_state()):
+        if not torch.equal(state_before, random_state()):
             attempt.features |= {"draws random numbers"}
         attempt.output_shapes = tuple(tuple(dense(output).shape) for output in outputs)
         attempt.is_flat = is_search and _is_flat(module, call, outputs)

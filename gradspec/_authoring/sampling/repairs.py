@@ -61,6 +61,11 @@ def _other_layouts(shape: Shape) -> list[Shape]:
     return [*with_axis, (batch, last, first, *middle), (batch, *middle, last, first), (batch, first, *middle[1:], last)]
 
 
+def _is_discrete(value: Any) -> bool:
+    """Return whether an argument holds a spec of integers or of a mask."""
+    return any(spec.kind in ("integer", "mask") for spec in specs_in(value))
+
+
 def _with_length(sequence: Any, length: int) -> Any:
     return type(sequence)([*sequence, *[sequence[-1]] * length][:length])
 
@@ -140,9 +145,18 @@ class Repairs:
         yield from _interleaved([*sources, *one_at_a_time])
 
     def _other_main_shapes(self, guess: Guess, shapes: list[Shape]) -> Iterator[Guess]:
+        """Change the shapes of all inputs. One that a repair has made discrete, such as a target, first stays so."""
         for shape in shapes:
-            inputs = input_values.inputs_at(self.interface, guess, shape, self.sizes)
-            yield guess.with_inputs({name: inputs[name] for name in self._free(inputs)})
+            likeliest = input_values.inputs_at(self.interface, guess, shape, self.sizes)
+            inputs = {name: likeliest[name] for name in self._free(likeliest)}
+            kept_discrete = {
+                name: next(filter(_is_discrete, self._values(name, shape)), value)
+                for name, value in inputs.items()
+                if _is_discrete((guess.inputs or {}).get(name)) and not _is_discrete(value)
+            }
+            if kept_discrete:
+                yield guess.with_inputs(inputs | kept_discrete)
+            yield guess.with_inputs(inputs)
 
     def _other_ranges(self, guess: Guess) -> Iterator[Guess]:
         """Move all inputs into the domain of a logarithm or a root at once."""
@@ -162,8 +176,7 @@ class Repairs:
 
     def _other_kinds(self, guess: Guess, name: str) -> Iterator[Guess]:
         """Give one argument integers or a mask in place of floating-point values."""
-        values = self._values(name, main_shape(guess))
-        discrete = [value for value in values if any(spec.kind in ("integer", "mask") for spec in specs_in(value))]
+        discrete = filter(_is_discrete, self._values(name, main_shape(guess)))
         return (guess.with_inputs({name: value}) for value in discrete)
 
     def _other_values(self, guess: Guess, name: str, shapes: list[Shape]) -> Iterator[Guess]:

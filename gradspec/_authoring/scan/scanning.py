@@ -10,7 +10,7 @@ import torch
 
 from gradspec._authoring.entry_file import Draft
 from gradspec._authoring.portable import evaluated
-from gradspec._authoring.rehearsal import rehearsed
+from gradspec._authoring.rehearsal import rehearsed, without_cpu
 from gradspec._authoring.sampling.attempts import MOST_WEIGHTS, MOST_WEIGHTS_AT_ALL, Attempt, Runner, Stage
 from gradspec._authoring.sampling.crashes import Cause
 from gradspec._authoring.sampling.interface import Config, Guess, Interface
@@ -119,7 +119,24 @@ def with_all_samples(scanned: Scanned) -> Scanned:
 Stepper = Callable[[Callable[[Scanned], Scanned], Sequence[Scanned], str, float], list[Scanned]]
 
 
-def scanned_drafts(contents: Contents, run_step: Stepper) -> list[Draft]:
+@attrs.frozen
+class Accelerator:
+    """Where the classes that do not work on the CPU are tried again."""
+
+    name: str
+    run_step: Stepper
+
+
+def _found_on(accelerator: Accelerator, drafts: Sequence[Draft]) -> list[Draft]:
+    """Return the finished drafts of those classes that work on the accelerator."""
+    untried = [Scanned(draft) for draft in drafts]
+    searched = accelerator.run_step(with_first_sample, untried, f"classes on {accelerator.name}", SECONDS_FOR_A_SEARCH)
+    working = [scanned for scanned in searched if not scanned.draft.problem]
+    varied = accelerator.run_step(with_all_samples, working, f"entries on {accelerator.name}", _SECONDS_FOR_VARIATION)
+    return [scanned.draft for scanned in varied if not scanned.draft.problem]
+
+
+def scanned_drafts(contents: Contents, run_step: Stepper, accelerator: Accelerator | None = None) -> list[Draft]:
     """Return the finished draft of each class of the target."""
     state = {draft.key: Scanned(draft) for draft in (*contents.drafts, *contents.outer)}
 
@@ -143,5 +160,10 @@ def scanned_drafts(contents: Contents, run_step: Stepper) -> list[Draft]:
     pupils = [attrs.evolve(state[draft.key], teachers=teachers_of(draft, finished)) for draft in unsolved]
     find([pupil for pupil in pupils if pupil.teachers and pupil.is_searchable])
     remaining = [state[draft.key] for draft in unsolved]
+    if accelerator is not None:
+        failing = {scanned.draft.key: scanned.draft.problem for scanned in remaining if scanned.draft.problem}
+        for draft in _found_on(accelerator, [draft for draft in contents.drafts if draft.key in failing]):
+            state[draft.key] = Scanned(without_cpu(draft, accelerator.name, failing[draft.key]))
+        remaining = [scanned for scanned in remaining if state[scanned.draft.key] is scanned]
     vary([scanned for scanned in remaining if not scanned.draft.problem or scanned.crashes or scanned.is_built])
     return [state[draft.key].draft for draft in contents.drafts]
