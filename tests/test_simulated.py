@@ -78,6 +78,16 @@ def test_recurrent_layers_have_gradients_in_eval_mode():
     assert_clean(results(nn.LSTM, "device_parity", device="simulated", **options), "device_parity")
 
 
+def test_recurrent_layers_have_dropout_between_their_layers():
+    init = gradspec.FunctionInput(5, 2, num_layers=2, dropout=0.5)
+    found = results(nn.GRU, ["device_parity", "grad_mode"], device="simulated", init=init)
+    assert_clean(found, "device_parity", "grad_mode")
+
+
+def test_the_draws_of_a_probe_are_recorded_once():
+    passes(nn.AlphaDropout, "noncontiguous", device="simulated")
+
+
 class Cell(nn.LSTMCell):
     def forward(self, x):
         return super().forward(x[0])[0]

@@ -7,9 +7,8 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import _disable_current_modes
 
-from gradspec._backends.modes import FunctionMode, OperatorMode
+from gradspec._backends.modes import FunctionMode, OperatorMode, hidden_from_modes
 from gradspec._backends.operators import call_kernel, is_custom_operator
 from gradspec._core.tensors import computable, is_plain, overlaps, span_of
 from gradspec._core.user_code import users_line
@@ -51,7 +50,7 @@ class GuardBands(OperatorMode):
         """Return a differentiable copy of the tensor, with the same strides, between two bands."""
         if not is_plain(tensor) or not tensor.numel() or overlaps(tensor) or tensor.is_meta:
             return tensor
-        with _disable_current_modes():
+        with hidden_from_modes():
             memory = torch.full(
                 (span_of(tensor) + 2 * _BAND,), self._filler(tensor.dtype), dtype=tensor.dtype, device=tensor.device
             )

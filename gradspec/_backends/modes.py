@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 from torch.overrides import TorchFunctionMode
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
 # Checks call one function with many sizes, strides and dtypes. Past its limit, dynamo runs the Python for good.
 _MOST_COMPILATIONS = 10_000
@@ -37,6 +37,11 @@ class OperatorMode(TorchDispatchMode):
 
     def dispatch(self, func: Any, types: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         raise NotImplementedError
+
+
+def hidden_from_modes() -> contextlib.AbstractContextManager[Any]:
+    """A context for a mode's own work, which the other operator modes must not take for the module's."""
+    return _disable_current_modes()
 
 
 def _hide_from_dynamo(function: Callable[..., Any]) -> None:

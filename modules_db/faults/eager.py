@@ -59,8 +59,8 @@ FAULTS = [
     fault(
         "the no-grad fast path of TransformerEncoderLayer reads an additive mask as a boolean one",
         "_transformer_encoder_layer_fwd",
-        fails("grad_mode", nn("TransformerEncoderLayer"), "output differs", **_ADDITIVE_MASK, device=CPU_KERNELS),
-        fails("vmap fsdp", nn("TransformerEncoderLayer"), "output differs", **_ADDITIVE_MASK),
+        fails("grad_mode vmap", nn("TransformerEncoderLayer"), "output differs", **_ADDITIVE_MASK, device=CPU_KERNELS),
+        fails("fsdp", nn("TransformerEncoderLayer"), "output differs", **_ADDITIVE_MASK),
         report="pytorch/pytorch#118628",
     ),
     fault(

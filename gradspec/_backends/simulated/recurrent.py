@@ -40,7 +40,8 @@ def _reject_backward(_cotangent: Tensor) -> None:
 
 def with_cudnns_limit(operator: Any, /, *args: Any) -> tuple[Tensor, ...]:
     """Run a whole recurrent layer. As with cuDNN, it has no backward in eval mode unless cuDNN is turned off."""
-    outputs = operator.decompose(*args)
+    # Not `operator.decompose`, which prefers torch's decomposition in Python. That one has no dropout between layers.
+    outputs = operator._op_dk(torch._C.DispatchKey.CompositeImplicitAutograd, *args)
     arguments = dict(zip((formal.name for formal in operator._schema.arguments), args, strict=True))
     if not arguments["train"] and torch._C._get_cudnn_enabled():
         for output in outputs:

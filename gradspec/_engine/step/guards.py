@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gradspec._backends.modes import OperatorMode
+from gradspec._backends.modes import OperatorMode, hidden_from_modes
 from gradspec._core import trees
 
 #: The operators whose kernels assert on indices, targets or probabilities, without the `_` of their in-place forms.
@@ -41,8 +41,8 @@ class CheckOnCpuFirst(OperatorMode):
     def dispatch(self, func: Any, types: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         may_assert = func.overloadpacket.__name__.removesuffix("_") in _ASSERTING
         if may_assert and any(tensor.device.type != "cpu" for tensor in trees.tensor_values(args)):
-            cpu_args, cpu_kwargs = trees.map_leaves(_cpu_copy, (args, kwargs))
-            cpu_kwargs.pop("generator", None)
-            with torch.random.fork_rng(devices=[]):
+            with hidden_from_modes(), torch.random.fork_rng(devices=[]):
+                cpu_args, cpu_kwargs = trees.map_leaves(_cpu_copy, (args, kwargs))
+                cpu_kwargs.pop("generator", None)
                 func(*cpu_args, **cpu_kwargs)
         return func(*args, **kwargs)
