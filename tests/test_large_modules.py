@@ -53,6 +53,27 @@ def test_a_wrong_gradient_is_explained_in_its_submodule_under_its_full_name():
     assert len(calls) < 12
 
 
+class NearKinks(nn.Module):
+    """Its input lies just beside kinks, as some units of any large ReLU network do."""
+
+    def __init__(self, scale):
+        super().__init__()
+        self.inner = network(Residual(block(scale)))
+        self.kinks = torch.randn(4, WIDTH, generator=torch.Generator().manual_seed(0)).double() + 3e-8
+
+    def forward(self, x):
+        return self.inner(x) + (x - self.kinks).relu().to(x.dtype)
+
+
+def test_kinks_beside_the_sample_cost_few_further_passes_and_hide_no_fault():
+    whole = NearKinks(torch.mul)
+    calls = []
+    whole.register_forward_hook(lambda *_: calls.append(1))
+    assert_facts(result(whole, "grad"), status="passed")
+    assert len(calls) < 30
+    assert_facts(result(NearKinks(slightly_low), "grad"), **wrong_gradient_of("inner.2.inner.2.weights.0"))
+
+
 def test_a_wrong_gradient_between_submodules_is_found():
     join = custom(torch.add, lambda g, x, y: (g, 0.99 * g))
     assert_facts(

@@ -2,6 +2,7 @@
 
 import importlib.util
 import os
+import signal
 import sys
 import threading
 import time
@@ -11,6 +12,7 @@ import pytest
 from helpers import write
 
 from gradspec import UsageError
+from gradspec._workers import worker
 from gradspec._workers.calls import call_in_worker, slot_for
 from gradspec._workers.pool import Pool, Slot, Task
 from gradspec._workers.post_mortem import Crashed
@@ -72,6 +74,15 @@ def test_two_workers_cooperate_and_outlive_the_threads_that_started_them(tmp_pat
     for name, variables in (("a", FIRST), ("b", SECOND)):
         found = call_in_worker(lambda: (os.getpid(), os.environ["RANK"]), variables=variables)
         assert found == (int((tmp_path / name).read_text()), variables["RANK"])
+
+
+@pytest.mark.slow
+def test_a_worker_that_cannot_end_itself_is_killed(pool, monkeypatch):
+    monkeypatch.setattr(worker, "_GRACE_SECONDS", 0.1)
+    slot = pool.slots[0]
+    process = slot.run(Task(os.getpid))
+    answer = slot.run(Task(os.kill, (process, signal.SIGSTOP), timeout=0.2))
+    assert isinstance(answer, Crashed) and answer.kind.value == "timeout"
 
 
 def test_a_worker_can_call_another():

@@ -25,6 +25,7 @@ from gradspec._run.runner import run_case
 from gradspec._run.samples import require_sound_entry
 from gradspec._run.settings import Settings
 from gradspec._workers.pool import Retiring
+from gradspec._workers.serving import reuse_freed_memory
 
 #: Names a test in plain values: entry, check, device, dtype and mode.
 TestKey = tuple[str, str, str, str, bool]
@@ -100,6 +101,7 @@ class _Resident:
 def load_in_worker(settings: Settings) -> None:
     """Load the job in a new worker."""
     torch.set_num_threads(1)  # So that results do not depend on the number of workers.
+    reuse_freed_memory()
     _Resident.job = Job(settings)
     _Resident.job.is_in_worker = True
     gc.freeze()  # The imports stay for good, and every full collection would walk them.

@@ -155,6 +155,8 @@ def select(arguments: argparse.Namespace, session: Session, will_run: bool = Fal
     due = [test for test in tests if not session.is_unchanged(test.entry) and (matches is None or matches(test.name))]
     if will_run and any(test.check.slow for test in due):
         session.import_compilers()
+    if will_run and len({test.entry for test in due}) > 1:
+        session.start_two_workers()
     cases = [case for case in _cases_of_tests(tests, session) if matches is None or _may_match(case, matches)]
     cases = _in_both_modes(cases, session, will_run)
     if ids:

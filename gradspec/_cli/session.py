@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import contextlib
 import functools
+import os
 import tempfile
 import time
 from collections.abc import Callable, Hashable, Iterator, Sequence
@@ -169,6 +170,14 @@ class Session:
         """Import the compilers once, for all workers that start from now on."""
         if ForkServer.running and not self._gateways and self._pool.slots:
             ForkServer.running.call(preload_compilers)
+
+    def start_two_workers(self) -> None:
+        """Have the first worker and the spare one load the user's code at the same time, not one after the other."""
+        if self._gateways or len(self._pool.slots) != 1 or usable_cores() < 2:
+            return
+        pool = Pool([*self._pool.slots, self._spare])
+        # A worker that does not start is reported by the first real task, so the answers are of no interest.
+        list(pool.answers([Task(os.getpid) for _ in pool.slots]))
 
     def call(self, function: Callable[..., Any], *args: Any, like: PlannedCase | None = None) -> Any:
         """Return `function(job, *args)` from a process that suits the case `like`. A crash is returned, not raised."""

@@ -16,6 +16,11 @@ from gradspec._numerics.point import Point, Projection, norm
 # The first suits most functions; the second stays inside the kinks of a large ReLU network.
 _USUAL_STEP = 2e-6
 _SMALL_STEP = 3e-8
+# Among the three million ReLUs of resnet18, one lies within the small step at about two points in five. Halving the
+# group does not avoid it, and costs hundreds of evaluations. Below these steps, rounding reaches the screening bound.
+_SMALLER_STEPS = (1e-8, 4e-9)
+# The rounding of a deep network was measured at 15 times that of its outputs alone.
+_ROUNDING_IN_DEPTH = 30
 # Where backward claims no slope at all, a large step shows best whether there is one.
 _LARGE_STEP = 0.03
 # Variables share a direction if weights of at most the first bring their slopes within the second of each other.
@@ -184,7 +189,12 @@ class Screen:
             return (_LARGE_STEP,)
         rounding = max(self.point.eps * projection.magnitude / size for projection, size in sizes.items() if size)
         if rounding / _USUAL_STEP < tolerances.SCREENING_BOUND:
-            return tuple(step for step in (_USUAL_STEP, _SMALL_STEP) if step >= self.point.options.least_step)
+            steps = [_USUAL_STEP, _SMALL_STEP]
+            # A missing gradient shows best at the usual step, so that stays first if any slope is claimed to be zero.
+            resolves_small_step = _ROUNDING_IN_DEPTH * rounding / _SMALL_STEP < tolerances.SCREENING_BOUND
+            if self.point.options.is_costly and resolves_small_step and all(sizes.values()):
+                steps = [_SMALL_STEP, _USUAL_STEP, *_SMALLER_STEPS]
+            return tuple(step for step in steps if step >= self.point.options.least_step)
         # The slope is faint. Rounding falls as 1 / step and truncation grows as its square; here they meet.
         amplification = max(group.values())
         return min((rounding / amplification**2) ** (1 / 3), _LARGE_STEP), _USUAL_STEP
@@ -219,6 +229,7 @@ class Screen:
             for projection in projections
         }
         gaps: dict[Projection, float] = {}
+        curvatures = dict.fromkeys(projections, math.inf)
         for attempt, step in enumerate(self._steps(group, sizes)):
             asked = list(doubted)
             sides = point.both_sides(asked, direction, step, quickly=not attempt)
@@ -233,10 +244,12 @@ class Screen:
                 gap = (ahead - behind).sum().item() / (2 * step) - claimed
                 if self._clears(group, projection, abs(gap), step):
                     del doubted[projection]
-                elif projection in gaps:  # The two steps' disagreement and the curvature bound the gap's error.
-                    uncertainty = abs(gap - gaps[projection]) + norm(ahead + behind) / step
+                    continue
+                curvatures[projection] = min(curvatures[projection], norm(ahead + behind) / step)
+                if projection in gaps:  # The two steps' disagreement and the curvature bound the gap's error.
+                    uncertainty = abs(gap - gaps[projection]) + curvatures[projection]
                     doubted[projection] = abs(gap) > _CLEAR_CUT * uncertainty + tolerances.NEGLIGIBLE_GAP * size
                 gaps[projection] = gap
-            if not doubted:
+            if all(doubted.values()):  # Each is cleared or clear-cut, which no further step would change.
                 break
         return doubted

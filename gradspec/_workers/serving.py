@@ -6,12 +6,18 @@ import ctypes
 import faulthandler
 import os
 import pickle
+import platform
 import signal
 import sys
 
 from gradspec._core.errors import UsageError, describe
 
 _SET_PARENT_DEATH_SIGNAL = 1
+# The numbers of these two options of `mallopt` are those of <malloc.h>.
+_TRIM_THRESHOLD = -1
+_MMAP_THRESHOLD = -3
+_LARGEST_REUSED_BLOCK = 64 * 2**20
+_MOST_FREE_BYTES_KEPT = 256 * 2**20
 _is_serving = False
 
 
@@ -24,6 +30,17 @@ def die_with_parent() -> None:
     """Have Linux kill this process when its parent ends, so that one stuck in native code is not left behind."""
     if sys.platform == "linux":
         ctypes.CDLL(None).prctl(_SET_PARENT_DEATH_SIGNAL, signal.SIGKILL)
+
+
+def reuse_freed_memory() -> None:
+    """Have glibc keep freed blocks of moderate size, which it would hand back and fault in again, page by page.
+
+    Dynamo alone fills a new block of 32 MB in each compilation, and that is 7% of a default run.
+    """
+    if platform.libc_ver()[0] == "glibc":
+        library = ctypes.CDLL(None)
+        library.mallopt(_MMAP_THRESHOLD, _LARGEST_REUSED_BLOCK)
+        library.mallopt(_TRIM_THRESHOLD, _MOST_FREE_BYTES_KEPT)
 
 
 def _answer(request: bytes) -> bytes:

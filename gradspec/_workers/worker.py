@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import math
 import os
 import pickle
 import signal
@@ -11,6 +12,7 @@ import sys
 import tempfile
 import threading
 import time
+import weakref
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -23,6 +25,7 @@ from gradspec._workers.serving import serve
 _LOG_TAIL = 200_000
 # A worker ends itself when its time is up. This much later it is killed, in case it could not.
 _GRACE_SECONDS = 10
+_WATCH_SECONDS = 0.5
 # Variables with these prefixes are read when a device starts, so a fork can still set them.
 _READ_LATE = ("XLA_", "CPU_NUM_DEVICES", "GRADSPEC_")
 
@@ -39,6 +42,18 @@ class LocalWorker:
             self._process = ForkedProcess(ForkServer.running, variables, self._log.fileno())
         else:
             self._process = self._new_interpreter(variables)
+        self._deadline = math.inf
+        # One thread for the worker's life, since starting a timer for each request costs as much as a small case.
+        threading.Thread(target=self._close_when_overdue, args=(weakref.ref(self),), daemon=True).start()
+
+    @staticmethod
+    def _close_when_overdue(reference: weakref.ref[LocalWorker]) -> None:
+        """Watch the deadline of the running request, until the worker is closed or dropped."""
+        while (worker := reference()) is not None and worker._status is None:
+            if time.monotonic() > worker._deadline:
+                worker.close()
+            del worker
+            time.sleep(_WATCH_SECONDS)
 
     def _new_interpreter(self, variables: Mapping[str, str]) -> subprocess.Popen[bytes]:
         """Start a Python that serves requests, and does not import from the working folder."""
@@ -59,9 +74,8 @@ class LocalWorker:
     def exchange(self, request: bytes, timeout: float) -> bytes:
         """Send a request and return the answer. If none comes, close the worker and raise Crashed."""
         start = time.monotonic()
-        killer = threading.Timer(timeout + _GRACE_SECONDS, self.close)
+        self._deadline = start + timeout + _GRACE_SECONDS
         try:
-            killer.start()
             self._log.truncate(0)
             self._log.seek(0)  # The worker shares this position.
             pickle.dump((request, timeout), self._process.stdin)
@@ -72,7 +86,7 @@ class LocalWorker:
             self.close()
             raise post_mortem(self._log_tail(), self._status or 0, timeout, was_overdue) from None
         finally:
-            killer.cancel()
+            self._deadline = math.inf
 
     def _log_tail(self) -> str:
         self._log.seek(max(0, self._log.seek(0, os.SEEK_END) - _LOG_TAIL))
