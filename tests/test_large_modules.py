@@ -56,22 +56,28 @@ def test_a_wrong_gradient_is_explained_in_its_submodule_under_its_full_name():
 class NearKinks(nn.Module):
     """Its input lies just beside kinks, as some units of any large ReLU network do."""
 
-    def __init__(self, scale):
+    def __init__(self, scale, distances):
         super().__init__()
         self.inner = network(Residual(block(scale)))
-        self.kinks = torch.randn(4, WIDTH, generator=torch.Generator().manual_seed(0)).double() + 3e-8
+        self.kinks = torch.randn(4, WIDTH, generator=torch.Generator().manual_seed(0)).double() + distances
 
     def forward(self, x):
         return self.inner(x) + (x - self.kinks).relu().to(x.dtype)
 
 
-def test_kinks_beside_the_sample_cost_few_further_passes_and_hide_no_fault():
-    whole = NearKinks(torch.mul)
+ONE_VERY_NEAR = torch.ones(4, WIDTH, dtype=torch.float64)
+ONE_VERY_NEAR[1, 2] = 1e-11
+
+
+@pytest.mark.parametrize("distances", [3e-8, ONE_VERY_NEAR], ids=["near", "within_every_step"])
+def test_kinks_beside_the_sample_cost_few_further_passes_and_hide_no_fault(distances):
+    whole = NearKinks(torch.mul, distances)
     calls = []
     whole.register_forward_hook(lambda *_: calls.append(1))
     assert_facts(result(whole, "grad"), status="passed")
     assert len(calls) < 30
-    assert_facts(result(NearKinks(slightly_low), "grad"), **wrong_gradient_of("inner.2.inner.2.weights.0"))
+    faulty = NearKinks(slightly_low, distances)
+    assert_facts(result(faulty, "grad"), **wrong_gradient_of("inner.2.inner.2.weights.0"))
 
 
 def test_a_wrong_gradient_between_submodules_is_found():

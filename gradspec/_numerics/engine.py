@@ -126,6 +126,7 @@ class _Examination:
             self._judge_non_finite(variable, projection)
         if not_finite:  # Those gradients are now zero where they were not finite, so the sizes have changed.
             screen = Screen(self.point, [variable for variable in self.variables if variable not in self.not_smooth])
+        screen.may_leave_kinks = self.moves_left > 0
         suspects = screen.suspects()
         for suspect in suspects:
             try:
@@ -138,6 +139,7 @@ class _Examination:
         for variable in screen.variables:
             has_slope = any(screen.sizes[projection][variable] for projection in self.point.projections_for(variable))
             self.proof.has_slope[variable] = has_slope or self.proof.has_slope.get(variable, False)
+        self.not_smooth |= screen.beside_kink
         if self.not_smooth:
             self._examine_nearby()
         if self.doubts:

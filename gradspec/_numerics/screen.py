@@ -84,6 +84,9 @@ class Screen:
         self.largest_accepted_gap = 0.0
         #: Set once no pass is possible. A slope that rounding drowns can then show nothing, and is no suspect.
         self.seeks_faults_only = False
+        #: Whether a group may be left to a point nearby if it lies beside a kink, and the variables that were.
+        self.may_leave_kinks = False
+        self.beside_kink: set[int] = set()
         self._directions: dict[int, Tensor] = {}
         #: For each variable and projection, backward's slope along the variable's direction.
         self._claimed: dict[int, dict[Projection, float]] = {}
@@ -199,19 +202,35 @@ class Screen:
         amplification = max(group.values())
         return min((rounding / amplification**2) ** (1 / 3), _LARGE_STEP), _USUAL_STEP
 
+    def _typical_slopes(self, group: dict[int, float], projection: Projection) -> list[float]:
+        return [self.sizes[projection][variable] * weight for variable, weight in group.items()]
+
+    def _reference_slope(self, group: dict[int, float], projection: Projection) -> float:
+        """Returns the slope that a gap of the whole group is measured against."""
+        slopes = self._typical_slopes(group, projection)
+        reference = math.hypot(*slopes)
+        if self.point.options.is_costly:  # Its groups are less balanced, so the faintest slope sets the bound.
+            return min(reference, _MOST_IMBALANCE * math.sqrt(len(slopes)) * min(slopes))
+        return reference
+
+    def _is_right_on_one_side(self, group: dict[int, float], projection: Projection, gap: float, bend: float) -> bool:
+        """Whether backward gives the slope on one side only, as it does beside a kink.
+
+        The gaps of the two sides are `gap + bend` and `gap - bend`.
+        """
+        on_better_side = abs(abs(gap) - abs(bend))
+        negligible = tolerances.NEGLIGIBLE_GAP * self._reference_slope(group, projection)
+        return on_better_side < min(negligible, abs(gap) / 2)
+
     def _clears(self, group: dict[int, float], projection: Projection, gap: float, step: float) -> bool:
         """Whether the gap is small enough, or explained well enough by rounding, to pass the whole group."""
         point = self.point
-        slopes = [self.sizes[projection][variable] * weight for variable, weight in group.items()]
-        reference = math.hypot(*slopes)
-        if point.options.is_costly:  # Its groups are less balanced, so the faintest slope sets the bound.
-            reference = min(reference, _MOST_IMBALANCE * math.sqrt(len(slopes)) * min(slopes))
-        resolution = gap / reference
+        resolution = gap / self._reference_slope(group, projection)
         if not resolution <= screening_bound(point):
             rounding = tolerances.CONFIDENCE * point.eps * projection.magnitude / step
             if step <= _USUAL_STEP or not gap <= rounding:
                 return False
-            resolution = (gap + rounding) / min(slopes)
+            resolution = (gap + rounding) / min(self._typical_slopes(group, projection))
             if resolution > _at_most_as_asked(point, tolerances.USEFUL_BOUND):
                 return self.seeks_faults_only
         self.largest_accepted_gap = max(self.largest_accepted_gap, resolution)
@@ -245,6 +264,12 @@ class Screen:
                 if self._clears(group, projection, abs(gap), step):
                     del doubted[projection]
                     continue
+                if self.may_leave_kinks and step == _SMALLER_STEPS[-1]:
+                    bend = (ahead + behind).sum().item() / (2 * step)
+                    if self._is_right_on_one_side(group, projection, gap, bend):
+                        self.beside_kink.update(group)
+                        del doubted[projection]
+                        continue
                 curvatures[projection] = min(curvatures[projection], norm(ahead + behind) / step)
                 if projection in gaps:  # The two steps' disagreement and the curvature bound the gap's error.
                     uncertainty = abs(gap - gaps[projection]) + curvatures[projection]
