@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import inspect
+import linecache
 import os
 import re
 from pathlib import Path
@@ -34,9 +35,14 @@ def users_line_in(message: str) -> SourceLine | None:
 
 @functools.lru_cache(maxsize=256)
 def _class_line(cls: Any) -> SourceLine | None:
-    """Return the line that defines a class. It is cached because `inspect` parses the whole file to find it."""
+    """Return the line that defines a class."""
     with contextlib.suppress(OSError, TypeError, SyntaxError):
-        return SourceLine(inspect.getfile(cls), inspect.getsourcelines(cls)[1])
+        file = inspect.getfile(cls)
+        linecache.checkcache(file)
+        statement = re.compile(rf"\s*class {re.escape(cls.__name__)}\b")
+        numbers = [number for number, line in enumerate(linecache.getlines(file), 1) if statement.match(line)]
+        # `inspect` tells classes of one name apart, but parses the whole file for that.
+        return SourceLine(file, numbers[0] if len(numbers) == 1 else inspect.getsourcelines(cls)[1])
     # `inspect` finds no source for a class from a notebook, or from a module that is no longer imported.
     for member in vars(cls).values():
         if inspect.isfunction(member):

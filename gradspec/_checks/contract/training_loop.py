@@ -277,7 +277,7 @@ def check_training_loop(trial: Trial) -> None:
     Two calls before one backward equal each alone. Writing into an output gives right gradients or raises. After a
     step, eval mode equals a fresh module with the same state_dict, and it remembers nothing of earlier samples, even
     if they were in the same tensors. No graph stays alive. Each parameter starts to train from the real initial
-    weights.
+    weights. Among more than six samples, each is tried after at most five others, chosen by size and shape.
 
     Catches: a weight that is merged and cached in eval mode, and is stale after more training.
 
