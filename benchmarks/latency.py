@@ -1,4 +1,4 @@
-"""How long a user waits, beside a baseline: python latency.py [start] [watch] [release] [growth] [twin]"""
+"""How long a user waits: python latency.py [start] [watch] [release] [interfaces] [growth] [twin]"""
 
 import contextlib
 import functools
@@ -15,7 +15,7 @@ from torch import nn
 
 import gradspec
 
-RELEASE = "97d15fc"
+RELEASE = "9778a48"
 RUN = [sys.executable, "-m", "gradspec", "run"]
 EAGER = ["values", "gradients", "contract"]
 LAYER = "import torch, gradspec\nentry = gradspec.ModuleInfo(torch.nn.Linear, init=(3, 2), inputs=gradspec.randn(4, 3))"
@@ -93,6 +93,34 @@ def release():
     checks = {result.check for result in gradspec.Report.load("before.json").results}
     after = wall_seconds([*command, "--check", ",".join(checks)])
     print(f"{RELEASE}: {before:.0f} s; now: {after:.0f} s; {after / before:.2f}x")
+
+
+ENCODER = """
+import torch, gradspec
+init = gradspec.FunctionInput({width}, 4, 4 * {width}, batch_first=True)
+entry = gradspec.ModuleInfo(torch.nn.TransformerEncoderLayer, init=init, inputs=gradspec.randn(2, {length}, {width}))
+"""
+AS_TESTS = "gradspec.instantiate_device_type_tests(gradspec.suite(entry), globals())"
+
+
+def interfaces():
+    """The eager checks of one entry through each interface, each in a new process and on one thread."""
+    checks = ",".join(EAGER)
+    from_python = f"import gradspec, encoder; assert gradspec.run(encoder.entry, checks={EAGER}, devices='cpu').ok"
+    pytest = [sys.executable, "-m", "pytest", "test_encoder.py"]
+    commands = {
+        "the command": [*RUN, "encoder.py", "--check", checks, "--device", "cpu", "-n", "1"],
+        "pytest": [*pytest, "--gradspec-check", checks, "--gradspec-device", "cpu"],
+        "Python": [sys.executable, "-c", from_python],
+    }
+    print(f"import torch: {min(wall_seconds([sys.executable, '-c', 'import torch']) for _ in range(3)):.1f} s")
+    for width, length in ((16, 5), (384, 64)):
+        source = ENCODER.format(width=width, length=length)
+        Path("encoder.py").write_text(source)
+        Path("test_encoder.py").write_text(source + AS_TESTS)
+        for name, command in commands.items():
+            seconds = min(wall_seconds(command, OMP_NUM_THREADS="1") for _ in range(2))
+            print(f"width {width}, through {name}: {seconds:.1f} s")
 
 
 class ManyParameters(nn.Module):
@@ -188,7 +216,7 @@ def twin():
 if __name__ == "__main__":
     warnings.simplefilter("ignore")
     torch.set_num_threads(1)
-    parts = {part.__name__: part for part in (start, watch, release, growth, twin)}
+    parts = {part.__name__: part for part in (start, watch, release, interfaces, growth, twin)}
     with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as stack:
         stack.callback(os.chdir, os.getcwd())
         os.chdir(folder)
