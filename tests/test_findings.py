@@ -218,3 +218,15 @@ def test_a_finding_names_the_setting_that_its_samples_share():
     samples = [sample("", "a=1"), sample("typo", "a=1, b=2, c=3"), sample("typo", "d=4, b=2, a=1")]
     report = gradspec.run(ModuleInfo(Affine, samples=samples), checks="forward", devices="cpu")
     assert report.findings[0].only_in_samples == {"Affine": ["b=2"]}
+
+
+class OverwritesSavedOutput(nn.Module):
+    def forward(self, x):
+        return x.relu().mul_(2)
+
+
+def test_a_long_exception_that_names_the_dtype_is_one_finding():
+    entry = ModuleInfo(OverwritesSavedOutput, inputs=randn(2, 3), dtypes=["float32", "float64"])
+    report = gradspec.run(entry, checks="noncontiguous", devices="cpu")
+    assert [result.status for result in report.results] == ["failed", "failed"]
+    assert len(report.findings) == 1

@@ -38,6 +38,8 @@ _ORDINARY_CHECKS = ("forward", "grad", "training_loop")
 _EXCEPTION_IN_MESSAGE = re.compile(r"(?:raised|ended with) (.*)")
 _LINE_IN_MESSAGE = re.compile(r"^at (.+?:\d+)", re.MULTILINE)
 _DTYPE = re.compile(r"(?i)\b(b?float|double|half|complex)\w*")
+# A long exception is stored cut off. Where that cut falls depends on the length of the dtypes' names in it.
+_COMPARED_LENGTH = 100
 _PARAMETER = re.compile(r"parameter '([^']+)'")
 _PATH_IN_QUOTES = re.compile(r"(?<=')(?:\w+\.)+")
 _REPEATED_ITEM = re.compile(r"(\b\w+ '[^']+'(?:, \w+ '[^']+')*?)(?:, \1)+(?:, \.\.\.)?")
@@ -97,11 +99,14 @@ def _abort_clue(result: Result) -> Hashable:
         raised = _EXCEPTION_IN_MESSAGE.search(first_line)
         text = raised[1] if raised else first_line
     text = _DTYPE.sub("#", text)
+    is_local = "<locals>" in text
+    if not is_local:
+        text = text[:_COMPARED_LENGTH]
     if line := _source_line(result):
         return text, line
     if named_line := _LINE_IN_MESSAGE.search(result.message):
         return text, named_line[1]
-    if "<locals>" in text:  # The name of a local function says where it is, whichever module holds it.
+    if is_local:  # The name of a local function says where it is, whichever module holds it.
         return text
     return text, _wrong_module(result)
 
