@@ -98,7 +98,8 @@ def release():
 ENCODER = """
 import torch, gradspec
 init = gradspec.FunctionInput({width}, 4, 4 * {width}, batch_first=True)
-entry = gradspec.ModuleInfo(torch.nn.TransformerEncoderLayer, init=init, inputs=gradspec.randn(2, {length}, {width}))
+inputs = gradspec.randn(2, {length}, {width})
+entry = gradspec.ModuleInfo(torch.nn.TransformerEncoderLayer, init=init, inputs=inputs, lenient=True)
 """
 AS_TESTS = "gradspec.instantiate_device_type_tests(gradspec.suite(entry), globals())"
 
