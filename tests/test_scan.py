@@ -4,12 +4,14 @@ import select
 import socket
 import sys
 
+import attrs
 import pytest
 import torch
 from helpers import python, write
 from torch import nn
 
 import gradspec
+from gradspec._authoring.rehearsal import rehearsed
 from gradspec._authoring.scan import scanning
 from gradspec._authoring.scan.discovery import Contents, first_draft
 from gradspec._backends.devices import has_python_backends
@@ -109,7 +111,8 @@ def scan(tmp_path_factory):
 
 
 @pytest.mark.slow
-def test_guesses_come_from_names_examples_and_errors(scan):
+def test_guesses_come_from_names_examples_and_errors(scan, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)  # One of the classes writes a log.
     entries = scan[-1]
     assert sorted(entries) == ["Attention", "Documented", "Logarithm", "Loss", "Picky"]
     assert max(entries["Attention"].init.kwargs.values()) < 20
@@ -166,6 +169,20 @@ def test_an_interrupt_keeps_what_is_done():
     drafts = scanning.scanned_drafts(contents, functools.partial(steps.run, Interrupted()))
     assert [(draft.name, bool(draft.problem)) for draft in drafts] == [("Zeta", False), ("Detaches", True)]
     assert steps.was_interrupted
+
+
+class NeedsAnAccelerator(nn.Module):
+    def forward(self, x):
+        assert not x.is_cpu, "the kernel needs an accelerator"
+        return x.tanh()
+
+
+@pytest.mark.parametrize(("seen_on", "device_dtypes"), [("cuda", {"cpu": ()}), ("cpu", None)])
+def test_a_call_that_worked_only_on_an_accelerator_gets_no_cases_on_the_cpu(seen_on, device_dtypes):
+    draft = first_draft(NeedsAnAccelerator)
+    finished = rehearsed(attrs.evolve(draft, samples=[attrs.evolve(draft.samples[0], device=seen_on)]))
+    assert finished.options.get("device_dtypes") == device_dtypes
+    assert bool(finished.problem) == (seen_on == "cpu")
 
 
 KERNELS = """

@@ -16,7 +16,7 @@ from gradspec._backends.modes import FunctionMode
 from gradspec._core import trees
 from gradspec._core.calls import FunctionInput, argument_names, call_tensors, copy_call, invoke, map_call, named_tensors
 from gradspec._core.dtypes import is_inexact
-from gradspec._core.rng import freeze_python_generators, freeze_rng_state
+from gradspec._core.rng import freeze_rng_state
 from gradspec._core.tensors import is_plain
 from gradspec._engine.variants.discrete import is_mask
 from gradspec._modules.casting import own_dtype
@@ -25,7 +25,7 @@ from gradspec._modules.instances import instance_entry
 from gradspec._report.results import Status
 from gradspec._run.cases import cases_of
 from gradspec._run.plan import Options, plan
-from gradspec._run.runner import run_case
+from gradspec._run.runner import run_cases
 from gradspec._spec.declarations import CustomGradient
 from gradspec._spec.laws import AnyLaw, Causal, Padding
 
@@ -51,8 +51,7 @@ def _holds(check: str, module: nn.Module, call: FunctionInput, **options: Any) -
     (test,) = plan(entry, run_options)
     # Where a fact fails, nobody asks in which submodule.
     test = attrs.evolve(test, training=module.training, check=attrs.evolve(test.check, locate=False))
-    with freeze_python_generators():
-        results = [run_case(case, run_options, is_in_place=True) for case in cases_of(test, 0)]
+    results = run_cases(cases_of(test, 0), run_options, is_in_place=True)
     return all(result.status is Status.PASSED for result in results)
 
 

@@ -84,8 +84,9 @@ class Screen:
         self.largest_accepted_gap = 0.0
         #: Set once no pass is possible. A slope that rounding drowns can then show nothing, and is no suspect.
         self.seeks_faults_only = False
-        #: Whether a group may be left to a point nearby if it lies beside a kink, and the variables that were.
+        #: Whether the caller can check a group at a nearby point, if the sample lies beside a kink.
         self.may_leave_kinks = False
+        #: The variables of such groups. They are neither cleared nor suspects, and the caller must check them nearby.
         self.beside_kink: set[int] = set()
         self._directions: dict[int, Tensor] = {}
         #: For each variable and projection, backward's slope along the variable's direction.
@@ -203,6 +204,7 @@ class Screen:
         return min((rounding / amplification**2) ** (1 / 3), _LARGE_STEP), _USUAL_STEP
 
     def _typical_slopes(self, group: dict[int, float], projection: Projection) -> list[float]:
+        """Returns the typical slope that each variable of the group adds, at its weight."""
         return [self.sizes[projection][variable] * weight for variable, weight in group.items()]
 
     def _reference_slope(self, group: dict[int, float], projection: Projection) -> float:

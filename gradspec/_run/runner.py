@@ -132,12 +132,12 @@ def run_case(case: PlannedCase, options: Options, is_in_place: bool = False) -> 
     return result_of(case, options, outcome, time.perf_counter() - start)
 
 
-def run_cases(cases: Iterable[PlannedCase], options: Options) -> list[Result]:
-    """Runs the cases in the user's process, whose random state is as before afterwards."""
+def run_cases(cases: Iterable[PlannedCase], options: Options, is_in_place: bool = False) -> list[Result]:
+    """Runs the cases from this process, and then puts its random state back. `is_in_place` is as for `run_case`."""
     results = []
     running: list[str] = []
     with freeze_python_generators(), heartbeat(running.copy):
         for number, case in enumerate(cases, start=1):
             running[:] = [f"case {number}, {case.id},"]
-            results.append(run_case(case, options))
+            results.append(run_case(case, options, is_in_place))
     return results

@@ -35,7 +35,7 @@ def die_with_parent() -> None:
 def reuse_freed_memory() -> None:
     """Have glibc keep freed blocks of moderate size, which it would hand back and fault in again, page by page.
 
-    Dynamo alone fills a new block of 32 MB in each compilation, and that is 7% of a default run.
+    Dynamo fills a new block of 32 MB in each compilation. Reuse made the default checks on torch.nn 7% faster.
     """
     if platform.libc_ver()[0] == "glibc":
         library = ctypes.CDLL(None)

@@ -25,6 +25,7 @@ from gradspec._workers.serving import serve
 _LOG_TAIL = 200_000
 # A worker ends itself when its time is up. This much later it is killed, in case it could not.
 _GRACE_SECONDS = 10
+# How often the deadline is checked. It only has to be short beside the grace period.
 _WATCH_SECONDS = 0.5
 # Variables with these prefixes are read when a device starts, so a fork can still set them.
 _READ_LATE = ("XLA_", "CPU_NUM_DEVICES", "GRADSPEC_")
